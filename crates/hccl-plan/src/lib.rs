@@ -1,0 +1,9 @@
+//! Collective algorithms as pure functions from a rank to its [`Schedule`].
+//!
+//! Nothing here touches a socket, a clock or a buffer. This crate is internal to `hccl`: its
+//! interface changes without notice.
+#![forbid(unsafe_code)]
+
+mod schedule;
+
+pub use schedule::{Buffer, Collective, Fold, Operand, Round, Schedule, Send, Span};

@@ -1,0 +1,173 @@
+//! The language that algorithms are written in.
+//!
+//! A call's data is cut into numbered blocks. Block `i` has the same length in every buffer of
+//! every rank (all-to-all aside), and a call is in place when input block `i` and output block `i`
+//! are the same memory. Schedules know neither lengths nor addresses.
+
+/// What a schedule must achieve. Uneven ("V") forms differ only in the lengths of their blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Collective {
+    /// Every output block is the reduction of that input block of all ranks.
+    AllReduce,
+    /// Every output block is the root's input block. Always in place.
+    Broadcast {
+        /// The rank that has the data.
+        root: usize,
+    },
+    /// As `AllReduce`, but only the root has an output.
+    Reduce {
+        /// The rank that gets the result.
+        root: usize,
+    },
+    /// Rank `r` has only input block `r`, which becomes output block `r` of every rank.
+    AllGather,
+    /// Rank `r` has only output block `r`: the reduction of input block `r` of all ranks.
+    ReduceScatter,
+    /// Rank `r` has only output block `r`: input block `r` of the root, which alone has an input.
+    Scatter {
+        /// The rank that has the data.
+        root: usize,
+    },
+    /// As `AllGather`, but only the root has an output.
+    Gather {
+        /// The rank that gets the data.
+        root: usize,
+    },
+    /// Input block `j` of rank `i` becomes output block `i` of rank `j`. Only those two ranks know
+    /// its length, so it travels directly.
+    AllToAll,
+    /// An `AllReduce` of one empty block: no rank ends before all have begun.
+    Barrier,
+}
+
+/// The memory that a block lies in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Buffer {
+    /// The caller's input, which is never written.
+    Input,
+    /// The caller's output.
+    Output,
+    /// Room for partial results, undefined until it is written.
+    Scratch,
+}
+
+impl Buffer {
+    /// Block `index` of this buffer.
+    pub fn block(self, index: usize) -> Span {
+        self.blocks(index..index + 1)
+    }
+
+    /// Adjacent blocks of this buffer.
+    pub fn blocks(self, range: std::ops::Range<usize>) -> Span {
+        Span { buffer: self, first: range.start, count: range.len(), stride: 1 }
+    }
+}
+
+/// Evenly spaced blocks of one buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    /// Where the blocks lie.
+    pub buffer: Buffer,
+    /// The first block's number.
+    pub first: usize,
+    /// How many blocks there are.
+    pub count: usize,
+    /// The distance from one block's number to the next.
+    pub stride: usize,
+}
+
+impl Span {
+    /// The number of the span's `k`th block.
+    pub fn nth(&self, k: usize) -> usize {
+        self.first + k * self.stride
+    }
+}
+
+/// Blocks on their way to a peer. The blocks that one rank sends another arrive in order: each
+/// meets the next block that the receiver's schedule takes from that rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Send {
+    /// The receiving rank.
+    pub to: usize,
+    /// What it gets.
+    pub blocks: Span,
+}
+
+/// One source of a [`Fold`], with as many blocks as the fold writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operand {
+    /// This rank's own blocks.
+    Local(Span),
+    /// The next blocks that this peer sends.
+    Peer(usize),
+}
+
+/// Writes each block of `into` with its operands reduced from left to right and rounded once.
+/// With one operand it is a copy or a plain receive.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fold {
+    /// The blocks to write.
+    pub into: Span,
+    /// What to combine, in order.
+    pub operands: Vec<Operand>,
+    /// Whether this fold brings in the last ranks' shares. An average divides here.
+    pub completes: bool,
+}
+
+/// Transfers that run together. All of them read blocks as they were when the round began.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Round {
+    /// What this rank gives.
+    pub sends: Vec<Send>,
+    /// What this rank writes. No fold reads or writes a block that another one writes.
+    pub folds: Vec<Fold>,
+}
+
+impl Round {
+    /// A round that does nothing yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sends `blocks` to rank `to`.
+    pub fn send(mut self, to: usize, blocks: Span) -> Self {
+        self.sends.push(Send { to, blocks });
+        self
+    }
+
+    /// Stores what rank `from` sends.
+    pub fn recv(self, from: usize, into: Span) -> Self {
+        self.reduce(into, [Operand::Peer(from)])
+    }
+
+    /// Copies blocks within this rank.
+    pub fn copy(self, from: Span, into: Span) -> Self {
+        self.reduce(into, [Operand::Local(from)])
+    }
+
+    /// Stores a partial reduction.
+    pub fn reduce(self, into: Span, operands: impl IntoIterator<Item = Operand>) -> Self {
+        self.fold(into, operands, false)
+    }
+
+    /// Stores a reduction, which `completes` if it now holds every rank's share.
+    pub fn fold(
+        mut self,
+        into: Span,
+        operands: impl IntoIterator<Item = Operand>,
+        completes: bool,
+    ) -> Self {
+        self.folds.push(Fold { into, operands: operands.into_iter().collect(), completes });
+        self
+    }
+}
+
+/// One rank's part in a collective.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Schedule {
+    /// How many blocks the data is cut into: any number for `AllReduce`, `Broadcast` and `Reduce`,
+    /// 1 for `Barrier`, and the number of ranks for the rest.
+    pub blocks: usize,
+    /// What to do, in order. A round may last until its peers have taken all that it sends.
+    pub rounds: Vec<Round>,
+}
