@@ -4,6 +4,11 @@
 //! interface changes without notice.
 #![forbid(unsafe_code)]
 
+mod algorithms;
+mod plan;
 mod schedule;
+mod select;
 
+pub use plan::{Algorithm, Plan};
 pub use schedule::{Buffer, Collective, Fold, Operand, Round, Schedule, Send, Span};
+pub use select::{Policy, select};

@@ -40,6 +40,26 @@ pub enum Collective {
     Barrier,
 }
 
+impl Collective {
+    /// The root, if the collective has one.
+    #[inline]
+    pub fn root(self) -> Option<usize> {
+        match self {
+            Self::Broadcast { root }
+            | Self::Reduce { root }
+            | Self::Scatter { root }
+            | Self::Gather { root } => Some(root),
+            _ => None,
+        }
+    }
+
+    /// Whether the collective does arithmetic on data. A barrier has no data.
+    #[inline]
+    pub fn reduces(self) -> bool {
+        matches!(self, Self::AllReduce | Self::Reduce { .. } | Self::ReduceScatter)
+    }
+}
+
 /// The memory that a block lies in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Buffer {
