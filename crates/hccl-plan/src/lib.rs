@@ -8,7 +8,9 @@ mod algorithms;
 mod plan;
 mod schedule;
 mod select;
+mod verify;
 
 pub use plan::{Algorithm, Plan};
 pub use schedule::{Buffer, Collective, Fold, Operand, Round, Schedule, Send, Span};
 pub use select::{Policy, select};
+pub use verify::{Block, Counterexample, Fault, Proof, Site, verify};

@@ -7,6 +7,8 @@ mod cube;
 pub(crate) mod mesh;
 pub(crate) mod rhd;
 pub(crate) mod ring;
+#[cfg(test)]
+mod tests;
 mod tree;
 
 use crate::schedule::{Buffer, Operand, Round, Schedule, Span};
