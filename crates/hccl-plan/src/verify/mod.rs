@@ -28,7 +28,7 @@ pub struct Proof {
 ///
 /// A proof means that:
 /// - every output block holds each input it should exactly once, in the same bits on all ranks;
-/// - only blocks that exist are touched, none is read before it is written, and no input is written;
+/// - only blocks that exist are touched, none is read while undefined, and no input is written;
 /// - data stays in blocks of its own length, and the folds of a round keep out of each other's way;
 /// - exactly the folds that finish a reduction are marked `completes`;
 /// - every block sent is taken, and nothing deadlocks even if links hold no data at all.
