@@ -1,0 +1,20 @@
+//! Copying and reducing memory with vector instructions.
+//!
+//! The loops in `fold` and `copy` are written once, over the `Vector` trait, which each file in
+//! `isa` implements for one instruction set. All instruction sets give the same bits.
+
+mod copy;
+mod element;
+mod float_mode;
+mod fold;
+mod isa;
+mod reducer;
+mod scalar;
+mod store;
+mod types;
+mod vector;
+
+pub use copy::{copy, copy_twice};
+pub use reducer::Reducer;
+pub use store::Store;
+pub use types::{DataType, Reduction};

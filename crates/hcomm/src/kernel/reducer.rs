@@ -1,0 +1,100 @@
+//! Choosing a reduction kernel, and calling it.
+
+use super::element::{self, Element};
+use super::fold::{FoldJob, FoldKernel};
+use super::isa::Isa;
+use super::scalar::Reduce;
+use super::store::unaligned_head;
+use super::vector::Vector;
+use super::{DataType, Reduction, Store, float_mode};
+
+/// One reduction on one type, using the best instructions that this processor has.
+#[derive(Clone, Copy, Debug)]
+pub struct Reducer {
+    kernel: FoldKernel,
+    data_type: DataType,
+}
+
+impl Reducer {
+    /// Returns `None` for the types that can only be moved.
+    #[inline]
+    pub fn new(data_type: DataType, reduction: Reduction) -> Option<Self> {
+        Self::with_isa(Isa::best(), data_type, reduction)
+    }
+
+    pub(super) fn with_isa(isa: &Isa, data_type: DataType, reduction: Reduction) -> Option<Self> {
+        Some(Self { kernel: isa.fold_kernel(data_type, reduction)?, data_type })
+    }
+
+    /// Sets each element of `out` to the left fold of the same element of `inputs`, in one pass.
+    /// 16-bit floats are accumulated in `f32` and rounded once.
+    ///
+    /// `ranks` is `Some(n)` when this fold completes the reduction. An average then divides by
+    /// `n`, and is otherwise a plain sum. Other reductions ignore it.
+    ///
+    /// # Safety
+    /// `bytes` is a multiple of the element size. Unless it is zero, each input is readable and
+    /// `out` is writable for that many bytes, at any alignment. `out` may equal any of the inputs
+    /// but does not partly overlap one.
+    ///
+    /// # Panics
+    /// If `inputs` is empty.
+    #[inline]
+    pub unsafe fn fold(
+        self,
+        out: *mut u8,
+        inputs: &[*const u8],
+        bytes: usize,
+        ranks: Option<u32>,
+        store: Store,
+    ) {
+        assert!(!inputs.is_empty(), "a fold needs at least one input");
+        debug_assert!(bytes.is_multiple_of(self.data_type.size()));
+        let divisor = ranks.unwrap_or(1);
+        let whole = FoldJob { out, inputs, start: 0, end: bytes, divisor, store: Store::Cached };
+        // An output that is not aligned to its elements has no element that begins a cache line.
+        let head =
+            unaligned_head(out, bytes).filter(|head| head & (self.data_type.size() - 1) == 0);
+        // SAFETY: the caller vouches for the buffers, and `Isa` for the instruction set. The jobs
+        // split the buffers between elements, and the one that may stream begins a cache line.
+        unsafe {
+            let Some(head) = head else { return float_mode::call(self.kernel, &whole) };
+            if head > 0 {
+                float_mode::call(self.kernel, &FoldJob { end: head, ..whole });
+            }
+            float_mode::call(self.kernel, &FoldJob { start: head, store, ..whole });
+        }
+    }
+}
+
+/// The kernel for a type and reduction on the instruction set of `V`.
+pub(super) fn select<V: Vector>(data_type: DataType, reduction: Reduction) -> Option<FoldKernel> {
+    use DataType::*;
+    Some(match data_type {
+        I8 => select_operator::<V, i8, u8>(reduction),
+        U8 => select_operator::<V, u8, u8>(reduction),
+        I16 => select_operator::<V, i16, u16>(reduction),
+        U16 => select_operator::<V, u16, u16>(reduction),
+        I32 => select_operator::<V, i32, u32>(reduction),
+        U32 => select_operator::<V, u32, u32>(reduction),
+        I64 => select_operator::<V, i64, u64>(reduction),
+        U64 => select_operator::<V, u64, u64>(reduction),
+        F16 => select_operator::<V, element::F16, element::F16>(reduction),
+        Bf16 => select_operator::<V, element::Bf16, element::Bf16>(reduction),
+        F32 => select_operator::<V, f32, f32>(reduction),
+        F64 => select_operator::<V, f64, f64>(reduction),
+        I128 | HiF8 | F8E4M3 | F8E5M2 | F8E8M0 => return None,
+    })
+}
+
+/// Wrapping sums and products ignore signedness, so signed integers share those of `Unsigned`.
+fn select_operator<V: Vector, E: Element, Unsigned: Element>(reduction: Reduction) -> FoldKernel {
+    use Reduction::*;
+    match reduction {
+        Sum => V::fold::<Unsigned, Reduce<{ Sum as u8 }>>,
+        Product => V::fold::<Unsigned, Reduce<{ Product as u8 }>>,
+        Min => V::fold::<E, Reduce<{ Min as u8 }>>,
+        Max => V::fold::<E, Reduce<{ Max as u8 }>>,
+        Average => V::fold::<E, Reduce<{ Average as u8 }>>,
+    }
+}

@@ -1,0 +1,143 @@
+//! The element types and reductions that users name.
+
+use std::fmt;
+
+/// The type of a buffer's elements.
+///
+/// Every type can be moved. All but [`I128`](Self::I128) and the 8-bit floats can also be reduced.
+#[non_exhaustive]
+#[repr(u8)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum DataType {
+    /// Signed 8-bit integer.
+    I8,
+    /// Unsigned 8-bit integer.
+    U8,
+    /// Signed 16-bit integer.
+    I16,
+    /// Unsigned 16-bit integer.
+    U16,
+    /// Signed 32-bit integer.
+    I32,
+    /// Unsigned 32-bit integer.
+    U32,
+    /// Signed 64-bit integer.
+    I64,
+    /// Unsigned 64-bit integer.
+    U64,
+    /// IEEE 754 half-precision float. Arithmetic on it is done in `f32`.
+    F16,
+    /// bfloat16, the upper half of an `f32`. Arithmetic on it is done in `f32`.
+    Bf16,
+    /// IEEE 754 single-precision float.
+    F32,
+    /// IEEE 754 double-precision float.
+    F64,
+    /// Signed 128-bit integer. It cannot be reduced.
+    I128,
+    /// HiFloat8, an 8-bit float of tapered precision. It cannot be reduced.
+    HiF8,
+    /// 8-bit float with 4 exponent bits and 3 mantissa bits. It cannot be reduced.
+    F8E4M3,
+    /// 8-bit float with 5 exponent bits and 2 mantissa bits. It cannot be reduced.
+    F8E5M2,
+    /// 8-bit power of two, used as a scale. It cannot be reduced.
+    F8E8M0,
+}
+
+impl DataType {
+    /// Every type, in the order of their discriminants.
+    pub const ALL: &[DataType] = &[
+        Self::I8,
+        Self::U8,
+        Self::I16,
+        Self::U16,
+        Self::I32,
+        Self::U32,
+        Self::I64,
+        Self::U64,
+        Self::F16,
+        Self::Bf16,
+        Self::F32,
+        Self::F64,
+        Self::I128,
+        Self::HiF8,
+        Self::F8E4M3,
+        Self::F8E5M2,
+        Self::F8E8M0,
+    ];
+
+    /// The size of one element in bytes.
+    #[inline]
+    pub const fn size(self) -> usize {
+        match self {
+            Self::I8 | Self::U8 | Self::HiF8 | Self::F8E4M3 | Self::F8E5M2 | Self::F8E8M0 => 1,
+            Self::I16 | Self::U16 | Self::F16 | Self::Bf16 => 2,
+            Self::I32 | Self::U32 | Self::F32 => 4,
+            Self::I64 | Self::U64 | Self::F64 => 8,
+            Self::I128 => 16,
+        }
+    }
+}
+
+impl fmt::Display for DataType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::I8 => "i8",
+            Self::U8 => "u8",
+            Self::I16 => "i16",
+            Self::U16 => "u16",
+            Self::I32 => "i32",
+            Self::U32 => "u32",
+            Self::I64 => "i64",
+            Self::U64 => "u64",
+            Self::F16 => "f16",
+            Self::Bf16 => "bf16",
+            Self::F32 => "f32",
+            Self::F64 => "f64",
+            Self::I128 => "i128",
+            Self::HiF8 => "hif8",
+            Self::F8E4M3 => "f8e4m3",
+            Self::F8E5M2 => "f8e5m2",
+            Self::F8E8M0 => "f8e8m0",
+        })
+    }
+}
+
+/// How the ranks' elements are combined into one.
+///
+/// Integers wrap. Floats round to nearest even and keep subnormals, whatever the calling thread's
+/// floating-point mode, and a result that is NaN is the positive quiet NaN with no payload.
+#[non_exhaustive]
+#[repr(u8)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Reduction {
+    /// The sum.
+    Sum,
+    /// The product.
+    Product,
+    /// The least element, or NaN if any is NaN. -0 is less than +0.
+    Min,
+    /// The greatest element, or NaN if any is NaN. +0 is greater than -0.
+    Max,
+    /// The sum divided by the number of ranks. An integer sum wraps first, and its quotient is
+    /// truncated toward zero.
+    Average,
+}
+
+impl Reduction {
+    /// Every reduction, in the order of their discriminants.
+    pub const ALL: &[Reduction] = &[Self::Sum, Self::Product, Self::Min, Self::Max, Self::Average];
+}
+
+impl fmt::Display for Reduction {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Sum => "sum",
+            Self::Product => "product",
+            Self::Min => "min",
+            Self::Max => "max",
+            Self::Average => "average",
+        })
+    }
+}
