@@ -6,14 +6,15 @@
 
 use std::arch::asm;
 
-use super::fold::{FoldJob, FoldKernel};
+/// A function that assembly can call.
+type Kernel<Job> = unsafe extern "C" fn(&Job);
 
 /// Calls `kernel` with subnormals kept, rounding to nearest even, and no traps.
 ///
 /// # Safety
 /// As for calling `kernel` on `job`.
 #[inline(always)]
-pub(super) unsafe fn call(kernel: FoldKernel, job: &FoldJob) {
+pub(super) unsafe fn call<Job>(kernel: Kernel<Job>, job: &Job) {
     // SAFETY: the caller vouches for the call.
     unsafe { if current() == DEFAULT { kernel(job) } else { call_in(DEFAULT, kernel, job) } }
 }
@@ -36,7 +37,7 @@ pub(super) fn current() -> u32 {
 /// Calls `kernel` in `mode`, and restores the caller's.
 #[cfg(target_arch = "x86_64")]
 #[cold]
-pub(super) unsafe fn call_in(mode: u32, kernel: FoldKernel, job: &FoldJob) {
+pub(super) unsafe fn call_in<Job>(mode: u32, kernel: Kernel<Job>, job: &Job) {
     let mut saved = 0u32;
     // SAFETY: the caller vouches for the call, which follows the C convention and cannot unwind.
     // That convention preserves r12, so the block leaves MXCSR as it found it.
@@ -72,7 +73,7 @@ pub(super) fn current() -> u32 {
 /// Calls `kernel` in `mode`, and restores the caller's.
 #[cfg(target_arch = "aarch64")]
 #[cold]
-pub(super) unsafe fn call_in(mode: u32, kernel: FoldKernel, job: &FoldJob) {
+pub(super) unsafe fn call_in<Job>(mode: u32, kernel: Kernel<Job>, job: &Job) {
     // SAFETY: the caller vouches for the call, which follows the C convention and cannot unwind.
     // That convention preserves x20, so the block leaves FPCR as it found it.
     unsafe {

@@ -11,6 +11,8 @@ mod isa;
 mod reducer;
 mod scalar;
 mod store;
+#[cfg(test)]
+mod tests;
 mod types;
 mod vector;
 

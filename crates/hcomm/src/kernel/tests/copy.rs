@@ -1,0 +1,69 @@
+use std::ptr;
+
+use super::memory::{Fenced, Guarded};
+use super::values::Random;
+use super::{STORES, runnable_isas};
+use crate::kernel::copy::CopyJob;
+use crate::kernel::{copy, copy_twice};
+
+/// Checks that `run` carries out jobs of many lengths and alignments.
+fn check(name: &str, twice: bool, run: impl Fn(CopyJob)) {
+    let mut random = Random::new();
+    let data: Vec<u8> = (0..Fenced::BYTES).map(|_| random.bits() as u8).collect();
+    let mut source = Fenced::new();
+    source.bytes().copy_from_slice(&data);
+    let long: Vec<_> = (0..400).map(|_| random.below(Fenced::BYTES)).collect();
+    for bytes in (0..130).chain(2000..2400).chain(long).chain([Fenced::BYTES]) {
+        for store in STORES {
+            let edge = random.below(2);
+            let expected = &data[edge * (data.len() - bytes)..][..bytes];
+            let [mut cached, mut dst] =
+                [(); 2].map(|()| Guarded::new(&vec![0; bytes], random.below(64)));
+            let src = source.edges(bytes)[edge];
+            run(CopyJob {
+                cached: twice.then(|| cached.pointer()),
+                dst: dst.pointer(),
+                src,
+                bytes,
+                store,
+            });
+            assert!(dst.contents() == Some(expected), "{name}: dst of {bytes} bytes, {store:?}");
+            assert!(
+                !twice || cached.contents() == Some(expected),
+                "{name}: cached of {bytes} bytes, {store:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn every_instruction_set_copies_exactly() {
+    for (name, isa) in runnable_isas() {
+        for twice in [false, true] {
+            // SAFETY: `check` passes separate buffers of the job's length.
+            check(name, twice, |job| unsafe { job.start(&isa) });
+        }
+    }
+}
+
+#[test]
+fn the_public_functions_copy_exactly() {
+    // SAFETY: `check` passes separate buffers of the job's length.
+    unsafe {
+        check("copy", false, |job| copy(job.dst, job.src, job.bytes, job.store));
+        check("copy_twice", true, |job| {
+            copy_twice(job.cached.unwrap(), job.dst, job.src, job.bytes, job.store)
+        });
+    }
+}
+
+#[test]
+fn empty_copies_accept_null() {
+    for store in STORES {
+        // SAFETY: there are no bytes to access.
+        unsafe {
+            copy(ptr::null_mut(), ptr::null(), 0, store);
+            copy_twice(ptr::null_mut(), ptr::null_mut(), ptr::null(), 0, store);
+        }
+    }
+}
