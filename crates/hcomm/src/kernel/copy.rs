@@ -4,11 +4,8 @@ use std::ptr;
 
 use super::Store;
 use super::isa::Isa;
-use super::store::{CACHE_LINE, unaligned_head};
-use super::vector::{BLOCK, Vector};
-
-/// How far ahead of its loads a streaming copy prefetches.
-const PREFETCH_BYTES: usize = 1024;
+use super::vector::Vector;
+use super::walk::{BLOCK, blocks, unaligned_head};
 
 /// Copies `bytes` bytes from `src` to `dst`.
 ///
@@ -68,13 +65,13 @@ impl CopyJob {
     /// Also requires a processor that has `V`'s instruction set.
     #[inline(always)]
     pub unsafe fn run<V: Vector>(self) {
-        let block = size_of::<[V; BLOCK]>();
-        let mut at = unaligned_head(self.dst, self.bytes).unwrap_or(self.bytes);
+        let head = unaligned_head(self.dst, self.bytes).unwrap_or(self.bytes);
+        let (blocks, tail) = blocks::<V>(head, self.bytes, self.store == Store::Streaming);
         // SAFETY: each step stays below `bytes`. The head ends where a cache line of `dst` begins
         // and blocks are whole lines, so streaming is aligned, and it is fenced.
         unsafe {
-            self.copy_plainly(0, at);
-            while self.bytes - at >= block {
+            self.copy_plainly(0, head);
+            for at in blocks {
                 let vectors = self.src.add(at).cast::<[V; BLOCK]>().read_unaligned();
                 if let Some(cached) = self.cached {
                     cached.add(at).cast::<[V; BLOCK]>().write_unaligned(vectors);
@@ -82,17 +79,11 @@ impl CopyJob {
                 match self.store {
                     Store::Cached => self.dst.add(at).cast::<[V; BLOCK]>().write_unaligned(vectors),
                     Store::Streaming => {
-                        for line in 0..block / CACHE_LINE {
-                            V::prefetch(
-                                self.src.wrapping_add(at + PREFETCH_BYTES + line * CACHE_LINE),
-                            );
-                        }
                         V::stream(&vectors, self.dst.add(at));
                     }
                 }
-                at += block;
             }
-            self.copy_plainly(at, self.bytes);
+            self.copy_plainly(tail, self.bytes);
             if self.store == Store::Streaming {
                 V::fence();
             }

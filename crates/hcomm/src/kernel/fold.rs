@@ -1,23 +1,21 @@
 //! The reduction loop.
 //!
 //! All of it is inlined into one function per instruction set, type and operator, where that
-//! instruction set is enabled. Closures would be compiled without it, so there are none.
+//! instruction set is enabled. A closure would be compiled without it, so none touches a vector.
+
+use std::arch::asm;
 
 use super::element::Element;
 use super::scalar::Operator;
-use super::store::CACHE_LINE;
-use super::vector::{BLOCK, Vector};
+use super::vector::Vector;
+use super::walk::{BLOCK, blocks};
 use super::{Reduction, Store};
-
-/// How far ahead of its loads a streaming fold prefetches each input.
-const PREFETCH_BYTES: usize = 1024;
 
 /// [`FoldJob::run`] for one instruction set, type and operator. The C convention lets assembly
 /// call it.
 pub(super) type FoldKernel = unsafe extern "C" fn(&FoldJob);
 
 /// Folds bytes `start..end` of `inputs` into the same bytes of `out`.
-#[derive(Clone, Copy)]
 pub(super) struct FoldJob<'a> {
     pub out: *mut u8,
     pub inputs: &'a [*const u8],
@@ -34,22 +32,20 @@ impl FoldJob<'_> {
     /// `out + start` begins a cache line.
     #[inline(always)]
     pub unsafe fn run<V: Vector, E: Element, O: Operator>(&self) {
-        let (vector, block) = (size_of::<V>(), size_of::<[V; BLOCK]>());
-        let mut at = self.start;
+        let vector = size_of::<V>();
+        // Each input is a stream of reads, and more inputs already make enough of them.
+        let two_fronts = self.store == Store::Streaming && self.inputs.len() <= 2;
+        let (blocks, mut at) = blocks::<V>(self.start, self.end, two_fronts);
         // SAFETY: each step stays below `end`, and reads every input before it writes the same
         // bytes of `out`, which may be one of them. Blocks are whole cache lines, so streaming
         // stays aligned, and it is fenced.
         unsafe {
-            while self.end - at >= block {
-                if self.store == Store::Streaming {
-                    self.prefetch::<V>(at + PREFETCH_BYTES);
-                }
+            for at in blocks {
                 let result = self.fold_at::<V, E, O, BLOCK>(at, None);
                 match self.store {
                     Store::Cached => self.out.add(at).cast::<[V; BLOCK]>().write_unaligned(result),
                     Store::Streaming => V::stream(&result, self.out.add(at)),
                 }
-                at += block;
             }
             if self.store == Store::Streaming {
                 V::fence();
@@ -83,6 +79,7 @@ impl FoldJob<'_> {
                 *total = E::widen(load(first.add(at), i, partial));
             }
             for input in rest {
+                keep_rolled();
                 for (i, total) in totals.iter_mut().enumerate() {
                     E::combine::<V, O>(total, load(input.add(at), i, partial));
                 }
@@ -96,16 +93,14 @@ impl FoldJob<'_> {
             vectors
         }
     }
+}
 
-    #[inline(always)]
-    unsafe fn prefetch<V: Vector>(&self, at: usize) {
-        for input in self.inputs {
-            for line in 0..size_of::<[V; BLOCK]>() / CACHE_LINE {
-                // SAFETY: the caller vouches for the instruction set, and any address will do.
-                unsafe { V::prefetch(input.wrapping_add(at + line * CACHE_LINE)) };
-            }
-        }
-    }
+/// Stops the compiler from unrolling the enclosing loop. Inputs are usually few, so unrolling over
+/// them only slows short folds and multiplies the code.
+#[inline(always)]
+fn keep_rolled() {
+    // SAFETY: there are no instructions.
+    unsafe { asm!("", options(nomem, nostack, preserves_flags)) };
 }
 
 /// The vector at `index` from `src`, or just the `partial` bytes at `src`.

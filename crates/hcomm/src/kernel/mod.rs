@@ -15,6 +15,7 @@ mod store;
 mod tests;
 mod types;
 mod vector;
+mod walk;
 
 pub use copy::{copy, copy_twice};
 pub use reducer::Reducer;

@@ -4,8 +4,8 @@ use super::element::{self, Element};
 use super::fold::{FoldJob, FoldKernel};
 use super::isa::Isa;
 use super::scalar::Reduce;
-use super::store::unaligned_head;
 use super::vector::Vector;
+use super::walk::unaligned_head;
 use super::{DataType, Reduction, Store, float_mode};
 
 /// One reduction on one type, using the best instructions that this processor has.
@@ -39,7 +39,7 @@ impl Reducer {
     ///
     /// # Panics
     /// If `inputs` is empty.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn fold(
         self,
         out: *mut u8,
@@ -51,18 +51,43 @@ impl Reducer {
         assert!(!inputs.is_empty(), "a fold needs at least one input");
         debug_assert!(bytes.is_multiple_of(self.data_type.size()));
         let divisor = ranks.unwrap_or(1);
-        let whole = FoldJob { out, inputs, start: 0, end: bytes, divisor, store: Store::Cached };
-        // An output that is not aligned to its elements has no element that begins a cache line.
-        let head =
-            unaligned_head(out, bytes).filter(|head| head & (self.data_type.size() - 1) == 0);
-        // SAFETY: the caller vouches for the buffers, and `Isa` for the instruction set. The jobs
-        // split the buffers between elements, and the one that may stream begins a cache line.
+        let job = FoldJob { out, inputs, start: 0, end: bytes, divisor, store: Store::Cached };
+        // SAFETY: the caller vouches for the buffers.
         unsafe {
-            let Some(head) = head else { return float_mode::call(self.kernel, &whole) };
-            if head > 0 {
-                float_mode::call(self.kernel, &FoldJob { end: head, ..whole });
+            match unaligned_head(out, bytes) {
+                Some(head) => self.run_aligned(&job, head, store),
+                None => self.run(&job),
             }
-            float_mode::call(self.kernel, &FoldJob { start: head, store, ..whole });
+        }
+    }
+
+    /// Runs a cached `job` up to `head`, where its output begins a cache line, and the rest with
+    /// `store`. Out of line, so that short folds do not pay for it.
+    #[inline(never)]
+    unsafe fn run_aligned(self, job: &FoldJob, head: usize, store: Store) {
+        // In place, the output is fetched anyway, and streaming over it is slower.
+        let in_place = job.inputs.contains(&job.out.cast_const());
+        let store = if in_place { Store::Cached } else { store };
+        // SAFETY: the caller vouches for the job, which is only split between elements.
+        unsafe {
+            if !head.is_multiple_of(self.data_type.size()) {
+                return self.run(job);
+            }
+            self.run(&FoldJob { end: head, ..*job });
+            self.run(&FoldJob { start: head, store, ..*job });
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn run(self, job: &FoldJob) {
+        use DataType::*;
+        // SAFETY: the caller vouches for the job, and `Isa` for the kernel's instruction set.
+        unsafe {
+            match self.data_type {
+                F16 | Bf16 | F32 | F64 => float_mode::call(self.kernel, job),
+                // Some processors take longer to read the mode than to do a short fold.
+                _ => (self.kernel)(job),
+            }
         }
     }
 }

@@ -6,14 +6,12 @@ use super::copy::CopyJob;
 use super::element::Element;
 use super::fold::FoldJob;
 use super::scalar::{Operator, Scalar};
-
-/// Vectors handled in one turn of a long loop: at least a cache line on every instruction set.
-pub(super) const BLOCK: usize = 4;
+use super::walk::BLOCK;
 
 /// One register of an instruction set, as untyped bits.
 ///
-/// Every unsafe method requires a processor that has the instruction set, and pointers that are valid
-/// for the bytes it accesses. Pointers need no alignment unless the method says so.
+/// Every unsafe method requires a processor that has the instruction set, and pointers that are
+/// valid for the bytes it accesses. Pointers need no alignment unless the method says so.
 ///
 /// # Safety
 /// The type has no padding, every bit pattern is a value, and it is aligned to at least 8 bytes.
@@ -39,9 +37,6 @@ pub(super) unsafe trait Vector: Copy {
 
     /// Orders earlier `stream`s before later stores.
     unsafe fn fence();
-
-    /// Starts fetching a cache line. The address need not be valid.
-    unsafe fn prefetch(address: *const u8);
 
     /// [`Scalar::combine`] on each lane.
     unsafe fn combine<T: Scalar, O: Operator>(self, other: Self) -> Self;

@@ -10,7 +10,8 @@ use crate::kernel::fold::FoldJob;
 use crate::kernel::scalar::{
     BF16_INFINITY, BF16_NAN, F16_INFINITY, F16_NAN, F32_NAN, F64_NAN, Operator, Scalar,
 };
-use crate::kernel::vector::{BLOCK, Vector};
+use crate::kernel::vector::Vector;
+use crate::kernel::walk::BLOCK;
 
 pub(super) type Avx512 = __m512i;
 
@@ -59,12 +60,6 @@ unsafe impl Vector for Avx512 {
     unsafe fn fence() {
         // SAFETY: every x86-64 processor has SSE.
         unsafe { _mm_sfence() }
-    }
-
-    #[inline(always)]
-    unsafe fn prefetch(address: *const u8) {
-        // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
     }
 
     #[inline]

@@ -14,7 +14,8 @@ use crate::kernel::fold::FoldJob;
 use crate::kernel::scalar::{
     BF16_INFINITY, BF16_NAN, F16_INFINITY, F16_NAN, F32_NAN, F64_NAN, Operator, Scalar,
 };
-use crate::kernel::vector::{BLOCK, Vector};
+use crate::kernel::vector::Vector;
+use crate::kernel::walk::BLOCK;
 
 pub(super) type Neon = uint16x8_t;
 
@@ -74,14 +75,6 @@ unsafe impl Vector for Neon {
     #[inline(always)]
     unsafe fn fence() {
         atomic::fence(Ordering::Release);
-    }
-
-    #[inline(always)]
-    unsafe fn prefetch(address: *const u8) {
-        // SAFETY: a prefetch changes nothing and never faults.
-        unsafe {
-            asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags))
-        };
     }
 
     // The float min and max instructions already propagate NaN and order the zeros.

@@ -8,7 +8,8 @@ use crate::kernel::copy::CopyJob;
 use crate::kernel::element::Element;
 use crate::kernel::fold::FoldJob;
 use crate::kernel::scalar::{BF16_NAN, F16_NAN, Operator, Scalar};
-use crate::kernel::vector::{BLOCK, Vector};
+use crate::kernel::vector::Vector;
+use crate::kernel::walk::BLOCK;
 
 pub(super) type Portable = [u64; 2];
 
@@ -49,9 +50,6 @@ unsafe impl Vector for Portable {
 
     #[inline(always)]
     unsafe fn fence() {}
-
-    #[inline(always)]
-    unsafe fn prefetch(_: *const u8) {}
 
     #[inline(always)]
     unsafe fn combine<T: Scalar, O: Operator>(self, other: Self) -> Self {

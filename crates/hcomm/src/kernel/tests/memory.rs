@@ -2,7 +2,7 @@
 
 use std::{ptr, slice};
 
-use crate::kernel::store::CACHE_LINE;
+use crate::kernel::walk::CACHE_LINE;
 
 const GUARD: u8 = 0xa5;
 const GUARD_BYTES: usize = 256;
