@@ -1,1 +1,22 @@
-//! The layer under `hccl`. This crate is internal: its interface changes without notice.
+//! The layer under `hccl`: rendezvous, links, shareable memory and reduction kernels.
+//!
+//! It moves and combines bytes, and knows no collective by name. This crate is internal: its
+//! interface changes without notice.
+
+mod endpoint;
+mod error;
+pub mod kernel;
+pub mod machine;
+mod memory;
+mod message;
+mod overlay;
+mod poller;
+pub mod rendezvous;
+mod shm;
+mod socket;
+
+pub use endpoint::{Context, Delivery, Endpoint, Loan, Notice, Operand, Outcome, Target};
+pub use error::{Error, Result};
+pub use memory::Allocation;
+pub use message::{Envelope, Fingerprint, Key, MAX_MESSAGE};
+pub use poller::{Poller, Ready};

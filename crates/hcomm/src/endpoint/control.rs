@@ -1,0 +1,237 @@
+//! What travels over an endpoint's sockets: link set-up, wake-ups, letters and announcements.
+
+use std::os::fd::{AsFd, OwnedFd};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Endpoint, Presence};
+use crate::error::Result;
+use crate::memory::Segment;
+use crate::poller::Ready;
+use crate::rendezvous::Secret;
+use crate::socket::{Attempt, Socket};
+
+/// Poller tokens. Those below these are ranks.
+pub(super) const LISTENER: u64 = 1 << 32;
+const FIRST_STRANGER: u64 = LISTENER + 1;
+
+const MAX_PACKET: usize = 16 << 10;
+
+#[derive(Serialize, Deserialize)]
+enum Packet {
+    /// The first packet, which brings the sender's outbox and heap.
+    Hello {
+        secret: Secret,
+        rank: usize,
+    },
+    Wake,
+    Letter(Vec<u8>),
+    Announcement {
+        context: u64,
+        bytes: Vec<u8>,
+    },
+}
+
+/// Something that a peer has told this endpoint's user.
+pub enum Notice {
+    /// From [`Endpoint::post`].
+    Letter {
+        /// The sender.
+        from: usize,
+        /// What it says.
+        bytes: Vec<u8>,
+    },
+    /// There is now an [`Endpoint::announcement`] for this context.
+    Announcement(u64),
+}
+
+impl Endpoint {
+    /// Sends a few bytes to `rank`'s progress thread. They are lost if it has stopped reading.
+    pub fn post(&mut self, rank: usize, bytes: Vec<u8>) {
+        self.tell(rank, &Packet::Letter(bytes));
+    }
+
+    /// Tells every rank something about a context, unless something has been said already.
+    pub fn announce(&mut self, context: u64, bytes: Vec<u8>) {
+        if self.announcements.contains_key(&context) {
+            return;
+        }
+        self.announcements.insert(context, bytes.clone());
+        // Every link, not just the overlay's, so that the news arrives before a close does.
+        let packet = Packet::Announcement { context, bytes };
+        for index in 0..self.linked.len() {
+            self.tell(self.linked[index], &packet);
+        }
+    }
+
+    /// The first thing announced about a context, by any rank.
+    pub fn announcement(&self, context: u64) -> Option<&[u8]> {
+        self.announcements.get(&context).map(Vec::as_slice)
+    }
+
+    /// Handles what the poller found. After an error this endpoint takes no more connections.
+    pub fn service(&mut self, ready: &Ready, notices: &mut Vec<Notice>) -> Result<()> {
+        let result = self.try_service(ready, notices);
+        if result.is_err() {
+            // A connection that cannot be accepted would end every wait at once.
+            self.poller.forget(&self.listener);
+        }
+        result
+    }
+
+    fn try_service(&mut self, ready: &Ready, notices: &mut Vec<Notice>) -> Result<()> {
+        for &token in &ready.tokens {
+            match token {
+                LISTENER => self.accept()?,
+                FIRST_STRANGER.. => self.greet(token)?,
+                rank => self.read(rank as usize, notices)?,
+            }
+        }
+        for index in 0..self.linked.len() {
+            let rank = self.linked[index];
+            match self.peer(rank)?.presence {
+                Presence::Leaving => self.see_off(rank, notices)?,
+                // An earlier attempt may have found the peer busy.
+                _ => drop(self.connect(rank)?),
+            }
+        }
+        Ok(())
+    }
+
+    /// Opens our half of the link to `rank`, and tells whether what we write now reaches it.
+    #[inline]
+    pub(super) fn connect(&mut self, rank: usize) -> Result<bool> {
+        let peer = self.peer(rank)?;
+        match peer.presence {
+            Presence::Here if peer.outgoing.is_none() => self.dial(rank),
+            presence => Ok(presence == Presence::Here),
+        }
+    }
+
+    #[cold]
+    fn dial(&mut self, rank: usize) -> Result<bool> {
+        let hello = Packet::Hello { secret: self.roster.secret, rank: self.rank };
+        let memory = [self.outbox.segment.as_fd(), self.heap.segment.as_fd()];
+        let attempt = match Socket::connect(self.roster.addresses[rank])? {
+            Attempt::Done(socket) => socket.send(&hello, &memory)?.map(|()| socket),
+            unconnected => unconnected,
+        };
+        match attempt {
+            Attempt::Done(socket) => {
+                self.poller.watch(&socket, rank as u64)?;
+                for (&context, bytes) in &self.announcements {
+                    socket.send(&Packet::Announcement { context, bytes: bytes.clone() }, &[])?;
+                }
+                self.peer(rank)?.outgoing = Some(socket);
+                return Ok(true);
+            }
+            Attempt::Busy => {}
+            Attempt::Closed => {
+                self.peer(rank)?.presence = Presence::Leaving;
+                self.poller.wake();
+            }
+        }
+        Ok(false)
+    }
+
+    #[cold]
+    pub(super) fn wake(&mut self, rank: usize) {
+        self.tell(rank, &Packet::Wake);
+    }
+
+    /// A full socket will wake its reader anyway, and a closed one is noticed by the poller.
+    fn tell(&mut self, rank: usize, packet: &Packet) {
+        if let Ok(true) = self.connect(rank)
+            && let Some(socket) = self.peers[rank].as_ref().and_then(|peer| peer.outgoing.as_ref())
+        {
+            let _ = socket.send(packet, &[]);
+        }
+    }
+
+    fn accept(&mut self) -> Result<()> {
+        while let Some(socket) = self.listener.accept()? {
+            let token = FIRST_STRANGER + self.strangers_seen;
+            self.strangers_seen += 1;
+            self.poller.watch(&socket, token)?;
+            self.strangers.insert(token, socket);
+            self.greet(token)?;
+        }
+        Ok(())
+    }
+
+    /// Lets a stranger introduce itself, and drops it if it is no peer.
+    fn greet(&mut self, token: u64) -> Result<()> {
+        let Some(socket) = self.strangers.remove(&token) else { return Ok(()) };
+        let first = socket.receive(&mut [0; 128]);
+        if let Ok(Attempt::Busy) = first {
+            self.strangers.insert(token, socket);
+            return Ok(());
+        }
+        self.poller.forget(&socket);
+        match first? {
+            Attempt::Done((Packet::Hello { secret, rank }, files))
+                if secret == self.roster.secret && rank < self.peers.len() =>
+            {
+                self.admit(rank, socket, files)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn admit(&mut self, rank: usize, socket: Socket, files: Vec<OwnedFd>) -> Result<()> {
+        let segments: Vec<_> = files.into_iter().filter_map(Segment::adopt).collect();
+        let Ok(memory) = segments.try_into() else { return Ok(()) };
+        if self.peer(rank)?.link.is_attached() {
+            return Ok(());
+        }
+        let (us, ranks) = (self.rank, self.peers.len());
+        self.with_link(rank, |link, _| link.attach(us, ranks, memory))?;
+        self.poller.watch(&socket, rank as u64)?;
+        self.peer(rank)?.incoming = Some(socket);
+        self.connect(rank).map(drop)
+    }
+
+    /// Takes what `rank` has sent, and notices if either socket has closed.
+    fn read(&mut self, rank: usize, notices: &mut Vec<Notice>) -> Result<()> {
+        let mut buffer = [0; MAX_PACKET];
+        loop {
+            let peer = self.peer(rank)?;
+            // Nothing arrives on the outgoing socket but its end.
+            let Some(socket) = peer.incoming.as_ref().or(peer.outgoing.as_ref()) else {
+                return Ok(());
+            };
+            match socket.receive(&mut buffer)? {
+                Attempt::Done((Packet::Letter(bytes), _)) => {
+                    notices.push(Notice::Letter { from: rank, bytes });
+                }
+                Attempt::Done((Packet::Announcement { context, bytes }, _)) => {
+                    self.announce(context, bytes);
+                    notices.push(Notice::Announcement(context));
+                }
+                Attempt::Done(_) => {}
+                Attempt::Busy if !peer.outgoing.as_ref().is_some_and(Socket::is_closed) => {
+                    return Ok(());
+                }
+                Attempt::Busy | Attempt::Closed => {
+                    peer.presence = Presence::Leaving;
+                    return Ok(());
+                }
+            }
+        }
+    }
+
+    /// Picks up all that `rank` sent before it went, even if its connection is not yet accepted.
+    fn see_off(&mut self, rank: usize, notices: &mut Vec<Notice>) -> Result<()> {
+        self.accept()?;
+        for token in self.strangers.keys().copied().collect::<Vec<_>>() {
+            self.greet(token)?;
+        }
+        self.read(rank, notices)?;
+        let peer = self.peer(rank)?;
+        peer.presence = Presence::Gone;
+        for socket in [peer.incoming.take(), peer.outgoing.take()].into_iter().flatten() {
+            self.poller.forget(socket);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,218 @@
+//! One rank's connections to the others.
+//!
+//! Nothing here blocks. A transfer that cannot go on says whom it is waiting for, and is tried
+//! again later.
+
+mod control;
+mod transfer;
+
+use std::sync::Arc;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+pub use control::Notice;
+pub use transfer::{Delivery, Loan, Operand, Outcome, Target};
+
+use crate::error::{Error, Result};
+use crate::memory::Heap;
+use crate::poller::Poller;
+use crate::rendezvous::{self, Invitation, Roster, Terms};
+use crate::shm::{Around, Lease, Link, Outbox, order_wakeups};
+use crate::socket::{Listener, Socket};
+use crate::{machine, overlay};
+
+/// A link, with the sockets that set it up, wake its ends and report their going.
+struct Peer {
+    link: Link,
+    /// Each side connects to send, so two ranks that start at once need not agree on anything.
+    outgoing: Option<Socket>,
+    incoming: Option<Socket>,
+    presence: Presence,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Presence {
+    Here,
+    /// A socket has closed, but what the peer sent before may not have been picked up yet.
+    Leaving,
+    Gone,
+}
+
+/// The right to lend memory for one communicator, until [`Endpoint::close`].
+pub struct Context {
+    id: u64,
+    lease: Lease,
+}
+
+/// One rank's links. A communicator and all that are made from it share them.
+pub struct Endpoint {
+    rank: usize,
+    roster: Roster,
+    crowded: bool,
+    heap: &'static Heap,
+    outbox: Outbox,
+    listener: Listener,
+    poller: Arc<Poller>,
+    peers: Vec<Option<Box<Peer>>>,
+    /// The ranks that have an entry in `peers`.
+    linked: Vec<usize>,
+    /// Connections that have not said who they are, by token.
+    strangers: FxHashMap<u64, Socket>,
+    strangers_seen: u64,
+    /// Contexts whose messages are dropped.
+    closed: FxHashSet<u64>,
+    /// The first announcement for each context.
+    announcements: FxHashMap<u64, Vec<u8>>,
+    /// The peers that have news, and may need waking.
+    to_wake: Vec<usize>,
+    workspace: transfer::Workspace,
+}
+
+impl Endpoint {
+    /// Meets the other ranks, and opens the control overlay. This alone blocks.
+    pub fn join(invitation: &Invitation, terms: &Terms) -> Result<Self> {
+        // What can fail comes first, so that the others are not told of a rank that never starts.
+        let (listener, address) = Listener::bind_anywhere()?;
+        let (heap, outbox) = (Heap::get()?, Outbox::new(terms.ranks)?);
+        let poller = Arc::new(Poller::new()?);
+        poller.watch(&listener, control::LISTENER)?;
+        let roster = rendezvous::join(invitation, terms, address)?;
+        let mut endpoint = Self {
+            rank: terms.rank,
+            crowded: terms.ranks > machine::parallelism(&roster.cores),
+            roster,
+            heap,
+            outbox,
+            listener,
+            poller,
+            peers: std::iter::repeat_with(|| None).take(terms.ranks).collect(),
+            linked: Vec::new(),
+            strangers: FxHashMap::default(),
+            strangers_seen: 0,
+            closed: FxHashSet::default(),
+            announcements: FxHashMap::default(),
+            to_wake: Vec::new(),
+            workspace: transfer::Workspace::default(),
+        };
+        for neighbour in overlay::neighbours(terms.rank, terms.ranks) {
+            endpoint.connect(neighbour)?;
+        }
+        Ok(endpoint)
+    }
+
+    /// Whether the ranks outnumber their cores, so that spinning only delays the awaited one.
+    pub fn is_crowded(&self) -> bool {
+        self.crowded
+    }
+
+    /// Where to sleep until there is something for [`service`](Self::service).
+    pub fn poller(&self) -> Arc<Poller> {
+        self.poller.clone()
+    }
+
+    /// Starts using a context. Messages for it may have arrived already.
+    pub fn open(&mut self, id: u64) -> Result<Context> {
+        Ok(Context { id, lease: self.outbox.lease()? })
+    }
+
+    /// Whether a context has been closed here.
+    pub fn has_closed(&self, context: u64) -> bool {
+        self.closed.contains(&context)
+    }
+
+    /// Takes back all that the context has lent, and drops its messages from now on.
+    pub fn close(&mut self, context: Context) {
+        self.outbox.revoke(context.lease);
+        self.closed.insert(context.id);
+        for index in 0..self.linked.len() {
+            let _ = self.with_link(self.linked[index], |link, _| {
+                link.purge(context.id);
+                Ok(())
+            });
+        }
+    }
+
+    /// Empties every link, so that no peer waits for room.
+    pub fn drain(&mut self) -> Result<()> {
+        for index in 0..self.linked.len() {
+            self.with_link(self.linked[index], Link::drain)?;
+        }
+        Ok(())
+    }
+
+    /// Wakes the peers that would sleep through what was just done. Call it after every burst of
+    /// transfers.
+    #[inline]
+    pub fn flush(&mut self) {
+        if self.to_wake.is_empty() {
+            return;
+        }
+        order_wakeups();
+        while let Some(rank) = self.to_wake.pop() {
+            if self.peers[rank].as_mut().is_some_and(|peer| peer.link.must_wake()) {
+                self.wake(rank);
+            }
+        }
+    }
+
+    /// Asks the peers to end the poller's wait when they next do something. Drain and try the
+    /// transfers once more before sleeping.
+    pub fn announce_nap(&mut self) {
+        for peer in self.linked.iter().filter_map(|&rank| self.peers[rank].as_ref()) {
+            peer.link.announce_nap();
+        }
+        order_wakeups();
+    }
+
+    /// Uses the link to `rank`, and notes whether that gave the peer news.
+    #[inline(always)]
+    fn with_link<R>(
+        &mut self,
+        rank: usize,
+        action: impl FnOnce(&mut Link, &mut Around<'_>) -> Result<R>,
+    ) -> Result<R> {
+        let link = &mut entry(&mut self.peers, &mut self.linked, &self.outbox, rank)?.link;
+        let had_news = link.has_news();
+        let result = action(link, &mut Around { outbox: &mut self.outbox, closed: &self.closed });
+        if !had_news && link.has_news() {
+            self.to_wake.push(rank);
+        }
+        result
+    }
+
+    #[inline(always)]
+    fn peer(&mut self, rank: usize) -> Result<&mut Peer> {
+        entry(&mut self.peers, &mut self.linked, &self.outbox, rank)
+    }
+
+    /// The outcome of a transfer that needs something more from `rank`. From now on its going is
+    /// noticed.
+    #[inline]
+    fn wait_for(&mut self, rank: usize) -> Result<Outcome> {
+        self.connect(rank)?;
+        match self.peer(rank)?.presence {
+            Presence::Gone => Err(Error::Departed(rank)),
+            _ => Ok(Outcome::Waiting(rank)),
+        }
+    }
+}
+
+/// Links are made on first use.
+#[inline(always)]
+fn entry<'a>(
+    peers: &'a mut [Option<Box<Peer>>],
+    linked: &mut Vec<usize>,
+    outbox: &Outbox,
+    rank: usize,
+) -> Result<&'a mut Peer> {
+    #[cold]
+    fn new(linked: &mut Vec<usize>, outbox: &Outbox, rank: usize) -> Result<Box<Peer>> {
+        let link = Link::new(outbox, rank)?;
+        linked.push(rank);
+        Ok(Box::new(Peer { link, outgoing: None, incoming: None, presence: Presence::Here }))
+    }
+    match &mut peers[rank] {
+        Some(peer) => Ok(peer),
+        vacant => Ok(vacant.insert(new(linked, outbox, rank)?)),
+    }
+}

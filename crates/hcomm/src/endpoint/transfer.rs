@@ -1,0 +1,219 @@
+//! The data plane's two tasks: sending one payload to some peers, and folding several into one.
+
+use std::collections::VecDeque;
+
+use super::{Context, Endpoint, Presence};
+use crate::error::{Error, Result};
+use crate::kernel::{self, Reducer, Store};
+use crate::message::{Envelope, MAX_MESSAGE};
+use crate::shm::{Arrival, Frame, INLINE_BYTES, Lease, Lent, Link, Place};
+
+/// Below this, copying a payload costs less than waiting for its reader to return it.
+const LEND_FROM: usize = 2 << 10;
+/// With more ranks than cores, that wait lasts until every reader has had a turn.
+const LEND_FROM_WHEN_CROWDED: usize = 32 << 10;
+
+/// How far an attempt at a transfer got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// It is done.
+    Done,
+    /// Nothing was done, because this rank has yet to do its part.
+    Waiting(usize),
+}
+
+/// A message's other end, and its step among those between the two ranks.
+#[derive(Clone, Copy, Debug)]
+pub struct Target {
+    /// The peer.
+    pub rank: usize,
+    /// See [`Key::step`](crate::Key::step).
+    pub step: u32,
+}
+
+/// Whether peers may read a payload where it lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Delivery {
+    /// They may, until they return the loan.
+    MayLend,
+    /// It is about to be overwritten.
+    Copy,
+}
+
+/// Something that a peer must finish reading before the send counts as complete.
+#[derive(Clone, Copy, Debug)]
+pub struct Loan {
+    rank: usize,
+    serial: u32,
+}
+
+/// One source of a fold.
+#[derive(Clone, Copy, Debug)]
+pub enum Operand {
+    /// This process's memory.
+    Local(*const u8),
+    /// A message.
+    Peer(Target),
+}
+
+/// Room for one fold's operands, kept so that a fold allocates nothing.
+#[derive(Default)]
+pub(super) struct Workspace {
+    sources: Vec<*const u8>,
+    arrivals: Vec<(usize, Arrival)>,
+}
+
+// SAFETY: the pointers are followed only within the `fold` call that stored them.
+unsafe impl Send for Workspace {}
+
+impl Endpoint {
+    /// Sends `len` bytes at `data` to all of `targets`, or as yet to none. What the caller must
+    /// wait for is added to `loans`; all else would survive this process's exit.
+    ///
+    /// # Safety
+    /// The bytes are readable, and with [`Delivery::MayLend`] stay unchanged until the loans are
+    /// returned or `context` is closed. `targets` names no rank twice.
+    #[inline]
+    pub unsafe fn send(
+        &mut self,
+        context: &Context,
+        envelope: &Envelope,
+        targets: impl ExactSizeIterator<Item = Target> + Clone,
+        (data, len): (*const u8, usize),
+        delivery: Delivery,
+        loans: &mut VecDeque<Loan>,
+    ) -> Result<Outcome> {
+        assert!(len <= MAX_MESSAGE);
+        let mut inline = len <= INLINE_BYTES;
+        for Target { rank, .. } in targets.clone() {
+            if !self.connect(rank)? || !self.peer(rank)?.link.has_room() {
+                return self.wait_for(rank);
+            }
+            inline = inline && self.peer(rank)?.link.has_inline_credit();
+        }
+        let frame = |step, place| {
+            let (key, fingerprint) = (envelope.key_at(step), envelope.fingerprint);
+            Frame::Message { key, fingerprint, len, place }
+        };
+        let lent =
+            |offset, serial, lease| Place::Lent(Lent { offset: offset as u64, serial, lease });
+        let push = |link: &mut Link, step, place| {
+            // SAFETY: each link had room above and gets one frame; inline payloads fit a cell.
+            unsafe { link.push(&frame(step, place)) };
+            Ok(())
+        };
+
+        if inline {
+            for Target { rank, step } in targets {
+                self.with_link(rank, |link, _| push(link, step, Place::Inline(data)))?;
+            }
+        } else if let Some(offset) = self.lendable(data, len, delivery) {
+            for Target { rank, step } in targets {
+                self.with_link(rank, |link, _| {
+                    let serial = link.lend(None);
+                    loans.push_back(Loan { rank, serial });
+                    push(link, step, lent(offset, serial, context.lease))
+                })?;
+            }
+        } else {
+            let (slot, offset, staged) = self.outbox.stage(len, targets.len())?;
+            // SAFETY: the slot is ours and at least this long; the source is the caller's.
+            unsafe { kernel::copy(staged, data, len, Store::Cached) };
+            for Target { rank, step } in targets {
+                self.with_link(rank, |link, around| {
+                    let serial = link.lend(Some((slot, len)));
+                    push(link, step, lent(offset, serial, Lease::NONE))?;
+                    link.collect_returns(around)?;
+                    if !link.is_within_staged_credit() {
+                        loans.push_back(Loan { rank, serial });
+                    }
+                    Ok(())
+                })?;
+            }
+        }
+        Ok(Outcome::Done)
+    }
+
+    /// Whether [`send`](Self::send) would leave these bytes where they are, at no cost.
+    #[inline]
+    pub fn would_lend(&self, (data, len): (*const u8, usize), delivery: Delivery) -> bool {
+        self.lendable(data, len, delivery).is_some()
+    }
+
+    #[inline]
+    fn lendable(&self, data: *const u8, len: usize, delivery: Delivery) -> Option<usize> {
+        let worthwhile = len >= if self.crowded { LEND_FROM_WHEN_CROWDED } else { LEND_FROM };
+        self.heap.locate(data, len).filter(|_| worthwhile && delivery == Delivery::MayLend)
+    }
+
+    /// Whether a loan has been returned.
+    #[inline]
+    pub fn reclaim(&mut self, Loan { rank, serial }: Loan) -> Result<Outcome> {
+        match self.with_link(rank, |link, around| link.is_returned(serial, around))? {
+            true => Ok(Outcome::Done),
+            false => self.wait_for(rank),
+        }
+    }
+
+    /// Whether `rank` has been told of every loan that we have finished with. Until then, it
+    /// would take our exit for a failure.
+    #[inline]
+    pub fn repay(&mut self, rank: usize) -> Result<Outcome> {
+        let repaid = self.with_link(rank, |link, _| Ok(link.repay()))?;
+        let settled = repaid || self.peer(rank)?.presence == Presence::Gone;
+        Ok(if settled { Outcome::Done } else { Outcome::Waiting(rank) })
+    }
+
+    /// Once all `operands` are here, writes `len` bytes at `into` with their reduction, in one
+    /// pass and from where they lie. Without a `reduction` it copies the one operand. The number
+    /// beside the reducer is as for [`Reducer::fold`]. After an error the bytes are unspecified.
+    ///
+    /// # Safety
+    /// `into` is writable and local operands are readable, for `len` bytes. Each of those is
+    /// `into` or does not overlap it. There is an operand, and none names the same rank as another.
+    #[inline]
+    pub unsafe fn fold(
+        &mut self,
+        envelope: &Envelope,
+        (into, len): (*mut u8, usize),
+        operands: impl Iterator<Item = Operand>,
+        reduction: Option<(Reducer, Option<u32>)>,
+        store: Store,
+    ) -> Result<Outcome> {
+        self.workspace.sources.clear();
+        self.workspace.arrivals.clear();
+        for operand in operands {
+            let source = match operand {
+                Operand::Local(source) => source,
+                Operand::Peer(Target { rank, step }) => {
+                    let key = envelope.key_at(step);
+                    let found = self.with_link(rank, |link, around| link.find(key, around))?;
+                    let Some(arrival) = found else { return self.wait_for(rank) };
+                    if arrival.fingerprint != envelope.fingerprint || arrival.len != len {
+                        let (ours, theirs) = (Box::new(*envelope), arrival.fingerprint);
+                        return Err(Error::Mismatch { peer: rank, ours, theirs });
+                    }
+                    self.workspace.arrivals.push((rank, arrival));
+                    arrival.data
+                }
+            };
+            self.workspace.sources.push(source);
+        }
+
+        let sources = &self.workspace.sources;
+        // SAFETY: each arrival has `len` bytes, and its link has not been used since it was found.
+        // A peer's memory is mapped apart from `into`. The rest is the caller's.
+        unsafe {
+            match reduction {
+                Some((reducer, ranks)) => reducer.fold(into, sources, len, ranks, store),
+                None if sources[0] == into.cast_const() => {}
+                None => kernel::copy(into, sources[0], len, store),
+            }
+        }
+
+        while let Some((rank, arrival)) = self.workspace.arrivals.pop() {
+            self.with_link(rank, |link, _| link.finish(&arrival))?;
+        }
+        Ok(Outcome::Done)
+    }
+}

@@ -1,0 +1,57 @@
+//! What can go wrong below the collectives. Callers add the rank and the call.
+
+use std::io;
+
+/// A failure of memory, a link or the rendezvous. Peers are named by their endpoint's rank.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// A system call failed.
+    #[error("cannot {action}: {source}{}", advice(source))]
+    System {
+        /// What was being done.
+        action: &'static str,
+        /// The kernel's answer.
+        source: io::Error,
+    },
+    /// An allocation does not fit.
+    #[error("cannot allocate {0} bytes of shareable memory; free some, or ask for less")]
+    OutOfMemory(usize),
+    /// The peer has gone, and what it left behind does not meet the need.
+    #[error("rank {0} has gone")]
+    Departed(usize),
+    /// The peer gave up on a call while this rank was reading its buffer.
+    #[error("rank {0} has taken its buffer back")]
+    Revoked(usize),
+    /// The peer wrote something that no version of this library writes.
+    #[error("rank {0} sent a damaged message")]
+    Damaged(usize),
+    /// The peer's message belongs to a different call.
+    #[error("rank {peer} is in a different call")]
+    Mismatch {
+        /// The sender.
+        peer: usize,
+        /// This rank's call.
+        ours: Box<crate::Envelope>,
+        /// The fingerprint that its message carries.
+        theirs: crate::Fingerprint,
+    },
+    /// The ranks did not all meet.
+    #[error(transparent)]
+    Rendezvous(#[from] crate::rendezvous::Refusal),
+}
+
+/// The result of most things in this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// For `map_err`: names what a failed system call was for.
+pub(crate) fn failed_to<E: Into<io::Error>>(action: &'static str) -> impl Fn(E) -> Error {
+    move |source| Error::System { action, source: source.into() }
+}
+
+fn advice(source: &io::Error) -> &'static str {
+    match source.raw_os_error() {
+        Some(libc::EMFILE | libc::ENFILE) => "; raise the descriptor limit with `ulimit -n`",
+        Some(libc::ENOMEM) => "; free memory, or raise the limit with `ulimit -v`",
+        _ => "",
+    }
+}

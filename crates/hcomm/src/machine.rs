@@ -1,0 +1,37 @@
+//! What this machine offers. It may tune how a rank works, but never which algorithm it runs.
+
+use std::thread;
+
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+/// The cores that the calling thread may run on.
+pub(crate) fn allowed_cores() -> Vec<u16> {
+    let allowed = sched_getaffinity(None).unwrap_or_default();
+    (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).map(|core| core as u16).collect()
+}
+
+/// How many of `cores` can be busy at once, given the cgroup's quota.
+pub(crate) fn parallelism(cores: &[u16]) -> usize {
+    let mut set = CpuSet::new();
+    for core in cores.iter().map(|&core| core.into()).filter(|&core| core < CpuSet::MAX_CPU) {
+        set.set(core);
+    }
+    // The standard library applies the quota to the caller's own affinity, so ask from a thread
+    // that has the affinity in question.
+    let ask = move || {
+        sched_setaffinity(None, &set).ok()?;
+        thread::available_parallelism().ok()
+    };
+    let answer = thread::Builder::new().spawn(ask).ok().and_then(|asker| asker.join().ok()?);
+    answer.map_or(cores.len(), usize::from)
+}
+
+/// The size of the largest cache, in bytes.
+pub fn last_level_cache() -> usize {
+    const TYPICAL: usize = 32 << 20;
+    let kibibytes = |index| {
+        let path = format!("/sys/devices/system/cpu/cpu0/cache/index{index}/size");
+        std::fs::read_to_string(path).ok()?.trim().strip_suffix('K')?.parse::<usize>().ok()
+    };
+    (0..).map_while(kibibytes).max().map_or(TYPICAL, |size| size << 10)
+}

@@ -1,0 +1,9 @@
+//! Memory that other processes can map.
+
+mod free_list;
+mod heap;
+mod mapping;
+
+pub use heap::Allocation;
+pub(crate) use heap::Heap;
+pub(crate) use mapping::{Access, Mapping, Segment};

@@ -1,0 +1,151 @@
+//! Reading a rank's place in its job from the variables that launchers set.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use sha2::{Digest, Sha256};
+
+use super::{Invitation, Refusal, host};
+use crate::error::Result;
+use crate::socket::{Address, Listener, peer_of};
+
+struct Launcher {
+    rank: &'static str,
+    ranks: &'static str,
+    /// How many of the ranks are on this server.
+    local_ranks: Option<&'static str>,
+    /// Together, these tell the job from the user's others.
+    job: &'static [&'static str],
+}
+
+/// Innermost first, since launchers start one another: `srun torchrun` sets both kinds.
+const LAUNCHERS: [Launcher; 5] = [
+    // hccl run
+    Launcher { rank: "HCCL_RANK", ranks: "HCCL_RANKS", local_ranks: None, job: &["HCCL_JOB"] },
+    // torchrun
+    Launcher {
+        rank: "RANK",
+        ranks: "WORLD_SIZE",
+        local_ranks: Some("LOCAL_WORLD_SIZE"),
+        job: &["TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_ADDR", "MASTER_PORT"],
+    },
+    // Open MPI's mpirun
+    Launcher {
+        rank: "OMPI_COMM_WORLD_RANK",
+        ranks: "OMPI_COMM_WORLD_SIZE",
+        local_ranks: Some("OMPI_COMM_WORLD_LOCAL_SIZE"),
+        job: &["PMIX_NAMESPACE", "PMIX_SERVER_URI2", "OMPI_MCA_ess_base_jobid"],
+    },
+    // MPICH's and Intel's mpirun, and srun --mpi=pmi2
+    Launcher {
+        rank: "PMI_RANK",
+        ranks: "PMI_SIZE",
+        local_ranks: Some("MPI_LOCALNRANKS"),
+        job: &["PMI_JOBID", "PMI_FD"],
+    },
+    // srun
+    Launcher {
+        rank: "SLURM_PROCID",
+        ranks: "SLURM_STEP_NUM_TASKS",
+        local_ranks: None,
+        job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
+    },
+];
+
+/// This process's place in a job that a launcher started.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Launch {
+    /// This process's number.
+    pub rank: usize,
+    /// How many processes there are.
+    pub ranks: usize,
+    job: Vec<String>,
+}
+
+impl Launch {
+    /// Reads the environment. `None` means that no launcher started this process.
+    pub fn from_env() -> Result<Option<Self>, Refusal> {
+        Self::read(|name| std::env::var(name).ok())
+    }
+
+    fn read(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>, Refusal> {
+        let is_ours = |l: &&Launcher| variable(l.rank).is_some() && variable(l.ranks).is_some();
+        let Some(launcher) = LAUNCHERS.iter().find(is_ours) else { return Ok(None) };
+        let number = |name: &str| {
+            let text = variable(name).unwrap_or_default();
+            let advice = || format!("{name} is {text:?}; set it to a whole number");
+            text.trim().parse::<usize>().map_err(|_| Refusal::Launcher(advice()))
+        };
+        let (rank, ranks) = (number(launcher.rank)?, number(launcher.ranks)?);
+        if rank >= ranks {
+            let (name, limit) = (launcher.rank, launcher.ranks);
+            let advice = format!("{name} is {rank}; it must be below {limit}, which is {ranks}");
+            return Err(Refusal::Launcher(advice));
+        }
+        let differs = |name: &str, alone| number(name).is_ok_and(|value| value != alone);
+        if launcher.local_ranks.map_or(differs("SLURM_STEP_NUM_NODES", 1), |n| differs(n, ranks))
+            && launcher.rank != LAUNCHERS[0].rank
+        {
+            let advice = "this job spans several servers; start all its ranks on one";
+            return Err(Refusal::Launcher(advice.into()));
+        }
+        let identify = |&name: &&str| match (name, variable(name).unwrap_or_default()) {
+            // MPICH names no job, but every rank's descriptor leads to the same launcher process.
+            ("PMI_FD", fd) => fd.parse().ok().and_then(peer_of).map_or(0, |p| p.pid).to_string(),
+            (_, value) => value,
+        };
+        Ok(Some(Self { rank, ranks, job: launcher.job.iter().map(identify).collect() }))
+    }
+
+    /// Where this job's next communicator meets. Rank 0 starts the host.
+    pub fn invitation(&self, timeout: Duration) -> Result<Invitation> {
+        static MEETINGS: AtomicU64 = AtomicU64::new(0);
+        let meeting = MEETINGS.fetch_add(1, Ordering::Relaxed);
+        let user = rustix::process::geteuid().as_raw();
+        // Not much of a secret, but the host admits only its own user.
+        let secret: [u8; 32] = Sha256::digest(format!("{user} {meeting} {:?}", self.job)).into();
+        let address = Address(std::array::from_fn(|index| secret[index]));
+        if self.rank == 0 {
+            host::start(Listener::bind(address)?.ok_or(Refusal::Taken)?, secret, timeout)?;
+        }
+        Ok(Invitation { address, secret, host_may_be_late: true })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(environment: &str) -> Result<Option<Launch>, Refusal> {
+        Launch::read(|name| {
+            let mut pairs = environment.split(' ').filter_map(|pair| pair.split_once('='));
+            pairs.find(|pair| pair.0 == name).map(|pair| pair.1.to_owned())
+        })
+    }
+
+    #[test]
+    fn the_innermost_launcher_wins() {
+        let slurm = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1";
+        let launch = read(&format!("{slurm} RANK=2 WORLD_SIZE=4")).unwrap().unwrap();
+        assert_eq!((launch.rank, launch.ranks), (2, 4));
+        assert_eq!(read("SLURM_PROCID=0 RANK=3"), Ok(None));
+    }
+
+    #[test]
+    fn a_restarted_job_is_another_job() {
+        let job = |n| read(&format!("RANK=0 WORLD_SIZE=2 TORCHELASTIC_RESTART_COUNT={n}"));
+        assert_ne!(job(0), job(1));
+    }
+
+    #[test]
+    fn bad_variables_are_named() {
+        for (environment, message) in [
+            ("RANK=one WORLD_SIZE=2", "RANK is \"one\""),
+            ("PMI_RANK=2 PMI_SIZE=2", "PMI_RANK is 2; it must be below PMI_SIZE"),
+            ("RANK=0 WORLD_SIZE=4 LOCAL_WORLD_SIZE=2", "several servers"),
+            ("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_NUM_NODES=2", "several servers"),
+        ] {
+            assert!(read(environment).unwrap_err().to_string().contains(message), "{environment}");
+        }
+    }
+}

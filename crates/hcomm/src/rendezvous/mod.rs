@@ -1,0 +1,155 @@
+//! How ranks find one another: each joins a host, which sends all of them the roster.
+
+mod host;
+mod invitation;
+mod launcher;
+mod meeting;
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+pub use invitation::{INVITATION_BYTES, Invitation};
+pub use launcher::Launch;
+
+use crate::error::Result;
+use crate::machine;
+use crate::poller::Poller;
+use crate::socket::{Address, Attempt, Socket};
+
+/// Changes with every change to what ranks send one another, here or on a link.
+const PROTOCOL: u16 = 1;
+
+/// The most ranks on one server. Their roster must fit one packet.
+pub const MAX_RANKS: usize = 4096;
+const MAX_PACKET: usize = 128 << 10;
+
+/// How much longer a rank waits than the host, which knows who is missing.
+const HOSTS_HEAD_START: Duration = Duration::from_secs(2);
+const RETRY: Duration = Duration::from_millis(2);
+
+pub(crate) type Secret = [u8; 32];
+
+/// What a rank joins as.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Terms {
+    /// Below `ranks`.
+    pub rank: usize,
+    /// From 1 to [`MAX_RANKS`].
+    pub ranks: usize,
+    /// Names and values that all ranks must agree on.
+    pub settings: Vec<(String, String)>,
+    /// How long it waits for the others.
+    pub timeout: Duration,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Application {
+    secret: Secret,
+    terms: Terms,
+    address: Address,
+    process: u32,
+    cores: Vec<u16>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Roster {
+    /// Shows that a connection comes from one of these ranks.
+    pub secret: Secret,
+    pub addresses: Vec<Address>,
+    /// The cores that any rank may run on.
+    pub cores: Vec<u16>,
+}
+
+/// Why the ranks did not meet. Each message says what to do next.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum Refusal {
+    // First, so that every version reads it.
+    #[error(
+        "the root speaks protocol {theirs} and this rank {PROTOCOL}; \
+         use the same version of hccl on every rank"
+    )]
+    Protocol { theirs: u16 },
+    #[error("the root info is empty or damaged; pass on all its bytes, unchanged")]
+    Damaged,
+    #[error(
+        "nobody answers at the root info's address: it is used up, expired, or from another \
+         server or user, or its maker has exited; make a new one for each communicator"
+    )]
+    Stale,
+    #[error("{0}")]
+    Launcher(String),
+    #[error("the root failed: {0}")]
+    Host(String),
+    #[error("another job of this user has the same launcher variables; give this one its own port")]
+    Taken,
+    #[error("rank {rank} joined twice; give every rank its own number")]
+    Duplicate { rank: usize },
+    #[error(
+        "{name} is {} on rank {} but {} on rank {}; use the same on every rank",
+        values.0, ranks.0, values.1, ranks.1
+    )]
+    Disagreement { name: String, ranks: (usize, usize), values: (String, String) },
+    #[error("rank {rank} went away before all had joined; see its own output")]
+    Left { rank: usize },
+    #[error(
+        "{} did not join within {timeout:?}; check that all ranks start, \
+         or raise HCCL_CONNECT_TIMEOUT",
+        name_ranks(ranks)
+    )]
+    Missing { ranks: Vec<usize>, timeout: Duration },
+    #[error("the root did not answer within {timeout:?}; check that its process is running")]
+    Silent { timeout: Duration },
+}
+
+fn name_ranks(ranks: &[usize]) -> String {
+    const SHOWN: usize = 16;
+    let shown: Vec<_> = ranks.iter().take(SHOWN).map(usize::to_string).collect();
+    match ranks.len() {
+        1 => format!("rank {}", shown[0]),
+        ..=SHOWN => format!("ranks {}", shown.join(", ")),
+        all => format!("ranks {} and {} more", shown.join(", "), all - SHOWN),
+    }
+}
+
+/// Applies to the host, and waits for its verdict.
+pub(crate) fn join(invitation: &Invitation, terms: &Terms, address: Address) -> Result<Roster> {
+    let (start, timeout) = (Instant::now(), terms.timeout);
+    let application = Application {
+        secret: invitation.secret,
+        terms: terms.clone(),
+        address,
+        process: std::process::id(),
+        cores: machine::allowed_cores(),
+    };
+    let socket = loop {
+        match Socket::connect(invitation.address)? {
+            Attempt::Done(socket) => break socket,
+            Attempt::Closed if !invitation.host_may_be_late => return Err(Refusal::Stale.into()),
+            _ if start.elapsed() < timeout => thread::sleep(RETRY.max(start.elapsed() / 50)),
+            Attempt::Closed => return Err(Refusal::Missing { ranks: vec![0], timeout }.into()),
+            Attempt::Busy => return Err(Refusal::Silent { timeout }.into()),
+        }
+    };
+    socket.send(&(PROTOCOL, postcard::to_stdvec(&application).unwrap_or_default()), &[])?;
+
+    let (poller, mut buffer) = (Poller::new()?, vec![0; MAX_PACKET]);
+    poller.watch(&socket, 0)?;
+    let (start, patience) = (Instant::now(), timeout.saturating_add(HOSTS_HEAD_START));
+    loop {
+        match socket.receive::<Result<Roster, Refusal>>(&mut buffer)? {
+            Attempt::Done((Ok(roster), _)) if roster.addresses.len() == terms.ranks => {
+                return Ok(roster);
+            }
+            Attempt::Done((Err(refusal), _)) => return Err(refusal.into()),
+            Attempt::Busy => match patience.checked_sub(start.elapsed()) {
+                Some(left) => drop(poller.wait(Some(left))),
+                None => return Err(Refusal::Silent { timeout }.into()),
+            },
+            _ if invitation.host_may_be_late => return Err(Refusal::Left { rank: 0 }.into()),
+            _ => return Err(Refusal::Stale.into()),
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! What a cell of the ring holds.
+//!
+//! | Bytes | Field |
+//! |---|---|
+//! | 4 | the ring's lap (4 bits), the kind (4) and the payload's length (24) |
+//! | 24 | the [`Key`] |
+//! | 16 | the [`Fingerprint`] |
+//! | the rest | the payload itself, or a [`Lent`] that says where it lies |
+
+use super::outbox::Lease;
+use crate::message::{Fingerprint, Key, MAX_MESSAGE};
+
+/// The longest payload that travels in its cell.
+pub(crate) const INLINE_BYTES: usize = 596;
+
+const KIND_BITS: u32 = 4;
+const INLINE: u32 = 0;
+const LENT: u32 = 1;
+const RETURN: u32 = 2;
+
+#[repr(C, packed(4))]
+pub(super) struct Body {
+    key: Key,
+    fingerprint: Fingerprint,
+    payload: [u8; INLINE_BYTES],
+}
+
+/// Bytes in the sender's memory, which the reader gives back by their serial number.
+#[derive(Clone, Copy)]
+#[repr(C, packed(4))]
+pub(crate) struct Lent {
+    pub offset: u64,
+    pub serial: u32,
+    /// The user's buffer, in the heap, is lent under a lease. A slot of the outbox needs none.
+    pub lease: Lease,
+}
+
+/// Where a message's bytes lie.
+#[derive(Clone, Copy)]
+pub(crate) enum Place {
+    /// Here: at the source when writing, and in the cell when reading.
+    Inline(*const u8),
+    Lent(Lent),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Frame {
+    Message {
+        key: Key,
+        fingerprint: Fingerprint,
+        len: usize,
+        place: Place,
+    },
+    /// The reader has finished with this loan.
+    Return(u32),
+}
+
+impl Frame {
+    /// The ring's tag for this frame.
+    #[inline]
+    pub(super) fn tag(&self) -> u32 {
+        let (kind, len) = match *self {
+            Self::Message { len, place: Place::Inline(_), .. } => (INLINE, len),
+            Self::Message { len, place: Place::Lent(_), .. } => (LENT, len),
+            Self::Return(_) => (RETURN, 0),
+        };
+        (len as u32) << KIND_BITS | kind
+    }
+
+    /// # Safety
+    /// `body` is writable. An inline payload is readable, and at most [`INLINE_BYTES`] long.
+    #[inline]
+    pub(super) unsafe fn write(&self, body: *mut Body) {
+        // SAFETY: the caller's, and `Body` has room for a `Lent` in its payload.
+        unsafe {
+            let payload = (&raw mut (*body).payload).cast::<u8>();
+            let (key, fingerprint, len, place) = match *self {
+                Self::Message { key, fingerprint, len, place } => (key, fingerprint, len, place),
+                Self::Return(serial) => return payload.cast::<u32>().write_unaligned(serial),
+            };
+            match place {
+                Place::Inline(source) => payload.copy_from_nonoverlapping(source, len),
+                Place::Lent(lent) => payload.cast::<Lent>().write_unaligned(lent),
+            }
+            // Last, since the reader polls this line and would take it back between two writes.
+            (*body).key = key;
+            (*body).fingerprint = fingerprint;
+        }
+    }
+
+    /// Decodes a peer's cell, or returns `None` if it is damaged.
+    ///
+    /// # Safety
+    /// `body` is readable.
+    #[inline]
+    pub(super) unsafe fn read(tag: u32, body: *const Body) -> Option<Self> {
+        let len = (tag >> KIND_BITS) as usize;
+        // SAFETY: the caller's, and any bits are valid for these types.
+        unsafe {
+            let payload = (&raw const (*body).payload).cast::<u8>();
+            let place = match tag & ((1 << KIND_BITS) - 1) {
+                INLINE if len <= INLINE_BYTES => Place::Inline(payload),
+                LENT if len <= MAX_MESSAGE => Place::Lent(payload.cast::<Lent>().read_unaligned()),
+                RETURN => return Some(Self::Return(payload.cast::<u32>().read_unaligned())),
+                _ => return None,
+            };
+            Some(Self::Message { key: (*body).key, fingerprint: (*body).fingerprint, len, place })
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lengths_and_kinds_that_no_writer_makes_are_refused() {
+        let body = Body { key: Key::default(), fingerprint: [0; 2], payload: [0; INLINE_BYTES] };
+        // SAFETY: `body` is a live local.
+        let reads = |kind, len: usize| unsafe {
+            Frame::read((len as u32) << KIND_BITS | kind, &body).is_some()
+        };
+        assert!(reads(INLINE, INLINE_BYTES) && !reads(INLINE, INLINE_BYTES + 1));
+        assert!(reads(LENT, MAX_MESSAGE) && !reads(LENT, MAX_MESSAGE + 1));
+        assert!(!reads(RETURN + 1, 0));
+    }
+}

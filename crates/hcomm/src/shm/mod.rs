@@ -1,0 +1,15 @@
+//! The shared-memory link.
+//!
+//! A rank writes only its own memory, and maps its peers' read-only. Its outbox holds one half of
+//! each of its links, and the slots through which it stages data that peers cannot reach.
+
+mod frame;
+mod link;
+mod outbox;
+mod ring;
+mod sync;
+
+pub(crate) use frame::{Frame, INLINE_BYTES, Lent, Place};
+pub(crate) use link::{Around, Arrival, Link};
+pub(crate) use outbox::{Lease, Outbox};
+pub(crate) use ring::order_wakeups;

@@ -1,0 +1,133 @@
+//! The shared memory that an endpoint writes: its halves of all links, and then its slots.
+//!
+//! Peers keep it mapped, so what is staged here survives the sender's exit.
+
+use super::ring::Promise;
+use crate::error::{Error, Result};
+use crate::memory::{Access, Mapping, Segment};
+use crate::message::MAX_MESSAGE;
+
+/// The distance between halves: the largest page size, so that each is mapped on its own.
+pub(super) const HALF_BYTES: usize = 64 << 10;
+
+/// Far more than is ever staged at once. Pages are touched only as needed.
+const SLOT_AREA: usize = 1 << 38;
+
+/// Slots come in powers of two from this size, which is also their alignment.
+const SMALLEST_SLOT: usize = 256;
+const SIZES: usize = (MAX_MESSAGE / SMALLEST_SLOT).ilog2() as usize + 1;
+
+/// Lets a reader of zero-copy loans find out that their owner has given up.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(C)]
+pub(crate) struct Lease {
+    /// Never 0.
+    pub(super) token: u32,
+    /// Where the token is kept, in smallest slots.
+    pub(super) promise: u32,
+}
+
+impl Lease {
+    pub const NONE: Self = Self { token: 0, promise: 0 };
+
+    pub(super) fn offset(self) -> usize {
+        self.promise as usize * SMALLEST_SLOT
+    }
+}
+
+/// A staged payload.
+#[derive(Clone, Copy)]
+pub(crate) struct Slot(u32);
+
+struct SlotState {
+    offset: usize,
+    size: usize,
+    readers: usize,
+}
+
+pub(crate) struct Outbox {
+    pub segment: Segment,
+    area: Mapping,
+    /// How much of the area has been cut into slots and promises.
+    used: usize,
+    slots: Vec<SlotState>,
+    /// By size, the most recently used last, since it is the likeliest to be in a cache.
+    free: [Vec<Slot>; SIZES],
+    /// Never reused for payloads, which could happen to equal a token.
+    free_promises: Vec<u32>,
+    last_token: u32,
+}
+
+impl Outbox {
+    pub fn new(ranks: usize) -> Result<Self> {
+        let segment = Segment::new("hccl-outbox", ranks * HALF_BYTES + SLOT_AREA)?;
+        let area = segment.map(ranks * HALF_BYTES, 1, Access::Write)?;
+        Ok(Self {
+            segment,
+            area,
+            used: 0,
+            slots: Vec::new(),
+            free: Default::default(),
+            free_promises: Vec::new(),
+            last_token: 0,
+        })
+    }
+
+    /// Room for `len` bytes, at most [`MAX_MESSAGE`], until `readers` have released it. Returns
+    /// its offset for them, and its address until the next call on this outbox.
+    #[inline]
+    pub fn stage(&mut self, len: usize, readers: usize) -> Result<(Slot, usize, *mut u8)> {
+        let size = len.div_ceil(SMALLEST_SLOT).next_power_of_two().ilog2() as usize;
+        let slot = match self.free[size].pop() {
+            Some(slot) => slot,
+            None => {
+                let offset = self.cut(SMALLEST_SLOT << size)?;
+                self.slots.push(SlotState { offset, size, readers });
+                Slot(self.slots.len() as u32 - 1)
+            }
+        };
+        let state = &mut self.slots[slot.0 as usize];
+        state.readers = readers;
+        Ok((slot, state.offset, self.area.start().wrapping_add(state.offset)))
+    }
+
+    /// One reader has finished with `slot`.
+    #[inline]
+    pub fn release(&mut self, slot: Slot) {
+        let state = &mut self.slots[slot.0 as usize];
+        state.readers -= 1;
+        if state.readers == 0 {
+            self.free[state.size].push(slot);
+        }
+    }
+
+    pub fn lease(&mut self) -> Result<Lease> {
+        let promise = match self.free_promises.pop() {
+            Some(promise) => promise,
+            None => (self.cut(SMALLEST_SLOT)? / SMALLEST_SLOT) as u32,
+        };
+        self.last_token = self.last_token.checked_add(1).unwrap_or(1);
+        let lease = Lease { token: self.last_token, promise };
+        self.promise(lease).make(lease.token);
+        Ok(lease)
+    }
+
+    /// After this, no reader accepts data that was lent under `lease`.
+    pub fn revoke(&mut self, lease: Lease) {
+        self.promise(lease).revoke();
+        self.free_promises.push(lease.promise);
+    }
+
+    fn promise(&self, lease: Lease) -> &Promise {
+        // SAFETY: `cut` mapped this aligned word, which is only ever used as a promise, and the
+        // area moves only under `&mut self`.
+        unsafe { &*self.area.start().add(lease.offset()).cast() }
+    }
+
+    fn cut(&mut self, len: usize) -> Result<usize> {
+        let offset = self.used;
+        self.area.reach(offset, len)?.ok_or(Error::OutOfMemory(len))?;
+        self.used += len;
+        Ok(offset)
+    }
+}
