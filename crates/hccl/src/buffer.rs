@@ -1,0 +1,145 @@
+//! Typed handles to shareable memory.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut, Range};
+use std::sync::Arc;
+
+use crate::Element;
+use crate::data::Memory;
+use crate::error::{Error, Result};
+use crate::storage::{Access, Storage};
+
+/// A counted handle to memory that peers read in place, and that queued calls can use.
+///
+/// Clones and [slices](Self::slice) share the memory, which lives until the last handle and the
+/// last call on it are gone. The host reaches it through a guard. Taking a guard waits for queued
+/// calls, and queueing a call fails while a guard is in its way.
+///
+/// ```
+/// use hccl::{Buffer, Communicator, Reduction};
+///
+/// let world = Communicator::from_env()?;
+/// let weights = Buffer::<f32>::zeroed(1 << 20)?;
+/// weights.write()?.fill(0.5);
+/// world.all_reduce(&mut weights.write()?, Reduction::Average)?;
+/// assert_eq!(weights.read()?[7], 0.5);
+/// # Ok::<(), hccl::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Buffer<T: Element> {
+    storage: Arc<Storage>,
+    range: Range<usize>,
+    element: PhantomData<T>,
+}
+
+impl<T: Element> Buffer<T> {
+    /// Allocates `len` zeroes.
+    pub fn zeroed(len: usize) -> Result<Self> {
+        let storage = Arc::new(Storage::new(len.saturating_mul(size_of::<T>()))?);
+        Ok(Self { storage, range: 0..len, element: PhantomData })
+    }
+
+    /// Allocates a copy of `elements`.
+    pub fn from_slice(elements: &[T]) -> Result<Self> {
+        let buffer = Self::zeroed(elements.len())?;
+        buffer.write()?.copy_from_slice(elements);
+        Ok(buffer)
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.range.len()
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.range.is_empty()
+    }
+
+    /// A handle to part of this buffer. Guards and calls on any part count as using the whole.
+    pub fn slice(&self, range: Range<usize>) -> Result<Self> {
+        if range.start > range.end || range.end > self.len() {
+            let len = self.len();
+            return Err(Error::invalid(format!("range {range:?} is not within {len} elements")));
+        }
+        let range = self.range.start + range.start..self.range.start + range.end;
+        Ok(Self { range, ..self.clone() })
+    }
+
+    /// The first element, for [`Operands::raw`](crate::Operands::raw) and foreign code. Access
+    /// through it is not guarded.
+    pub fn as_ptr(&self) -> *mut T {
+        self.storage.as_ptr().cast::<T>().wrapping_add(self.range.start)
+    }
+
+    /// Waits for the queued calls that write this buffer, and lends it for reading.
+    ///
+    /// Fails while a [`WriteGuard`] exists, or if the contents may be spoilt by a failure that
+    /// [`Stream::synchronize`](crate::Stream::synchronize) has yet to report.
+    pub fn read(&self) -> Result<ReadGuard<'_, T>> {
+        self.storage.claim_for_host(Access::Read).map(|()| ReadGuard(self))
+    }
+
+    /// As [`read`](Self::read), but waits for all queued calls on this buffer and excludes every
+    /// other guard.
+    pub fn write(&self) -> Result<WriteGuard<'_, T>> {
+        self.storage.claim_for_host(Access::Write).map(|()| WriteGuard(self))
+    }
+
+    pub(crate) fn memory(&self) -> Memory<'_> {
+        Memory { start: self.as_ptr().cast(), len: self.len(), storage: Some(&self.storage) }
+    }
+}
+
+impl<T: Element> fmt::Debug for Buffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffer[{}; {}]", T::DATA_TYPE, self.len())
+    }
+}
+
+/// A [`Buffer`]'s elements, which nothing changes while this lives.
+#[derive(Debug)]
+pub struct ReadGuard<'a, T: Element>(&'a Buffer<T>);
+
+/// A [`Buffer`]'s elements, which nothing else uses while this lives.
+#[derive(Debug)]
+pub struct WriteGuard<'a, T: Element>(&'a Buffer<T>);
+
+impl<T: Element> Deref for ReadGuard<'_, T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        // SAFETY: the range is allocated, aligned and valid with any bits, and the claim excludes
+        // writers. A forgotten guard keeps its claim for ever.
+        unsafe { std::slice::from_raw_parts(self.0.as_ptr(), self.0.len()) }
+    }
+}
+
+impl<T: Element> Deref for WriteGuard<'_, T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        // SAFETY: as for `ReadGuard`.
+        unsafe { std::slice::from_raw_parts(self.0.as_ptr(), self.0.len()) }
+    }
+}
+
+impl<T: Element> DerefMut for WriteGuard<'_, T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        // SAFETY: as for `ReadGuard`, and this claim excludes readers too.
+        unsafe { std::slice::from_raw_parts_mut(self.0.as_ptr(), self.0.len()) }
+    }
+}
+
+impl<T: Element> Drop for ReadGuard<'_, T> {
+    fn drop(&mut self) {
+        self.0.storage.release_from_host(Access::Read);
+    }
+}
+
+impl<T: Element> Drop for WriteGuard<'_, T> {
+    fn drop(&mut self) {
+        self.0.storage.release_from_host(Access::Write);
+    }
+}

@@ -1,0 +1,220 @@
+//! From a caller's arguments to a checked request. Nothing here has any effect.
+
+mod even;
+mod signature;
+mod uneven;
+
+use std::sync::Arc;
+
+use hccl_plan::Collective;
+use hcomm::kernel::Reducer;
+use smallvec::SmallVec;
+
+pub(crate) use signature::{Op, Signature};
+pub use uneven::Blocks;
+
+use crate::data::{Memory, Operands};
+use crate::error::{Error, ErrorKind, Result};
+use crate::storage::{Access, Storage};
+use crate::{DataType, Reduction};
+
+/// The caller's place in its communicator.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Position {
+    pub rank: usize,
+    pub ranks: usize,
+}
+
+impl Position {
+    #[inline]
+    pub fn check(self, name: &str, rank: usize) -> Result<()> {
+        if rank < self.ranks {
+            return Ok(());
+        }
+        let last = self.ranks - 1;
+        Err(Error::invalid(format!("{name} is {rank}; it must be a rank from 0 to {last}")))
+    }
+}
+
+/// Who talks to whom.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Pattern {
+    Collective(Collective),
+    Send { to: usize },
+    Recv { from: usize },
+}
+
+/// How much of the data a rank has in one of its buffers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Share {
+    All,
+    OwnBlock,
+    Nothing,
+}
+
+impl Pattern {
+    /// The shares of the input and of the output.
+    #[inline]
+    fn shares(self, rank: usize) -> (Share, Share) {
+        use Collective::*;
+        use Share::*;
+        let on = |root| if rank == root { All } else { Nothing };
+        match self {
+            Self::Collective(AllReduce | AllToAll | Barrier) => (All, All),
+            Self::Collective(Broadcast { root }) if rank == root => (All, Nothing),
+            Self::Collective(Broadcast { .. }) | Self::Recv { .. } => (Nothing, All),
+            Self::Collective(Reduce { root }) => (All, on(root)),
+            Self::Collective(AllGather) => (OwnBlock, All),
+            Self::Collective(ReduceScatter) => (All, OwnBlock),
+            Self::Collective(Scatter { root }) => (on(root), OwnBlock),
+            Self::Collective(Gather { root }) => (OwnBlock, on(root)),
+            Self::Send { .. } => (All, Nothing),
+        }
+    }
+}
+
+/// How a buffer is cut into blocks.
+#[derive(Clone, Copy)]
+pub(crate) enum Cut<'a> {
+    /// This many bytes, cut as the algorithm likes.
+    Free { bytes: usize },
+    /// One block of this many bytes for each rank.
+    Equal { block: usize },
+    /// As the caller says, in elements of this size.
+    Uneven { blocks: Blocks<'a>, size: usize },
+}
+
+/// A buffer as schedules see it. For one that holds only its rank's block, `base` is where the
+/// whole would start; so a call is in place when its two bases are equal.
+#[derive(Clone, Copy)]
+pub(crate) struct Layout<'a> {
+    pub base: *mut u8,
+    pub cut: Cut<'a>,
+}
+
+/// A call whose arguments are sound: every block that its schedule names is valid memory, and
+/// no written block overlaps another, except as in place.
+pub(crate) struct Request<'a> {
+    pub signature: Signature,
+    pub pattern: Pattern,
+    pub lane: u64,
+    pub reducer: Option<Reducer>,
+    /// A hash of the count vectors that all ranks must agree on.
+    pub shared_counts: u64,
+    /// The size that the algorithm is chosen by, which all ranks know.
+    pub shared_bytes: usize,
+    pub input: Layout<'a>,
+    pub output: Layout<'a>,
+    pub in_place: bool,
+    pub storage: [Option<(&'a Arc<Storage>, Access)>; 2],
+}
+
+/// The arguments that every call has.
+pub(crate) struct Arguments<'a> {
+    pub position: Position,
+    pub lane: u64,
+    pub op: Op,
+    pub pattern: Pattern,
+    pub reduction: Option<Reduction>,
+    pub operands: Operands<'a>,
+}
+
+impl<'a> Arguments<'a> {
+    /// Checks all but the memory, and fills in the rest of a request.
+    #[inline(always)]
+    fn request(
+        &self,
+        count: usize,
+        shared_bytes: usize,
+        (input, output): (Layout<'a>, Layout<'a>),
+        in_place: bool,
+    ) -> Result<Request<'a>> {
+        let Self { op, pattern, reduction, lane, .. } = *self;
+        let data_type = self.operands.data_type;
+        let reducer = match reduction {
+            Some(reduction) => {
+                Some(Reducer::new(data_type, reduction).ok_or_else(|| irreducible(data_type))?)
+            }
+            None => None,
+        };
+        let root = match pattern {
+            Pattern::Collective(collective) => collective.root().unwrap_or(0),
+            _ => 0,
+        };
+        let (read, written) = pattern.shares(self.position.rank);
+        let claim = |memory: &Memory<'a>, share, access| {
+            memory.storage.filter(|_| share != Share::Nothing).map(|storage| (storage, access))
+        };
+        Ok(Request {
+            signature: Signature { op, data_type, reduction, root, count: count as u64 },
+            pattern,
+            lane,
+            reducer,
+            shared_counts: 0,
+            shared_bytes,
+            input,
+            output,
+            in_place,
+            storage: [
+                claim(&self.operands.input, read, Access::Read),
+                claim(&self.operands.output, written, Access::Write),
+            ],
+        })
+    }
+}
+
+#[cold]
+fn irreducible(data_type: DataType) -> Error {
+    let message = format!("data type {data_type} can be moved but not reduced; convert it first");
+    Error::new(ErrorKind::Unsupported, message)
+}
+
+/// The bytes of `count` elements at `start`, if any buffer could hold them.
+#[inline]
+fn extent(name: &str, start: *const u8, count: Option<usize>, size: usize) -> Result<usize> {
+    let bytes = count.and_then(|count| count.checked_mul(size));
+    match bytes.filter(|&bytes| bytes <= isize::MAX as usize) {
+        Some(1..) if start.is_null() => {
+            Err(Error::new(ErrorKind::NullBuffer, format!("the {name} buffer is null")))
+        }
+        Some(bytes) if start.addr().checked_add(bytes).is_some() => Ok(bytes),
+        _ => Err(Error::invalid(format!(
+            "the count is too large: the {name} buffer would not fit in memory; \
+             counts are in elements, not bytes"
+        ))),
+    }
+}
+
+#[cold]
+fn overlap() -> Error {
+    Error::invalid(
+        "the input and output buffers overlap, but not as an in-place call lays them out; \
+         use separate buffers, or make this rank's blocks coincide",
+    )
+}
+
+/// Checks that no receive of a batch writes what another of its transfers uses.
+pub(crate) fn check_apart(transfers: &[Request<'_>]) -> Result<()> {
+    let mut buffers = SmallVec::<[_; 16]>::new();
+    for (index, transfer) in transfers.iter().enumerate().filter(|(_, t)| t.shared_bytes > 0) {
+        let start = transfer.output.base.addr();
+        let writes = matches!(transfer.pattern, Pattern::Recv { .. });
+        buffers.push((start, start + transfer.shared_bytes, writes, index));
+    }
+    buffers.sort_unstable();
+    // The furthest end so far, and whose it is: of all buffers, and of those written.
+    let (mut used, mut written) = ((0, 0), (0, 0));
+    for (start, end, writes, index) in buffers {
+        let (reach, other) = if writes { used } else { written };
+        if start < reach {
+            return Err(Error::invalid(format!(
+                "the buffers of transfers {other} and {index} overlap; give each receive its own"
+            )));
+        }
+        used = used.max((end, index));
+        if writes {
+            written = (end, index);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,125 @@
+//! What ranks must agree on about a call, and how it fits in a fingerprint.
+
+use std::fmt;
+
+use hcomm::Fingerprint;
+
+use crate::{DataType, Reduction};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Op {
+    AllReduce,
+    Broadcast,
+    Reduce,
+    AllGather,
+    AllGatherV,
+    ReduceScatter,
+    ReduceScatterV,
+    Scatter,
+    Gather,
+    AlltoAll,
+    AlltoAllV,
+    AlltoAllVC,
+    Barrier,
+    /// Both halves, since they must agree.
+    SendRecv,
+}
+
+impl Op {
+    const ALL: [Self; 14] = [
+        Self::AllReduce,
+        Self::Broadcast,
+        Self::Reduce,
+        Self::AllGather,
+        Self::AllGatherV,
+        Self::ReduceScatter,
+        Self::ReduceScatterV,
+        Self::Scatter,
+        Self::Gather,
+        Self::AlltoAll,
+        Self::AlltoAllV,
+        Self::AlltoAllVC,
+        Self::Barrier,
+        Self::SendRecv,
+    ];
+
+    /// Whether a message's count is the bytes of its own pair of ranks.
+    #[inline]
+    pub fn counts_by_pair(self) -> bool {
+        self == Self::AlltoAllV
+    }
+}
+
+impl fmt::Display for Op {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+/// A call's arguments, which a fingerprint holds in full so that a mismatch can show both sides.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Signature {
+    pub op: Op,
+    pub data_type: DataType,
+    pub reduction: Option<Reduction>,
+    pub root: usize,
+    pub count: u64,
+}
+
+impl Signature {
+    /// The count; then 4 bits of operation, 5 of type, 3 of reduction, 20 of root, and `digest`,
+    /// a hash of whatever else must agree.
+    #[inline]
+    pub fn fingerprint(&self, digest: u32) -> Fingerprint {
+        let reduction = self.reduction.map_or(0, |reduction| reduction as u64 + 1);
+        let kinds = self.op as u64 | (self.data_type as u64) << 4 | reduction << 9;
+        [self.count, kinds | (self.root as u64) << 12 | u64::from(digest) << 32]
+    }
+
+    pub fn from_fingerprint([count, rest]: Fingerprint) -> Option<Self> {
+        let bits = |first: u32, width: u32| (rest >> first) as usize & ((1 << width) - 1);
+        Some(Self {
+            op: *Op::ALL.get(bits(0, 4))?,
+            data_type: *DataType::ALL.get(bits(4, 5))?,
+            reduction: bits(9, 3)
+                .checked_sub(1)
+                .and_then(|index| Reduction::ALL.get(index).copied()),
+            root: bits(12, 20),
+            count,
+        })
+    }
+
+    /// The first argument that differs: its name, and both values.
+    pub fn difference(&self, other: &Self) -> Option<(&'static str, String, String)> {
+        let fields = |call: &Self| {
+            let count =
+                if call.op.counts_by_pair() { "this pair's byte count" } else { "the count" };
+            [
+                ("the operation", call.op.to_string()),
+                ("the data type", call.data_type.to_string()),
+                ("the reduction", call.reduction.map(|r| r.to_string()).unwrap_or_default()),
+                ("the root", call.root.to_string()),
+                (count, call.count.to_string()),
+            ]
+        };
+        let mut pairs = fields(self).into_iter().zip(fields(other));
+        pairs.find(|(ours, theirs)| ours.1 != theirs.1).map(|(a, b)| (a.0, a.1, b.1))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_fingerprint_holds_every_signature() {
+        let reductions = Reduction::ALL.iter().copied().map(Some).chain([None]);
+        for (op, reduction) in reductions.flat_map(|r| Op::ALL.map(|op| (op, r))) {
+            for &data_type in DataType::ALL {
+                let call =
+                    Signature { op, data_type, reduction, root: (1 << 20) - 1, count: 1 << 62 };
+                assert_eq!(Signature::from_fingerprint(call.fingerprint(u32::MAX)), Some(call));
+            }
+        }
+    }
+}

@@ -1,0 +1,264 @@
+//! One call in progress: a state machine that never blocks.
+//!
+//! A program runs once for each slice of its blocks. That keeps what one stage writes in the cache
+//! for the next, and bounds the scratch and staging memory whatever the call's size.
+
+use std::collections::VecDeque;
+
+use hcomm::kernel::{Reducer, Store};
+use hcomm::{Context, Endpoint, Envelope, Loan, MAX_MESSAGE, Operand, Outcome};
+
+use super::lower::{Block, FoldTask, Program, SendTask, Source};
+use super::region::Region;
+use crate::call::{Pattern, Request};
+
+/// What one pass may move on one rank. Slices shrink with more ranks to keep to it.
+const PASS_BYTES: usize = 4 << 20;
+const SMALLEST_SLICE: usize = 4 << 10;
+
+/// How many passes a rank may run ahead of the readers of its loans.
+const WINDOW: usize = 4;
+
+/// What a call runs on.
+pub(super) struct Means<'a> {
+    pub endpoint: &'a mut Endpoint,
+    pub context: &'a Context,
+    /// How many more bytes may be moved before others get a turn.
+    pub budget: usize,
+    /// Set when anything gets done.
+    pub moved: bool,
+    /// Set when a task is put off for lack of budget.
+    pub exhausted: bool,
+}
+
+impl Means<'_> {
+    #[inline]
+    fn affords(&mut self, bytes: usize) -> bool {
+        self.exhausted |= bytes > self.budget;
+        bytes <= self.budget
+    }
+}
+
+/// Reused from call to call, so that its vectors keep their room.
+#[derive(Default)]
+pub(super) struct Execution {
+    /// The index of its program in its group.
+    pub program: usize,
+    pub pattern: Option<Pattern>,
+    pub envelope: Envelope,
+    /// The endpoints that the last attempt waited for.
+    pub awaited: Vec<usize>,
+    counts_by_pair: bool,
+    reducer: Option<Reducer>,
+    ranks: u32,
+    streams_stores: bool,
+    input: Region,
+    output: Region,
+    scratch: Vec<u8>,
+    slice: usize,
+    passes: usize,
+
+    pass: usize,
+    stage: usize,
+    sends_done: usize,
+    /// The stage's folds that are still to do, once its sends are.
+    folds_left: Vec<usize>,
+    loans: VecDeque<Loan>,
+    /// Loans are counted from the call's start: those reclaimed, those made before this stage,
+    /// and those made before each of the last passes.
+    reclaimed: usize,
+    before_stage: usize,
+    before_pass: [usize; WINDOW],
+}
+
+impl Execution {
+    /// `cache_share` is how much of the cache a rank can expect to have.
+    #[inline]
+    pub fn start(
+        &mut self,
+        request: &Request<'_>,
+        program: &Program,
+        ranks: usize,
+        cache_share: usize,
+    ) -> hcomm::Result<()> {
+        self.input.bind(&request.input, program.blocks);
+        self.output.bind(&request.output, program.blocks);
+        self.pattern = Some(request.pattern);
+        self.counts_by_pair = request.signature.op.counts_by_pair();
+        (self.reducer, self.ranks) = (request.reducer, ranks as u32);
+        self.streams_stores = self.bytes().saturating_mul(2) > cache_share;
+
+        let longest = self.input.longest().max(self.output.longest());
+        (self.slice, self.passes) = (longest, 1);
+        if longest > SMALLEST_SLICE {
+            let peers = if let Pattern::Collective(_) = request.pattern { ranks } else { 1 };
+            let most = (PASS_BYTES / peers.next_power_of_two()).clamp(SMALLEST_SLICE, MAX_MESSAGE);
+            (self.slice, self.passes) = (longest.min(most), longest.div_ceil(most));
+        }
+        let scratch = program.scratch_slots * self.slice;
+        if scratch > self.scratch.len() {
+            self.scratch.try_reserve(scratch).map_err(|_| hcomm::Error::OutOfMemory(scratch))?;
+            self.scratch.resize(scratch, 0);
+        }
+
+        (self.pass, self.stage, self.sends_done) = (0, 0, 0);
+        (self.reclaimed, self.before_stage, self.before_pass) = (0, 0, [0; WINDOW]);
+        self.folds_left.clear();
+        self.loans.clear();
+        Ok(())
+    }
+
+    /// The size of the larger buffer.
+    pub fn bytes(&self) -> usize {
+        self.input.total().max(self.output.total())
+    }
+
+    /// Does what can be done now, and tells whether the call is over.
+    ///
+    /// The request's memory must still be as its caller promised, and `program` the same.
+    #[inline]
+    pub fn advance(&mut self, program: &Program, means: &mut Means<'_>) -> hcomm::Result<bool> {
+        self.awaited.clear();
+        while self.pass < self.passes {
+            if !self.reclaim(self.before_pass[self.pass % WINDOW], means)? {
+                return Ok(false);
+            }
+            while let Some(stage) = program.stages.get(self.stage) {
+                while let Some(send) = stage.sends.get(self.sends_done) {
+                    if !self.send(send, means)? {
+                        return Ok(false);
+                    }
+                    self.sends_done += 1;
+                }
+                if stage.awaits_loans && !self.reclaim(self.before_stage, means)? {
+                    return Ok(false);
+                }
+                if !self.fold_all(&stage.folds, means)? {
+                    return Ok(false);
+                }
+                (self.stage, self.sends_done) = (self.stage + 1, 0);
+                self.before_stage = self.reclaimed + self.loans.len();
+            }
+            self.before_pass[self.pass % WINDOW] = self.before_stage;
+            (self.pass, self.stage) = (self.pass + 1, 0);
+        }
+        if !self.reclaim(self.before_stage, means)? {
+            return Ok(false);
+        }
+        for &sender in &program.senders {
+            if let Outcome::Waiting(rank) = means.endpoint.repay(sender)? {
+                self.awaited.push(rank);
+            }
+        }
+        Ok(self.awaited.is_empty())
+    }
+
+    #[inline]
+    fn reclaim(&mut self, count: usize, means: &mut Means<'_>) -> hcomm::Result<bool> {
+        while self.reclaimed < count {
+            let outcome = means.endpoint.reclaim(self.loans[0])?;
+            if !self.note(outcome, 0, means) {
+                return Ok(false);
+            }
+            self.loans.pop_front();
+            self.reclaimed += 1;
+        }
+        Ok(true)
+    }
+
+    #[inline]
+    fn send(&mut self, task: &SendTask, means: &mut Means<'_>) -> hcomm::Result<bool> {
+        let Some((data, len)) = self.next_piece(task.block) else { return Ok(true) };
+        let (payload, pass) = ((data.cast_const(), len), self.pass);
+        let cost = if means.endpoint.would_lend(payload, task.delivery) { 0 } else { len };
+        if !means.affords(cost) {
+            return Ok(false);
+        }
+        let targets = task.to.iter().map(|message| message.in_pass(pass));
+        // SAFETY: the request was checked, and its caller keeps the memory valid. Lowering lends
+        // only what no fold overwrites before it is returned, and names a peer once per task.
+        // The call does not end with loans out, unless its context is closed.
+        let outcome = unsafe {
+            let Self { envelope, loans, .. } = self;
+            means.endpoint.send(means.context, envelope, targets, payload, task.delivery, loans)?
+        };
+        Ok(self.note(outcome, cost, means))
+    }
+
+    #[inline]
+    fn fold_all(&mut self, folds: &[FoldTask], means: &mut Means<'_>) -> hcomm::Result<bool> {
+        if self.folds_left.is_empty() {
+            self.folds_left.extend(0..folds.len());
+        }
+        let mut kept = 0;
+        for position in 0..self.folds_left.len() {
+            let index = self.folds_left[position];
+            match self.fold(&folds[index], means) {
+                Ok(true) => {}
+                Ok(false) => (self.folds_left[kept], kept) = (index, kept + 1),
+                Err(error) => {
+                    self.folds_left.drain(kept..position);
+                    return Err(error);
+                }
+            }
+        }
+        self.folds_left.truncate(kept);
+        Ok(kept == 0)
+    }
+
+    #[inline]
+    fn fold(&mut self, task: &FoldTask, means: &mut Means<'_>) -> hcomm::Result<bool> {
+        let Some(into) = self.next_piece(task.into) else { return Ok(true) };
+        if !means.affords(into.1) {
+            return Ok(false);
+        }
+        let reducer = self.reducer.filter(|_| task.sources.len() > 1);
+        let reduction = reducer.map(|reducer| (reducer, task.completes.then_some(self.ranks)));
+        let streams = self.streams_stores && task.write_only;
+        let store = if streams { Store::Streaming } else { Store::Cached };
+        let envelope = self.envelope;
+        let operands = task.sources.iter().map(|source| match *source {
+            Source::Local(block) => Operand::Local(self.piece(block).0),
+            Source::Peer(message) => Operand::Peer(message.in_pass(self.pass)),
+        });
+        // SAFETY: as in `send`. The verifier proves that a fold's blocks have one number, and so one
+        // length, and that it names a peer once; blocks are the same memory or apart.
+        let outcome = unsafe { means.endpoint.fold(&envelope, into, operands, reduction, store)? };
+        Ok(self.note(outcome, into.1, means))
+    }
+
+    #[inline]
+    fn note(&mut self, outcome: Outcome, cost: usize, means: &mut Means<'_>) -> bool {
+        match outcome {
+            Outcome::Done => (means.moved, means.budget) = (true, means.budget - cost),
+            Outcome::Waiting(rank) => self.awaited.push(rank),
+        }
+        outcome == Outcome::Done
+    }
+
+    /// The piece that a task works on, unless the block has ended. The first pass handles even an
+    /// empty block, so that fingerprints are always compared.
+    #[inline]
+    fn next_piece(&mut self, block: Block) -> Option<(*mut u8, usize)> {
+        let (start, len, whole) = self.piece(block);
+        if self.counts_by_pair {
+            self.envelope.fingerprint[0] = whole as u64;
+        }
+        (len > 0 || self.pass == 0).then_some((start, len))
+    }
+
+    /// This pass's part of a block, and the length of the whole block.
+    #[inline]
+    fn piece(&mut self, block: Block) -> (*mut u8, usize, usize) {
+        let done = self.pass * self.slice;
+        let (start, whole) = match block {
+            Block::Input(index) => self.input.block(index),
+            Block::Output(index) => self.output.block(index),
+            Block::Scratch { index, slot } => {
+                let piece = self.scratch.as_mut_ptr().wrapping_add(slot * self.slice);
+                (piece.wrapping_sub(done), self.input.block(index).1)
+            }
+        };
+        (start.wrapping_add(done), whole.saturating_sub(done).min(self.slice), whole)
+    }
+}

@@ -1,0 +1,133 @@
+//! What a waiting rank asks its peers, and what they answer.
+//!
+//! A question carries the waiting call, because ranks that disagree may have picked different
+//! algorithms and never exchange a message. An answer carries the peer's own chain of waits, so
+//! every round of questions follows the chain one rank further.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use hcomm::{Envelope, Fingerprint, Key};
+use rustc_hash::{FxHashMap, FxHashSet};
+use serde::{Deserialize, Serialize};
+
+use super::blame::{Blame, Cause};
+use super::execution::Execution;
+use super::group::CallName;
+use super::state::State;
+
+/// A peer is unresponsive once a question has gone unanswered for this long, or for half the wait.
+const SILENCE: Duration = Duration::from_secs(2);
+
+#[derive(Serialize, Deserialize)]
+enum Letter {
+    Question { context: u64, lane: u64, sequence: u32, fingerprint: Fingerprint },
+    Answer(Blame),
+    Closed { context: u64 },
+}
+
+struct Wait {
+    key: Key,
+    call: String,
+    peer: usize,
+    since: Instant,
+}
+
+pub(super) struct Inquiries {
+    endpoint: usize,
+    /// This rank's lasting waits, the oldest first.
+    waits: BTreeMap<u64, Wait>,
+    waits_seen: u64,
+    answers: FxHashMap<usize, (Instant, Blame)>,
+}
+
+impl Inquiries {
+    pub fn new(endpoint: usize) -> Self {
+        Self { endpoint, waits: BTreeMap::new(), waits_seen: 0, answers: FxHashMap::default() }
+    }
+
+    /// Notes or updates a wait, to tell those who ask.
+    pub fn note_wait(
+        &mut self,
+        number: &mut Option<u64>,
+        envelope: &Envelope,
+        (call, peer): (String, usize),
+        since: Instant,
+    ) {
+        self.waits_seen += 1;
+        let wait = Wait { key: envelope.key, call, peer, since };
+        self.waits.insert(*number.get_or_insert(self.waits_seen), wait);
+    }
+
+    pub fn end_wait(&mut self, number: u64) {
+        self.waits.remove(&number);
+    }
+
+    /// Who is behind this rank's wait in `call` for `peer`, as far as is known.
+    pub fn blame(&self, call: String, peer: usize, since: Instant) -> Blame {
+        let theirs = match self.answers.get(&peer) {
+            Some((heard, blame)) if heard.elapsed() < SILENCE.min(since.elapsed() / 2) => {
+                blame.clone()
+            }
+            _ => Blame::on(peer, Cause::Silent),
+        };
+        theirs.passed_on_by(self.endpoint, call)
+    }
+}
+
+impl State {
+    /// Asks each peer that these calls wait for, once.
+    pub fn ask(&mut self, calls: &[Box<Execution>]) {
+        let mut asked = FxHashSet::default();
+        for call in calls {
+            let Envelope { key: Key { context, lane, sequence, .. }, fingerprint } = call.envelope;
+            for &peer in call.awaited.iter().filter(|&&peer| asked.insert(peer)) {
+                self.post(peer, &Letter::Question { context, lane, sequence, fingerprint });
+            }
+        }
+    }
+
+    pub fn read_letter(&mut self, from: usize, bytes: &[u8]) {
+        match postcard::from_bytes(bytes) {
+            Ok(Letter::Question { context, lane, sequence, fingerprint }) => {
+                let key = Key { context, lane, sequence, step: 0 };
+                self.answer(from, &Envelope { key, fingerprint });
+            }
+            Ok(Letter::Answer(blame)) => {
+                self.inquiries.answers.insert(from, (Instant::now(), blame));
+            }
+            Ok(Letter::Closed { context }) => {
+                if let Some(group) = self.groups.find(context) {
+                    self.group(group).closed_by.insert(from);
+                }
+            }
+            Err(_) => {}
+        }
+    }
+
+    fn answer(&mut self, asker: usize, theirs: &Envelope) {
+        let Key { context, lane, .. } = theirs.key;
+        let mut last_call = None;
+        if let Some(id) = self.groups.find(context) {
+            let group = self.group(id);
+            last_call = group.last_call().map(|call| CallName(call, None).to_string());
+            if let Some(error) = group.compare_with_history(asker, theirs) {
+                self.fail(id, error);
+            }
+        }
+        if self.endpoint.has_closed(context) {
+            return self.post(asker, &Letter::Closed { context });
+        }
+        let Inquiries { endpoint, waits, .. } = &self.inquiries;
+        let same_lane = |wait: &&Wait| (wait.key.context, wait.key.lane) == (context, lane);
+        let blame = match waits.values().find(same_lane).or(waits.values().next()) {
+            Some(wait) => self.inquiries.blame(wait.call.clone(), wait.peer, wait.since),
+            None => Blame::on(*endpoint, Cause::Late { last_call }),
+        };
+        self.post(asker, &Letter::Answer(blame));
+    }
+
+    fn post(&mut self, to: usize, letter: &Letter) {
+        self.endpoint.post(to, postcard::to_stdvec(letter).unwrap_or_default());
+    }
+}

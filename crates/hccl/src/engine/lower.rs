@@ -1,0 +1,237 @@
+//! From a schedule to the tasks that run it on links. A program serves every size and address.
+
+use hccl_plan::{Buffer, Operand, Round, Schedule, Span};
+use hcomm::{Delivery, Target};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+/// A step's low bits number a pair's messages within one pass, and the rest count the passes.
+const MESSAGE_BITS: u32 = 18;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Block {
+    Input(usize),
+    Output(usize),
+    /// Only the blocks that a program uses get a slot.
+    Scratch {
+        index: usize,
+        slot: usize,
+    },
+}
+
+/// One message of each pass, to or from the endpoint with this rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Message {
+    rank: usize,
+    number: u32,
+}
+
+impl Message {
+    #[inline]
+    pub fn in_pass(self, pass: usize) -> Target {
+        Target { rank: self.rank, step: (pass as u32) << MESSAGE_BITS | self.number }
+    }
+}
+
+/// All of a round's sends of one block, so that it is staged only once.
+#[derive(Debug)]
+pub(super) struct SendTask {
+    pub block: Block,
+    pub to: Vec<Message>,
+    pub delivery: Delivery,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Source {
+    Local(Block),
+    Peer(Message),
+}
+
+#[derive(Debug)]
+pub(super) struct FoldTask {
+    pub into: Block,
+    pub sources: Vec<Source>,
+    pub completes: bool,
+    /// Whether the call does not otherwise touch this block, which then need not enter the cache.
+    pub write_only: bool,
+}
+
+/// A round's tasks: first all sends, and then the folds in any order.
+#[derive(Debug)]
+pub(super) struct Stage {
+    pub sends: Vec<SendTask>,
+    /// Whether a fold overwrites something that an earlier stage lent.
+    pub awaits_loans: bool,
+    pub folds: Vec<FoldTask>,
+}
+
+#[derive(Debug)]
+pub(super) struct Program {
+    pub blocks: usize,
+    pub stages: Vec<Stage>,
+    pub scratch_slots: usize,
+    /// The endpoints that it receives from.
+    pub senders: Vec<usize>,
+}
+
+/// Lowers one rank's schedule. `members` gives each rank's endpoint.
+pub(super) fn lower(schedule: &Schedule, members: &[usize], in_place: bool) -> Program {
+    let mut lowering = Lowering { members, in_place, ..Lowering::default() };
+    let mut stages: Vec<_> = schedule.rounds.iter().map(|round| lowering.stage(round)).collect();
+    for fold in stages.iter_mut().flat_map(|stage| &mut stage.folds) {
+        fold.write_only = !lowering.read.contains(&lowering.memory_of(fold.into));
+    }
+    let senders = lowering.received.into_keys().map(|rank| members[rank]).collect();
+    Program { blocks: schedule.blocks, stages, scratch_slots: lowering.slots.len(), senders }
+}
+
+#[derive(Default)]
+struct Lowering<'a> {
+    members: &'a [usize],
+    in_place: bool,
+    slots: FxHashMap<usize, usize>,
+    /// Messages so far, by rank.
+    sent: FxHashMap<usize, u32>,
+    received: FxHashMap<usize, u32>,
+    /// Memory that peers may still be reading.
+    lent: FxHashSet<Block>,
+    read: FxHashSet<Block>,
+}
+
+impl Lowering<'_> {
+    fn stage(&mut self, round: &Round) -> Stage {
+        let folds = self.folds(round);
+        let changes = |fold: &&FoldTask| match fold.sources[..] {
+            [Source::Local(from)] => self.memory_of(from) != self.memory_of(fold.into),
+            _ => true,
+        };
+        let written: FxHashSet<_> =
+            folds.iter().filter(changes).map(|fold| self.memory_of(fold.into)).collect();
+        let awaits_loans = !self.lent.is_disjoint(&written);
+        if awaits_loans {
+            self.lent.clear();
+        }
+        Stage { sends: self.sends(round, &written), awaits_loans, folds }
+    }
+
+    fn folds(&mut self, round: &Round) -> Vec<FoldTask> {
+        let mut tasks = Vec::new();
+        for fold in &round.folds {
+            for k in 0..fold.into.count {
+                let source = |operand: &Operand| match *operand {
+                    Operand::Local(span) => Source::Local(self.block_to_read(span, k)),
+                    Operand::Peer(rank) => {
+                        Source::Peer(next(&mut self.received, self.members, rank))
+                    }
+                };
+                let sources = fold.operands.iter().map(source).collect();
+                let into = self.block(fold.into, k);
+                tasks.push(FoldTask {
+                    into,
+                    sources,
+                    completes: fold.completes,
+                    write_only: false,
+                });
+            }
+        }
+        tasks
+    }
+
+    fn sends(&mut self, round: &Round, written: &FxHashSet<Block>) -> Vec<SendTask> {
+        let mut tasks: Vec<SendTask> = Vec::new();
+        let mut task_of = FxHashMap::default();
+        let mut pairs = FxHashSet::default();
+        for send in &round.sends {
+            for k in 0..send.blocks.count {
+                let block = self.block_to_read(send.blocks, k);
+                let message = next(&mut self.sent, self.members, send.to);
+                let is_new_peer = pairs.insert((block, send.to));
+                if let Some(&task) = task_of.get(&block).filter(|_| is_new_peer) {
+                    let task: &mut SendTask = &mut tasks[task];
+                    task.to.push(message);
+                    continue;
+                }
+                // Scratch is overwritten by the next pass.
+                let memory = self.memory_of(block);
+                let delivery =
+                    if written.contains(&memory) || matches!(block, Block::Scratch { .. }) {
+                        Delivery::Copy
+                    } else {
+                        self.lent.insert(memory);
+                        Delivery::MayLend
+                    };
+                task_of.entry(block).or_insert(tasks.len());
+                tasks.push(SendTask { block, to: vec![message], delivery });
+            }
+        }
+        tasks
+    }
+
+    fn block_to_read(&mut self, span: Span, k: usize) -> Block {
+        let block = self.block(span, k);
+        self.read.insert(self.memory_of(block));
+        block
+    }
+
+    fn block(&mut self, span: Span, k: usize) -> Block {
+        let (index, unused) = (span.nth(k), self.slots.len());
+        match span.buffer {
+            Buffer::Input => Block::Input(index),
+            Buffer::Output => Block::Output(index),
+            Buffer::Scratch => {
+                Block::Scratch { index, slot: *self.slots.entry(index).or_insert(unused) }
+            }
+        }
+    }
+
+    /// One name for the blocks that share their memory.
+    fn memory_of(&self, block: Block) -> Block {
+        match block {
+            Block::Input(index) if self.in_place => Block::Output(index),
+            other => other,
+        }
+    }
+}
+
+fn next(counts: &mut FxHashMap<usize, u32>, members: &[usize], rank: usize) -> Message {
+    let count = counts.entry(rank).or_default();
+    *count += 1;
+    Message { rank: members[rank], number: *count - 1 }
+}
+
+#[cfg(test)]
+mod tests {
+    use hccl_plan::{Collective, Policy, select};
+
+    use super::*;
+
+    fn mesh(collective: Collective, bytes: usize, in_place: bool) -> Program {
+        let schedule = select(collective, 4, bytes, Policy::default()).schedule(collective, 4, 1);
+        lower(&schedule, &[0, 1, 2, 3], in_place)
+    }
+
+    #[test]
+    fn a_block_that_its_own_round_overwrites_is_copied_once_for_all_peers() {
+        let [stage] = &mesh(Collective::AllReduce, 8, true).stages[..] else { panic!() };
+        let [send] = &stage.sends[..] else { panic!() };
+        assert_eq!((send.delivery, send.to.len()), (Delivery::Copy, 3));
+        assert_eq!(
+            mesh(Collective::AllReduce, 8, false).stages[0].sends[0].delivery,
+            Delivery::MayLend
+        );
+    }
+
+    #[test]
+    fn a_block_lent_earlier_is_awaited_only_in_place() {
+        for in_place in [false, true] {
+            let program = mesh(Collective::AllReduce, 1 << 20, in_place);
+            let awaits: Vec<_> = program.stages.iter().map(|stage| stage.awaits_loans).collect();
+            assert_eq!(awaits, [false, in_place]);
+        }
+    }
+
+    #[test]
+    fn copying_a_block_onto_itself_is_no_hazard() {
+        let program = mesh(Collective::AllGather, 1 << 20, true);
+        assert_eq!(program.stages[0].sends[0].delivery, Delivery::MayLend);
+    }
+}

@@ -1,0 +1,90 @@
+//! How a thread waits: it spins briefly, then yields, then sleeps.
+
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crate::sync::Signal;
+
+/// Quick polls before the first yield. Each spins for a few microseconds.
+const SPINS: u32 = 16;
+/// Every so many yields, a poll is thorough.
+const YIELDS_PER_REVIEW: u32 = 8;
+/// Waking up costs some tens of microseconds, which is little after a wait of this length.
+pub(super) const SLEEP_AFTER: Duration = Duration::from_millis(2);
+
+/// How hard a poll tries. Each level does all that those before it do.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Effort {
+    /// One attempt, with little work: the caller has other things to do.
+    Glance,
+    /// Spins a little, unless that would keep a peer from its core.
+    Quick,
+    /// Drains every link, asks after awaited peers, and checks the timeout.
+    Thorough,
+    /// Has the peers wake this rank.
+    BeforeSleep,
+}
+
+pub(super) enum Progress<T> {
+    Done(T),
+    Moved,
+    Stuck {
+        crowded: bool,
+    },
+    /// The answer to [`Effort::BeforeSleep`] in place of `Stuck`.
+    Sleep(Nap),
+}
+
+/// Leave to sleep until there is news, or the next inquiry is due.
+pub(super) struct Nap {
+    pub news: Arc<Signal>,
+    pub seen: u64,
+    pub longest: Duration,
+}
+
+/// Polls until done.
+#[inline]
+pub(super) fn wait<T>(mut poll: impl FnMut(Effort) -> Progress<T>) -> T {
+    let mut patience = Patience::new(SLEEP_AFTER);
+    loop {
+        match poll(patience.effort) {
+            Progress::Done(result) => return result,
+            Progress::Moved => patience = Patience::new(SLEEP_AFTER),
+            Progress::Stuck { crowded } => patience.pause(crowded),
+            Progress::Sleep(nap) => nap.news.wait(nap.seen, nap.longest),
+        }
+    }
+}
+
+/// How long nothing has moved, and what to do about it.
+pub(super) struct Patience {
+    pub effort: Effort,
+    polls: u32,
+    yielding_since: Option<Instant>,
+    sleep_after: Duration,
+}
+
+impl Patience {
+    #[inline]
+    pub fn new(sleep_after: Duration) -> Self {
+        Self { effort: Effort::Quick, polls: 0, yielding_since: None, sleep_after }
+    }
+
+    #[inline]
+    pub fn pause(&mut self, crowded: bool) {
+        self.polls += 1;
+        if !crowded && self.polls <= SPINS {
+            return;
+        }
+        thread::yield_now();
+        self.effort = if !self.polls.is_multiple_of(YIELDS_PER_REVIEW) {
+            Effort::Quick
+        } else if self.yielding_since.get_or_insert_with(Instant::now).elapsed() < self.sleep_after
+        {
+            Effort::Thorough
+        } else {
+            Effort::BeforeSleep
+        };
+    }
+}

@@ -1,0 +1,118 @@
+//! The progress thread: it sleeps on the endpoint's sockets, answers peers, wakes the threads that
+//! wait, and drives the streams that nobody else does. It runs no user code.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use hcomm::{Endpoint, Notice, Ready};
+
+use super::patience::Patience;
+use super::state::State;
+use super::{Effort, Engine, Progress, Queue};
+use crate::error::{Error, Result};
+use crate::sync::{Lock, Signal};
+
+/// Less than a caller's: this thread takes its time from the user's computation.
+const SLEEP_AFTER: Duration = Duration::from_micros(100);
+
+/// An engine and its progress thread, which ends when this is dropped.
+pub(crate) struct Runtime {
+    pub engine: Arc<Engine>,
+    stop: Arc<AtomicBool>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Runtime {
+    pub fn start(endpoint: Endpoint, rank: usize, ranks: usize) -> Result<Self> {
+        let (poller, news) = (endpoint.poller(), Arc::new(Signal::default()));
+        let state = Lock::new(State::new(endpoint, rank, ranks, news.clone()));
+        let (engine, stop) =
+            (Arc::new(Engine { state, poller, news }), Arc::<AtomicBool>::default());
+        let shared = (engine.clone(), stop.clone());
+        let thread = thread::Builder::new()
+            .name("hccl-progress".into())
+            .spawn(move || run(&shared.0, &shared.1))
+            .map_err(Error::no_thread)?;
+        Ok(Self { engine, stop, thread: Some(thread) })
+    }
+}
+
+impl Drop for Runtime {
+    fn drop(&mut self) {
+        self.stop.store(true, Ordering::Release);
+        self.engine.poller.wake();
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
+    }
+}
+
+fn run(engine: &Arc<Engine>, stop: &AtomicBool) {
+    let (mut patience, mut timeout) = (Patience::new(SLEEP_AFTER), None);
+    let mut streams = Vec::new();
+    loop {
+        let ready = engine.poller.wait(timeout);
+        if stop.load(Ordering::Acquire) {
+            return;
+        }
+        if !ready.is_empty() {
+            service(&mut engine.state.lock(), &ready, &mut streams);
+            engine.news.raise();
+        }
+        timeout = drive(engine, &mut streams, &mut patience);
+    }
+}
+
+/// Handles the sockets, and lists the streams that have unfinished calls.
+fn service(state: &mut State, ready: &Ready, streams: &mut Vec<Arc<Queue>>) {
+    let mut notices = Vec::new();
+    let result = state.endpoint.service(ready, &mut notices).and_then(|()| state.endpoint.drain());
+    for notice in notices {
+        match notice {
+            Notice::Letter { from, bytes } => state.read_letter(from, &bytes),
+            Notice::Announcement(context) => state.heed_announcement(context),
+        }
+    }
+    state.endpoint.flush();
+    if let Err(error) = result {
+        let error = Error::from_hcomm(error);
+        for group in state.groups.iter().map(|(id, _)| id).collect::<Vec<_>>() {
+            state.fail_locally(group, &error);
+        }
+    }
+
+    for (queue, last) in state.groups.iter().flat_map(|(_, group)| &group.streams) {
+        if let Some(queue) = queue.upgrade().filter(|queue| !queue.has_finished(*last))
+            && !streams.iter().any(|listed| Arc::ptr_eq(listed, &queue))
+        {
+            streams.push(queue);
+        }
+    }
+}
+
+/// Gives each stream a turn, drops those that need no more, and returns how long to sleep.
+fn drive(
+    engine: &Arc<Engine>,
+    streams: &mut Vec<Arc<Queue>>,
+    patience: &mut Patience,
+) -> Option<Duration> {
+    let (mut moved, mut timeout) = (false, Duration::MAX);
+    streams.retain(|queue| {
+        match queue.advance_in_background(engine, patience.effort) {
+            Progress::Done(()) => return false,
+            Progress::Moved => (moved, timeout) = (true, Duration::ZERO),
+            Progress::Stuck { .. } => timeout = Duration::ZERO,
+            Progress::Sleep(nap) => timeout = timeout.min(nap.longest),
+        }
+        true
+    });
+    if moved || streams.is_empty() {
+        *patience = Patience::new(SLEEP_AFTER);
+    } else if patience.effort != Effort::BeforeSleep {
+        // As if crowded, since the user's own thread may want this core.
+        patience.pause(true);
+    }
+    (!streams.is_empty()).then_some(timeout)
+}

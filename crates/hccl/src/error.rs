@@ -1,0 +1,121 @@
+//! The one error type.
+
+use std::fmt::Display;
+
+use hcomm::rendezvous::Refusal;
+use serde::{Deserialize, Serialize};
+
+/// The result of everything in this crate that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, broadly.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument or a variable is wrong. Nothing was sent, and the communicator stays usable.
+    InvalidArgument,
+    /// A buffer is null, though the call needs it. The communicator stays usable.
+    NullBuffer,
+    /// The request makes sense, but this library cannot meet it. The communicator stays usable.
+    Unsupported,
+    /// A buffer is in use elsewhere. The communicator stays usable.
+    Busy,
+    /// Ranks disagree about a call or a setting.
+    Mismatch,
+    /// A rank that was needed has exited, or has closed its communicator.
+    PeerLost,
+    /// A wait lasted longer than allowed.
+    Timeout,
+    /// A rank called [`abort`](crate::Communicator::abort).
+    Aborted,
+    /// Memory ran out.
+    OutOfMemory,
+    /// The operating system refused something.
+    System,
+}
+
+/// A failure, with a message that says who, in what, and what to do next.
+///
+/// Unless its [`kind`](Self::kind) says otherwise, the communicator has failed on every rank, and
+/// the outputs of its unfinished calls are unspecified. Other communicators go on.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{}", .0.message)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    ranks: Vec<usize>,
+}
+
+impl Error {
+    #[cold]
+    pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
+        Self(Box::new(Details { kind, message: message.to_string(), ranks: Vec::new() }))
+    }
+
+    #[cold]
+    pub(crate) fn invalid(message: impl Display) -> Self {
+        Self::new(ErrorKind::InvalidArgument, message)
+    }
+
+    pub(crate) fn blaming(mut self, ranks: impl IntoIterator<Item = usize>) -> Self {
+        self.0.ranks.extend(ranks);
+        self.0.ranks.sort_unstable();
+        self.0.ranks.dedup();
+        self
+    }
+
+    /// Says who met the error, and in what.
+    #[cold]
+    pub(crate) fn met_by(mut self, rank: usize, activity: impl Display) -> Self {
+        self.0.message = format!("rank {rank}: {activity}: {}", self.0.message);
+        self
+    }
+
+    pub(crate) fn no_thread(error: std::io::Error) -> Self {
+        Self::new(ErrorKind::System, format!("cannot start a thread: {error}; check `ulimit -u`"))
+    }
+
+    /// Not `From`, which would make `hcomm` part of this crate's interface.
+    #[cold]
+    pub(crate) fn from_hcomm(error: hcomm::Error) -> Self {
+        use hcomm::Error as Below;
+        let (kind, ranks) = match &error {
+            Below::System { source, .. } if source.kind() == std::io::ErrorKind::OutOfMemory => {
+                (ErrorKind::OutOfMemory, vec![])
+            }
+            Below::OutOfMemory(_) => (ErrorKind::OutOfMemory, vec![]),
+            Below::System { .. } | Below::Damaged(_) => (ErrorKind::System, vec![]),
+            Below::Departed(_) | Below::Revoked(_) => (ErrorKind::PeerLost, vec![]),
+            Below::Mismatch { .. } => (ErrorKind::Mismatch, vec![]),
+            Below::Rendezvous(refusal) => match refusal {
+                Refusal::Damaged | Refusal::Stale | Refusal::Launcher(_) | Refusal::Taken => {
+                    (ErrorKind::InvalidArgument, vec![])
+                }
+                Refusal::Host(_) => (ErrorKind::System, vec![]),
+                Refusal::Protocol { .. } => (ErrorKind::Mismatch, vec![]),
+                Refusal::Duplicate { rank } => (ErrorKind::Mismatch, vec![*rank]),
+                Refusal::Disagreement { ranks, .. } => {
+                    (ErrorKind::Mismatch, vec![ranks.0, ranks.1])
+                }
+                Refusal::Left { rank } => (ErrorKind::PeerLost, vec![*rank]),
+                Refusal::Missing { ranks, .. } => (ErrorKind::Timeout, ranks.clone()),
+                Refusal::Silent { .. } => (ErrorKind::Timeout, vec![]),
+            },
+        };
+        Self::new(kind, error).blaming(ranks)
+    }
+
+    /// What went wrong, broadly.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The ranks at fault, in ascending order, where that is known: one that is lost or late, or
+    /// the two that disagree.
+    pub fn ranks(&self) -> &[usize] {
+        &self.0.ranks
+    }
+}

@@ -1,0 +1,53 @@
+//! Collective communication among the processes or threads of one Linux machine.
+//!
+//! Start this program with `hccl run -n 4`, `torchrun`, `mpirun` or `srun`:
+//!
+//! ```
+//! use hccl::{Communicator, Reduction};
+//!
+//! let world = Communicator::from_env()?;
+//! let mut gradients = vec![1.0_f32; 1024];
+//! world.all_reduce(&mut gradients, Reduction::Sum)?;
+//! assert_eq!(gradients[0], world.size() as f32);
+//! # Ok::<(), hccl::Error>(())
+//! ```
+//!
+//! Every operation is a method of [`Communicator`]. Its [`Data`] argument decides how it runs:
+//!
+//! | Argument | Memory | The call |
+//! |---|---|---|
+//! | `&mut slice` | in place | blocks |
+//! | `(&input, &mut output)` | out of place | blocks |
+//! | [`stream.with(&buffer)`](Stream::with) | in place | is queued |
+//! | [`stream.with_pair(&input, &output)`](Stream::with_pair) | out of place | is queued |
+//!
+//! Any memory works. Peers read a [`Buffer`] where it lies, which saves a copy.
+//!
+//! The same call on the same ranks gives the same bits on every run and on every rank. A call that
+//! cannot finish returns an [`Error`] that names the rank at fault.
+
+mod buffer;
+mod call;
+mod communicator;
+mod config;
+mod data;
+mod element;
+mod engine;
+mod error;
+mod root_info;
+mod storage;
+mod stream;
+mod sync;
+
+pub use buffer::{Buffer, ReadGuard, WriteGuard};
+pub use call::Blocks;
+pub use communicator::{Communicator, Transfer};
+pub use config::Config;
+pub use data::{Data, DataMut, Elements, Operands};
+pub use element::{Element, F8E4M3, F8E5M2, F8E8M0, HiF8};
+pub use error::{Error, ErrorKind, Result};
+pub use half::{bf16, f16};
+pub use hccl_plan::Algorithm;
+pub use hcomm::kernel::{DataType, Reduction};
+pub use root_info::RootInfo;
+pub use stream::Stream;

@@ -1,0 +1,55 @@
+//! The bytes that tell ranks where to meet.
+
+use std::fmt;
+
+use hcomm::rendezvous::{INVITATION_BYTES, Invitation};
+
+use crate::config::Settings;
+use crate::error::{Error, Result};
+
+/// Where the ranks of one new communicator meet, with the secret that admits them.
+///
+/// One process makes it and carries its bytes to the others by any means.
+///
+/// ```
+/// use hccl::{Communicator, RootInfo};
+///
+/// let bytes = RootInfo::new()?.to_bytes();
+/// let ranks = (0..2).map(|rank| {
+///     std::thread::spawn(move || Communicator::new(&RootInfo::from_bytes(&bytes)?, rank, 2)?.barrier())
+/// });
+/// for rank in ranks.collect::<Vec<_>>() {
+///     rank.join().unwrap()?;
+/// }
+/// # Ok::<(), hccl::Error>(())
+/// ```
+#[derive(Clone, PartialEq, Eq)]
+pub struct RootInfo(pub(crate) Invitation);
+
+impl RootInfo {
+    /// The length of a root info in bytes.
+    pub const LEN: usize = INVITATION_BYTES;
+
+    /// Starts waiting for ranks, in the background. The first must join within the connect
+    /// timeout, and this process must live until all have. It need not be one of them.
+    pub fn new() -> Result<Self> {
+        let timeout = Settings::from_env()?.connect_timeout;
+        Invitation::host(timeout).map(Self).map_err(Error::from_hcomm)
+    }
+
+    /// The bytes to carry.
+    pub fn to_bytes(&self) -> [u8; Self::LEN] {
+        self.0.to_bytes()
+    }
+
+    /// Reads the first [`LEN`](Self::LEN) of `bytes`.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        Invitation::from_bytes(bytes).map(Self).map_err(|refusal| Error::from_hcomm(refusal.into()))
+    }
+}
+
+impl fmt::Debug for RootInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RootInfo").finish_non_exhaustive()
+    }
+}
