@@ -1,0 +1,5 @@
+//! The runtime subset.
+
+mod device;
+mod memory;
+pub mod stream;

@@ -1,0 +1,5 @@
+//! HCCL's own functions.
+
+mod collectives;
+mod communicator;
+mod types;
