@@ -1,0 +1,162 @@
+//! What a rank costs in memory, processor time and handles.
+
+use std::time::Duration;
+use std::{fs, thread};
+
+use hccl::Reduction::Sum;
+use hccl::{Buffer, Communicator, Config, Stream};
+
+use crate::allocations::allocated_by;
+use crate::harness::{Job, Rank, eventually, machine};
+use crate::streams::{assert_filled, filled};
+
+const RANKS: usize = 8;
+const MIB: f64 = (1 << 20) as f64;
+
+/// Shows the worst rank's figure, and checks it.
+fn assert_under(limit: f64, unit: &str, what: &str, reports: &[String]) {
+    let figures = reports.iter().map(|report| report.parse().unwrap());
+    let worst = figures.reduce(f64::max).unwrap();
+    machine::show(format!("{what}: {worst:.3} {unit} on the worst of {} ranks", reports.len()));
+    assert!(worst < limit, "{what}: {reports:?} {unit}");
+}
+
+/// Taken while all ranks stand still, since mapping a page changes its other users' shares.
+fn settled_footprint(rank: &Rank) -> f64 {
+    rank.meet();
+    let bytes = machine::footprint();
+    rank.meet();
+    bytes as f64 / MIB
+}
+
+fn make_small_calls(world: &Communicator) {
+    // Enough rounds to touch every cell of every link.
+    for len in [8, 128, 1024].into_iter().cycle().take(60) {
+        let mut data = vec![1_u32; len];
+        world.all_reduce(&mut data, Sum).unwrap();
+        world.all_to_all(&mut data).unwrap();
+        world.broadcast(&mut data, len % 7).unwrap();
+        assert_eq!(data[0], world.size() as u32);
+    }
+}
+
+#[test]
+fn a_communicator_that_has_only_done_small_calls_takes_under_2_mib() {
+    let reports = Job::processes(RANKS).run(|rank| {
+        let (mut worlds, mut before, mut most) = (Vec::new(), settled_footprint(rank), 0.0);
+        for _ in 0..4 {
+            worlds.push(rank.join());
+            make_small_calls(worlds.last().unwrap());
+            let after = settled_footprint(rank);
+            (before, most) = (after, f64::max(most, after - before));
+        }
+        rank.report(most);
+    });
+    assert_under(2.0, "MiB", "a communicator after small calls", &reports);
+}
+
+fn measure_a_1_gib_all_reduce(shareable: bool, what: &str) {
+    const LEN: usize = 1 << 28;
+    let Some(_turn) = machine::reserve(RANKS << 30) else { return };
+    let reports = Job::processes(RANKS).run(move |rank| {
+        let world = rank.join();
+        let lengths = if shareable { (0, LEN) } else { (LEN, 0) };
+        let (mut plain, buffer) = (vec![0_u32; lengths.0], Buffer::zeroed(lengths.1).unwrap());
+        let mut guard = buffer.write().unwrap();
+        let data = if shareable { &mut guard[..] } else { &mut plain[..] };
+        data.fill(1 + rank.index as u32);
+        make_small_calls(&world);
+
+        // Ranks read equal parts of one another's buffers, so each one's share of them stays 1 GiB.
+        let before = settled_footprint(rank);
+        // Counted even if freed again, which the footprint would miss.
+        let heap = allocated_by(|| world.all_reduce(&mut *data, Sum).unwrap());
+        rank.report(settled_footprint(rank) - before + heap as f64 / MIB);
+        assert!(data.chunks(1024).all(|chunk| chunk == [36; 1024]));
+    });
+    assert_under(32.0, "MiB", what, &reports);
+}
+
+#[test]
+fn a_1_gib_all_reduce_of_plain_memory_takes_under_32_mib_more() {
+    measure_a_1_gib_all_reduce(false, "a 1 GiB AllReduce of plain memory");
+}
+
+#[test]
+fn a_1_gib_all_reduce_of_a_buffer_takes_under_32_mib_more() {
+    measure_a_1_gib_all_reduce(true, "a 1 GiB AllReduce of a Buffer");
+}
+
+#[test]
+fn a_rank_that_waits_10_s_uses_under_a_fifth_of_a_second() {
+    let reports = Job::processes(RANKS).run(|rank| {
+        let (world, stream, buffer) = (rank.join(), Stream::new(), filled(1, 1 << 20));
+        world.barrier().unwrap();
+        let (before, nap) = (machine::cpu_time(), || thread::sleep(Duration::from_secs(10)));
+        if rank.index == 0 {
+            nap();
+        }
+        match rank.index % 2 {
+            0 => world.all_reduce(&mut buffer.write().unwrap(), Sum).unwrap(),
+            _ => world.all_reduce(stream.with(&buffer), Sum).unwrap(),
+        }
+        // This one leaves the waiting to its progress thread.
+        if rank.index == 1 {
+            nap();
+        }
+        stream.synchronize().unwrap();
+        rank.report((machine::cpu_time() - before).as_secs_f64());
+        assert_filled(&buffer, RANKS as u32);
+    });
+    assert_under(0.2, "s of CPU", "a wait of 10 s", &reports);
+}
+
+/// Descriptors, threads, mappings of shared memory, and all mappings.
+fn handles() -> [usize; 4] {
+    let entries = |path| fs::read_dir(path).unwrap().count();
+    let maps = fs::read_to_string("/proc/self/maps").unwrap();
+    let shared = maps.matches("memfd:").count();
+    [entries("/proc/self/fd"), entries("/proc/self/task"), shared, maps.lines().count()]
+}
+
+#[test]
+fn descriptors_threads_and_mappings_are_all_given_back() {
+    const ROUNDS: usize = 60;
+    Job::processes(RANKS).run(|rank| {
+        // The process's heap of shareable memory is made once, and stays.
+        drop(filled(0, 1));
+        let before = handles();
+        for round in 0..ROUNDS {
+            let (world, stream, buffer) = (rank.join(), Stream::new(), filled(1, 80_000));
+            let subset = world.subset(&Vec::from_iter(0..RANKS), &Config::new()).unwrap();
+            subset.all_reduce(stream.with(&buffer), Sum).unwrap();
+            assert_filled(&buffer, RANKS as u32);
+            if round % 2 == 0 {
+                // A call that never finishes must not keep anything alive either.
+                world.recv(stream.with(&buffer), rank.index).ok();
+                world.abort();
+            }
+        }
+        // The root's thread ends in its own time.
+        eventually(&format!("{before:?} again"), || handles()[..3] == before[..3]);
+        // The C library keeps some thread stacks and arenas, but not one for each round.
+        assert!(handles()[3] < before[3] + ROUNDS / 2, "{before:?} became {:?}", handles());
+    });
+}
+
+#[test]
+fn subsets_streams_and_buffers_give_their_memory_back() {
+    let reports = Job::processes(2).run(|rank| {
+        let world = rank.join();
+        let round = |_| {
+            let subset = world.subset(&[0, 1], &Config::new()).unwrap();
+            let (stream, buffer) = (Stream::new(), filled(1, 10_000));
+            subset.all_reduce(stream.with(&buffer), Sum).unwrap();
+        };
+        (0..100).for_each(round);
+        let before = settled_footprint(rank);
+        (0..2000).for_each(round);
+        rank.report(settled_footprint(rank) - before);
+    });
+    assert_under(1.0, "MiB", "2,000 subsets, streams and buffers, all dropped", &reports);
+}

@@ -1,0 +1,120 @@
+//! A wait that lasts too long names the rank that is really at fault.
+
+use std::thread;
+use std::time::Duration;
+
+use hccl::{Config, ErrorKind, Reduction, Stream};
+
+use crate::harness::{Job, assert_error};
+use crate::streams::filled;
+
+/// A rank that does not answer within half of this counts as stopped, so it cannot be much less.
+const TIMEOUT: Duration = Duration::from_secs(3);
+
+fn impatient() -> Config {
+    Config::new().timeout(TIMEOUT)
+}
+
+#[test]
+fn the_late_rank_at_the_end_of_a_chain_is_named() {
+    Job::processes(5).run(|rank| {
+        // Only the rank furthest from the culprit gives up.
+        let world = rank.join_with(&if rank.index == 0 { impatient() } else { Config::new() });
+        world.barrier().unwrap();
+        if rank.index < 4 {
+            let result = world.recv(&mut [0_u8], rank.index + 1);
+            let words = ["rank 3, which waits in Recv #0", "rank 4, which is alive but late"];
+            assert_eq!(assert_error(result, ErrorKind::Timeout, &words).ranks(), [4]);
+        }
+        rank.meet();
+    });
+}
+
+#[test]
+fn a_chain_is_followed_from_a_subset_into_its_parent() {
+    Job::threads(4).run(|rank| {
+        let world = rank.join();
+        match rank.index {
+            3 => {
+                let result = world.subset(&[3, 2], &impatient()).unwrap().barrier();
+                assert_error(result, ErrorKind::Timeout, &["rank 0 of the first", "late"]);
+                rank.reach("timeout");
+            }
+            2 => world.recv(&mut [0_u8], 0).unwrap(),
+            0 => {
+                rank.wait_until(3, "timeout");
+                world.send(&[0_u8], 2).unwrap();
+            }
+            _ => {}
+        }
+        world.barrier().unwrap();
+    });
+}
+
+#[test]
+fn a_stopped_rank_is_named_and_learns_of_it_on_resuming() {
+    Job::processes(5).run(|rank| {
+        let world = rank.join_with(&impatient().algorithm(hccl::Algorithm::Ring));
+        rank.meet();
+        match rank.index {
+            0 => {
+                rank.stop(2);
+                rank.reach("stop");
+            }
+            _ => rank.wait_until(0, "stop"),
+        }
+        let result = world.all_reduce(&mut vec![1_u32; 100_000], Reduction::Sum);
+        let error = assert_error(result, ErrorKind::Timeout, &["rank 2, which is unresponsive"]);
+        assert_eq!(error.ranks(), [2]);
+        if rank.index == 0 {
+            rank.resume(2);
+        }
+    });
+}
+
+#[test]
+fn every_rank_of_a_cycle_is_named_but_not_one_that_waits_for_it() {
+    Job::processes(4).run(|rank| {
+        let world = rank.join_with(&impatient());
+        rank.meet();
+        let result = world.recv(&mut [0_u8], [1, 2, 3, 1][rank.index]);
+        assert_eq!(assert_error(result, ErrorKind::Timeout, &["cycle"]).ranks(), [1, 2, 3]);
+    });
+}
+
+#[test]
+fn a_send_does_not_match_a_send_or_a_collective() {
+    Job::threads(2).run(|rank| {
+        let worlds = [rank.join_with(&impatient()), rank.join_with(&impatient())];
+        let (data, streams) = (filled(1, 1 << 20), [Stream::new(), Stream::new()]);
+        worlds[0].send(streams[0].with(&data), 1 - rank.index).unwrap();
+        let got = filled(0, 1);
+        match rank.index {
+            0 => worlds[1].broadcast(streams[1].with(&got), 1).unwrap(),
+            _ => worlds[1].recv(streams[1].with(&got), 0).unwrap(),
+        }
+        let calls = [["Send #0 to rank 0", "Send #0 to rank 1"], ["Broadcast #0", "Recv #0"]];
+        let results = thread::scope(|scope| {
+            let waiters = streams.each_ref().map(|stream| scope.spawn(|| stream.synchronize()));
+            waiters.map(|waiter| waiter.join().unwrap())
+        });
+        for (result, words) in results.into_iter().zip(calls) {
+            assert_eq!(assert_error(result, ErrorKind::Timeout, &words).ranks(), [0, 1]);
+        }
+    });
+}
+
+#[test]
+fn time_spent_behind_other_calls_on_a_stream_does_not_count() {
+    Job::threads(2).run(|rank| {
+        let (patient, hasty) = (rank.join(), rank.join_with(&impatient()));
+        let (stream, buffer) = (Stream::new(), filled(1, 10));
+        if rank.index == 1 {
+            thread::sleep(TIMEOUT + TIMEOUT / 10);
+        }
+        patient.barrier_on(&stream).unwrap();
+        hasty.all_reduce(stream.with(&buffer), Reduction::Sum).unwrap();
+        stream.synchronize().unwrap();
+        assert_eq!(buffer.read().unwrap()[0], 2);
+    });
+}
