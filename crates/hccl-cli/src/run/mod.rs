@@ -1,0 +1,49 @@
+//! `hccl run`: starting ranks on this machine, and ending them together.
+
+mod cores;
+mod descendants;
+mod job;
+mod spawn;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::builder::RangedU64ValueParser;
+
+use job::Job;
+use spawn::Spawner;
+
+/// The most that a communicator holds on one server. It also keeps a typo from filling the machine.
+const MAX_RANKS: u64 = 4096;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// How many ranks to start
+    #[arg(short = 'n', long, value_name = "N", value_parser = rank_count())]
+    pub ranks: usize,
+    /// Pin each rank to one of the allowed cores
+    #[arg(long)]
+    pub bind: bool,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    pub program: Vec<OsString>,
+}
+
+pub fn rank_count() -> RangedU64ValueParser<usize> {
+    (1..=MAX_RANKS).into()
+}
+
+pub fn started_this_process() -> bool {
+    std::env::var_os(spawn::RANK_VARIABLE).is_some()
+}
+
+pub fn main(arguments: &Arguments) -> Result<ExitCode> {
+    let spawner = Spawner::new(arguments)?;
+    let mut job = Job::new()?;
+    let outcome = job.start(&spawner).and_then(|()| job.supervise());
+    if outcome.is_err() {
+        job.end()?;
+    }
+    outcome
+}

@@ -1,0 +1,8 @@
+//! The `hccl` program, run as users run it.
+
+mod launchers;
+mod process;
+mod run;
+mod slurm;
+mod test;
+mod tester;
