@@ -12,43 +12,49 @@ use crate::socket::{Address, Listener, peer_of};
 struct Launcher {
     rank: &'static str,
     ranks: &'static str,
-    /// How many of the ranks are on this server.
-    local_ranks: Option<&'static str>,
+    /// The first of these that is set shows whether the job fits on one server.
+    spread: &'static [Spread],
     /// Together, these tell the job from the user's others.
     job: &'static [&'static str],
+}
+
+/// A variable that counts the ranks on this server, or the job's servers.
+enum Spread {
+    LocalRanks(&'static str),
+    Servers(&'static str),
 }
 
 /// Innermost first, since launchers start one another: `srun torchrun` sets both kinds.
 const LAUNCHERS: [Launcher; 5] = [
     // hccl run
-    Launcher { rank: "HCCL_RANK", ranks: "HCCL_RANKS", local_ranks: None, job: &["HCCL_JOB"] },
+    Launcher { rank: "HCCL_RANK", ranks: "HCCL_RANKS", spread: &[], job: &["HCCL_JOB"] },
     // torchrun
     Launcher {
         rank: "RANK",
         ranks: "WORLD_SIZE",
-        local_ranks: Some("LOCAL_WORLD_SIZE"),
+        spread: &[Spread::LocalRanks("LOCAL_WORLD_SIZE")],
         job: &["TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_ADDR", "MASTER_PORT"],
     },
-    // Open MPI's mpirun
+    // Open MPI's mpirun. Its job ids can collide, but its server's address cannot.
     Launcher {
         rank: "OMPI_COMM_WORLD_RANK",
         ranks: "OMPI_COMM_WORLD_SIZE",
-        local_ranks: Some("OMPI_COMM_WORLD_LOCAL_SIZE"),
+        spread: &[Spread::LocalRanks("OMPI_COMM_WORLD_LOCAL_SIZE")],
         job: &["PMIX_NAMESPACE", "PMIX_SERVER_URI2", "OMPI_MCA_ess_base_jobid"],
     },
     // MPICH's and Intel's mpirun, and srun --mpi=pmi2
     Launcher {
         rank: "PMI_RANK",
         ranks: "PMI_SIZE",
-        local_ranks: Some("MPI_LOCALNRANKS"),
+        spread: &[Spread::LocalRanks("MPI_LOCALNRANKS"), Spread::Servers("SLURM_STEP_NUM_NODES")],
         job: &["PMI_JOBID", "PMI_FD"],
     },
-    // srun
+    // srun. Job ids repeat across clusters, but two live sruns of one host never share a port.
     Launcher {
         rank: "SLURM_PROCID",
         ranks: "SLURM_STEP_NUM_TASKS",
-        local_ranks: None,
-        job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
+        spread: &[Spread::Servers("SLURM_STEP_NUM_NODES")],
+        job: &["SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_SRUN_COMM_PORT"],
     },
 ];
 
@@ -82,10 +88,11 @@ impl Launch {
             let advice = format!("{name} is {rank}; it must be below {limit}, which is {ranks}");
             return Err(Refusal::Launcher(advice));
         }
-        let differs = |name: &str, alone| number(name).is_ok_and(|value| value != alone);
-        if launcher.local_ranks.map_or(differs("SLURM_STEP_NUM_NODES", 1), |n| differs(n, ranks))
-            && launcher.rank != LAUNCHERS[0].rank
-        {
+        let on_one_server = launcher.spread.iter().find_map(|spread| match *spread {
+            Spread::LocalRanks(name) => Some(number(name).ok()? == ranks),
+            Spread::Servers(name) => Some(number(name).ok()? == 1),
+        });
+        if on_one_server == Some(false) {
             let advice = "this job spans several servers; start all its ranks on one";
             return Err(Refusal::Launcher(advice.into()));
         }
@@ -132,6 +139,18 @@ mod tests {
     }
 
     #[test]
+    fn a_job_on_one_server_may_run_in_a_step_on_several() {
+        for inner in [
+            "HCCL_RANK=0 HCCL_RANKS=2",
+            "RANK=0 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2",
+            "PMI_RANK=0 PMI_SIZE=2 MPI_LOCALNRANKS=2",
+        ] {
+            let launch = read(&format!("SLURM_STEP_NUM_NODES=3 {inner}")).unwrap().unwrap();
+            assert_eq!(launch.ranks, 2);
+        }
+    }
+
+    #[test]
     fn a_restarted_job_is_another_job() {
         let job = |n| read(&format!("RANK=0 WORLD_SIZE=2 TORCHELASTIC_RESTART_COUNT={n}"));
         assert_ne!(job(0), job(1));
@@ -143,6 +162,7 @@ mod tests {
             ("RANK=one WORLD_SIZE=2", "RANK is \"one\""),
             ("PMI_RANK=2 PMI_SIZE=2", "PMI_RANK is 2; it must be below PMI_SIZE"),
             ("RANK=0 WORLD_SIZE=4 LOCAL_WORLD_SIZE=2", "several servers"),
+            ("PMI_RANK=0 PMI_SIZE=4 SLURM_STEP_NUM_NODES=2", "several servers"),
             ("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_NUM_NODES=2", "several servers"),
         ] {
             assert!(read(environment).unwrap_err().to_string().contains(message), "{environment}");
