@@ -1,0 +1,48 @@
+//! `cargo xtask`: the jobs that take more than one Cargo command.
+
+mod packages;
+mod sdk;
+mod test;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+use xshell::Shell;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask", about)]
+enum Task {
+    /// Install what the tests need, then run all of them
+    Test,
+    /// Build the C headers, the libraries and the programs into target/sdk
+    Sdk {
+        /// The Cargo profile to build with
+        #[arg(long, value_name = "NAME", default_value = "release")]
+        profile: String,
+    },
+}
+
+fn main() -> ExitCode {
+    // Returning the error would bury a test's failure under a backtrace of this program.
+    run(Task::parse()).map_or_else(
+        |error| {
+            eprintln!("xtask: {error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn run(task: Task) -> Result<()> {
+    let shell = Shell::new()?;
+    shell.change_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../.."));
+    match task {
+        Task::Test => {
+            packages::install_missing(&shell)?;
+            test::workspace(&shell)?;
+            test::loom_models(&shell)
+        }
+        Task::Sdk { profile } => sdk::build(&profile).map(|sdk| println!("{}", sdk.display())),
+    }
+}
