@@ -1,42 +1,101 @@
 //! Opaque handles. They are numbers, never addresses, so a stale or made-up one is only an error.
 
 use std::ffi::c_void;
-use std::sync::LazyLock;
-
-use sharded_slab::{Entry, Slab};
+use std::ops::Deref;
+use std::sync::{Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard};
 
 use crate::failure::{Code, Failure, Result, null};
 
 pub type Handle = *mut c_void;
 
-/// The live objects of one kind. A look-up takes no lock, since every call makes one or two.
+/// A handle's low bits are the index of its slot.
+const PAGE: usize = 256;
+const PAGES: usize = 4096;
+const SLOTS: usize = PAGE * PAGES;
+
+/// On a cache line of its own, so that threads with different handles share nothing.
+#[repr(align(128))]
+struct Slot<T>(RwLock<Option<(usize, T)>>);
+
+/// The live objects of one kind. Every call makes a look-up or two, so one is a few instructions.
 pub struct Handles<T> {
     kind: &'static str,
-    /// Mixed into every key, so that small numbers and other kinds' handles find nothing.
-    tag: usize,
-    objects: LazyLock<Slab<T>>,
+    /// The top byte of every handle, so that addresses and other kinds' handles find nothing.
+    tag: u8,
+    pages: [OnceLock<Box<[Slot<T>; PAGE]>>; PAGES],
+    ledger: Mutex<Ledger>,
+}
+
+struct Ledger {
+    issued: usize,
+    slots_used: usize,
+    vacant: Vec<usize>,
+}
+
+/// An object, which is not destroyed while this lives.
+pub struct Held<'a, T>(RwLockReadGuard<'a, Option<(usize, T)>>);
+
+impl<T> Deref for Held<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        &self.0.as_ref().expect("only an occupied slot is held").1
+    }
 }
 
 impl<T> Handles<T> {
     pub const fn new(kind: &'static str, tag: u8) -> Self {
-        let tag = usize::from_ne_bytes([tag; 8]);
-        Self { kind, tag, objects: LazyLock::new(Slab::new) }
+        let ledger = Mutex::new(Ledger { issued: 0, slots_used: 0, vacant: Vec::new() });
+        Self { kind, tag, pages: [const { OnceLock::new() }; PAGES], ledger }
     }
 
     pub fn insert(&self, object: T) -> Result<Handle> {
-        let full = || Failure::new(Code::MEMORY, format!("no room for another {}", self.kind));
-        let key = self.objects.insert(object).ok_or_else(full)?;
-        Ok(std::ptr::without_provenance_mut(key ^ self.tag))
+        let mut ledger = self.ledger.lock().unwrap_or_else(PoisonError::into_inner);
+        let index = ledger.vacant.pop().unwrap_or(ledger.slots_used);
+        let Some(page) = self.pages.get(index / PAGE) else {
+            let message = format!("{SLOTS} of the kind {} are alive; destroy some", self.kind);
+            return Err(Failure::new(Code::MEMORY, message));
+        };
+        ledger.slots_used = ledger.slots_used.max(index + 1);
+        ledger.issued += 1;
+        let handle = (usize::from(self.tag) << 56) + (ledger.issued * SLOTS) % (1 << 56) + index;
+        let page = page.get_or_init(|| Box::new([const { Slot(RwLock::new(None)) }; PAGE]));
+        *page[index % PAGE].0.write().unwrap_or_else(PoisonError::into_inner) =
+            Some((handle, object));
+        Ok(std::ptr::without_provenance_mut(handle))
     }
 
-    #[inline]
-    pub fn get(&self, handle: Handle) -> Result<Entry<'_, T>> {
-        self.objects.get(handle.addr() ^ self.tag).ok_or_else(|| self.unknown(handle))
+    #[inline(always)]
+    pub fn get(&self, handle: Handle) -> Result<Held<'_, T>> {
+        let held = self.slot(handle)?.0.read().unwrap_or_else(PoisonError::into_inner);
+        match *held {
+            Some((current, _)) if current == handle.addr() => Ok(Held(held)),
+            _ => Err(self.unknown(handle)),
+        }
     }
 
     /// Ends the handle, once the calls that are using it have returned.
     pub fn remove(&self, handle: Handle) -> Result<T> {
-        self.objects.take(handle.addr() ^ self.tag).ok_or_else(|| self.unknown(handle))
+        // First, so that a stale handle does not wait for the users of its slot's new object.
+        drop(self.get(handle)?);
+        let mut slot = self.slot(handle)?.0.write().unwrap_or_else(PoisonError::into_inner);
+        let taken = slot.take_if(|(current, _)| *current == handle.addr());
+        drop(slot);
+        let (_, object) = taken.ok_or_else(|| self.unknown(handle))?;
+        self.ledger
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .vacant
+            .push(handle.addr() % SLOTS);
+        Ok(object)
+    }
+
+    #[inline(always)]
+    fn slot(&self, handle: Handle) -> Result<&Slot<T>> {
+        let index = handle.addr() % SLOTS;
+        let page = self.pages[index / PAGE].get().ok_or_else(|| self.unknown(handle))?;
+        Ok(&page[index % PAGE])
     }
 
     #[cold]

@@ -80,9 +80,9 @@ impl Error {
 
     /// Not `From`, which would make `hcomm` part of this crate's interface.
     #[cold]
-    pub(crate) fn from_hcomm(error: hcomm::Error) -> Self {
+    pub(crate) fn from_hcomm(error: Box<hcomm::Error>) -> Self {
         use hcomm::Error as Below;
-        let (kind, ranks) = match &error {
+        let (kind, ranks) = match &*error {
             Below::System { source, .. } if source.kind() == std::io::ErrorKind::OutOfMemory => {
                 (ErrorKind::OutOfMemory, vec![])
             }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use hcomm::rendezvous::{INVITATION_BYTES, Invitation};
 
-use crate::config::Settings;
+use crate::config::Config;
 use crate::error::{Error, Result};
 
 /// Where the ranks of one new communicator meet, with the secret that admits them.
@@ -33,7 +33,7 @@ impl RootInfo {
     /// Starts waiting for ranks, in the background. The first must join within the connect
     /// timeout, and this process must live until all have. It need not be one of them.
     pub fn new() -> Result<Self> {
-        let timeout = Settings::from_env()?.connect_timeout;
+        let timeout = Config::new().settle()?.connect_timeout;
         Invitation::host(timeout).map(Self).map_err(Error::from_hcomm)
     }
 

@@ -1,19 +1,24 @@
-//! Who may use a buffer's memory when: the host, or the calls queued on one stream, or any number
-//! of either that only read.
+//! Who may use a buffer's memory when: one writer or any number of readers, be they the host's
+//! guards or queued calls.
 
-use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, MutexGuard};
 
 use hcomm::Allocation;
+use smallvec::SmallVec;
 
-use crate::engine::{Queue, Ticket};
 use crate::error::{Error, ErrorKind, Result};
+use crate::stream::{Place, Queue, Ticket};
 use crate::sync::Lock;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Access {
-    Read,
     Write,
+    Read,
 }
+
+/// A buffer, and what a queued task does with it.
+pub(crate) type Use<'a> = (&'a Arc<Storage>, Access);
 
 pub(crate) struct Storage {
     allocation: Allocation,
@@ -27,20 +32,11 @@ struct Users {
     streams: Vec<Claim>,
 }
 
-/// A stream's last calls on the memory. The claim lapses as they finish, so nothing releases it.
-#[derive(Clone)]
+/// A stream's last tasks on the memory. The claim lapses as they finish, so nothing releases it.
 struct Claim {
     queue: Arc<Queue>,
     used: Ticket,
     written: Ticket,
-}
-
-impl Claim {
-    /// The call that must finish before somebody else has `access`.
-    fn in_the_way_of(&self, access: Access) -> Option<Ticket> {
-        let last = if access == Access::Write { self.used } else { self.written };
-        (!self.queue.has_finished(last)).then_some(last)
-    }
 }
 
 impl Users {
@@ -50,6 +46,14 @@ impl Users {
             return Err(Error::new(ErrorKind::Busy, message));
         }
         Ok(())
+    }
+
+    /// The tasks that must finish before somebody else has `access`.
+    fn in_the_way_of(&self, access: Access) -> impl Iterator<Item = Place> {
+        self.streams.iter().filter_map(move |Claim { queue, used, written }| {
+            let ticket = if access == Access::Write { *used } else { *written };
+            (!queue.has_finished(ticket)).then(|| Place { queue: queue.clone(), ticket })
+        })
     }
 }
 
@@ -67,14 +71,20 @@ impl Storage {
         loop {
             let mut users = self.users.lock();
             users.check_host(access)?;
-            let busy = |claim: &Claim| Some((claim.in_the_way_of(access)?, claim.queue.clone()));
-            if let Some((ticket, queue)) = users.streams.iter().find_map(busy) {
+            let busy = users.in_the_way_of(access).next();
+            if let Some(Place { queue, ticket }) = busy {
                 drop(users);
                 queue.wait_for(ticket);
                 continue;
             }
-            if let Some(error) = users.streams.iter().find_map(|c| c.queue.failure_by(c.written)) {
-                return Err(error);
+            for claim in &mut users.streams {
+                if let Some(error) = claim.queue.failure_by(claim.written) {
+                    // Nobody can synchronize a dropped stream, so this is the report.
+                    if claim.queue.is_abandoned.load(Ordering::Relaxed) {
+                        claim.written = 0;
+                    }
+                    return Err(error);
+                }
             }
             match access {
                 Access::Read => users.host_readers += 1,
@@ -91,29 +101,45 @@ impl Storage {
             Access::Write => users.host_writes = false,
         }
     }
+}
 
-    /// Claims the memory until the call with `ticket` has finished.
-    pub fn claim_for(&self, queue: &Arc<Queue>, ticket: Ticket, access: Access) -> Result<()> {
-        let mut users = self.users.lock();
-        users.check_host(access)?;
+/// All the buffers of a task that is being queued, locked so that it claims all or none.
+pub(crate) struct Claims<'a>(SmallVec<[(Use<'a>, MutexGuard<'a, Users>); 32]>);
+
+impl<'a> Claims<'a> {
+    /// Fails if a guard is in the way.
+    pub fn lock(uses: impl Iterator<Item = Use<'a>>) -> Result<Self> {
+        let mut uses: SmallVec<[_; 32]> = uses.collect();
+        // One order for all threads, and for each buffer its write first.
+        uses.sort_unstable_by_key(|&(storage, access)| (Arc::as_ptr(storage), access));
+        uses.dedup_by_key(|(storage, _)| Arc::as_ptr(storage));
+        let locked = uses.into_iter().map(|(storage, access)| {
+            let users = storage.users.lock();
+            users.check_host(access).map(|()| ((storage, access), users))
+        });
+        locked.collect::<Result<_>>().map(Self)
+    }
+
+    /// The unfinished tasks of other streams that this one must follow.
+    pub fn conflicts(&self, queue: &Arc<Queue>) -> impl Iterator<Item = Place> {
+        let all = self.0.iter().flat_map(|((_, access), users)| users.in_the_way_of(*access));
+        all.filter(|place| !Arc::ptr_eq(&place.queue, queue))
+    }
+
+    /// Claims the buffers until the task with `ticket` is over, and adds them to those it `keeps`.
+    pub fn grant(self, queue: &Arc<Queue>, ticket: Ticket, keeps: &mut Vec<Arc<Storage>>) {
         let is_ours = |claim: &Claim| Arc::ptr_eq(&claim.queue, queue);
-        if users.streams.iter().any(|c| !is_ours(c) && c.in_the_way_of(access).is_some()) {
-            let message = "another stream is using this buffer; synchronize that stream first";
-            return Err(Error::new(ErrorKind::Busy, message));
-        }
         let matters = |claim: &Claim| {
             !claim.queue.has_finished(claim.used) || claim.queue.failure_by(claim.written).is_some()
         };
-        users.streams.retain(|claim| is_ours(claim) || matters(claim));
-        let index = users.streams.iter().position(is_ours).unwrap_or_else(|| {
-            users.streams.push(Claim { queue: queue.clone(), used: 0, written: 0 });
-            users.streams.len() - 1
-        });
-        let claim = &mut users.streams[index];
-        claim.used = ticket;
-        if access == Access::Write {
-            claim.written = ticket;
+        for ((storage, access), mut users) in self.0 {
+            users.streams.retain(|claim| is_ours(claim) || matters(claim));
+            let written = if access == Access::Write { ticket } else { 0 };
+            match users.streams.iter_mut().find(|claim| is_ours(claim)) {
+                Some(claim) => (claim.used, claim.written) = (ticket, claim.written.max(written)),
+                None => users.streams.push(Claim { queue: queue.clone(), used: ticket, written }),
+            }
+            keeps.push(storage.clone());
         }
-        Ok(())
     }
 }

@@ -16,11 +16,11 @@ pub(crate) struct Lock<T> {
 }
 
 impl<T> Lock<T> {
-    pub fn new(value: T) -> Self {
+    pub const fn new(value: T) -> Self {
         Self { value: Mutex::new(value), waiting: AtomicUsize::new(0) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn lock(&self) -> MutexGuard<'_, T> {
         if self.waiting.load(Relaxed) == 0
             && let Ok(guard) = self.value.try_lock()

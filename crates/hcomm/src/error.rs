@@ -2,6 +2,8 @@
 
 use std::io;
 
+use crate::rendezvous::Refusal;
+
 /// A failure of memory, a link or the rendezvous. Peers are named by their endpoint's rank.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -31,21 +33,27 @@ pub enum Error {
         /// The sender.
         peer: usize,
         /// This rank's call.
-        ours: Box<crate::Envelope>,
+        ours: crate::Envelope,
         /// The fingerprint that its message carries.
         theirs: crate::Fingerprint,
     },
     /// The ranks did not all meet.
     #[error(transparent)]
-    Rendezvous(#[from] crate::rendezvous::Refusal),
+    Rendezvous(Refusal),
 }
 
-/// The result of most things in this crate.
-pub type Result<T, E = Error> = std::result::Result<T, E>;
+/// The result of most things in this crate. Boxed, a small result stays in registers.
+pub type Result<T, E = Box<Error>> = std::result::Result<T, E>;
+
+impl From<Refusal> for Box<Error> {
+    fn from(refusal: Refusal) -> Self {
+        Box::new(Error::Rendezvous(refusal))
+    }
+}
 
 /// For `map_err`: names what a failed system call was for.
-pub(crate) fn failed_to<E: Into<io::Error>>(action: &'static str) -> impl Fn(E) -> Error {
-    move |source| Error::System { action, source: source.into() }
+pub(crate) fn failed_to<E: Into<io::Error>>(action: &'static str) -> impl Fn(E) -> Box<Error> {
+    move |source| Box::new(Error::System { action, source: source.into() })
 }
 
 fn advice(source: &io::Error) -> &'static str {

@@ -6,6 +6,7 @@
 mod endpoint;
 mod error;
 pub mod kernel;
+pub mod log;
 pub mod machine;
 mod memory;
 mod message;
@@ -17,6 +18,6 @@ mod socket;
 
 pub use endpoint::{Context, Delivery, Endpoint, Loan, Notice, Operand, Outcome, Target};
 pub use error::{Error, Result};
-pub use memory::Allocation;
+pub use memory::{Allocation, Reservation};
 pub use message::{Envelope, Fingerprint, Key, MAX_MESSAGE};
 pub use poller::{Poller, Ready};

@@ -1,8 +1,10 @@
 //! What this machine offers. It may tune how a rank works, but never which algorithm it runs.
 
 use std::thread;
+use std::time::Duration;
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use rustix::time::{ClockId, clock_gettime};
 
 /// The cores that the calling thread may run on.
 pub(crate) fn allowed_cores() -> Vec<u16> {
@@ -34,4 +36,16 @@ pub fn last_level_cache() -> usize {
         std::fs::read_to_string(path).ok()?.trim().strip_suffix('K')?.parse::<usize>().ok()
     };
     (0..).map_while(kibibytes).max().map_or(TYPICAL, |size| size << 10)
+}
+
+/// The time on a clock that all this machine's processes share.
+#[inline]
+pub fn now() -> Duration {
+    Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default()
+}
+
+/// Calls `function` when the process exits normally.
+pub fn at_exit(function: extern "C" fn()) {
+    // SAFETY: any function may be registered. It fails only for lack of memory.
+    unsafe { libc::atexit(function) };
 }

@@ -35,3 +35,11 @@ impl Envelope {
         Key { step, ..self.key }
     }
 }
+
+/// A message that a receiver is ready for.
+#[derive(Clone, Copy)]
+pub(crate) struct Wanted<'a> {
+    pub envelope: &'a Envelope,
+    pub step: u32,
+    pub len: usize,
+}

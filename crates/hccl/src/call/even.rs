@@ -1,5 +1,7 @@
 //! Checks for the calls whose blocks are all alike.
 
+use std::ops::Range;
+
 use hccl_plan::Collective;
 
 use super::{Arguments, Cut, Layout, Pattern, Request, Share, extent, overlap};
@@ -42,23 +44,9 @@ impl<'a> Arguments<'a> {
             _ => input.len / blocks,
         };
         let block = count.wrapping_mul(size);
-        let own_offset = block.wrapping_mul(rank);
-        // The buffer's base, and the addresses that it covers.
-        let place = |name, memory: Memory<'_>, share| {
-            let whole = share == Share::All || form == Form::InPlace;
-            let needed = if whole { count.checked_mul(blocks) } else { Some(count) };
-            if share == Share::Nothing {
-                return Ok((memory.start, 0..0));
-            }
-            let bytes = extent(name, memory.start, needed, size)?;
-            if !matches!(form, Form::Raw { .. }) && needed != Some(memory.len) {
-                return Err(wrong_length(name, memory.len, count, if whole { blocks } else { 1 }));
-            }
-            let base = memory.start.wrapping_sub(if whole { 0 } else { own_offset });
-            Ok((base, memory.start.addr()..memory.start.addr() + bytes))
-        };
-        let (from, reads) = place("input", input, read)?;
-        let (into, writes) = place("output", output, written)?;
+        let shape = Shape { form, count, blocks, size, own_offset: block.wrapping_mul(rank) };
+        let (from, reads) = shape.place("input", input, read)?;
+        let (into, writes) = shape.place("output", output, written)?;
         let bytes = extent("root's", std::ptr::dangling(), count.checked_mul(blocks), size)?;
         let overlaps = reads.start.max(writes.start) < reads.end.min(writes.end);
         if overlaps && from != into {
@@ -71,6 +59,38 @@ impl<'a> Arguments<'a> {
         let layouts = (Layout { base: from, cut }, Layout { base: into, cut });
         let shared_bytes = if self.pattern == Pattern::Collective(AllToAll) { 0 } else { bytes };
         self.request(count, shared_bytes, layouts, overlaps)
+    }
+}
+
+struct Shape {
+    form: Form,
+    /// The elements of a block, the number of blocks, and the bytes of an element.
+    count: usize,
+    blocks: usize,
+    size: usize,
+    own_offset: usize,
+}
+
+impl Shape {
+    /// Checks a buffer, and returns its base and the addresses that it covers.
+    #[inline(always)]
+    fn place(
+        &self,
+        name: &str,
+        memory: Memory<'_>,
+        share: Share,
+    ) -> Result<(*mut u8, Range<usize>)> {
+        if share == Share::Nothing {
+            return Ok((memory.start, 0..0));
+        }
+        let is_whole = share == Share::All || self.form == Form::InPlace;
+        let (blocks, offset) = if is_whole { (self.blocks, 0) } else { (1, self.own_offset) };
+        let needed = self.count.checked_mul(blocks);
+        let bytes = extent(name, memory.start, needed, self.size)?;
+        if !matches!(self.form, Form::Raw { .. }) && needed != Some(memory.len) {
+            return Err(wrong_length(name, memory.len, self.count, blocks));
+        }
+        Ok((memory.start.wrapping_sub(offset), memory.start.addr()..memory.start.addr() + bytes))
     }
 }
 

@@ -4,8 +4,6 @@ mod even;
 mod signature;
 mod uneven;
 
-use std::sync::Arc;
-
 use hccl_plan::Collective;
 use hcomm::kernel::Reducer;
 use smallvec::SmallVec;
@@ -15,7 +13,7 @@ pub use uneven::Blocks;
 
 use crate::data::{Memory, Operands};
 use crate::error::{Error, ErrorKind, Result};
-use crate::storage::{Access, Storage};
+use crate::storage::{Access, Use};
 use crate::{DataType, Reduction};
 
 /// The caller's place in its communicator.
@@ -54,7 +52,7 @@ enum Share {
 
 impl Pattern {
     /// The shares of the input and of the output.
-    #[inline]
+    #[inline(always)]
     fn shares(self, rank: usize) -> (Share, Share) {
         use Collective::*;
         use Share::*;
@@ -106,7 +104,14 @@ pub(crate) struct Request<'a> {
     pub input: Layout<'a>,
     pub output: Layout<'a>,
     pub in_place: bool,
-    pub storage: [Option<(&'a Arc<Storage>, Access)>; 2],
+    pub storage: [Option<Use<'a>>; 2],
+}
+
+impl Request<'_> {
+    #[inline]
+    pub fn has_storage(&self) -> bool {
+        self.storage[0].is_some() || self.storage[1].is_some()
+    }
 }
 
 /// The arguments that every call has.
@@ -170,19 +175,27 @@ fn irreducible(data_type: DataType) -> Error {
 }
 
 /// The bytes of `count` elements at `start`, if any buffer could hold them.
-#[inline]
+#[inline(always)]
 fn extent(name: &str, start: *const u8, count: Option<usize>, size: usize) -> Result<usize> {
     let bytes = count.and_then(|count| count.checked_mul(size));
     match bytes.filter(|&bytes| bytes <= isize::MAX as usize) {
-        Some(1..) if start.is_null() => {
-            Err(Error::new(ErrorKind::NullBuffer, format!("the {name} buffer is null")))
-        }
+        Some(1..) if start.is_null() => Err(null(name)),
         Some(bytes) if start.addr().checked_add(bytes).is_some() => Ok(bytes),
-        _ => Err(Error::invalid(format!(
-            "the count is too large: the {name} buffer would not fit in memory; \
-             counts are in elements, not bytes"
-        ))),
+        _ => Err(too_large(name)),
     }
+}
+
+#[cold]
+fn null(name: &str) -> Error {
+    Error::new(ErrorKind::NullBuffer, format!("the {name} buffer is null"))
+}
+
+#[cold]
+fn too_large(name: &str) -> Error {
+    Error::invalid(format!(
+        "the count is too large: the {name} buffer would not fit in memory; \
+         counts are in elements, not bytes"
+    ))
 }
 
 #[cold]
@@ -194,9 +207,9 @@ fn overlap() -> Error {
 }
 
 /// Checks that no receive of a batch writes what another of its transfers uses.
-pub(crate) fn check_apart(transfers: &[Request<'_>]) -> Result<()> {
+pub(crate) fn check_apart<'a>(transfers: impl Iterator<Item = &'a Request<'a>>) -> Result<()> {
     let mut buffers = SmallVec::<[_; 16]>::new();
-    for (index, transfer) in transfers.iter().enumerate().filter(|(_, t)| t.shared_bytes > 0) {
+    for (index, transfer) in transfers.enumerate().filter(|(_, t)| t.shared_bytes > 0) {
         let start = transfer.output.base.addr();
         let writes = matches!(transfer.pattern, Pattern::Recv { .. });
         buffers.push((start, start + transfer.shared_bytes, writes, index));

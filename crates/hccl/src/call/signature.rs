@@ -107,6 +107,21 @@ impl Signature {
     }
 }
 
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "count {}, type {}", self.count, self.data_type)?;
+        if let Some(reduction) = self.reduction {
+            write!(f, ", {reduction}")?;
+        }
+        match self.op {
+            Op::Broadcast | Op::Reduce | Op::Scatter | Op::Gather => {
+                write!(f, ", root {}", self.root)
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

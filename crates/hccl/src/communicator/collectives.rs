@@ -7,7 +7,7 @@ use super::Communicator;
 use crate::call::{Arguments, Blocks, Op, Pattern, Request};
 use crate::data::{Data, DataMut, Form, Memory, Operands};
 use crate::error::{Error, Result};
-use crate::{DataType, Reduction, Stream};
+use crate::{DataType, Reduction, Stream, grouping};
 
 impl Communicator {
     /// Gives every rank the reduction of all ranks' inputs, element by element.
@@ -139,6 +139,8 @@ impl Communicator {
         self.even(Op::Barrier, Collective::Barrier, None, nothing)
     }
 
+    /// Inlined, so that the checks are compiled for the one collective and form of data.
+    #[inline(always)]
     fn even(
         &self,
         op: Op,
@@ -164,9 +166,11 @@ impl Communicator {
 
     #[inline(always)]
     fn run(&self, call: &Arguments<'_>, request: Result<Request<'_>>) -> Result<()> {
-        match &request {
-            Ok(request) => self.submit(call.operands.stream, std::slice::from_ref(request)),
-            Err(error) => Err(error.clone().met_by(self.rank(), call.op)),
+        let (stream, op) = (call.operands.stream, call.op);
+        let request = request.as_ref().map_err(|error| error.clone().met_by(self.rank(), op))?;
+        if grouping::is_open() {
+            grouping::admit_collective(stream).map_err(|error| error.met_by(self.rank(), op))?;
         }
+        self.submit(stream, std::slice::from_ref(request))
     }
 }

@@ -1,21 +1,22 @@
-//! Making and ending communicators.
+//! Communicators, their subsets and lanes, and their end.
 
 mod collectives;
+mod joining;
 mod point_to_point;
 
 use std::sync::Arc;
 use std::{fmt, thread};
 
-use hcomm::Endpoint;
-use hcomm::rendezvous::{Invitation, Launch, MAX_RANKS, Terms};
-
+pub use joining::Joining;
 pub use point_to_point::Transfer;
 
+use crate::Stream;
 use crate::call::{Position, Request};
-use crate::config::{Config, Settings};
+use crate::config::Config;
 use crate::engine::{GroupId, Runtime};
-use crate::error::{Error, ErrorKind, Result};
-use crate::{RootInfo, Stream};
+use crate::error::{Error, Result};
+use crate::grouping::{self, Kind};
+use crate::stream::Queue;
 
 /// One rank's handle to a fixed set of ranks, numbered from 0.
 ///
@@ -47,77 +48,12 @@ struct Member {
     runtime: Arc<Runtime>,
     group: GroupId,
     position: Position,
-    settings: Settings,
+    config: Config,
 }
 
 impl Communicator {
-    /// Joins the job that `hccl run`, `torchrun`, `mpirun` or `srun` started, and waits for its
-    /// other ranks. A process that no launcher started is a job of one rank.
-    ///
-    /// Each call makes a new communicator, so all ranks must call it equally often.
-    pub fn from_env() -> Result<Self> {
-        Self::from_env_with_config(&Config::new())
-    }
-
-    /// As [`from_env`](Self::from_env), with settings.
-    pub fn from_env_with_config(config: &Config) -> Result<Self> {
-        let settings = config.over(&Settings::from_env()?);
-        let timeout = settings.connect_timeout;
-        let launch = Launch::from_env().map_err(|refusal| Error::from_hcomm(refusal.into()))?;
-        let (rank, ranks) = launch.as_ref().map_or((0, 1), |launch| (launch.rank, launch.ranks));
-        let invitation = match launch {
-            Some(launch) => launch.invitation(timeout),
-            None => Invitation::host(timeout),
-        };
-        let joined = invitation.map_err(Error::from_hcomm);
-        let joined = joined.and_then(|at| Self::join(&at, Position { rank, ranks }, settings));
-        joined.map_err(|error| error.met_by(rank, "joining"))
-    }
-
-    /// Joins as number `rank` of `ranks`, and waits for the others, which pass the same `root`.
-    pub fn new(root: &RootInfo, rank: usize, ranks: usize) -> Result<Self> {
-        Self::with_config(root, rank, ranks, &Config::new())
-    }
-
-    /// As [`new`](Self::new), with settings.
-    pub fn with_config(
-        root: &RootInfo,
-        rank: usize,
-        ranks: usize,
-        config: &Config,
-    ) -> Result<Self> {
-        Settings::from_env()
-            .and_then(|env| Self::join(&root.0, Position { rank, ranks }, config.over(&env)))
-            .map_err(|error| error.met_by(rank, "joining"))
-    }
-
-    /// Makes all `ranks` of a communicator in this process, in rank order.
-    pub fn for_threads(ranks: usize, config: &Config) -> Result<Vec<Self>> {
-        check_size(ranks)?;
-        let root = &RootInfo::new()?;
-        thread::scope(|scope| {
-            let start = |rank| {
-                let join = move || Self::with_config(root, rank, ranks, config);
-                thread::Builder::new().spawn_scoped(scope, join).map_err(Error::no_thread)
-            };
-            let joining = (0..ranks).map(start).collect::<Result<Vec<_>>>()?;
-            let joined = joining.into_iter().map(|thread| thread.join());
-            joined
-                .map(|rank| rank.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-                .collect()
-        })
-    }
-
-    fn join(invitation: &Invitation, position: Position, settings: Settings) -> Result<Self> {
-        let Position { rank, ranks } = position;
-        check_size(ranks)?;
-        position.check("rank", rank)?;
-        let terms =
-            Terms { rank, ranks, settings: settings.shared(), timeout: settings.connect_timeout };
-        let endpoint = Endpoint::join(invitation, &terms).map_err(Error::from_hcomm)?;
-        let runtime = Arc::new(Runtime::start(endpoint, rank, ranks)?);
-        let group = runtime.engine.open_world(rank, ranks, settings)?;
-        Ok(Self { member: Arc::new(Member { runtime, group, position, settings }), lane: 0 })
+    fn of(runtime: Arc<Runtime>, group: GroupId, position: Position, config: Config) -> Self {
+        Self { member: Arc::new(Member { runtime, group, position, config }), lane: 0 }
     }
 
     /// A communicator of some of these ranks, numbered in the order given.
@@ -133,7 +69,7 @@ impl Communicator {
     /// # Ok::<(), hccl::Error>(())
     /// ```
     pub fn subset(&self, ranks: &[usize], config: &Config) -> Result<Self> {
-        let Member { runtime, group, position, settings } = &*self.member;
+        let Member { runtime, group, position, config: inherited } = &*self.member;
         let make = || {
             let mut listed = vec![false; position.ranks];
             for &rank in ranks {
@@ -144,11 +80,11 @@ impl Communicator {
             }
             let rank = ranks.iter().position(|&rank| rank == position.rank);
             let rank = rank.ok_or_else(|| Error::invalid("the members must include the caller"))?;
-            let settings = config.over(settings);
-            let group = runtime.engine.open_subset(*group, ranks, rank, settings)?;
-            let position = Position { rank, ranks: ranks.len() };
-            let member = Member { runtime: runtime.clone(), group, position, settings };
-            Ok(Self { member: Arc::new(member), lane: 0 })
+            let config = config.over(inherited);
+            let settings = config.settle()?;
+            grouping::admit(Kind::Management, false)?;
+            let group = runtime.engine.lock().open_subset(*group, ranks, rank, settings)?;
+            Ok(Self::of(runtime.clone(), group, Position { rank, ranks: ranks.len() }, config))
         };
         make().map_err(|error: Error| error.met_by(position.rank, "making a subset"))
     }
@@ -187,42 +123,54 @@ impl Communicator {
 
     /// Fails this communicator on every rank, so that its calls end at once with an error.
     pub fn abort(&self) {
-        self.member.runtime.engine.abort(self.member.group, "aborted the communicator");
+        self.member.runtime.engine.lock().abort(self.member.group, "aborted the communicator");
+    }
+
+    /// Ends this rank's use of the communicator, for all clones, without waiting for anything. If
+    /// queued calls are unfinished, that is an [`abort`](Self::abort). Its links close with the
+    /// last clone.
+    pub fn close(&self) -> Result<()> {
+        grouping::admit(Kind::Management, false)
+            .map_err(|error| error.met_by(self.rank(), "closing"))?;
+        self.member.runtime.engine.lock().close(self.member.group);
+        Ok(())
     }
 
     /// The error that has failed this communicator, on any rank, if one has.
     pub fn check(&self) -> Result<()> {
-        self.member.runtime.engine.health(self.member.group)
+        self.member.runtime.engine.lock().health(self.member.group)
+    }
+
+    pub(crate) fn is_same_rank(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.member, &other.member)
     }
 
     /// Runs `requests` together: now, or in their turn on `stream`.
     #[inline(always)]
     fn submit(&self, stream: Option<&Stream>, requests: &[Request<'_>]) -> Result<()> {
-        let Member { runtime, group, .. } = &*self.member;
         match stream {
-            Some(stream) => stream.queue.push(&runtime.engine, *group, requests),
-            None => runtime.engine.run(*group, requests),
+            Some(stream) => self.enqueue(&stream.queue, requests),
+            None => self.block_on(requests),
         }
     }
-}
 
-fn check_size(ranks: usize) -> Result<()> {
-    match ranks {
-        0 => Err(Error::invalid("the number of ranks is 0; it must be at least 1")),
-        1..=MAX_RANKS => Ok(()),
-        _ => Err(Error::new(
-            ErrorKind::Unsupported,
-            format!("the number of ranks is {ranks}; one server holds at most {MAX_RANKS}"),
-        )),
+    #[inline(never)]
+    pub(crate) fn enqueue(&self, queue: &Arc<Queue>, requests: &[Request<'_>]) -> Result<()> {
+        queue.push(&self.member.runtime.engine, self.member.group, requests)
+    }
+
+    #[inline(never)]
+    fn block_on(&self, requests: &[Request<'_>]) -> Result<()> {
+        self.member.runtime.engine.run(self.member.group, requests)
     }
 }
 
 impl Drop for Member {
     fn drop(&mut self) {
         if thread::panicking() {
-            self.runtime.engine.abort(self.group, "panicked");
+            self.runtime.engine.lock().abort(self.group, "panicked");
         }
-        self.runtime.engine.close(self.group);
+        self.runtime.engine.remove(self.group);
     }
 }
 

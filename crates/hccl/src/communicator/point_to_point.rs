@@ -6,6 +6,7 @@ use super::Communicator;
 use crate::call::{Arguments, Op, Pattern, Request, check_apart};
 use crate::data::{Data, DataMut, Operands};
 use crate::error::{Error, Result};
+use crate::grouping;
 
 /// One send or receive of [`Communicator::batch_send_recv`].
 #[must_use]
@@ -37,14 +38,14 @@ impl Communicator {
     /// ranks, the sends and the receives of one lane match in order.
     ///
     /// A send may wait for its receive, so ranks that send to each other, or to themselves, use
-    /// [`batch_send_recv`](Self::batch_send_recv).
+    /// [`batch_send_recv`](Self::batch_send_recv) or a [`group`](crate::group).
     pub fn send<'a>(&self, data: impl Data<'a>, destination: usize) -> Result<()> {
-        self.batch_send_recv([Transfer::send(data, destination)])
+        self.single(Transfer::send(data, destination))
     }
 
     /// Fills a buffer from the matching [`send`](Self::send).
     pub fn recv<'a>(&self, data: impl DataMut<'a>, source: usize) -> Result<()> {
-        self.batch_send_recv([Transfer::recv(data, source)])
+        self.single(Transfer::recv(data, source))
     }
 
     /// Runs sends and receives together, so that none waits for another. Either all are on one
@@ -65,22 +66,48 @@ impl Communicator {
         &self,
         transfers: impl IntoIterator<Item = Transfer<'a>>,
     ) -> Result<()> {
-        let position = self.member.position;
+        let refused = |error: Error| error.met_by(self.rank(), "BatchSendRecv");
+        if grouping::is_open() {
+            let message =
+                "a batch cannot be part of a group; make its sends and receives one by one";
+            return Err(refused(Error::invalid(message)));
+        }
         let mut requests = SmallVec::<[Request<'a>; 16]>::new();
         let mut stream = None;
         for Transfer { pattern, lane, operands } in transfers {
-            let name = if let Pattern::Send { .. } = pattern { "Send" } else { "Recv" };
             let first = *stream.get_or_insert(operands.stream);
             if first.map(std::ptr::from_ref) != operands.stream.map(std::ptr::from_ref) {
                 let message = "the transfers are on different streams; put all on one, or none";
-                return Err(Error::invalid(message).met_by(position.rank, name));
+                return Err(refused(Error::invalid(message)));
             }
-            let lane = lane.unwrap_or(self.lane);
-            let call =
-                Arguments { position, lane, op: Op::SendRecv, pattern, reduction: None, operands };
-            requests.push(call.even().map_err(|error| error.met_by(position.rank, name))?);
+            let call = self.transfer(pattern, lane.unwrap_or(self.lane), operands);
+            requests.push(call.even().map_err(|error| self.refused(pattern, error))?);
         }
-        check_apart(&requests).map_err(|error| error.met_by(position.rank, "BatchSendRecv"))?;
+        check_apart(requests.iter()).map_err(refused)?;
         stream.map_or(Ok(()), |stream| self.submit(stream, &requests))
+    }
+
+    fn single(&self, Transfer { pattern, operands, .. }: Transfer<'_>) -> Result<()> {
+        let call = self.transfer(pattern, self.lane, operands);
+        if grouping::is_open() {
+            return grouping::defer(self, &call).map_err(|error| self.refused(pattern, error));
+        }
+        let request = call.even().map_err(|error| self.refused(pattern, error))?;
+        self.submit(call.operands.stream, &[request])
+    }
+
+    #[inline]
+    pub(crate) fn transfer<'a>(
+        &self,
+        pattern: Pattern,
+        lane: u64,
+        operands: Operands<'a>,
+    ) -> Arguments<'a> {
+        let position = self.member.position;
+        Arguments { position, lane, op: Op::SendRecv, pattern, reduction: None, operands }
+    }
+
+    fn refused(&self, pattern: Pattern, error: Error) -> Error {
+        error.met_by(self.rank(), if let Pattern::Send { .. } = pattern { "Send" } else { "Recv" })
     }
 }

@@ -26,6 +26,8 @@ pub(super) enum Cause {
     Late {
         last_call: Option<String>,
     },
+    /// It answers, but has no such communicator.
+    Absent,
     Silent,
     /// It is earlier in the chain.
     Cycle,
@@ -64,6 +66,9 @@ impl Blame {
                  see what holds it up, or raise HCCL_EXEC_TIMEOUT",
                 last_call.as_deref().unwrap_or("none")
             ),
+            Cause::Absent => ", which is alive but has not made this communicator; \
+                 check that all its members list the same ranks in the same order"
+                .to_owned(),
             Cause::Silent => ", which is unresponsive; check whether it is stopped".to_owned(),
             Cause::Cycle => {
                 let ranks = self.chain.iter().map(|&(rank, _)| rank);

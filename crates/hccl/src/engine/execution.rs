@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 use hcomm::kernel::{Reducer, Store};
 use hcomm::{Context, Endpoint, Envelope, Loan, MAX_MESSAGE, Operand, Outcome};
 
+use super::group::Group;
 use super::lower::{Block, FoldTask, Program, SendTask, Source};
 use super::region::Region;
 use crate::call::{Pattern, Request};
@@ -32,14 +33,13 @@ pub(super) struct Means<'a> {
 }
 
 impl Means<'_> {
-    #[inline]
+    #[inline(always)]
     fn affords(&mut self, bytes: usize) -> bool {
         self.exhausted |= bytes > self.budget;
         bytes <= self.budget
     }
 }
 
-/// Reused from call to call, so that its vectors keep their room.
 #[derive(Default)]
 pub(super) struct Execution {
     /// The index of its program in its group.
@@ -55,6 +55,7 @@ pub(super) struct Execution {
     input: Region,
     output: Region,
     scratch: Vec<u8>,
+    scratch_bytes: usize,
     slice: usize,
     passes: usize,
 
@@ -73,14 +74,9 @@ pub(super) struct Execution {
 
 impl Execution {
     /// `cache_share` is how much of the cache a rank can expect to have.
-    #[inline]
-    pub fn start(
-        &mut self,
-        request: &Request<'_>,
-        program: &Program,
-        ranks: usize,
-        cache_share: usize,
-    ) -> hcomm::Result<()> {
+    #[inline(always)]
+    pub fn start(&mut self, request: &Request<'_>, group: &Group, cache_share: usize) {
+        let (program, ranks) = (&group.programs[self.program], group.position.ranks);
         self.input.bind(&request.input, program.blocks);
         self.output.bind(&request.output, program.blocks);
         self.pattern = Some(request.pattern);
@@ -92,20 +88,36 @@ impl Execution {
         (self.slice, self.passes) = (longest, 1);
         if longest > SMALLEST_SLICE {
             let peers = if let Pattern::Collective(_) = request.pattern { ranks } else { 1 };
-            let most = (PASS_BYTES / peers.next_power_of_two()).clamp(SMALLEST_SLICE, MAX_MESSAGE);
+            let pass = PASS_BYTES.min(1 << (group.settings.buffer_bytes / (2 * WINDOW)).ilog2());
+            let most = (pass / peers.next_power_of_two()).clamp(SMALLEST_SLICE, MAX_MESSAGE);
             (self.slice, self.passes) = (longest.min(most), longest.div_ceil(most));
         }
-        let scratch = program.scratch_slots * self.slice;
-        if scratch > self.scratch.len() {
-            self.scratch.try_reserve(scratch).map_err(|_| hcomm::Error::OutOfMemory(scratch))?;
-            self.scratch.resize(scratch, 0);
-        }
+        self.scratch_bytes = program.scratch_slots * self.slice;
 
         (self.pass, self.stage, self.sends_done) = (0, 0, 0);
         (self.reclaimed, self.before_stage, self.before_pass) = (0, 0, [0; WINDOW]);
         self.folds_left.clear();
         self.loans.clear();
+    }
+
+    #[inline]
+    pub fn needs_scratch(&self) -> bool {
+        self.scratch_bytes > 0
+    }
+
+    /// Only a running call has scratch, however many are queued.
+    pub fn take_scratch(&mut self, scratch: Vec<u8>) -> hcomm::Result<()> {
+        self.scratch = scratch;
+        let (needed, more) =
+            (self.scratch_bytes, self.scratch_bytes.saturating_sub(self.scratch.len()));
+        self.scratch.try_reserve_exact(more).map_err(|_| hcomm::Error::OutOfMemory(needed))?;
+        self.scratch.resize(self.scratch.len() + more, 0);
         Ok(())
+    }
+
+    pub fn give_up_scratch(&mut self) -> Vec<u8> {
+        self.scratch_bytes = 0;
+        std::mem::take(&mut self.scratch)
     }
 
     /// The size of the larger buffer.
@@ -116,7 +128,7 @@ impl Execution {
     /// Does what can be done now, and tells whether the call is over.
     ///
     /// The request's memory must still be as its caller promised, and `program` the same.
-    #[inline]
+    #[inline(never)]
     pub fn advance(&mut self, program: &Program, means: &mut Means<'_>) -> hcomm::Result<bool> {
         self.awaited.clear();
         while self.pass < self.passes {
@@ -153,8 +165,13 @@ impl Execution {
         Ok(self.awaited.is_empty())
     }
 
-    #[inline]
+    #[inline(always)]
     fn reclaim(&mut self, count: usize, means: &mut Means<'_>) -> hcomm::Result<bool> {
+        if self.reclaimed >= count { Ok(true) } else { self.reclaim_more(count, means) }
+    }
+
+    #[inline(never)]
+    fn reclaim_more(&mut self, count: usize, means: &mut Means<'_>) -> hcomm::Result<bool> {
         while self.reclaimed < count {
             let outcome = means.endpoint.reclaim(self.loans[0])?;
             if !self.note(outcome, 0, means) {
@@ -166,11 +183,12 @@ impl Execution {
         Ok(true)
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(&mut self, task: &SendTask, means: &mut Means<'_>) -> hcomm::Result<bool> {
         let Some((data, len)) = self.next_piece(task.block) else { return Ok(true) };
         let (payload, pass) = ((data.cast_const(), len), self.pass);
-        let cost = if means.endpoint.would_lend(payload, task.delivery) { 0 } else { len };
+        let is_free = len > means.budget && means.endpoint.would_lend(payload, task.delivery);
+        let cost = if is_free { 0 } else { len };
         if !means.affords(cost) {
             return Ok(false);
         }
@@ -185,8 +203,11 @@ impl Execution {
         Ok(self.note(outcome, cost, means))
     }
 
-    #[inline]
+    #[inline(always)]
     fn fold_all(&mut self, folds: &[FoldTask], means: &mut Means<'_>) -> hcomm::Result<bool> {
+        if let [only] = folds {
+            return self.fold(only, means);
+        }
         if self.folds_left.is_empty() {
             self.folds_left.extend(0..folds.len());
         }
@@ -206,7 +227,6 @@ impl Execution {
         Ok(kept == 0)
     }
 
-    #[inline]
     fn fold(&mut self, task: &FoldTask, means: &mut Means<'_>) -> hcomm::Result<bool> {
         let Some(into) = self.next_piece(task.into) else { return Ok(true) };
         if !means.affords(into.1) {
@@ -227,7 +247,7 @@ impl Execution {
         Ok(self.note(outcome, into.1, means))
     }
 
-    #[inline]
+    #[inline(always)]
     fn note(&mut self, outcome: Outcome, cost: usize, means: &mut Means<'_>) -> bool {
         match outcome {
             Outcome::Done => (means.moved, means.budget) = (true, means.budget - cost),
@@ -238,7 +258,7 @@ impl Execution {
 
     /// The piece that a task works on, unless the block has ended. The first pass handles even an
     /// empty block, so that fingerprints are always compared.
-    #[inline]
+    #[inline(always)]
     fn next_piece(&mut self, block: Block) -> Option<(*mut u8, usize)> {
         let (start, len, whole) = self.piece(block);
         if self.counts_by_pair {
@@ -248,7 +268,7 @@ impl Execution {
     }
 
     /// This pass's part of a block, and the length of the whole block.
-    #[inline]
+    #[inline(always)]
     fn piece(&mut self, block: Block) -> (*mut u8, usize, usize) {
         let done = self.pass * self.slice;
         let (start, whole) = match block {

@@ -1,25 +1,32 @@
 //! What an engine knows about one communicator.
 
-use std::fmt;
 use std::hash::BuildHasher;
 use std::sync::{Arc, Weak};
 
 use hccl_plan::{Buffer, Plan, Round, Schedule, select};
-use hcomm::{Context, Envelope, Fingerprint, Key};
+use hcomm::{Context, Envelope, Key};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use sha2::{Digest, Sha256};
 
 use super::lower::{Program, lower};
-use super::{Queue, Ticket};
-use crate::call::{Op, Pattern, Position, Request, Signature};
+use crate::call::{Pattern, Position, Request, Signature};
 use crate::config::Settings;
-use crate::error::{Error, ErrorKind};
+use crate::error::Error;
+use crate::stream::{Queue, Ticket};
+use crate::trace::Track;
 
 /// Set in the sequence numbers of sends and receives, which are counted apart from collectives.
-const PAIRWISE: u32 = 1 << 31;
+pub(super) const PAIRWISE: u32 = 1 << 31;
 
 /// How many calls a rank remembers, to compare with those that peers ask about.
 const HISTORY: usize = 64;
+const HISTORY_FOR_DIAGNOSIS: usize = 2048;
+
+/// A pattern, its plan unless it is a send or a receive, and whether it is in place.
+type ProgramKey = (Pattern, Option<Plan>, bool);
+
+/// A lane, and for sends and receives their direction and peer.
+type SeriesKey = (u64, Option<Pattern>);
 
 /// A series of calls that both sides number alike.
 #[derive(Clone, Copy, Default)]
@@ -42,13 +49,17 @@ pub(super) struct Group {
     pub closed_by: FxHashSet<usize>,
     /// The streams that have had its calls, and the last ticket of each.
     pub streams: Vec<(Weak<Queue>, Ticket)>,
+    pub idle_tracks: Vec<Track>,
     /// How many communicators have been made from each list of ranks.
     children: FxHashMap<Vec<usize>, u64>,
-    program_of: FxHashMap<(Pattern, Option<Plan>, bool), usize>,
-    /// By lane, and for sends and receives by direction and peer.
-    series: FxHashMap<(u64, Option<Pattern>), Series>,
+    program_of: FxHashMap<ProgramKey, usize>,
+    last_program: Option<(ProgramKey, usize)>,
+    /// The collectives of lane 0.
+    main_series: Series,
+    series: FxHashMap<SeriesKey, Series>,
     settings_digest: u64,
-    history: Box<[Option<Envelope>; HISTORY]>,
+    /// A ring, whose length is a power of two.
+    history: Box<[Envelope]>,
     started: usize,
 }
 
@@ -60,21 +71,26 @@ impl Group {
         members: Vec<usize>,
         settings: Settings,
     ) -> Self {
+        let diagnoses = settings.diagnostics.logs_history_on_failure;
+        let remembered = if diagnoses { HISTORY_FOR_DIAGNOSIS } else { HISTORY };
         Self {
             id,
             position: Position { rank, ranks: members.len() },
             members,
-            settings,
             health: Ok(context),
             programs: Vec::new(),
             closed_by: FxHashSet::default(),
             streams: Vec::new(),
+            idle_tracks: Vec::new(),
+            last_program: None,
+            main_series: Series::default(),
             children: FxHashMap::default(),
             program_of: FxHashMap::default(),
             series: FxHashMap::default(),
-            settings_digest: FxBuildHasher.hash_one(settings.shared()),
-            history: Box::new([None; HISTORY]),
+            settings_digest: FxBuildHasher.hash_one(&settings.agreed),
+            history: vec![Envelope::default(); remembered].into(),
             started: 0,
+            settings,
         }
     }
 
@@ -89,7 +105,7 @@ impl Group {
     }
 
     /// The index of the request's program, which is made on first use.
-    #[inline]
+    #[inline(always)]
     pub fn program_for(&mut self, request: &Request<'_>) -> usize {
         let (ranks, policy) = (self.position.ranks, self.settings.policy);
         let plan = match request.pattern {
@@ -97,14 +113,22 @@ impl Group {
             _ => None,
         };
         let key = (request.pattern, plan, request.in_place);
-        match self.program_of.get(&key) {
-            Some(&index) => index,
-            None => self.add_program(key),
+        match &self.last_program {
+            Some((last, index)) if *last == key => *index,
+            _ => self.find_program(key, request),
         }
     }
 
+    #[inline(never)]
+    fn find_program(&mut self, key: ProgramKey, request: &Request<'_>) -> usize {
+        let known = self.program_of.get(&key).copied();
+        let index = known.unwrap_or_else(|| self.add_program(key, request));
+        self.last_program = Some((key, index));
+        index
+    }
+
     #[cold]
-    fn add_program(&mut self, key: (Pattern, Option<Plan>, bool)) -> usize {
+    fn add_program(&mut self, key: ProgramKey, request: &Request<'_>) -> usize {
         let (pattern, plan, in_place) = key;
         let Position { rank, ranks } = self.position;
         let single = |round| Schedule { blocks: 1, rounds: vec![round] };
@@ -114,16 +138,32 @@ impl Group {
             (Pattern::Send { to }, _) => single(Round::new().send(to, Buffer::Input.block(0))),
             (Pattern::Recv { from }, _) => single(Round::new().recv(from, Buffer::Output.block(0))),
         };
-        self.programs.push(lower(&schedule, &self.members, in_place));
+        let program = lower(&schedule, &self.members, in_place);
+        let (op, bytes, diagnostics) =
+            (request.signature.op, request.shared_bytes, self.settings.diagnostics);
+        if let Some(plan) = plan.filter(|_| diagnostics.logs_algorithms) {
+            let (algorithm, blocks, rounds) =
+                (plan.algorithm(), schedule.blocks, schedule.rounds.len());
+            self.log(format_args!(
+                "{op} of {bytes} bytes uses {algorithm}: {blocks} blocks, {rounds} rounds"
+            ));
+        }
+        if diagnostics.logs_tasks {
+            self.log(format_args!("{op} runs {:?}", program.stages));
+        }
+        self.programs.push(program);
         self.program_of.insert(key, self.programs.len() - 1);
         self.programs.len() - 1
     }
 
     /// Gives the request its place in its series. It must run from here on, or the group fail.
-    #[inline]
+    #[inline(always)]
     pub fn number(&mut self, request: &Request<'_>) -> Envelope {
         let pair = Some(request.pattern).filter(|p| !matches!(p, Pattern::Collective(_)));
-        let series = self.series.entry((request.lane, pair)).or_default();
+        let series = match (request.lane, pair) {
+            (0, None) => &mut self.main_series,
+            key => other_series(&mut self.series, key),
+        };
         let sequence = series.calls & !PAIRWISE | if pair.is_some() { PAIRWISE } else { 0 };
         let hash =
             FxBuildHasher.hash_one((self.settings_digest, request.shared_counts, series.digest));
@@ -149,70 +189,32 @@ impl Group {
 
     #[inline]
     pub fn note_start(&mut self, call: &Envelope) {
-        self.history[self.started % HISTORY] = Some(*call);
+        self.history[self.started & (self.history.len() - 1)] = *call;
         self.started += 1;
     }
 
-    pub fn last_call(&self) -> Option<&Envelope> {
-        self.history[self.started.checked_sub(1)? % HISTORY].as_ref()
+    /// The latest calls, the oldest first.
+    pub fn recent_calls(&self) -> impl DoubleEndedIterator<Item = &Envelope> {
+        let room = self.history.len();
+        (self.started.saturating_sub(room)..self.started)
+            .map(move |call| &self.history[call % room])
     }
 
-    /// The error, if this rank's collective with the same number as `theirs` is a different one.
-    pub fn compare_with_history(&self, peer: usize, theirs: &Envelope) -> Option<Error> {
-        let ours = self.history.iter().flatten().find(|ours| ours.key == theirs.key)?;
+    /// This rank's collective with the same number as `theirs`, if it is a different one.
+    pub fn conflicting_call(&self, theirs: &Envelope) -> Option<&Envelope> {
+        let ours = self.recent_calls().find(|ours| ours.key == theirs.key)?;
         let by_pair = Signature::from_fingerprint(ours.fingerprint)?.op.counts_by_pair();
         let shared = usize::from(by_pair)..;
         let differs = ours.fingerprint[shared.clone()] != theirs.fingerprint[shared];
-        (differs && ours.key.sequence & PAIRWISE == 0)
-            .then(|| self.mismatch(ours, peer, theirs.fingerprint))
-    }
-
-    /// The error for a call that the endpoint `peer` makes differently.
-    pub fn mismatch(&self, ours: &Envelope, peer: usize, theirs: Fingerprint) -> Error {
-        let (us, them) = (self.position.rank, self.name(peer));
-        let signatures =
-            Signature::from_fingerprint(ours.fingerprint).zip(Signature::from_fingerprint(theirs));
-        let call = CallName(ours, None);
-        let message = match signatures.and_then(|(ours, theirs)| ours.difference(&theirs)) {
-            Some((name, here, there)) => format!(
-                "in {call}, {name} is {here} on rank {us} but {there} on {them}; \
-                 make the same calls in the same order on both"
-            ),
-            None => format!(
-                "in {call}, rank {us} and {them} differ in their counts, their config or an \
-                 earlier call; make the same calls in the same order on both"
-            ),
-        };
-        Error::new(ErrorKind::Mismatch, message).blaming([us].into_iter().chain(self.rank_of(peer)))
+        (differs && ours.key.sequence & PAIRWISE == 0).then_some(ours)
     }
 
     pub fn rank_of(&self, endpoint: usize) -> Option<usize> {
         self.members.iter().position(|&member| member == endpoint)
     }
-
-    /// An endpoint, as this communicator's user knows it.
-    pub fn name(&self, endpoint: usize) -> String {
-        match self.rank_of(endpoint) {
-            Some(rank) => format!("rank {rank}"),
-            None => format!("rank {endpoint} of the first communicator"),
-        }
-    }
 }
 
-/// A call as messages name it, such as "AllReduce #3" or "Recv #0 from rank 1 on lane 7".
-pub(super) struct CallName<'a>(pub &'a Envelope, pub Option<Pattern>);
-
-impl fmt::Display for CallName<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Key { lane, sequence, .. } = self.0.key;
-        let number = sequence & !PAIRWISE;
-        match (self.1, Signature::from_fingerprint(self.0.fingerprint).map(|call| call.op)) {
-            (Some(Pattern::Send { to }), _) => write!(f, "Send #{number} to rank {to}")?,
-            (Some(Pattern::Recv { from }), _) => write!(f, "Recv #{number} from rank {from}")?,
-            (_, Some(Op::SendRecv)) => write!(f, "Send/Recv #{number}")?,
-            (_, Some(op)) => write!(f, "{op} #{number}")?,
-            (_, None) => write!(f, "call #{number}")?,
-        }
-        if lane != 0 { write!(f, " on lane {lane}") } else { Ok(()) }
-    }
+#[inline(never)]
+fn other_series(all: &mut FxHashMap<SeriesKey, Series>, key: SeriesKey) -> &mut Series {
+    all.entry(key).or_default()
 }

@@ -7,14 +7,16 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use hcomm::rendezvous::Agreed;
 use hcomm::{Envelope, Fingerprint, Key};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
 use super::blame::{Blame, Cause};
 use super::execution::Execution;
-use super::group::CallName;
-use super::state::State;
+use super::report::CallName;
+use super::state::{GroupId, State};
+use crate::error::Error;
 
 /// A peer is unresponsive once a question has gone unanswered for this long, or for half the wait.
 const SILENCE: Duration = Duration::from_secs(2);
@@ -24,6 +26,7 @@ enum Letter {
     Question { context: u64, lane: u64, sequence: u32, fingerprint: Fingerprint },
     Answer(Blame),
     Closed { context: u64 },
+    Mismatch { context: u64, rank: usize, settings: Agreed, otherwise: Error },
 }
 
 struct Wait {
@@ -77,7 +80,7 @@ impl Inquiries {
 
 impl State {
     /// Asks each peer that these calls wait for, once.
-    pub fn ask(&mut self, calls: &[Box<Execution>]) {
+    pub(super) fn ask(&mut self, calls: &[Execution]) {
         let mut asked = FxHashSet::default();
         for call in calls {
             let Envelope { key: Key { context, lane, sequence, .. }, fingerprint } = call.envelope;
@@ -87,7 +90,15 @@ impl State {
         }
     }
 
-    pub fn read_letter(&mut self, from: usize, bytes: &[u8]) {
+    /// Has `peer` fail a group: for the setting in which it differs from us, or else `otherwise`.
+    pub(super) fn ask_for_difference(&mut self, id: GroupId, peer: usize, otherwise: Error) {
+        let group = self.group(id);
+        let (context, rank, settings) =
+            (group.id, group.position.rank, group.settings.agreed.clone());
+        self.post(peer, &Letter::Mismatch { context, rank, settings, otherwise });
+    }
+
+    pub(super) fn read_letter(&mut self, from: usize, bytes: &[u8]) {
         match postcard::from_bytes(bytes) {
             Ok(Letter::Question { context, lane, sequence, fingerprint }) => {
                 let key = Key { context, lane, sequence, step: 0 };
@@ -101,20 +112,39 @@ impl State {
                     self.group(group).closed_by.insert(from);
                 }
             }
+            Ok(Letter::Mismatch { context, rank, settings, otherwise }) => {
+                if let Some(id) = self.groups.find(context) {
+                    let group = self.group(id);
+                    let difference =
+                        settings.compare(&group.settings.agreed, (rank, group.position.rank));
+                    self.fail(
+                        id,
+                        difference.err().map_or(otherwise, |it| Error::from_hcomm(it.into())),
+                    );
+                }
+            }
             Err(_) => {}
         }
     }
 
     fn answer(&mut self, asker: usize, theirs: &Envelope) {
         let Key { context, lane, .. } = theirs.key;
-        let mut last_call = None;
+        let mut cause = Cause::Absent;
         if let Some(id) = self.groups.find(context) {
             let group = self.group(id);
-            last_call = group.last_call().map(|call| CallName(call, None).to_string());
-            if let Some(error) = group.compare_with_history(asker, theirs) {
-                self.fail(id, error);
+            let last_call =
+                group.recent_calls().next_back().map(|call| CallName(call, None).to_string());
+            cause = Cause::Late { last_call };
+            let conflict = group
+                .conflicting_call(theirs)
+                .filter(|_| group.settings.diagnostics.compares_stuck_calls);
+            match conflict.map(|ours| group.mismatch(ours, asker, theirs.fingerprint)) {
+                Some(Ok(error)) => self.fail(id, error),
+                Some(Err(vague)) => self.ask_for_difference(id, asker, vague),
+                None => {}
             }
         }
+        self.endpoint.repeat_announcement(asker, context);
         if self.endpoint.has_closed(context) {
             return self.post(asker, &Letter::Closed { context });
         }
@@ -122,7 +152,7 @@ impl State {
         let same_lane = |wait: &&Wait| (wait.key.context, wait.key.lane) == (context, lane);
         let blame = match waits.values().find(same_lane).or(waits.values().next()) {
             Some(wait) => self.inquiries.blame(wait.call.clone(), wait.peer, wait.since),
-            None => Blame::on(*endpoint, Cause::Late { last_call }),
+            None => Blame::on(*endpoint, cause),
         };
         self.post(asker, &Letter::Answer(blame));
     }

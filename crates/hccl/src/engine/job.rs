@@ -1,217 +1,193 @@
-//! Calls that run together and end together, and what happens when they stall.
+//! Calls that run together and end together.
 
-use std::time::{Duration, Instant};
+use std::sync::Arc;
 
-use smallvec::SmallVec;
+use hcomm::machine;
 
 use super::execution::{Execution, Means};
-use super::group::CallName;
+use super::report::CallName;
+use super::stall::{Hope, Stall};
 use super::state::{GroupId, State};
 use super::{Effort, Nap, Progress};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
+use crate::storage::Storage;
+use crate::trace::{self, Span};
 
-/// The bytes that one poll may move: when queueing, and when waiting.
-const GLANCE_BUDGET: usize = 64 << 10;
-const BUDGET: usize = 2 << 20;
-
-/// Attempts in one quick poll.
+/// A quick poll tries again at most this often, each time after news from the awaited peer.
 const ATTEMPTS: usize = 64;
 
 /// A long batch empties the links this often, so that its peers' sends keep pace with its own.
 const DRAIN_EVERY: usize = 32;
 
-/// The first question also prompts a peer whose work is queued but not being driven. With more
-/// ranks than cores, a wait of that length only means that the peer's turn has not come.
-const FIRST_INQUIRY: Duration = Duration::from_millis(1);
-const FIRST_INQUIRY_WHEN_CROWDED: Duration = Duration::from_millis(10);
-const LONGEST_INQUIRY_GAP: Duration = Duration::from_millis(250);
-
-/// A peer that has gone may have seen another rank fail first. That news gets this long to come.
-const GRACE: Duration = Duration::from_millis(50);
-
-pub(super) struct Job {
-    group: GroupId,
-    /// Those that are not over.
-    executions: SmallVec<[Box<Execution>; 1]>,
-    started: bool,
-    stall: Option<Stall>,
-    /// An endpoint that a call needs and will never hear from.
-    lost: Option<usize>,
-}
-
-/// A time without progress.
-struct Stall {
-    since: Instant,
-    /// Counted from `since`.
-    next_inquiry: Duration,
-    /// Its number among the waits that peers are told of.
-    wait: Option<u64>,
+/// Reused from call to call, so that its vectors keep their room.
+#[derive(Default)]
+pub(crate) struct Job {
+    pub group: GroupId,
+    /// The size of its calls together.
+    pub bytes: usize,
+    /// The buffers that it keeps alive.
+    pub storage: Vec<Arc<Storage>>,
+    /// The first `live` are not over. The rest are spare.
+    pub(super) calls: Vec<Execution>,
+    pub(super) live: usize,
+    pub(super) has_started: bool,
+    pub(super) stall: Option<Stall>,
+    pub(super) hope: Hope,
+    span: Option<Box<Span>>,
 }
 
 impl Job {
-    #[inline]
-    pub fn new(group: GroupId) -> Self {
-        Self { group, executions: SmallVec::new(), started: false, stall: None, lost: None }
-    }
-
-    #[inline]
-    pub fn add(&mut self, execution: Box<Execution>) {
-        self.executions.push(execution);
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.executions.iter().fold(0, |sum, execution| sum.saturating_add(execution.bytes()))
-    }
-
     /// The error to end with, if the group has failed.
     #[inline]
-    pub fn failure(&self, state: &mut State) -> Option<Error> {
+    pub(super) fn failure(&self, state: &mut State) -> Option<Error> {
         let group = state.group(self.group);
         let error = group.health.as_ref().err()?.clone();
-        let call = self.executions.first()?;
+        let call = self.calls[..self.live].first()?;
         Some(error.met_by(group.position.rank, CallName(&call.envelope, call.pattern)))
     }
 
     /// Does what can be done now. After `Done`, the calls' memory is their caller's again.
-    #[inline]
-    pub fn poll(&mut self, state: &mut State, effort: Effort) -> Progress<Result<()>> {
-        let seen = (effort == Effort::BeforeSleep).then(|| {
-            let seen = state.news.count();
-            state.endpoint.announce_nap();
-            seen
-        });
-        let moved = self.attempt(state, effort).unwrap_or_else(|error| self.handle(error, state));
+    #[inline(always)]
+    pub(super) fn poll(&mut self, state: &mut State, effort: Effort) -> Progress<Result<()>> {
+        if !self.has_started {
+            self.start(state);
+        }
+        let seen = (effort == Effort::BeforeSleep).then(|| state.announce_nap());
+        let moved = match self.span {
+            None => self.attempt(state, effort, effort == Effort::Quick),
+            Some(_) => self.attempt_traced(state, effort),
+        };
         state.endpoint.flush();
-
-        let mut longest = Duration::ZERO;
-        if moved || self.executions.is_empty() {
+        if (moved || self.live == 0) && self.stall.is_some() {
             self.end_stall(state);
-        } else if effort >= Effort::Thorough {
-            longest = self.review(state);
         }
-        if self.executions.is_empty() {
-            return Progress::Done(Ok(()));
+        if self.live == 0 {
+            return self.end(state, Ok(()));
         }
+
+        let look_again = (!moved && effort >= Effort::Thorough).then(|| self.review(state));
         if let Some(error) = self.failure(state) {
             self.end_stall(state);
-            return Progress::Done(Err(error));
+            return self.end(state, Err(error));
         }
-        match seen {
+        match seen.zip(look_again) {
             _ if moved => Progress::Moved,
-            Some(seen) => Progress::Sleep(Nap { news: state.news.clone(), seen, longest }),
+            Some((seen, longest)) => {
+                Progress::Sleep(Box::new(Nap { news: state.news.clone(), seen, longest }))
+            }
             None => Progress::Stuck { crowded: state.endpoint.is_crowded() },
         }
     }
 
-    /// Advances every call, and tells whether any moved.
-    #[inline]
-    fn attempt(&mut self, state: &mut State, effort: Effort) -> hcomm::Result<bool> {
-        let State { endpoint, groups, spare, .. } = state;
+    #[inline(always)]
+    fn start(&mut self, state: &mut State) {
+        self.has_started = true;
+        let group = state.groups.get(self.group);
+        let mut result = Ok(());
+        for call in &mut self.calls[..self.live] {
+            group.note_start(&call.envelope);
+            if call.needs_scratch() && result.is_ok() {
+                result = call.take_scratch(state.scratch.pop().unwrap_or_default());
+            }
+        }
+        if trace::is_recording() {
+            self.span = group.start_span(&self.calls[..self.live], self.bytes);
+        }
+        if let Err(error) = result {
+            self.handle(error, state);
+        }
+    }
+
+    #[inline(always)]
+    fn end(&mut self, state: &mut State, result: Result<()>) -> Progress<Result<()>> {
+        if let Some(span) = self.span.take() {
+            state.group(self.group).end_span(*span, result.as_ref().err());
+        }
+        // Only a collective has scratch, and it is alone in its job.
+        if let Some(call) = self.calls.first_mut().filter(|call| call.needs_scratch()) {
+            state.scratch.push(call.give_up_scratch());
+        }
+        Progress::Done(result)
+    }
+
+    #[cold]
+    fn attempt_traced(&mut self, state: &mut State, effort: Effort) -> bool {
+        // Without spinning, which would pass for a transfer.
+        let (since, moved) = (machine::now(), self.attempt(state, effort, false));
+        let awaited = self.awaited().next().and_then(|peer| state.group(self.group).rank_of(peer));
+        if let Some(span) = &mut self.span {
+            span.note_attempt(since, moved, awaited);
+        }
+        moved
+    }
+
+    /// Advances every call, and tells whether any moved or could have.
+    #[inline(always)]
+    fn attempt(&mut self, state: &mut State, effort: Effort, may_spin: bool) -> bool {
+        let State { endpoint, groups, .. } = state;
         let group = groups.get(self.group);
-        if !std::mem::replace(&mut self.started, true) {
-            self.executions.iter().for_each(|call| group.note_start(&call.envelope));
-        }
-        let Ok(context) = &group.health else { return Ok(false) };
-        if effort >= Effort::Thorough {
-            endpoint.drain()?;
-        }
-        let spins = effort == Effort::Quick && !endpoint.is_crowded() && self.executions.len() == 1;
-        let budget = if effort == Effort::Glance { GLANCE_BUDGET } else { BUDGET };
-        let mut means = Means { endpoint, context, budget, moved: false, exhausted: false };
-
-        if let [call] = &mut self.executions[..] {
-            let program = &group.programs[call.program];
-            for _ in 0..if spins { ATTEMPTS } else { 1 } {
-                if call.advance(program, &mut means)? {
-                    spare.keep(self.executions.pop());
+        let Ok(context) = &group.health else { return false };
+        let spins = may_spin && !endpoint.is_crowded();
+        let mut means =
+            Means { endpoint, context, budget: effort.budget(), moved: false, exhausted: false };
+        let mut advance = || {
+            if effort >= Effort::Thorough {
+                means.endpoint.drain()?;
+            }
+            if self.live != 1 {
+                return self.advance_batch(&group.programs, &mut means);
+            }
+            let call = &mut self.calls[0];
+            for _ in 0..ATTEMPTS {
+                if call.advance(&group.programs[call.program], &mut means)? {
+                    self.live = 0;
                     break;
                 }
-                if means.exhausted {
-                    break;
-                }
+                // An attempt costs far more than a look at the link that stopped the last one.
                 means.endpoint.flush();
-                std::hint::spin_loop();
+                let awaited = call.awaited.first().filter(|_| spins && !means.exhausted);
+                if !awaited.is_some_and(|&peer| means.endpoint.watch(peer)) {
+                    break;
+                }
             }
-            return Ok(means.moved || means.exhausted);
-        }
-
-        let (mut result, mut visited) = (Ok(()), 0_usize);
-        let over = self.executions.drain_filter(|call| {
-            visited += 1;
-            if result.is_ok() && visited.is_multiple_of(DRAIN_EVERY) {
-                result = means.endpoint.drain();
-            }
-            result.is_ok()
-                && call.advance(&group.programs[call.program], &mut means).unwrap_or_else(|error| {
-                    result = Err(error);
-                    false
-                })
-        });
-        over.for_each(|call| spare.keep(Some(call)));
-        result.map(|()| means.moved || means.exhausted)
-    }
-
-    /// Deals with a call's error, and tells that nothing moved.
-    #[cold]
-    fn handle(&mut self, error: hcomm::Error, state: &mut State) -> bool {
-        match error {
-            hcomm::Error::Departed(peer) | hcomm::Error::Revoked(peer) => {
-                self.lost.get_or_insert(peer);
-            }
-            hcomm::Error::Mismatch { peer, ours, theirs } => {
-                let error = state.group(self.group).mismatch(&ours, peer, theirs);
-                state.fail(self.group, error);
-            }
-            other => state.fail_locally(self.group, &Error::from_hcomm(other)),
-        }
-        false
-    }
-
-    /// Looks into a wait, and fails the group if it is hopeless. Returns when to look again.
-    #[cold]
-    fn review(&mut self, state: &mut State) -> Duration {
-        let crowded = state.endpoint.is_crowded();
-        let next_inquiry = if crowded { FIRST_INQUIRY_WHEN_CROWDED } else { FIRST_INQUIRY };
-        let stall =
-            self.stall.get_or_insert(Stall { since: Instant::now(), next_inquiry, wait: None });
-        let (waited, group) = (stall.since.elapsed(), state.groups.get(self.group));
-        let timeout = group.settings.timeout;
-        let awaited = || self.executions.iter().flat_map(|call| call.awaited.iter().copied());
-
-        if let Some(peer) = self.lost.or_else(|| awaited().find(|p| group.closed_by.contains(p))) {
-            if waited >= GRACE {
-                let message = format!(
-                    "{} has exited or closed its communicator, but is still needed; \
-                     see its own output",
-                    group.name(peer)
-                );
-                let error = Error::new(ErrorKind::PeerLost, message).blaming(group.rank_of(peer));
-                state.fail(self.group, error);
-            }
-            return GRACE.saturating_sub(waited);
-        }
-        let Some(first) = self.executions.iter().find(|call| !call.awaited.is_empty()) else {
-            return next_inquiry;
+            Ok(())
         };
-        let describe = || (CallName(&first.envelope, first.pattern).to_string(), first.awaited[0]);
-        if waited >= timeout {
-            let (call, peer) = describe();
-            let error = state.inquiries.blame(call, peer, stall.since).into_timeout(group, timeout);
-            state.fail(self.group, error);
-            return Duration::ZERO;
+        match advance() {
+            Ok(()) => means.moved || means.exhausted,
+            Err(error) => {
+                self.handle(error, state);
+                false
+            }
         }
-        if waited >= stall.next_inquiry {
-            stall.next_inquiry = waited + waited.min(LONGEST_INQUIRY_GAP).min(timeout / 16);
-            state.inquiries.note_wait(&mut stall.wait, &first.envelope, describe(), stall.since);
-            state.ask(&self.executions);
-        }
-        stall.next_inquiry.min(timeout) - waited
     }
 
-    #[inline]
-    fn end_stall(&mut self, state: &mut State) {
-        if let Some(Stall { wait: Some(wait), .. }) = self.stall.take() {
-            state.inquiries.end_wait(wait);
+    #[inline(never)]
+    fn advance_batch(
+        &mut self,
+        programs: &[super::lower::Program],
+        means: &mut Means<'_>,
+    ) -> hcomm::Result<()> {
+        let (mut result, live) = (Ok(()), std::mem::take(&mut self.live));
+        for index in 0..live {
+            let call = &mut self.calls[index];
+            let mut is_over = false;
+            result = result.and_then(|()| {
+                if (index + 1).is_multiple_of(DRAIN_EVERY) {
+                    means.endpoint.drain()?;
+                }
+                is_over = call.advance(&programs[call.program], means)?;
+                Ok(())
+            });
+            if !is_over {
+                self.calls.swap(self.live, index);
+                self.live += 1;
+            }
         }
+        result
+    }
+
+    /// The endpoints that the last attempt waited for.
+    pub(super) fn awaited(&self) -> impl Iterator<Item = usize> {
+        self.calls[..self.live].iter().flat_map(|call| call.awaited.iter().copied())
     }
 }

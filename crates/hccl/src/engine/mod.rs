@@ -2,7 +2,7 @@
 //!
 //! Whichever thread waits for a call does its work, since handing over to another thread costs
 //! more than a small collective. The progress thread steps in when nobody is waiting. Locks are
-//! taken in this order: a stream's queue, then a buffer's users or an engine's state.
+//! taken in this order: a stream's queue, its buffers' users, an engine's state.
 
 mod blame;
 mod execution;
@@ -12,23 +12,24 @@ mod job;
 mod lower;
 mod patience;
 mod progress;
-mod queue;
 mod region;
+mod report;
+mod stall;
 mod state;
 
-use std::sync::Arc;
+use std::sync::{Arc, MutexGuard};
 
 use hcomm::Poller;
 
+pub(crate) use job::Job;
+pub(crate) use patience::{Effort, Progress, wait};
 pub(crate) use progress::Runtime;
-pub(crate) use queue::{Queue, Ticket};
 pub(crate) use state::GroupId;
 
-use self::patience::{Effort, Nap, Progress, wait};
+use self::patience::Nap;
 use self::state::State;
 use crate::call::Request;
-use crate::config::Settings;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::Result;
 use crate::sync::{Lock, Signal};
 
 /// One rank's endpoint, shared by a communicator and all that are made from it.
@@ -40,54 +41,39 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
+    #[inline(always)]
+    pub fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock()
+    }
+
+    /// Has the progress thread drive the streams that nobody is waiting for.
+    pub fn wake(&self) {
+        self.poller.wake();
+    }
+
     /// Runs `requests` together, and returns when all are over.
-    #[inline]
+    #[inline(always)]
     pub fn run(&self, group: GroupId, requests: &[Request<'_>]) -> Result<()> {
-        let mut state = self.state.lock();
-        let mut job = state.begin(group, requests)?;
+        let mut state = self.lock();
+        let mut job = Some(state.begin(group, requests)?);
         let mut locked = Some(state);
-        wait(|effort| job.poll(&mut locked.take().unwrap_or_else(|| self.state.lock()), effort))
-    }
-
-    /// The communicator of all the endpoints.
-    pub fn open_world(&self, rank: usize, ranks: usize, settings: Settings) -> Result<GroupId> {
-        self.state.lock().open(0, rank, (0..ranks).collect(), settings)
-    }
-
-    /// The communicator of these `ranks` of `parent`, in which the caller is number `rank`.
-    pub fn open_subset(
-        &self,
-        parent: GroupId,
-        ranks: &[usize],
-        rank: usize,
-        settings: Settings,
-    ) -> Result<GroupId> {
-        let mut state = self.state.lock();
-        let (id, members) = state.group(parent).child(ranks);
-        state.open(id, rank, members, settings)
-    }
-
-    /// The error that has failed `group`, if any has.
-    pub fn health(&self, group: GroupId) -> Result<()> {
-        self.state.lock().group(group).health.as_ref().map(drop).map_err(Error::clone)
-    }
-
-    /// Fails `group` on every rank.
-    pub fn abort(&self, group: GroupId, how: &str) {
-        let mut state = self.state.lock();
-        let rank = state.group(group).position.rank;
-        let message = format!("rank {rank} {how}; see its own output, and make a new communicator");
-        state.fail(group, Error::new(ErrorKind::Aborted, message).blaming([rank]));
+        wait(|effort| locked.take().unwrap_or_else(|| self.lock()).poll(&mut job, effort))
     }
 
     /// Waits for `group`'s queued calls, and forgets it.
-    pub fn close(&self, group: GroupId) {
-        let streams = self.state.lock().group(group).streams.clone();
+    pub fn remove(&self, group: GroupId) {
+        let mut state = self.lock();
+        let (streams, has_failed) =
+            (state.group(group).streams.clone(), state.health(group).is_err());
+        drop(state);
         for (queue, last) in streams {
-            if let Some(queue) = queue.upgrade() {
-                queue.wait_for(last);
+            match queue.upgrade() {
+                // They may be queued behind anything, and nobody is left to wait for that.
+                Some(queue) if has_failed => queue.end_failed_jobs(self, group),
+                Some(queue) => queue.wait_for(last),
+                None => {}
             }
         }
-        self.state.lock().close(group);
+        self.lock().remove(group);
     }
 }

@@ -15,7 +15,7 @@ pub(super) const SLEEP_AFTER: Duration = Duration::from_millis(2);
 
 /// How hard a poll tries. Each level does all that those before it do.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Effort {
+pub(crate) enum Effort {
     /// One attempt, with little work: the caller has other things to do.
     Glance,
     /// Spins a little, unless that would keep a peer from its core.
@@ -26,26 +26,67 @@ pub(super) enum Effort {
     BeforeSleep,
 }
 
-pub(super) enum Progress<T> {
+pub(crate) enum Progress<T> {
     Done(T),
     Moved,
     Stuck {
         crowded: bool,
     },
     /// The answer to [`Effort::BeforeSleep`] in place of `Stuck`.
-    Sleep(Nap),
+    Sleep(Box<Nap>),
+}
+
+impl Effort {
+    /// The bytes that one poll may move before others get a turn.
+    #[inline]
+    pub fn budget(self) -> usize {
+        if self == Self::Glance { 64 << 10 } else { 2 << 20 }
+    }
+}
+
+impl<T> Progress<T> {
+    /// The answer of a task that waits for another thread to raise `news`. Get it before looking
+    /// at the condition.
+    pub fn stuck_on(news: &Arc<Signal>, effort: Effort, longest: Duration) -> Self {
+        match effort {
+            Effort::BeforeSleep => {
+                Self::Sleep(Box::new(Nap { news: news.clone(), seen: news.count(), longest }))
+            }
+            // That thread may need this core.
+            _ => Self::Stuck { crowded: true },
+        }
+    }
+
+    /// The result, or else this answer as one of any type.
+    #[inline(always)]
+    pub fn finished<U>(self) -> Result<T, Progress<U>> {
+        match self {
+            Self::Done(result) => Ok(result),
+            Self::Moved => Err(Progress::Moved),
+            Self::Stuck { crowded } => Err(Progress::Stuck { crowded }),
+            Self::Sleep(nap) => Err(Progress::Sleep(nap)),
+        }
+    }
+
+    /// Cuts a nap short at `deadline`.
+    pub fn until(mut self, deadline: Option<Instant>) -> Self {
+        if let (Self::Sleep(nap), Some(deadline)) = (&mut self, deadline) {
+            nap.longest = nap.longest.min(deadline.saturating_duration_since(Instant::now()));
+        }
+        self
+    }
 }
 
 /// Leave to sleep until there is news, or the next inquiry is due.
-pub(super) struct Nap {
+pub(crate) struct Nap {
     pub news: Arc<Signal>,
     pub seen: u64,
     pub longest: Duration,
 }
 
 /// Polls until done.
-#[inline]
-pub(super) fn wait<T>(mut poll: impl FnMut(Effort) -> Progress<T>) -> T {
+#[inline(always)]
+pub(crate) fn wait<T>(mut poll: impl FnMut(Effort) -> Progress<T>) -> T {
     let mut patience = Patience::new(SLEEP_AFTER);
     loop {
         match poll(patience.effort) {

@@ -10,8 +10,9 @@ use hcomm::{Endpoint, Notice, Ready};
 
 use super::patience::Patience;
 use super::state::State;
-use super::{Effort, Engine, Progress, Queue};
+use super::{Effort, Engine, Progress};
 use crate::error::{Error, Result};
+use crate::stream::Queue;
 use crate::sync::{Lock, Signal};
 
 /// Less than a caller's: this thread takes its time from the user's computation.

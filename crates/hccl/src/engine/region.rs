@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::call::{Cut, Layout};
+use crate::call::{Blocks, Cut, Layout};
 
 /// Blocks of a free cut start this far apart, so that no two ranks write one cache line.
 const BLOCK_ALIGNMENT: usize = 64;
@@ -26,7 +26,7 @@ impl Default for Region {
 }
 
 impl Region {
-    #[inline]
+    #[inline(always)]
     pub fn bind(&mut self, layout: &Layout<'_>, blocks: usize) {
         self.base = layout.base;
         self.table.clear();
@@ -36,13 +36,15 @@ impl Region {
                 (bytes.div_ceil(blocks).next_multiple_of(BLOCK_ALIGNMENT), bytes)
             }
             Cut::Equal { block } => (block, block * blocks),
-            Cut::Uneven { blocks, size } => {
-                self.table
-                    .extend(blocks.ranges().map(|range| range.start * size..range.end * size));
-                let lengths = self.table.iter().map(Range::len);
-                (lengths.clone().max().unwrap_or(0), lengths.fold(0, usize::saturating_add))
-            }
+            Cut::Uneven { blocks, size } => self.bind_table(blocks, size),
         };
+    }
+
+    #[inline(never)]
+    fn bind_table(&mut self, blocks: Blocks<'_>, size: usize) -> (usize, usize) {
+        self.table.extend(blocks.ranges().map(|range| range.start * size..range.end * size));
+        let lengths = self.table.iter().map(Range::len);
+        (lengths.clone().max().unwrap_or(0), lengths.fold(0, usize::saturating_add))
     }
 
     /// No block is longer than this.
@@ -56,7 +58,7 @@ impl Region {
     }
 
     /// A block's start and length.
-    #[inline]
+    #[inline(always)]
     pub fn block(&self, index: usize) -> (*mut u8, usize) {
         let (offset, len) = match self.table.get(index) {
             Some(range) => (range.start, range.len()),

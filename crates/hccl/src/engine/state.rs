@@ -1,44 +1,39 @@
 //! All that an engine's lock guards.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use hcomm::{Endpoint, machine};
 
-use super::execution::Execution;
 use super::group::Group;
 use super::inquiry::Inquiries;
 use super::job::Job;
+use super::stall::Hope;
+use super::{Effort, Progress};
 use crate::call::Request;
 use crate::config::Settings;
 use crate::error::{Error, ErrorKind, Result};
+use crate::stream::{Queue, Ticket};
 use crate::sync::Signal;
+use crate::trace;
 
-/// How many finished executions are kept for reuse.
-const SPARE_EXECUTIONS: usize = 1024;
+/// How many finished jobs are kept for reuse, and how many calls each has room for.
+const SPARE_JOBS: usize = 256;
+const SPARE_CALLS: usize = 64;
 
 /// An open group's index.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct GroupId(usize);
 
-pub(super) struct State {
-    pub endpoint: Endpoint,
-    pub groups: Groups,
-    pub inquiries: Inquiries,
-    pub news: Arc<Signal>,
-    pub spare: Spare,
+pub(crate) struct State {
+    pub(super) endpoint: Endpoint,
+    pub(super) groups: Groups,
+    pub(super) inquiries: Inquiries,
+    pub(super) news: Arc<Signal>,
+    /// Scratch memory that no call is using.
+    pub(super) scratch: Vec<Vec<u8>>,
+    #[expect(clippy::vec_box, reason = "a job is too large to move on every call")]
+    spare: Vec<Box<Job>>,
     cache_share: usize,
-}
-
-/// Finished executions, for reuse.
-#[derive(Default)]
-#[expect(clippy::vec_box, reason = "an execution is too large to move on every call")]
-pub(super) struct Spare(Vec<Box<Execution>>);
-
-impl Spare {
-    #[inline]
-    pub fn keep(&mut self, execution: Option<Box<Execution>>) {
-        self.0.extend(execution.filter(|_| self.0.len() < SPARE_EXECUTIONS));
-    }
 }
 
 #[derive(Default)]
@@ -63,19 +58,20 @@ impl Groups {
 }
 
 impl State {
-    pub fn new(endpoint: Endpoint, rank: usize, ranks: usize, news: Arc<Signal>) -> Self {
+    pub(super) fn new(endpoint: Endpoint, rank: usize, ranks: usize, news: Arc<Signal>) -> Self {
         Self {
             endpoint,
             groups: Groups::default(),
             inquiries: Inquiries::new(rank),
             news,
-            spare: Spare::default(),
+            scratch: Vec::new(),
+            spare: Vec::new(),
             cache_share: machine::last_level_cache() / ranks,
         }
     }
 
     #[inline]
-    pub fn group(&mut self, group: GroupId) -> &mut Group {
+    pub(super) fn group(&mut self, group: GroupId) -> &mut Group {
         self.groups.get(group)
     }
 
@@ -92,66 +88,152 @@ impl State {
             slots.push(None);
             slots.len() - 1
         });
-        slots[index] = Some(Group::new(id, context, rank, members, settings));
+        let group = slots[index].insert(Group::new(id, context, rank, members, settings));
+        if group.settings.diagnostics.logs_resources {
+            let cores =
+                if self.endpoint.is_crowded() { "share their cores" } else { "have a core each" };
+            group.log(format_args!("opened on shared memory; its ranks {cores}"));
+        }
         self.heed_announcement(id);
         Ok(GroupId(index))
     }
 
-    pub fn close(&mut self, group: GroupId) {
-        if let Some(Group { health: Ok(context), .. }) = self.groups.0[group.0].take() {
-            self.endpoint.close(context);
-            self.endpoint.flush();
+    /// The communicator of these `ranks` of `parent`, in which the caller is number `rank`.
+    pub fn open_subset(
+        &mut self,
+        parent: GroupId,
+        ranks: &[usize],
+        rank: usize,
+        settings: Settings,
+    ) -> Result<GroupId> {
+        let (id, members) = self.group(parent).child(ranks);
+        self.open(id, rank, members, settings)
+    }
+
+    /// Forgets a group that has no calls left.
+    pub(super) fn remove(&mut self, id: GroupId) {
+        self.shut(id, Error::new(ErrorKind::Aborted, "closed"));
+        if let Some(group) =
+            self.groups.0[id.0].take().filter(|group| group.settings.diagnostics.logs_resources)
+        {
+            group.log("closed");
         }
+        trace::flush();
+    }
+
+    /// The error that has failed a group, if any has.
+    pub fn health(&mut self, id: GroupId) -> Result<()> {
+        self.group(id).health.as_ref().map(drop).map_err(Error::clone)
     }
 
     /// Numbers the requests and readies them to run. They get no further here.
-    #[inline]
-    pub fn begin(&mut self, id: GroupId, requests: &[Request<'_>]) -> Result<Job> {
+    #[inline(always)]
+    pub fn begin(&mut self, id: GroupId, requests: &[Request<'_>]) -> Result<Box<Job>> {
         let group = self.groups.get(id);
-        let mut job = Job::new(id);
-        for request in requests {
-            let mut execution = self.spare.0.pop().unwrap_or_default();
-            execution.program = group.program_for(request);
-            execution.envelope = group.number(request);
-            let program = &group.programs[execution.program];
-            let started = execution.start(request, program, group.position.ranks, self.cache_share);
-            job.add(execution);
-            if let Err(error) = started {
-                self.fail_locally(id, &Error::from_hcomm(error));
-                break;
+        let mut job = self.spare.pop().unwrap_or_default();
+        (job.group, job.bytes, job.live, job.has_started) = (id, 0, requests.len(), false);
+        if job.calls.len() < requests.len() {
+            job.calls.resize_with(requests.len(), Default::default);
+        }
+        for (call, request) in job.calls.iter_mut().zip(requests) {
+            call.program = group.program_for(request);
+            call.envelope = group.number(request);
+            call.start(request, group, self.cache_share);
+            job.bytes = job.bytes.saturating_add(call.bytes());
+            if group.settings.diagnostics.logs_calls {
+                group.log_call("Entry-Hccl", &call.envelope, call.pattern);
             }
         }
-        match job.failure(self) {
-            Some(error) => Err(error),
-            None => Ok(job),
+        job.failure(self).map_or(Ok(job), Err)
+    }
+
+    /// Polls a job, and takes it back when it is over.
+    #[inline(never)]
+    pub fn poll(&mut self, slot: &mut Option<Box<Job>>, effort: Effort) -> Progress<Result<()>> {
+        let progress = slot.as_mut().map_or(Progress::Done(Ok(())), |job| job.poll(self, effort));
+        if let Progress::Done(_) = progress
+            && let Some(mut job) = slot.take()
+            && self.spare.len() < SPARE_JOBS
+            && job.calls.len() <= SPARE_CALLS
+        {
+            job.storage.clear();
+            job.hope = Hope::Alive;
+            self.spare.push(job);
+        }
+        progress
+    }
+
+    /// Lets the progress thread find a job that is left in a stream.
+    #[inline]
+    pub fn note_stream(&mut self, id: GroupId, queue: &Arc<Queue>, ticket: Ticket) {
+        self.group(id).note_stream(queue, ticket);
+    }
+
+    /// Asks the peers for a wake-up, and returns the count of news from before.
+    #[cold]
+    pub(super) fn announce_nap(&mut self) -> u64 {
+        let seen = self.news.count();
+        self.endpoint.announce_nap();
+        seen
+    }
+
+    /// Fails a group on every rank, saying `how` this one caused that.
+    pub fn abort(&mut self, id: GroupId, how: &str) {
+        let rank = self.group(id).position.rank;
+        let message = format!("rank {rank} {how}; see its own output, and make a new communicator");
+        self.fail(id, Error::new(ErrorKind::Aborted, message).blaming([rank]));
+    }
+
+    /// Ends a group here, and on every rank if that cuts short any of its queued calls.
+    pub fn close(&mut self, id: GroupId) {
+        let is_unfinished = |(queue, last): &(Weak<Queue>, _)| {
+            queue.upgrade().is_some_and(|q| !q.has_finished(*last))
+        };
+        if self.group(id).streams.iter().any(is_unfinished) {
+            self.abort(id, "closed the communicator with calls unfinished");
+        }
+        self.shut(id, Error::new(ErrorKind::Aborted, "the communicator is closed; make a new one"));
+    }
+
+    /// From here on no peer accepts data from the group's buffers, and no call of it touches them.
+    fn shut(&mut self, id: GroupId, error: Error) {
+        let health = &mut self.groups.get(id).health;
+        if health.is_ok()
+            && let Ok(context) = std::mem::replace(health, Err(error))
+        {
+            self.endpoint.close(context);
+            self.endpoint.flush();
+            self.news.raise();
         }
     }
 
-    /// Fails a group on every rank, unless it has failed already. From here on no peer accepts
-    /// data from its calls' buffers, and none of its calls touches them.
+    /// Fails a group on every rank, unless it has failed already.
     #[cold]
-    pub fn fail(&mut self, id: GroupId, error: Error) {
+    pub(super) fn fail(&mut self, id: GroupId, error: Error) {
         let group = self.groups.get(id);
         if group.health.is_err() {
             return;
         }
-        self.endpoint.announce(group.id, postcard::to_stdvec(&error).unwrap_or_default());
-        if let Ok(context) = std::mem::replace(&mut group.health, Err(error)) {
-            self.endpoint.close(context);
-            self.endpoint.flush();
+        if group.settings.diagnostics.logs_history_on_failure {
+            group
+                .recent_calls()
+                .for_each(|call| group.log_call("before the failure: ", call, None));
         }
-        self.news.raise();
+        if group.settings.diagnostics.spreads_failures {
+            self.endpoint.announce(group.id, postcard::to_stdvec(&error).unwrap_or_default());
+        }
+        self.shut(id, error);
     }
 
     /// Fails a group for this rank's own trouble.
     #[cold]
-    pub fn fail_locally(&mut self, id: GroupId, error: &Error) {
+    pub(super) fn fail_locally(&mut self, id: GroupId, error: &Error) {
         let rank = self.group(id).position.rank;
         self.fail(id, Error::new(error.kind(), format!("on rank {rank}, {error}")).blaming([rank]));
     }
 
     /// Fails the group with this context, if another rank has.
-    pub fn heed_announcement(&mut self, context: u64) {
+    pub(super) fn heed_announcement(&mut self, context: u64) {
         if let Some(bytes) = self.endpoint.announcement(context)
             && let Some(group) = self.groups.find(context)
         {

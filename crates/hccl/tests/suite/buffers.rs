@@ -60,25 +60,24 @@ fn a_guard_in_the_way_refuses_the_call_even_if_forgotten() {
 }
 
 #[test]
-fn streams_share_a_buffer_only_to_read_it() {
+fn a_call_follows_another_streams_calls_on_its_buffers() {
     Job::threads(2).run(|rank| {
-        let (world, streams) = (rank.join(), [Stream::new(), Stream::new()]);
-        let (input, outputs) = (filled(1, LEN), [filled(0, LEN), filled(0, LEN)]);
+        let (world, streams) = (rank.join(), [Stream::new(), Stream::new(), Stream::new()]);
+        let (first, second, third) = (filled(1, LEN), filled(0, LEN), filled(10, LEN));
         let sum = |lane: usize, from, into| {
             world.lane(lane as u64).all_reduce(streams[lane].with_pair(from, into), Reduction::Sum)
         };
         if rank.index == 1 {
-            rank.wait_until(0, "refused");
+            rank.wait_until(0, "queued");
         }
-        sum(0, &input, &outputs[0]).unwrap();
-        if rank.index == 0 {
-            assert_error(sum(1, &outputs[0], &outputs[1]), ErrorKind::Busy, &["another stream"]);
-            assert_error(sum(1, &outputs[1], &input), ErrorKind::Busy, &["another stream"]);
-        }
-        sum(1, &input, &outputs[1]).unwrap();
-        assert_filled(&input, 1);
-        rank.reach("refused");
-        outputs.iter().for_each(|output| assert_filled(output, 2));
+        sum(0, &first, &second).unwrap();
+        // Reads what stream 0 writes, and overwrites what it reads.
+        sum(1, &second, &first).unwrap();
+        sum(2, &first, &third).unwrap();
+        rank.reach("queued");
+        assert_filled(&third, 8);
+        assert_filled(&first, 4);
+        assert_filled(&second, 2);
     });
 }
 

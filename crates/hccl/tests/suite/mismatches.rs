@@ -180,10 +180,14 @@ fn count_vectors_with_the_same_total_do_not_match() {
 fn subsets_with_different_configs_do_not_match() {
     Job::threads(4).run(|rank| {
         let world = rank.join();
-        for odd in [Config::new().strict(true), Config::new().algorithm(Algorithm::Ring)] {
+        for (odd, words) in [
+            (Config::new().strict(true), ["hcclDeterministic", "strict on rank 2"]),
+            (Config::new().algorithm(Algorithm::Ring), ["the algorithm", "ring on rank 2"]),
+            (Config::new().agree_on("the model", "big"), ["the model", "big on rank 2"]),
+        ] {
             let config = if rank.index == 2 { odd } else { Config::new() };
             let subset = world.subset(&[0, 1, 2, 3], &config).unwrap();
-            let error = assert_error(sum_of(&subset, 10), ErrorKind::Mismatch, &["config"]);
+            let error = assert_error(sum_of(&subset, 10), ErrorKind::Mismatch, &words);
             assert!(error.ranks().contains(&2), "{error}");
         }
     });

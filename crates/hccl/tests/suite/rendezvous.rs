@@ -98,8 +98,16 @@ fn a_rank_number_used_twice_is_named_to_all() {
 fn a_disagreement_about_the_size_or_the_config_is_named_to_all() {
     for (size, config, words) in [
         (4, Config::new(), ["the number of ranks", "4 on rank 2", "3 on rank"]),
-        (3, Config::new().strict(true), ["HCCL_DETERMINISTIC", "on on rank 2", "off on rank"]),
-        (3, Config::new().algorithm(Algorithm::Rhd), ["algorithm", "rhd on rank 2", "by size"]),
+        (
+            3,
+            Config::new().strict(true),
+            ["HCCL_DETERMINISTIC", "strict on rank 2", "false on rank"],
+        ),
+        (
+            3,
+            Config::new().algorithm(Algorithm::Rhd),
+            ["algorithm", "rhd on rank 2", "unset on rank"],
+        ),
     ] {
         Job::processes(3).run(move |rank| {
             let (size, config) =

@@ -64,6 +64,13 @@ impl Endpoint {
         }
     }
 
+    /// Tells `rank` again what was announced about a context, which a full socket may have lost.
+    pub fn repeat_announcement(&mut self, rank: usize, context: u64) {
+        if let Some(bytes) = self.announcements.get(&context).cloned() {
+            self.tell(rank, &Packet::Announcement { context, bytes });
+        }
+    }
+
     /// The first thing announced about a context, by any rank.
     pub fn announcement(&self, context: u64) -> Option<&[u8]> {
         self.announcements.get(&context).map(Vec::as_slice)
@@ -99,7 +106,7 @@ impl Endpoint {
     }
 
     /// Opens our half of the link to `rank`, and tells whether what we write now reaches it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn connect(&mut self, rank: usize) -> Result<bool> {
         let peer = self.peer(rank)?;
         match peer.presence {
@@ -119,9 +126,6 @@ impl Endpoint {
         match attempt {
             Attempt::Done(socket) => {
                 self.poller.watch(&socket, rank as u64)?;
-                for (&context, bytes) in &self.announcements {
-                    socket.send(&Packet::Announcement { context, bytes: bytes.clone() }, &[])?;
-                }
                 self.peer(rank)?.outgoing = Some(socket);
                 return Ok(true);
             }

@@ -21,6 +21,9 @@ use crate::shm::{Around, Lease, Link, Outbox, order_wakeups};
 use crate::socket::{Listener, Socket};
 use crate::{machine, overlay};
 
+/// A few microseconds' worth.
+const WATCH_SPINS: usize = 128;
+
 /// A link, with the sockets that set it up, wake its ends and report their going.
 struct Peer {
     link: Link,
@@ -140,6 +143,19 @@ impl Endpoint {
         Ok(())
     }
 
+    /// Spins until `rank` sends something, for some microseconds at most, and tells if it has.
+    #[inline]
+    pub fn watch(&self, rank: usize) -> bool {
+        let Some(peer) = &self.peers[rank] else { return false };
+        (0..WATCH_SPINS).any(|_| {
+            let has_input = peer.link.has_input();
+            if !has_input {
+                std::hint::spin_loop();
+            }
+            has_input
+        })
+    }
+
     /// Wakes the peers that would sleep through what was just done. Call it after every burst of
     /// transfers.
     #[inline]
@@ -189,9 +205,11 @@ impl Endpoint {
     /// noticed.
     #[inline]
     fn wait_for(&mut self, rank: usize) -> Result<Outcome> {
-        self.connect(rank)?;
+        if self.connect(rank)? {
+            return Ok(Outcome::Waiting(rank));
+        }
         match self.peer(rank)?.presence {
-            Presence::Gone => Err(Error::Departed(rank)),
+            Presence::Gone => Err(Error::Departed(rank).into()),
             _ => Ok(Outcome::Waiting(rank)),
         }
     }

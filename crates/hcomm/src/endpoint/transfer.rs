@@ -3,10 +3,10 @@
 use std::collections::VecDeque;
 
 use super::{Context, Endpoint, Presence};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::kernel::{self, Reducer, Store};
-use crate::message::{Envelope, MAX_MESSAGE};
-use crate::shm::{Arrival, Frame, INLINE_BYTES, Lease, Lent, Link, Place};
+use crate::message::{Envelope, MAX_MESSAGE, Wanted};
+use crate::shm::{Frame, INLINE_BYTES, Lease, Lent, Place};
 
 /// Below this, copying a payload costs less than waiting for its reader to return it.
 const LEND_FROM: usize = 2 << 10;
@@ -60,11 +60,16 @@ pub enum Operand {
 #[derive(Default)]
 pub(super) struct Workspace {
     sources: Vec<*const u8>,
-    arrivals: Vec<(usize, Arrival)>,
+    senders: Vec<usize>,
 }
 
 // SAFETY: the pointers are followed only within the `fold` call that stored them.
 unsafe impl Send for Workspace {}
+
+#[inline(always)]
+fn message(envelope: &Envelope, step: u32, len: usize, place: Place) -> Frame {
+    Frame::Message { key: envelope.key_at(step), fingerprint: envelope.fingerprint, len, place }
+}
 
 impl Endpoint {
     /// Sends `len` bytes at `data` to all of `targets`, or as yet to none. What the caller must
@@ -73,7 +78,7 @@ impl Endpoint {
     /// # Safety
     /// The bytes are readable, and with [`Delivery::MayLend`] stay unchanged until the loans are
     /// returned or `context` is closed. `targets` names no rank twice.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn send(
         &mut self,
         context: &Context,
@@ -83,55 +88,68 @@ impl Endpoint {
         delivery: Delivery,
         loans: &mut VecDeque<Loan>,
     ) -> Result<Outcome> {
-        assert!(len <= MAX_MESSAGE);
         let mut inline = len <= INLINE_BYTES;
         for Target { rank, .. } in targets.clone() {
-            if !self.connect(rank)? || !self.peer(rank)?.link.has_room() {
+            let connected = self.connect(rank)?;
+            let link = &mut self.peer(rank)?.link;
+            if !connected || !link.has_room() {
                 return self.wait_for(rank);
             }
-            inline = inline && self.peer(rank)?.link.has_inline_credit();
+            inline = inline && link.has_inline_credit();
         }
-        let frame = |step, place| {
-            let (key, fingerprint) = (envelope.key_at(step), envelope.fingerprint);
-            Frame::Message { key, fingerprint, len, place }
-        };
-        let lent =
-            |offset, serial, lease| Place::Lent(Lent { offset: offset as u64, serial, lease });
-        let push = |link: &mut Link, step, place| {
-            // SAFETY: each link had room above and gets one frame; inline payloads fit a cell.
-            unsafe { link.push(&frame(step, place)) };
-            Ok(())
-        };
-
-        if inline {
-            for Target { rank, step } in targets {
-                self.with_link(rank, |link, _| push(link, step, Place::Inline(data)))?;
-            }
-        } else if let Some(offset) = self.lendable(data, len, delivery) {
-            for Target { rank, step } in targets {
-                self.with_link(rank, |link, _| {
-                    let serial = link.lend(None);
-                    loans.push_back(Loan { rank, serial });
-                    push(link, step, lent(offset, serial, context.lease))
-                })?;
-            }
-        } else {
-            let (slot, offset, staged) = self.outbox.stage(len, targets.len())?;
-            // SAFETY: the slot is ours and at least this long; the source is the caller's.
-            unsafe { kernel::copy(staged, data, len, Store::Cached) };
-            for Target { rank, step } in targets {
-                self.with_link(rank, |link, around| {
-                    let serial = link.lend(Some((slot, len)));
-                    push(link, step, lent(offset, serial, Lease::NONE))?;
-                    link.collect_returns(around)?;
-                    if !link.is_within_staged_credit() {
-                        loans.push_back(Loan { rank, serial });
-                    }
-                    Ok(())
-                })?;
-            }
+        if !inline {
+            // SAFETY: the caller's, and every link has room.
+            unsafe { self.lend(context, envelope, targets, (data, len), delivery, loans)? };
+            return Ok(Outcome::Done);
+        }
+        for Target { rank, step } in targets {
+            self.with_link(rank, |link, _| {
+                // SAFETY: the link has room and gets one frame, whose payload fits a cell.
+                unsafe { link.push(&message(envelope, step, len, Place::Inline(data))) };
+                Ok(())
+            })?;
         }
         Ok(Outcome::Done)
+    }
+
+    /// Lends the bytes where they lie, or else a copy of them.
+    ///
+    /// # Safety
+    /// As for [`send`](Self::send), and every target's link has room.
+    #[inline(never)]
+    unsafe fn lend(
+        &mut self,
+        context: &Context,
+        envelope: &Envelope,
+        targets: impl ExactSizeIterator<Item = Target>,
+        (data, len): (*const u8, usize),
+        delivery: Delivery,
+        loans: &mut VecDeque<Loan>,
+    ) -> Result<()> {
+        assert!(len <= MAX_MESSAGE);
+        let (offset, lease, slot) = match self.lendable(data, len, delivery) {
+            Some(offset) => (offset, context.lease, None),
+            None => {
+                let (slot, offset, staged) = self.outbox.stage(len, targets.len())?;
+                // SAFETY: the slot is ours and at least this long; the source is the caller's.
+                unsafe { kernel::copy(staged, data, len, Store::Cached) };
+                (offset, Lease::NONE, Some((slot, len)))
+            }
+        };
+        for Target { rank, step } in targets {
+            self.with_link(rank, |link, around| {
+                let serial = link.next_serial();
+                let place = Place::Lent(Lent { offset: offset as u64, serial, lease });
+                // SAFETY: the link has room, and gets one frame.
+                unsafe { link.push(&message(envelope, step, len, place)) };
+                link.note_loan(slot);
+                if slot.is_none() || !link.is_within_staged_credit(around)? {
+                    loans.push_back(Loan { rank, serial });
+                }
+                Ok(())
+            })?;
+        }
+        Ok(())
     }
 
     /// Whether [`send`](Self::send) would leave these bytes where they are, at no cost.
@@ -159,8 +177,10 @@ impl Endpoint {
     /// would take our exit for a failure.
     #[inline]
     pub fn repay(&mut self, rank: usize) -> Result<Outcome> {
-        let repaid = self.with_link(rank, |link, _| Ok(link.repay()))?;
-        let settled = repaid || self.peer(rank)?.presence == Presence::Gone;
+        let peer = self.peer(rank)?;
+        let settled = !peer.link.owes()
+            || peer.presence == Presence::Gone
+            || self.with_link(rank, |link, _| Ok(link.repay()))?;
         Ok(if settled { Outcome::Done } else { Outcome::Waiting(rank) })
     }
 
@@ -171,7 +191,7 @@ impl Endpoint {
     /// # Safety
     /// `into` is writable and local operands are readable, for `len` bytes. Each of those is
     /// `into` or does not overlap it. There is an operand, and none names the same rank as another.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn fold(
         &mut self,
         envelope: &Envelope,
@@ -181,27 +201,23 @@ impl Endpoint {
         store: Store,
     ) -> Result<Outcome> {
         self.workspace.sources.clear();
-        self.workspace.arrivals.clear();
+        self.workspace.senders.clear();
         for operand in operands {
             let source = match operand {
                 Operand::Local(source) => source,
                 Operand::Peer(Target { rank, step }) => {
-                    let key = envelope.key_at(step);
-                    let found = self.with_link(rank, |link, around| link.find(key, around))?;
-                    let Some(arrival) = found else { return self.wait_for(rank) };
-                    if arrival.fingerprint != envelope.fingerprint || arrival.len != len {
-                        let (ours, theirs) = (Box::new(*envelope), arrival.fingerprint);
-                        return Err(Error::Mismatch { peer: rank, ours, theirs });
-                    }
-                    self.workspace.arrivals.push((rank, arrival));
-                    arrival.data
+                    let wanted = Wanted { envelope, step, len };
+                    let found = self.with_link(rank, |link, around| link.find(&wanted, around))?;
+                    let Some(payload) = found else { return self.wait_for(rank) };
+                    self.workspace.senders.push(rank);
+                    payload
                 }
             };
             self.workspace.sources.push(source);
         }
 
         let sources = &self.workspace.sources;
-        // SAFETY: each arrival has `len` bytes, and its link has not been used since it was found.
+        // SAFETY: each message has `len` bytes, and its link has not been used since it was found.
         // A peer's memory is mapped apart from `into`. The rest is the caller's.
         unsafe {
             match reduction {
@@ -211,8 +227,8 @@ impl Endpoint {
             }
         }
 
-        while let Some((rank, arrival)) = self.workspace.arrivals.pop() {
-            self.with_link(rank, |link, _| link.finish(&arrival))?;
+        while let Some(rank) = self.workspace.senders.pop() {
+            self.with_link(rank, |link, _| link.finish())?;
         }
         Ok(Outcome::Done)
     }

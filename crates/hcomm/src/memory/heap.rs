@@ -1,8 +1,10 @@
 //! The process's shareable memory, which peers read in place.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::process;
-use std::sync::{Mutex, PoisonError};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, PoisonError, RwLock};
 
 use rustix::process::{Resource, getrlimit};
 
@@ -20,6 +22,9 @@ pub(crate) struct Heap {
     /// A forked child shares the pages, and must leave them alone.
     owner: u32,
     space: Mutex<Space>,
+    /// Ranges of the segment that are mapped a second time, by address, and whether any ever was.
+    aliases: RwLock<BTreeMap<usize, Range<usize>>>,
+    has_aliases: AtomicBool,
 }
 
 struct Space {
@@ -50,14 +55,25 @@ impl Heap {
         let mut free = FreeList::default();
         free.give(0..segment.len());
         let space = Mutex::new(Space { free, allowance });
-        Ok(Self { segment, mapping, owner: process::id(), space })
+        let (aliases, has_aliases) = Default::default();
+        Ok(Self { segment, mapping, owner: process::id(), space, aliases, has_aliases })
     }
 
     /// Where `len` bytes at `address` lie in the segment, if they do.
     #[inline]
     pub fn locate(&self, address: *const u8, len: usize) -> Option<usize> {
         let offset = address.addr().wrapping_sub(self.mapping.start().addr());
-        (offset.checked_add(len)? <= self.segment.len()).then_some(offset)
+        if offset.saturating_add(len) <= self.segment.len() {
+            return Some(offset);
+        }
+        self.has_aliases.load(Ordering::Relaxed).then(|| self.locate_alias(address.addr(), len))?
+    }
+
+    fn locate_alias(&self, address: usize, len: usize) -> Option<usize> {
+        let aliases = self.aliases.read().unwrap_or_else(PoisonError::into_inner);
+        let (start, range) = aliases.range(..=address).next_back()?;
+        let offset = range.start + (address - start);
+        (offset.checked_add(len)? <= range.end).then_some(offset)
     }
 }
 
@@ -90,6 +106,29 @@ impl Allocation {
     /// The first byte.
     pub fn as_ptr(&self) -> *mut u8 {
         self.heap.mapping.start().wrapping_add(self.range.start)
+    }
+
+    pub(super) fn padded_len(&self) -> usize {
+        self.range.len()
+    }
+
+    /// Maps the first `len` bytes, whole huge pages, at `address` too.
+    ///
+    /// # Safety
+    /// The addresses are the caller's to replace. It calls [`forget_alias`](Self::forget_alias)
+    /// before it uses them for anything else, and before this allocation is dropped.
+    pub(super) unsafe fn alias(&self, address: *mut u8, len: usize) -> Result<()> {
+        let Self { heap, range: Range { start, .. } } = *self;
+        // SAFETY: the caller's.
+        unsafe { heap.segment.map_over(address, start, len, Access::Write)? };
+        let mut aliases = heap.aliases.write().unwrap_or_else(PoisonError::into_inner);
+        aliases.insert(address.addr(), start..start + len);
+        heap.has_aliases.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+
+    pub(super) fn forget_alias(&self, address: *mut u8) {
+        self.heap.aliases.write().unwrap_or_else(PoisonError::into_inner).remove(&address.addr());
     }
 }
 
@@ -150,7 +189,9 @@ mod tests {
     #[test]
     fn more_than_the_machine_has_is_refused() {
         for len in [1 << 50, usize::MAX] {
-            assert!(matches!(Allocation::new(len), Err(Error::OutOfMemory(n)) if n == len));
+            assert!(
+                matches!(*Allocation::new(len).err().unwrap(), Error::OutOfMemory(n) if n == len)
+            );
         }
     }
 }

@@ -53,20 +53,36 @@ impl Segment {
     pub fn map(&self, offset: usize, len: usize, access: Access) -> Result<Mapping> {
         let limit = self.len.saturating_sub(offset);
         if len > limit {
-            return Err(Error::OutOfMemory(len));
+            return Err(Error::OutOfMemory(len).into());
         }
+        let place = Mapping::reserve(len, limit)?;
+        // SAFETY: nothing refers to `place` yet.
+        unsafe { self.map_over(place.start(), offset, len, access)? };
+        Ok(place)
+    }
+
+    /// # Safety
+    /// The `len` bytes at `start` are the caller's to replace.
+    pub(super) unsafe fn map_over(
+        &self,
+        start: *mut u8,
+        offset: usize,
+        len: usize,
+        access: Access,
+    ) -> Result<()> {
         let protection = match access {
             Access::Read => ProtFlags::READ,
             Access::Write => ProtFlags::READ | ProtFlags::WRITE,
         };
         let flags = MapFlags::SHARED | MapFlags::FIXED | MapFlags::NORESERVE;
-        let place = Mapping::reserve(len, limit)?;
-        // SAFETY: the call replaces only `place`, which nothing refers to yet.
-        unsafe { mm::mmap(place.start, len, protection, flags, &self.file, offset as u64) }
-            .map_err(failed_to("map shared memory"))?;
-        // SAFETY: the advice changes no contents. A core dump would fill in every hole.
-        let _ = unsafe { mm::madvise(place.start, len, mm::Advice::LinuxDontDump) };
-        Ok(place)
+        // SAFETY: the caller's. The advice changes no contents.
+        unsafe {
+            mm::mmap(start.cast(), len, protection, flags, &self.file, offset as u64)
+                .map_err(failed_to("map shared memory"))?;
+            // A core dump would fill in every hole.
+            let _ = mm::madvise(start.cast(), len, mm::Advice::LinuxDontDump);
+        }
+        Ok(())
     }
 }
 
@@ -98,7 +114,7 @@ unsafe impl Sync for Mapping {}
 
 impl Mapping {
     /// Inaccessible address space that starts on a huge page.
-    fn reserve(len: usize, limit: usize) -> Result<Self> {
+    pub(super) fn reserve(len: usize, limit: usize) -> Result<Self> {
         let len = len.next_multiple_of(rustix::param::page_size());
         let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
         // SAFETY: the kernel picks unused addresses.
@@ -142,6 +158,18 @@ impl Mapping {
         // The old addresses are no longer ours to unmap.
         std::mem::forget(std::mem::replace(self, place));
         Ok(())
+    }
+
+    /// Makes a range inaccessible again, as it was when reserved.
+    ///
+    /// # Safety
+    /// The range is page-aligned, lies in this mapping, and is no longer in use.
+    pub(super) unsafe fn clear(&self, offset: usize, len: usize) {
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::FIXED;
+        // SAFETY: the caller's. Replacing a whole mapping needs nothing that could run out.
+        let _ = unsafe {
+            mm::mmap_anonymous(self.start.byte_add(offset), len, ProtFlags::empty(), flags)
+        };
     }
 
     /// Backs a range with huge pages where the kernel can, even if it does not for shared memory

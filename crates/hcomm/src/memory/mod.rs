@@ -3,7 +3,9 @@
 mod free_list;
 mod heap;
 mod mapping;
+mod reservation;
 
 pub use heap::Allocation;
 pub(crate) use heap::Heap;
 pub(crate) use mapping::{Access, Mapping, Segment};
+pub use reservation::Reservation;

@@ -68,17 +68,19 @@ impl Meeting {
 }
 
 fn compare(one: &Terms, other: &Terms) -> Option<Refusal> {
-    let shared = |terms: &Terms| {
-        let size = ("the number of ranks".to_owned(), terms.ranks.to_string());
-        std::iter::once(size).chain(terms.settings.clone())
-    };
-    let ((name, first), (_, second)) = shared(one).zip(shared(other)).find(|(a, b)| a != b)?;
-    Some(Refusal::Disagreement { name, ranks: (one.rank, other.rank), values: (first, second) })
+    let ranks = (one.rank, other.rank);
+    if one.ranks != other.ranks {
+        let values = (one.ranks.to_string(), other.ranks.to_string());
+        let name = "the number of ranks (nRanks)".into();
+        return Some(Refusal::Disagreement { name, ranks, values });
+    }
+    one.settings.compare(&other.settings, ranks).err()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::rendezvous::Agreed;
     use crate::socket::Address;
 
     const SECOND: Duration = Duration::from_secs(1);
@@ -86,8 +88,8 @@ mod tests {
     fn meeting_of(applicants: &[(usize, usize, &str)]) -> Meeting {
         let mut meeting = Meeting::new([0; 32], SECOND);
         for &(rank, ranks, mode) in applicants {
-            let settings = vec![("the mode".to_owned(), mode.to_owned())];
-            let terms = Terms { rank, ranks, settings, timeout: 10 * SECOND };
+            let settings = Agreed([("the mode".to_owned(), mode.to_owned())].into());
+            let terms = Terms { rank, ranks, settings, timeout: 10 * SECOND, grace: SECOND };
             let (address, cores) = (Address([rank as u8; 16]), vec![rank as u16 / 2]);
             meeting
                 .admit(Application { secret: [0; 32], terms, address, process: 1, cores }, SECOND);
@@ -123,7 +125,7 @@ mod tests {
         assert!(refusal(&meeting).starts_with("the mode is a on rank 0 but b on rank 1"));
         assert!(meeting.time_left(SECOND).is_some());
         let meeting = meeting_of(&[(0, 2, "a"), (1, 3, "a")]);
-        assert!(refusal(&meeting).starts_with("the number of ranks is 2 on rank 0 but 3"));
+        assert!(refusal(&meeting).starts_with("the number of ranks (nRanks) is 2 on rank 0 but 3"));
         assert!(refusal(&meeting_of(&[(1, 2, "a"), (1, 2, "a")])).contains("rank 1 joined twice"));
     }
 }

@@ -5,6 +5,7 @@ mod invitation;
 mod launcher;
 mod meeting;
 
+use std::collections::BTreeMap;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -25,8 +26,6 @@ const PROTOCOL: u16 = 1;
 pub const MAX_RANKS: usize = 4096;
 const MAX_PACKET: usize = 128 << 10;
 
-/// How much longer a rank waits than the host, which knows who is missing.
-const HOSTS_HEAD_START: Duration = Duration::from_secs(2);
 const RETRY: Duration = Duration::from_millis(2);
 
 pub(crate) type Secret = [u8; 32];
@@ -38,10 +37,32 @@ pub struct Terms {
     pub rank: usize,
     /// From 1 to [`MAX_RANKS`].
     pub ranks: usize,
-    /// Names and values that all ranks must agree on.
-    pub settings: Vec<(String, String)>,
+    /// What all ranks must agree on.
+    pub settings: Agreed,
     /// How long it waits for the others.
     pub timeout: Duration,
+    /// How much longer it waits for the host, which knows who is missing.
+    pub grace: Duration,
+}
+
+/// Settings by name, which must be the same on every rank.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Agreed(pub BTreeMap<String, String>);
+
+impl Agreed {
+    /// The first difference, if these two `ranks` have these settings and the `other`'s.
+    pub fn compare(&self, other: &Self, ranks: (usize, usize)) -> Result<(), Refusal> {
+        let mut names = self.0.keys().chain(other.0.keys());
+        let Some(name) = names.find(|&name| self.0.get(name) != other.0.get(name)) else {
+            return Ok(());
+        };
+        let value = |side: &Self| side.0.get(name).cloned().unwrap_or_else(|| "unset".into());
+        Err(Refusal::Disagreement {
+            name: name.clone(),
+            ranks,
+            values: (value(self), value(other)),
+        })
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -137,7 +158,7 @@ pub(crate) fn join(invitation: &Invitation, terms: &Terms, address: Address) -> 
 
     let (poller, mut buffer) = (Poller::new()?, vec![0; MAX_PACKET]);
     poller.watch(&socket, 0)?;
-    let (start, patience) = (Instant::now(), timeout.saturating_add(HOSTS_HEAD_START));
+    let (start, patience) = (Instant::now(), timeout.saturating_add(terms.grace));
     loop {
         match socket.receive::<Result<Roster, Refusal>>(&mut buffer)? {
             Attempt::Done((Ok(roster), _)) if roster.addresses.len() == terms.ranks => {

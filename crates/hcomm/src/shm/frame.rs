@@ -8,7 +8,7 @@
 //! | the rest | the payload itself, or a [`Lent`] that says where it lies |
 
 use super::outbox::Lease;
-use crate::message::{Fingerprint, Key, MAX_MESSAGE};
+use crate::message::{Fingerprint, Key, MAX_MESSAGE, Wanted};
 
 /// The longest payload that travels in its cell.
 pub(crate) const INLINE_BYTES: usize = 596;
@@ -43,6 +43,16 @@ pub(crate) enum Place {
     Lent(Lent),
 }
 
+impl Place {
+    #[inline]
+    pub fn lent(self) -> Option<Lent> {
+        match self {
+            Self::Inline(_) => None,
+            Self::Lent(lent) => Some(lent),
+        }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(crate) enum Frame {
     Message {
@@ -69,7 +79,7 @@ impl Frame {
 
     /// # Safety
     /// `body` is writable. An inline payload is readable, and at most [`INLINE_BYTES`] long.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn write(&self, body: *mut Body) {
         // SAFETY: the caller's, and `Body` has room for a `Lent` in its payload.
         unsafe {
@@ -85,6 +95,27 @@ impl Frame {
             // Last, since the reader polls this line and would take it back between two writes.
             (*body).key = key;
             (*body).fingerprint = fingerprint;
+        }
+    }
+
+    /// The payload, if the cell holds exactly this inline message. Quicker than decoding it.
+    ///
+    /// # Safety
+    /// `body` is readable.
+    #[inline(always)]
+    pub(super) unsafe fn inline_match(
+        tag: u32,
+        body: *const Body,
+        wanted: &Wanted<'_>,
+    ) -> Option<*const u8> {
+        let Wanted { envelope, step, len } = *wanted;
+        // SAFETY: the caller's, and any bits are valid for these types.
+        unsafe {
+            let matches = len <= INLINE_BYTES
+                && tag == (len as u32) << KIND_BITS | INLINE
+                && { (*body).key } == envelope.key_at(step)
+                && { (*body).fingerprint } == envelope.fingerprint;
+            matches.then_some((&raw const (*body).payload).cast())
         }
     }
 

@@ -7,7 +7,7 @@ use super::outbox::{HALF_BYTES, Lease, Outbox, Slot};
 use super::ring::{CELLS, Half, Promise, Ring};
 use crate::error::{Error, Result};
 use crate::memory::{Access, Mapping, Segment};
-use crate::message::{Fingerprint, Key};
+use crate::message::{Fingerprint, Key, Wanted};
 
 /// A sender may run ahead of its receiver by this many inline messages, ...
 const INLINE_CREDIT: u32 = 256;
@@ -32,13 +32,10 @@ struct Kept {
     inline: Vec<u8>,
 }
 
-/// A message that is ready to be read. It stays so until the next call on its link.
-#[derive(Clone, Copy)]
-pub(crate) struct Arrival {
-    pub fingerprint: Fingerprint,
-    pub data: *const u8,
-    pub len: usize,
-    place: Place,
+/// What it takes to finish with the message that was last found.
+#[derive(Clone, Copy, Default)]
+struct Reading {
+    lent: Option<Lent>,
     /// Its key among the kept messages, unless it is still at the head of the ring.
     kept: Option<Key>,
 }
@@ -49,6 +46,7 @@ pub(crate) struct Link {
     /// Known once the peer has opened its own half.
     remote: Option<Remote>,
     ring: Ring,
+    reading: Reading,
     kept: FxHashMap<Key, Kept>,
     spare_payloads: Vec<Vec<u8>>,
     /// What the peer has yet to return, with the slot and length of what was staged.
@@ -75,6 +73,7 @@ impl Link {
             ours: outbox.segment.map(peer * HALF_BYTES, HALF_BYTES, Access::Write)?,
             remote: None,
             ring: Ring::default(),
+            reading: Reading::default(),
             kept: FxHashMap::default(),
             spare_payloads: Vec::new(),
             loans: FxHashMap::default(),
@@ -120,65 +119,114 @@ impl Link {
 
     /// Whether the sender of what is now staged may go on without waiting for its return.
     #[inline]
-    pub fn is_within_staged_credit(&self) -> bool {
-        self.loans.len() <= STAGED_CREDIT && self.staged_bytes <= STAGED_CREDIT_BYTES
+    pub fn is_within_staged_credit(&mut self, around: &mut Around<'_>) -> Result<bool> {
+        while let Some(frame @ Frame::Return(_)) = self.peek()? {
+            self.absorb(frame, around)?;
+        }
+        Ok(self.loans.len() <= STAGED_CREDIT && self.staged_bytes <= STAGED_CREDIT_BYTES)
     }
 
-    /// Notes a loan, of a slot or of the user's memory, and returns its serial number.
     #[inline]
-    pub fn lend(&mut self, staged: Option<(Slot, usize)>) -> u32 {
-        let serial = self.next_serial;
-        self.next_serial = serial.wrapping_add(1);
+    pub fn next_serial(&self) -> u32 {
+        self.next_serial
+    }
+
+    /// Notes the loan with the next serial number: of a slot, or of the user's memory.
+    #[inline]
+    pub fn note_loan(&mut self, staged: Option<(Slot, usize)>) {
         self.staged_bytes += staged.map_or(0, |(_, len)| len);
-        self.loans.insert(serial, staged);
-        serial
+        self.loans.insert(self.next_serial, staged);
+        self.next_serial = self.next_serial.wrapping_add(1);
     }
 
     /// # Safety
     /// [`has_room`](Self::has_room) was true after the last push. An inline payload is readable
     /// and fits a cell.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn push(&mut self, frame: &Frame) {
         // SAFETY: with room, the peer has left this cell; the rest is the caller's.
         self.ring.push(half(&self.ours), frame.tag(), |body| unsafe { frame.write(body) });
         self.news = true;
     }
 
-    /// The message with this key, if it has come. Others that are in its way are put aside.
-    #[inline]
-    pub fn find(&mut self, wanted: Key, around: &mut Around<'_>) -> Result<Option<Arrival>> {
-        if !self.kept.is_empty()
-            && let Some(kept) = self.kept.get(&wanted)
+    /// The payload of the wanted message, if it has come. It stays readable until the next call
+    /// on this link. Other messages that are in its way are put aside.
+    #[inline(always)]
+    pub fn find(
+        &mut self,
+        wanted: &Wanted<'_>,
+        around: &mut Around<'_>,
+    ) -> Result<Option<*const u8>> {
+        let head = self.head();
+        if let Some((tag, body)) = head
+            // SAFETY: the cell is published, and mapped for as long as the link lives.
+            && let Some(data) = unsafe { Frame::inline_match(tag, body, wanted) }
         {
-            let place = kept.lent.map_or(Place::Inline(kept.inline.as_ptr()), Place::Lent);
-            return self.arrival(kept.fingerprint, kept.len, place, Some(wanted)).map(Some);
+            (self.reading.lent, self.reading.kept) = (None, None);
+            return Ok(Some(data));
         }
-        while let Some(frame) = self.peek()? {
-            match frame {
-                Frame::Message { key, fingerprint, len, place } if key == wanted => {
-                    return self.arrival(fingerprint, len, place, None).map(Some);
-                }
-                _ => self.absorb(frame, around)?,
-            }
-        }
-        Ok(None)
+        if head.is_none() && self.kept.is_empty() { Ok(None) } else { self.search(wanted, around) }
     }
 
-    /// Ends the reading of a message. Fails if what was read cannot be trusted.
-    #[inline]
-    pub fn finish(&mut self, arrival: &Arrival) -> Result<()> {
-        let trusted = match arrival.place {
-            Place::Lent(Lent { lease, .. }) if lease != Lease::NONE => {
-                self.promise(lease)?.held(lease.token)
+    fn search(
+        &mut self,
+        wanted: &Wanted<'_>,
+        around: &mut Around<'_>,
+    ) -> Result<Option<*const u8>> {
+        let key = wanted.envelope.key_at(wanted.step);
+        let (theirs, len, place, kept) = loop {
+            if !self.kept.is_empty()
+                && let Some(kept) = self.kept.get(&key)
+            {
+                let place = kept.lent.map_or(Place::Inline(kept.inline.as_ptr()), Place::Lent);
+                break (kept.fingerprint, kept.len, place, Some(key));
+            }
+            match self.peek()? {
+                Some(Frame::Message { key: found, fingerprint, len, place }) if found == key => {
+                    break (fingerprint, len, place, None);
+                }
+                Some(other) => self.absorb(other, around)?,
+                None => return Ok(None),
+            }
+        };
+        if theirs != wanted.envelope.fingerprint || len != wanted.len {
+            return Err(Error::Mismatch { peer: self.peer, ours: *wanted.envelope, theirs }.into());
+        }
+        self.reading = Reading { lent: place.lent(), kept };
+        match place {
+            Place::Inline(data) => Ok(Some(data)),
+            Place::Lent(Lent { offset, lease, .. }) => {
+                self.reach(lease != Lease::NONE, offset as usize, len).map(Some)
+            }
+        }
+    }
+
+    /// Ends the reading of the message last found. Fails if what was read cannot be trusted.
+    #[inline(always)]
+    pub fn finish(&mut self) -> Result<()> {
+        if self.reading.lent.is_some() || self.reading.kept.is_some() {
+            return self.finish_elsewhere();
+        }
+        self.pop();
+        Ok(())
+    }
+
+    fn finish_elsewhere(&mut self) -> Result<()> {
+        let Reading { lent, kept } = self.reading;
+        let trusted = match lent {
+            Some(Lent { lease, .. }) if lease != Lease::NONE => {
+                let promise = self.reach(false, lease.offset(), size_of::<Promise>())?;
+                // SAFETY: the word has just been mapped, and is aligned.
+                unsafe { &*promise.cast::<Promise>() }.held(lease.token)
             }
             _ => true,
         };
-        match arrival.kept {
+        self.give_back(lent);
+        match kept {
             Some(key) => self.unkeep(key),
             None => self.pop(),
         }
-        self.give_back(arrival.place);
-        if trusted { Ok(()) } else { Err(Error::Revoked(self.peer)) }
+        if trusted { Ok(()) } else { Err(Error::Revoked(self.peer).into()) }
     }
 
     /// Whether the peer has finished with a loan.
@@ -189,15 +237,6 @@ impl Link {
             self.absorb(frame, around)?;
         }
         Ok(true)
-    }
-
-    /// Takes the returns at the head of the ring, so that their slots serve again.
-    #[inline]
-    pub fn collect_returns(&mut self, around: &mut Around<'_>) -> Result<()> {
-        while let Some(frame @ Frame::Return(_)) = self.peek()? {
-            self.absorb(frame, around)?;
-        }
-        Ok(())
     }
 
     /// Takes all that is in the ring, so that no lane holds up another.
@@ -216,14 +255,11 @@ impl Link {
         for key in keys {
             let lent = self.kept[&key].lent;
             self.unkeep(key);
-            if let Some(lent) = lent {
-                self.give_back(Place::Lent(lent));
-            }
+            self.give_back(lent);
         }
     }
 
     /// Sends the returns that there is room for, and tells whether that was all of them.
-    #[inline]
     pub fn repay(&mut self) -> bool {
         while let Some(&serial) = self.owed.last()
             && self.has_room()
@@ -233,6 +269,17 @@ impl Link {
             self.owed.pop();
         }
         self.owed.is_empty()
+    }
+
+    #[inline]
+    pub fn owes(&self) -> bool {
+        !self.owed.is_empty()
+    }
+
+    /// Whether the peer has sent anything that has not been looked at.
+    #[inline]
+    pub fn has_input(&self) -> bool {
+        self.head().is_some()
     }
 
     pub fn announce_nap(&self) {
@@ -251,13 +298,18 @@ impl Link {
         self.remote.as_ref().is_some_and(|remote| self.ring.must_wake(half(&remote.half)))
     }
 
-    #[inline]
+    /// The tag and the body of the peer's next cell.
+    #[inline(always)]
+    fn head(&self) -> Option<(u32, *const Body)> {
+        let (tag, body) = self.ring.peek(half(&self.remote.as_ref()?.half))?;
+        Some((tag, body.with(|body| body)))
+    }
+
+    #[inline(always)]
     fn peek(&self) -> Result<Option<Frame>> {
-        let cell = self.remote.as_ref().and_then(|remote| self.ring.peek(half(&remote.half)));
-        let Some((tag, body)) = cell else { return Ok(None) };
+        let Some((tag, body)) = self.head() else { return Ok(None) };
         // SAFETY: the cell is published, and mapped for as long as the link lives.
-        let frame = body.with(|body| unsafe { Frame::read(tag, body) });
-        frame.map(Some).ok_or(Error::Damaged(self.peer))
+        unsafe { Frame::read(tag, body) }.map(Some).ok_or_else(|| self.damaged())
     }
 
     #[inline]
@@ -271,14 +323,14 @@ impl Link {
     fn absorb(&mut self, frame: Frame, around: &mut Around<'_>) -> Result<()> {
         match frame {
             Frame::Return(serial) => {
-                let loan = self.loans.remove(&serial).ok_or(Error::Damaged(self.peer))?;
+                let loan = self.loans.remove(&serial).ok_or_else(|| self.damaged())?;
                 if let Some((slot, len)) = loan {
                     self.staged_bytes -= len;
                     around.outbox.release(slot);
                 }
             }
             Frame::Message { key, place, .. } if around.closed.contains(&{ key.context }) => {
-                self.give_back(place);
+                self.give_back(place.lent());
             }
             Frame::Message { key, fingerprint, len, place } => {
                 self.keep(key, fingerprint, len, place);
@@ -310,41 +362,27 @@ impl Link {
     }
 
     #[inline]
-    fn give_back(&mut self, place: Place) {
-        if let Place::Lent(Lent { serial, .. }) = place {
+    fn give_back(&mut self, lent: Option<Lent>) {
+        if let Some(Lent { serial, .. }) = lent {
             self.owed.push(serial);
             self.repay();
         }
     }
 
+    /// The address of bytes in the peer's heap, or else in its slots.
     #[inline]
-    fn arrival(
-        &mut self,
-        fingerprint: Fingerprint,
-        len: usize,
-        place: Place,
-        kept: Option<Key>,
-    ) -> Result<Arrival> {
-        let data = match (place, &mut self.remote) {
-            (Place::Inline(data), _) => Some(data.cast_mut()),
-            (Place::Lent(Lent { offset, lease, .. }), Some(Remote { slots, heap, .. })) => {
-                if lease == Lease::NONE { slots } else { heap }.reach(offset as usize, len)?
-            }
-            (_, None) => None,
-        };
-        let data = data.ok_or(Error::Damaged(self.peer))?;
-        Ok(Arrival { fingerprint, data, len, place, kept })
-    }
-
-    #[inline]
-    fn promise(&mut self, lease: Lease) -> Result<&Promise> {
-        let word = match &mut self.remote {
-            Some(remote) => remote.slots.reach(lease.offset(), size_of::<Promise>())?,
+    fn reach(&mut self, in_heap: bool, offset: usize, len: usize) -> Result<*const u8> {
+        let address = match &mut self.remote {
+            Some(Remote { heap, .. }) if in_heap => heap.reach(offset, len)?,
+            Some(Remote { slots, .. }) => slots.reach(offset, len)?,
             None => None,
         };
-        let word = word.ok_or(Error::Damaged(self.peer))?;
-        // SAFETY: the word is mapped and aligned, and the borrow of `self` keeps it in place.
-        Ok(unsafe { &*word.cast() })
+        address.map(<*mut u8>::cast_const).ok_or_else(|| self.damaged())
+    }
+
+    #[cold]
+    fn damaged(&self) -> Box<Error> {
+        Error::Damaged(self.peer).into()
     }
 }
 

@@ -10,6 +10,6 @@ mod ring;
 mod sync;
 
 pub(crate) use frame::{Frame, INLINE_BYTES, Lent, Place};
-pub(crate) use link::{Around, Arrival, Link};
+pub(crate) use link::{Around, Link};
 pub(crate) use outbox::{Lease, Outbox};
 pub(crate) use ring::order_wakeups;

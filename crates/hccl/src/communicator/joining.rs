@@ -1,0 +1,153 @@
+//! Meeting the other ranks.
+
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+
+use hcomm::Endpoint;
+use hcomm::rendezvous::{Invitation, Launch, MAX_RANKS, Terms};
+
+use super::Communicator;
+use crate::call::Position;
+use crate::config::Config;
+use crate::engine::Runtime;
+use crate::error::{Error, ErrorKind, Result};
+use crate::grouping::{self, Kind};
+use crate::{RootInfo, trace};
+
+impl Communicator {
+    /// Joins the job that `hccl run`, `torchrun`, `mpirun` or `srun` started, and waits for its
+    /// other ranks. A process that no launcher started is a job of one rank.
+    ///
+    /// Each call makes a new communicator, so all ranks must call it equally often.
+    pub fn from_env() -> Result<Self> {
+        Self::from_env_with_config(&Config::new())
+    }
+
+    /// As [`from_env`](Self::from_env), with settings.
+    pub fn from_env_with_config(config: &Config) -> Result<Self> {
+        let launch = Launch::from_env().map_err(|refusal| Error::from_hcomm(refusal.into()))?;
+        let (rank, ranks) = launch.as_ref().map_or((0, 1), |launch| (launch.rank, launch.ranks));
+        let invite = |terms: &Terms| match launch {
+            Some(launch) => launch.invitation(terms.timeout),
+            None => Invitation::host(terms.timeout),
+        };
+        Applicant::new(Position { rank, ranks }, config, Manner::Blocking, invite)?.join()
+    }
+
+    /// Joins as number `rank` of `ranks`, and waits for the others, which pass the same `root`.
+    pub fn new(root: &RootInfo, rank: usize, ranks: usize) -> Result<Self> {
+        Self::with_config(root, rank, ranks, &Config::new())
+    }
+
+    /// As [`new`](Self::new), with settings.
+    pub fn with_config(
+        root: &RootInfo,
+        rank: usize,
+        ranks: usize,
+        config: &Config,
+    ) -> Result<Self> {
+        let position = Position { rank, ranks };
+        Applicant::new(position, config, Manner::Blocking, |_| Ok(root.0.clone()))?.join()
+    }
+
+    /// Makes all `ranks` of a communicator in this process, in rank order.
+    pub fn for_threads(ranks: usize, config: &Config) -> Result<Vec<Self>> {
+        check_size(ranks)?;
+        let root = RootInfo::new()?;
+        let joining = (0..ranks).map(|rank| Joining::start(&root, rank, ranks, config));
+        joining.collect::<Result<Vec<_>>>()?.into_iter().map(Joining::wait).collect()
+    }
+}
+
+/// A rank that is joining in the background, so that one thread can start several.
+///
+/// ```
+/// use hccl::{Config, Joining, RootInfo};
+///
+/// let root = RootInfo::new()?;
+/// let first = Joining::start(&root, 0, 2, &Config::new())?;
+/// let second = Joining::start(&root, 1, 2, &Config::new())?;
+/// assert_eq!((first.wait()?.rank(), second.wait()?.rank()), (0, 1));
+/// # Ok::<(), hccl::Error>(())
+/// ```
+#[derive(Debug)]
+#[must_use]
+pub struct Joining(JoinHandle<Result<Communicator>>);
+
+impl Joining {
+    /// Starts [`Communicator::with_config`].
+    pub fn start(root: &RootInfo, rank: usize, ranks: usize, config: &Config) -> Result<Self> {
+        let position = Position { rank, ranks };
+        Applicant::new(position, config, Manner::Background, |_| Ok(root.0.clone()))?.start()
+    }
+
+    /// Waits for the other ranks.
+    pub fn wait(self) -> Result<Communicator> {
+        self.0.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+}
+
+#[derive(PartialEq)]
+enum Manner {
+    Blocking,
+    Background,
+}
+
+/// A rank whose own arguments are sound.
+struct Applicant {
+    invitation: Invitation,
+    terms: Terms,
+    config: Config,
+    settings: crate::config::Settings,
+}
+
+impl Applicant {
+    fn new(
+        position: Position,
+        config: &Config,
+        manner: Manner,
+        invite: impl FnOnce(&Terms) -> hcomm::Result<Invitation>,
+    ) -> Result<Self> {
+        let Position { rank, ranks } = position;
+        let prepare = || {
+            check_size(ranks)?;
+            position.check("rank", rank)?;
+            let settings = config.settle()?;
+            grouping::admit(Kind::Management, manner == Manner::Blocking)?;
+            trace::start_if_asked()?;
+            let (timeout, grace) = (settings.connect_timeout, settings.grace);
+            let terms = Terms { rank, ranks, settings: settings.agreed.clone(), timeout, grace };
+            let invitation = invite(&terms).map_err(Error::from_hcomm)?;
+            Ok(Self { invitation, terms, config: config.clone(), settings })
+        };
+        prepare().map_err(|error: Error| error.met_by(rank, "joining"))
+    }
+
+    fn join(self) -> Result<Communicator> {
+        let Terms { rank, ranks, .. } = self.terms;
+        let join = || {
+            let endpoint =
+                Endpoint::join(&self.invitation, &self.terms).map_err(Error::from_hcomm)?;
+            let runtime = Arc::new(Runtime::start(endpoint, rank, ranks)?);
+            let group = runtime.engine.lock().open(0, rank, (0..ranks).collect(), self.settings)?;
+            Ok(Communicator::of(runtime, group, Position { rank, ranks }, self.config))
+        };
+        join().map_err(|error: Error| error.met_by(rank, "joining"))
+    }
+
+    fn start(self) -> Result<Joining> {
+        let thread = thread::Builder::new().name("hccl-join".into()).spawn(|| self.join());
+        thread.map(Joining).map_err(Error::no_thread)
+    }
+}
+
+fn check_size(ranks: usize) -> Result<()> {
+    match ranks {
+        0 => Err(Error::invalid("the number of ranks is 0; it must be at least 1")),
+        1..=MAX_RANKS => Ok(()),
+        _ => Err(Error::new(
+            ErrorKind::Unsupported,
+            format!("the number of ranks is {ranks}; one server holds at most {MAX_RANKS}"),
+        )),
+    }
+}

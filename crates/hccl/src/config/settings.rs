@@ -1,0 +1,145 @@
+//! A config with every value decided.
+
+use std::time::Duration;
+
+use hccl_plan::Policy;
+use hcomm::log::{self, Level};
+use hcomm::rendezvous::Agreed;
+
+use super::Config;
+use super::variables::{Variables, title};
+use crate::error::{Error, Result};
+
+const DEFAULT_TIMEOUT: u64 = 1836;
+const DEFAULT_CONNECT_TIMEOUT: u64 = 120;
+const DEFAULT_GRACE: u64 = 20;
+const DEFAULT_BUFFER_MEBIBYTES: u64 = 200;
+
+/// So that a rank's terms fit one packet.
+const MAX_AGREED_BYTES: usize = 8 << 10;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Settings {
+    pub name: Option<String>,
+    pub policy: Policy,
+    pub timeout: Duration,
+    pub connect_timeout: Duration,
+    /// How much longer a joining rank waits to be told why it could not.
+    pub grace: Duration,
+    /// A ceiling on what one call stages.
+    pub buffer_bytes: usize,
+    pub agreed: Agreed,
+    pub diagnostics: Diagnostics,
+}
+
+/// What a communicator reports, and how hard it looks for faults.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Diagnostics {
+    pub logs_calls: bool,
+    pub logs_algorithms: bool,
+    pub logs_tasks: bool,
+    pub logs_resources: bool,
+    pub logs_history_on_failure: bool,
+    pub spreads_failures: bool,
+    pub compares_stuck_calls: bool,
+}
+
+impl Config {
+    pub(crate) fn settle(&self) -> Result<Settings> {
+        self.settle_in(|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()))
+    }
+
+    fn settle_in(&self, environment: impl Fn(&str) -> Option<String>) -> Result<Settings> {
+        let variables = Variables::read(|name| {
+            self.variables.get(name).cloned().or_else(|| environment(name))
+        })?;
+        let seconds =
+            |name, default| Duration::from_secs(variables.number(name).unwrap_or(default));
+        let determinism = variables.text("HCCL_DETERMINISTIC").unwrap_or("false");
+        let buffer = variables.number("HCCL_BUFFSIZE").unwrap_or(DEFAULT_BUFFER_MEBIBYTES);
+        let grace = variables.entry("HCCL_DFS_CONFIG", "connection_fault_detection_time");
+
+        let mut agreed = self.agreed.clone();
+        agreed.insert(title("HCCL_DETERMINISTIC"), determinism.into());
+        agreed.insert(title("HCCL_BUFFSIZE"), buffer.to_string());
+        agreed.extend(variables.text("HCCL_ALGO").map(|text| (title("HCCL_ALGO"), text.into())));
+        agreed.extend(self.algorithm.map(|forced| ("the algorithm".into(), forced.to_string())));
+        if agreed.iter().map(|(name, value)| name.len() + value.len() + 4).sum::<usize>()
+            > MAX_AGREED_BYTES
+        {
+            let message =
+                format!("the values to agree on exceed {MAX_AGREED_BYTES} bytes; use a hash");
+            return Err(Error::invalid(message));
+        }
+
+        Ok(Settings {
+            name: self.name.clone(),
+            policy: Policy { strict: determinism == "strict", algorithm: self.algorithm },
+            timeout: self.timeout.unwrap_or(match seconds("HCCL_EXEC_TIMEOUT", DEFAULT_TIMEOUT) {
+                Duration::ZERO => Duration::MAX,
+                timeout => timeout,
+            }),
+            connect_timeout: (self.connect_timeout)
+                .unwrap_or(seconds("HCCL_CONNECT_TIMEOUT", DEFAULT_CONNECT_TIMEOUT)),
+            grace: Duration::from_secs(grace.and_then(|n| n.parse().ok()).unwrap_or(DEFAULT_GRACE)),
+            buffer_bytes: (buffer as usize) << 20,
+            agreed: Agreed(agreed),
+            diagnostics: Diagnostics::new(&variables),
+        })
+    }
+}
+
+impl Diagnostics {
+    fn new(variables: &Variables) -> Self {
+        let topics = variables.text("HCCL_DEBUG_CONFIG").unwrap_or_default();
+        let logs =
+            |topic, level| topics.contains(topic) != topics.starts_with('^') || log::enabled(level);
+        let is_on = |name| variables.number(name) == Some(1);
+        let is_left_on = |key| variables.entry("HCCL_DFS_CONFIG", key) != Some("off");
+        Self {
+            logs_calls: is_on("HCCL_ENTRY_LOG_ENABLE") || log::enabled(Level::Debug),
+            logs_algorithms: logs("alg", Level::Info),
+            logs_tasks: logs("task", Level::Debug),
+            logs_resources: logs("resource", Level::Info),
+            logs_history_on_failure: is_on("HCCL_DIAGNOSE_ENABLE"),
+            spreads_failures: is_left_on("cluster_heartbeat"),
+            compares_stuck_calls: is_left_on("stuck_detection"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn settle(config: &Config, variable: &str, value: &str) -> Settings {
+        config.settle_in(|name| (name == variable).then(|| value.to_owned())).unwrap()
+    }
+
+    #[test]
+    fn a_config_beats_a_variable_which_beats_the_default() {
+        let (plain, lax) = (Config::new(), Config::new().strict(false));
+        assert!(settle(&plain, "HCCL_DETERMINISTIC", "STRICT").policy.strict);
+        assert!(!settle(&lax, "HCCL_DETERMINISTIC", "strict").policy.strict);
+        assert!(!settle(&lax, "HCCL_DETERMINISTIC", "nonsense").policy.strict);
+        assert_eq!(settle(&plain, "HCCL_UNKNOWN", "7").timeout.as_secs(), DEFAULT_TIMEOUT);
+        assert_eq!(settle(&plain, "HCCL_EXEC_TIMEOUT", "7").timeout.as_secs(), 7);
+        assert_eq!(settle(&plain, "HCCL_EXEC_TIMEOUT", "0").timeout, Duration::MAX);
+    }
+
+    #[test]
+    fn a_subset_inherits_what_it_leaves_unset() {
+        let parent = Config::new().strict(true).variable("HCCL_BUFFSIZE", 3).name("world");
+        let child = settle(&Config::new().variable("HCCL_BUFFSIZE", 5).over(&parent), "", "");
+        assert_eq!((child.policy.strict, child.buffer_bytes, child.name), (true, 5 << 20, None));
+    }
+
+    #[test]
+    fn a_caret_inverts_the_debug_topics() {
+        let logs = settle(&Config::new(), "HCCL_DEBUG_CONFIG", "^task").diagnostics;
+        assert_eq!(
+            [logs.logs_algorithms, logs.logs_tasks, logs.logs_resources],
+            [true, false, true]
+        );
+    }
+}

@@ -1,0 +1,104 @@
+//! What a communicator says about its calls: in errors, in the log and in traces.
+
+use std::fmt::{self, Display};
+
+use hcomm::{Envelope, Fingerprint, Key, log};
+use serde_json::json;
+
+use super::execution::Execution;
+use super::group::{Group, PAIRWISE};
+use crate::call::{Op, Pattern, Signature};
+use crate::error::{Error, ErrorKind};
+use crate::trace::{Span, Track};
+
+impl Group {
+    /// The error for a call that the endpoint `peer` makes differently. It is `Err` if the
+    /// fingerprints do not show how.
+    pub fn mismatch(
+        &self,
+        ours: &Envelope,
+        peer: usize,
+        theirs: Fingerprint,
+    ) -> Result<Error, Error> {
+        let (us, them, call) = (self.position.rank, self.name(peer), CallName(ours, None));
+        let error = |what: String| {
+            let message =
+                format!("in {call}, {what}; make the same calls in the same order on both");
+            Error::new(ErrorKind::Mismatch, message)
+                .blaming([us].into_iter().chain(self.rank_of(peer)))
+        };
+        let signatures =
+            Signature::from_fingerprint(ours.fingerprint).zip(Signature::from_fingerprint(theirs));
+        match signatures.and_then(|(ours, theirs)| ours.difference(&theirs)) {
+            Some((name, here, there)) => {
+                Ok(error(format!("{name} is {here} on rank {us} but {there} on {them}")))
+            }
+            None => Err(error(format!(
+                "rank {us} and {them} differ in their counts, their config or an earlier call"
+            ))),
+        }
+    }
+
+    /// An endpoint, as this communicator's user knows it.
+    pub fn name(&self, endpoint: usize) -> String {
+        match self.rank_of(endpoint) {
+            Some(rank) => format!("rank {rank}"),
+            None => format!("rank {endpoint} of the first communicator"),
+        }
+    }
+
+    fn title(&self) -> String {
+        let (rank, ranks) = (self.position.rank, self.position.ranks);
+        match &self.settings.name {
+            Some(name) => format!("rank {rank} of {ranks} in {name}"),
+            None => format!("rank {rank} of {ranks}"),
+        }
+    }
+
+    #[cold]
+    pub fn log(&self, message: impl Display) {
+        log::write(format_args!("{}: {message}", self.title()));
+    }
+
+    /// Users search logs for the prefix.
+    #[cold]
+    pub fn log_call(&self, prefix: &str, call: &Envelope, pattern: Option<Pattern>) {
+        if let Some(signature) = Signature::from_fingerprint(call.fingerprint) {
+            self.log(format_args!("{prefix}{}: {signature}", CallName(call, pattern)));
+        }
+    }
+
+    #[cold]
+    pub fn start_span(&mut self, calls: &[Execution], bytes: usize) -> Option<Box<Span>> {
+        let first = calls.first()?;
+        let call = CallName(&first.envelope, first.pattern).to_string();
+        let name = if calls.len() > 1 { "BatchSendRecv" } else { call.split(' ').next()? };
+        let arguments = Signature::from_fingerprint(first.envelope.fingerprint)?.to_string();
+        let details = json!({"call": call, "arguments": arguments, "bytes": bytes});
+        let track = self.idle_tracks.pop().unwrap_or_else(|| Track::new(self.title()));
+        Some(Box::new(Span::new(track, name.to_owned(), details)))
+    }
+
+    #[cold]
+    pub fn end_span(&mut self, span: Span, failure: Option<&Error>) {
+        self.idle_tracks.push(span.finish(failure));
+    }
+}
+
+/// A call as messages name it, such as "AllReduce #3" or "Recv #0 from rank 1 on lane 7".
+pub(super) struct CallName<'a>(pub &'a Envelope, pub Option<Pattern>);
+
+impl Display for CallName<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Key { lane, sequence, .. } = self.0.key;
+        let number = sequence & !PAIRWISE;
+        match (self.1, Signature::from_fingerprint(self.0.fingerprint).map(|call| call.op)) {
+            (Some(Pattern::Send { to }), _) => write!(f, "Send #{number} to rank {to}")?,
+            (Some(Pattern::Recv { from }), _) => write!(f, "Recv #{number} from rank {from}")?,
+            (_, Some(Op::SendRecv)) => write!(f, "Send/Recv #{number}")?,
+            (_, Some(op)) => write!(f, "{op} #{number}")?,
+            (_, None) => write!(f, "call #{number}")?,
+        }
+        if lane != 0 { write!(f, " on lane {lane}") } else { Ok(()) }
+    }
+}

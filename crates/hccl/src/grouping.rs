@@ -1,0 +1,216 @@
+//! Group calls: several calls that one thread makes as a unit.
+
+use std::cell::{Cell, RefCell};
+use std::sync::Arc;
+
+use crate::call::{Arguments, Pattern, check_apart};
+use crate::data::{Form, Memory, Operands};
+use crate::error::{Error, Result};
+use crate::storage::Storage;
+use crate::stream::Queue;
+use crate::{Communicator, DataType, Stream};
+
+/// A group holds calls of one kind.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Management,
+    Collective,
+    PointToPoint,
+}
+
+impl Kind {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Management => "calls that make or close communicators",
+            Self::Collective => "collectives",
+            Self::PointToPoint => "sends and receives",
+        }
+    }
+}
+
+#[derive(Default)]
+struct Group {
+    kind: Option<Kind>,
+    transfers: Vec<Deferred>,
+    /// The streams that have been given collectives.
+    streams: Vec<Arc<Queue>>,
+}
+
+/// A checked send or receive, with all that it needs kept alive.
+struct Deferred {
+    communicator: Communicator,
+    queue: Arc<Queue>,
+    pattern: Pattern,
+    lane: u64,
+    start: *mut u8,
+    count: usize,
+    data_type: DataType,
+    storage: Option<Arc<Storage>>,
+}
+
+thread_local! {
+    static DEPTH: Cell<usize> = const { Cell::new(0) };
+    static GROUP: RefCell<Group> = RefCell::default();
+}
+
+/// Runs `calls` between [`group_start`] and [`group_end`].
+///
+/// ```
+/// # let world = hccl::Communicator::from_env()?;
+/// let stream = hccl::Stream::new();
+/// let (mine, all) = (hccl::Buffer::from_slice(&[7_u8])?, hccl::Buffer::<u8>::zeroed(world.size())?);
+/// hccl::group(|| {
+///     for peer in 0..world.size() {
+///         world.send(stream.with(&mine), peer)?;
+///     }
+///     for peer in 0..world.size() {
+///         world.recv(stream.with(&all.slice(peer..peer + 1)?), peer)?;
+///     }
+///     Ok(())
+/// })?;
+/// stream.synchronize()?;
+/// assert!(all.read()?.iter().all(|&value| value == 7));
+/// # Ok::<(), hccl::Error>(())
+/// ```
+pub fn group<T>(calls: impl FnOnce() -> Result<T>) -> Result<T> {
+    /// Leaves the group if `calls` panics.
+    struct Unwinding;
+    impl Drop for Unwinding {
+        fn drop(&mut self) {
+            drop(leave());
+        }
+    }
+    group_start();
+    let unwinding = Unwinding;
+    let result = calls();
+    std::mem::forget(unwinding);
+    let ended = group_end();
+    result.and_then(|value| ended.map(|()| value))
+}
+
+/// Opens a group on this thread. Groups nest, and may span communicators.
+///
+/// A group holds one kind of call, none of which may block:
+/// - [`Joining`](crate::Joining) and [`close`](Communicator::close), for many ranks;
+/// - collectives on streams, which keep their order;
+/// - sends and receives on streams, which start together at the group's end, so that none waits
+///   for another.
+///
+/// A call that does not fit is an error and is left out. The group goes on.
+pub fn group_start() {
+    DEPTH.set(DEPTH.get() + 1);
+}
+
+/// Closes the innermost group. The outermost one's calls then start, without being waited for.
+pub fn group_end() -> Result<()> {
+    let Some(Group { transfers, streams, .. }) = leave()? else { return Ok(()) };
+    let mut by_stream: Vec<Vec<Vec<&Deferred>>> = Vec::new();
+    for transfer in &transfers {
+        let stream =
+            class(&mut by_stream, |batches| Arc::ptr_eq(&batches[0][0].queue, &transfer.queue));
+        class(stream, |batch| batch[0].communicator.is_same_rank(&transfer.communicator))
+            .push(transfer);
+    }
+    // All is checked before anything is sent.
+    let mut checked = Vec::new();
+    for batches in &by_stream {
+        let requests =
+            batches.iter().map(|batch| batch.iter().map(|transfer| transfer.request()).collect());
+        let requests = requests.collect::<Result<Vec<Vec<_>>>>()?;
+        let rank = batches[0][0].communicator.rank();
+        check_apart(requests.iter().flatten())
+            .map_err(|error| error.met_by(rank, "ending a group"))?;
+        checked.push(requests);
+    }
+    for (batches, requests) in by_stream.iter().zip(&checked) {
+        let start = |index: usize, queue: &Arc<Queue>| {
+            batches[index][0].communicator.enqueue(queue, &requests[index])
+        };
+        Stream::together(&batches[0][0].queue, batches.len(), start)?;
+    }
+
+    // The caller can wait for only one stream at a time, and they may need one another.
+    let all: Vec<_> =
+        streams.iter().chain(by_stream.iter().map(|batches| &batches[0][0].queue)).collect();
+    if all.len() > 1 {
+        all.into_iter().for_each(Queue::leave_to_background);
+    }
+    Ok(())
+}
+
+/// The first of `classes` that `fits`, or a new empty one.
+fn class<T: Default>(classes: &mut Vec<T>, fits: impl Fn(&T) -> bool) -> &mut T {
+    let index = classes.iter().position(fits).unwrap_or(classes.len());
+    classes.resize_with(classes.len().max(index + 1), T::default);
+    &mut classes[index]
+}
+
+/// The group, if that was its outermost level.
+fn leave() -> Result<Option<Group>> {
+    let unopened = || Error::invalid("this thread has no group to end; start one first");
+    DEPTH.set(DEPTH.get().checked_sub(1).ok_or_else(unopened)?);
+    Ok((DEPTH.get() == 0).then(|| GROUP.take()))
+}
+
+#[inline]
+pub(crate) fn is_open() -> bool {
+    DEPTH.get() > 0
+}
+
+/// Checks that a call fits this thread's group, if it has one.
+pub(crate) fn admit(kind: Kind, blocks: bool) -> Result<()> {
+    if !is_open() {
+        return Ok(());
+    }
+    if blocks {
+        return Err(Error::invalid(
+            "a call that blocks cannot be part of a group; end the group first",
+        ));
+    }
+    match GROUP.with_borrow_mut(|group| *group.kind.get_or_insert(kind)) {
+        held if held == kind => Ok(()),
+        held => Err(Error::invalid(format!(
+            "this group holds {}, so it cannot hold {}; end it first",
+            held.name(),
+            kind.name()
+        ))),
+    }
+}
+
+#[cold]
+pub(crate) fn admit_collective(stream: Option<&Stream>) -> Result<()> {
+    admit(Kind::Collective, stream.is_none())?;
+    GROUP.with_borrow_mut(|Group { streams, .. }| {
+        let is_new =
+            |stream: &&Stream| !streams.iter().any(|known| Arc::ptr_eq(known, &stream.queue));
+        let new = stream.filter(is_new).map(|stream| stream.queue.clone());
+        streams.extend(new);
+    });
+    Ok(())
+}
+
+/// Keeps a send or a receive for the end of the open group.
+pub(crate) fn defer(communicator: &Communicator, call: &Arguments<'_>) -> Result<()> {
+    let request = call.even()?;
+    admit(Kind::PointToPoint, call.operands.stream.is_none())?;
+    let transfer = call.operands.stream.map(|stream| Deferred {
+        communicator: communicator.clone(),
+        queue: stream.queue.clone(),
+        pattern: call.pattern,
+        lane: call.lane,
+        start: request.output.base,
+        count: request.signature.count as usize,
+        data_type: call.operands.data_type,
+        storage: request.storage.into_iter().flatten().next().map(|(storage, _)| storage.clone()),
+    });
+    GROUP.with_borrow_mut(|group| group.transfers.extend(transfer));
+    Ok(())
+}
+
+impl Deferred {
+    fn request(&self) -> Result<crate::call::Request<'_>> {
+        let memory = Memory { start: self.start, len: self.count, storage: self.storage.as_ref() };
+        let operands = Operands::new(self.data_type, (memory, memory), Form::InPlace, None);
+        self.communicator.transfer(self.pattern, self.lane, operands).even()
+    }
+}

@@ -1,0 +1,174 @@
+//! Points in a stream that the host and other streams can wait for, and time.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use super::task::{After, RECHECK, Task};
+use super::{Place, Stream};
+use crate::Config;
+use crate::engine::{Effort, Progress};
+use crate::error::{Error, ErrorKind, Result};
+use crate::sync::{Lock, Signal};
+
+/// A point in a [`Stream`]. Each [`Stream::record`] moves it.
+///
+/// ```
+/// # let world = hccl::Communicator::from_env()?;
+/// let (stream, start, end) = (hccl::Stream::new(), hccl::Event::new(), hccl::Event::new());
+/// stream.record(&start)?;
+/// world.barrier_on(&stream)?;
+/// stream.record(&end)?;
+/// end.synchronize()?;
+/// println!("the barrier took {:?}", end.since(&start)?);
+/// # Ok::<(), hccl::Error>(())
+/// ```
+#[derive(Default)]
+pub struct Event {
+    is_latch: bool,
+    marks: Lock<Marks>,
+}
+
+#[derive(Default)]
+struct Marks {
+    /// The latest record.
+    recorded: Option<Arc<Mark>>,
+    /// What a wait is for, unless there has been no record or wait since the last reset.
+    current: Option<Arc<Mark>>,
+    /// Records that waits are expecting, the oldest first.
+    expected: VecDeque<Arc<Mark>>,
+}
+
+/// One record of an event.
+#[derive(Default)]
+struct Mark {
+    place: OnceLock<Place>,
+    placed: Arc<Signal>,
+    reached: Arc<OnceLock<Instant>>,
+}
+
+impl Event {
+    /// An event for which a wait means its latest record, and nothing if there is none.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// An event for which a wait may come first: it then means the next record, and fails after
+    /// `HCCL_EXEC_TIMEOUT` without one.
+    pub fn latch() -> Self {
+        Self { is_latch: true, ..Self::default() }
+    }
+
+    /// Makes later waits ignore the records that earlier ones were for.
+    pub fn reset(&self) {
+        self.marks.lock().current = None;
+    }
+
+    /// Whether a wait would pass at once.
+    pub fn is_complete(&self) -> bool {
+        let Some(mark) = self.marks.lock().current.clone() else { return !self.is_latch };
+        mark.place.get().is_some_and(|place| place.queue.query(place.ticket))
+    }
+
+    /// Waits for the latest record, and returns the failure of a task before it, if its stream
+    /// has yet to report one.
+    pub fn synchronize(&self) -> Result<()> {
+        let Some(Place { queue, ticket }) =
+            self.latest().and_then(|mark| mark.place.get().cloned())
+        else {
+            return Ok(());
+        };
+        queue.wait_for(ticket);
+        queue.failure_by(ticket).map_or(Ok(()), Err)
+    }
+
+    /// How long after `earlier` this event was reached; zero if it came first. Both must have been.
+    pub fn since(&self, earlier: &Self) -> Result<Duration> {
+        let time = |event: &Self| {
+            let mark =
+                event.latest().ok_or_else(|| Error::invalid("an event was never recorded"))?;
+            let pending = "an event has not been reached yet; synchronize it first";
+            mark.reached.get().copied().ok_or_else(|| Error::new(ErrorKind::Busy, pending))
+        };
+        Ok(time(self)?.saturating_duration_since(time(earlier)?))
+    }
+
+    fn latest(&self) -> Option<Arc<Mark>> {
+        self.marks.lock().recorded.clone()
+    }
+}
+
+impl Stream {
+    /// Moves `event` to the end of this stream.
+    pub fn record(&self, event: &Event) -> Result<()> {
+        let mut marks = event.marks.lock();
+        let mark = marks.expected.front().cloned().unwrap_or_default();
+        let place = self.queue.push_local(Record(mark.reached.clone()), &[])?;
+        mark.place.get_or_init(|| place);
+        mark.placed.raise();
+        if marks.expected.pop_front().is_none() {
+            marks.current = Some(mark.clone());
+        }
+        marks.recorded = Some(mark);
+        Ok(())
+    }
+
+    /// Holds up this stream's later tasks, but not the caller, until `event` is reached.
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        let mut marks = event.marks.lock();
+        if let Some(place) = marks.current.as_ref().and_then(|mark| mark.place.get()) {
+            return self.queue.push_local(After::new(place.clone()), &[]).map(drop);
+        }
+        if event.is_latch {
+            let (mark, timeout) =
+                (marks.current.clone().unwrap_or_default(), Config::new().settle()?.timeout);
+            self.queue.push_local(Latch { mark: mark.clone(), since: None, timeout }, &[])?;
+            if marks.current.replace(mark.clone()).is_none() {
+                marks.expected.push_back(mark);
+            }
+        }
+        Ok(())
+    }
+}
+
+struct Record(Arc<OnceLock<Instant>>);
+
+impl Task for Record {
+    fn poll(&mut self, _: Effort) -> Progress<Result<()>> {
+        self.0.get_or_init(Instant::now);
+        Progress::Done(Ok(()))
+    }
+}
+
+/// A wait that was queued before its record. Unlike any other, it can be part of a cycle.
+struct Latch {
+    mark: Arc<Mark>,
+    since: Option<Instant>,
+    timeout: Duration,
+}
+
+impl Task for Latch {
+    fn poll(&mut self, effort: Effort) -> Progress<Result<()>> {
+        let unplaced = Progress::stuck_on(&self.mark.placed, effort, RECHECK);
+        let progress =
+            self.mark.place.get().map_or(unplaced, |place| After::new(place.clone()).poll(effort));
+        if effort == Effort::BeforeSleep
+            && !matches!(progress, Progress::Done(_))
+            && self.since.get_or_insert_with(Instant::now).elapsed() >= self.timeout
+        {
+            let message = format!(
+                "a stream has waited {:?} for an event; record it on a stream that is not held up",
+                self.timeout
+            );
+            return Progress::Done(Err(Error::new(ErrorKind::Timeout, message)));
+        }
+        progress
+    }
+}
+
+impl fmt::Debug for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Event").field("is_latch", &self.is_latch).finish_non_exhaustive()
+    }
+}

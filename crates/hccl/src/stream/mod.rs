@@ -1,0 +1,202 @@
+//! Running calls in the background.
+
+mod callback;
+mod event;
+mod queue;
+mod task;
+mod worker;
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+pub use event::Event;
+pub(crate) use queue::{Place, Queue, Ticket};
+
+use self::callback::{Callback, Invocation};
+use self::task::{After, Bytes, Write};
+use self::worker::Servant;
+use crate::data::{Form, Operands};
+use crate::error::{Error, Result};
+use crate::storage::{Access, Use};
+use crate::sync::Lock;
+use crate::{Buffer, Element};
+
+/// A queue of calls that run in order, while the caller does other things.
+///
+/// Queueing never waits for a peer. The calls may belong to different communicators. They may
+/// share buffers, so one can read what an earlier one wrote; if that is on another stream, it waits
+/// for it. Dropping a stream waits for its calls.
+///
+/// ```
+/// use hccl::{Buffer, Communicator, Reduction, Stream};
+///
+/// let world = Communicator::from_env()?;
+/// let stream = Stream::new();
+/// let gradients = Buffer::from_slice(&vec![1.0_f32; 256 * world.size()])?;
+/// let shard = Buffer::zeroed(256)?;
+/// world.reduce_scatter(stream.with_pair(&gradients, &shard), Reduction::Sum)?;
+/// world.all_gather(stream.with_pair(&shard, &gradients))?;
+/// // ... compute something else ...
+/// stream.synchronize()?;
+/// assert_eq!(gradients.read()?[0], world.size() as f32);
+/// # Ok::<(), hccl::Error>(())
+/// ```
+#[derive(Default)]
+pub struct Stream {
+    pub(crate) queue: Arc<Queue>,
+    callbacks: Lock<Option<Servant<Invocation>>>,
+}
+
+impl Stream {
+    /// An empty stream.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The [`Data`](crate::Data) for a call on this stream that is in place or has one buffer.
+    pub fn with<'a, T: Element>(&'a self, buffer: &'a Buffer<T>) -> Operands<'a> {
+        Operands::new(T::DATA_TYPE, (buffer.memory(), buffer.memory()), Form::InPlace, Some(self))
+    }
+
+    /// The [`Data`](crate::Data) for a call on this stream that reads one buffer and writes another.
+    pub fn with_pair<'a, T: Element>(
+        &'a self,
+        input: &'a Buffer<T>,
+        output: &'a Buffer<T>,
+    ) -> Operands<'a> {
+        Operands::new(T::DATA_TYPE, (input.memory(), output.memory()), Form::Separate, Some(self))
+    }
+
+    /// Waits for all calls queued so far, and returns the first failure since the last time. Calls
+    /// behind a failed one still run, unless they belong to its communicator.
+    #[inline]
+    pub fn synchronize(&self) -> Result<()> {
+        self.queue.wait_for(Ticket::MAX);
+        self.queue.take_failure()
+    }
+
+    /// As [`synchronize`](Self::synchronize), but returns `false` if `timeout` runs out first. The
+    /// calls then go on.
+    pub fn synchronize_within(&self, timeout: Duration) -> Result<bool> {
+        match self.queue.wait_until(Ticket::MAX, Instant::now().checked_add(timeout)) {
+            true => self.queue.take_failure().map(|()| true),
+            false => Ok(false),
+        }
+    }
+
+    /// Whether all calls have finished, so that [`synchronize`](Self::synchronize) would not wait.
+    pub fn is_idle(&self) -> bool {
+        self.queue.query(self.queue.end().ticket)
+    }
+
+    /// Makes a failure [`cancel`](Self::cancel) all behind it, and every later use return it.
+    pub fn stop_on_failure(&self, stop: bool) {
+        self.queue.stops_on_failure.store(stop, Ordering::Relaxed);
+    }
+
+    /// Ends all that is queued, at once. That fails the communicators of unfinished calls.
+    pub fn cancel(&self) {
+        self.queue.sides.lock().iter().for_each(Self::cancel);
+        self.queue.cancel();
+    }
+
+    /// Queues a copy between buffers of one length that do not overlap.
+    pub fn copy<T: Element>(&self, from: &Buffer<T>, into: &Buffer<T>) -> Result<()> {
+        if from.len() != into.len() {
+            let (given, room) = (from.len(), into.len());
+            return Err(Error::invalid(format!(
+                "the source has {given} elements, but the target {room}"
+            )));
+        }
+        let (from, into, bytes) = (from.memory(), into.memory(), from.len() * size_of::<T>());
+        let uses = [from.storage.zip(Some(Access::Read)), into.storage.zip(Some(Access::Write))];
+        let uses: Vec<_> = uses.into_iter().flatten().collect();
+        self.write(into.start, Bytes::From(from.start), bytes, &uses)
+    }
+
+    /// Queues a copy of bytes that Rust does not own. They must not overlap.
+    ///
+    /// # Safety
+    /// As for [`Operands::raw`].
+    pub unsafe fn copy_raw(&self, from: *const u8, into: *mut u8, bytes: usize) -> Result<()> {
+        self.write(into, Bytes::From(from), bytes, &[])
+    }
+
+    /// Queues filling bytes that Rust does not own with `value`.
+    ///
+    /// # Safety
+    /// As for [`Operands::raw`].
+    pub unsafe fn fill_raw(&self, into: *mut u8, value: u8, bytes: usize) -> Result<()> {
+        self.write(into, Bytes::Repeated(value), bytes, &[])
+    }
+
+    fn write(&self, into: *mut u8, bytes: Bytes, len: usize, uses: &[Use<'_>]) -> Result<()> {
+        match bytes {
+            Bytes::From(from) if from == into.cast_const() => Ok(()),
+            Bytes::From(from) if from.addr().abs_diff(into.addr()) < len => Err(Error::invalid(
+                "the source and the target overlap; copy through a third buffer",
+            )),
+            _ => self.queue.push_local(Write { into, bytes, left: len }, uses).map(drop),
+        }
+    }
+
+    /// Queues `function`, which runs on another thread and holds up the stream until it returns.
+    /// So it must not wait for this stream, or for a buffer that a later call uses.
+    pub fn call(&self, function: impl FnOnce() + Send + 'static) -> Result<()> {
+        let thread = match &mut *self.callbacks.lock() {
+            Some(thread) => thread.orders().clone(),
+            none => none.insert(Servant::start("hccl-callback", Invocation::run)?).orders().clone(),
+        };
+        self.queue.push_local(Callback::new(Box::new(function), thread), &[]).map(drop)
+    }
+
+    /// Has `start` queue each of `count` jobs, so that they run side by side at the end of `queue`.
+    pub(crate) fn together(
+        queue: &Arc<Queue>,
+        count: usize,
+        start: impl Fn(usize, &Arc<Queue>) -> Result<()>,
+    ) -> Result<()> {
+        if count == 1 {
+            return start(0, queue);
+        }
+        let (mut sides, fork) = (queue.sides.lock(), queue.end());
+        let enough = sides.len().max(count - 1);
+        sides.resize_with(enough, Self::new);
+        let mut result = start(0, queue);
+        for (index, Self { queue: side, .. }) in (1..count).zip(sides.iter()) {
+            side.push_local(After::new(fork.clone()), &[])?;
+            result = result.and(start(index, side));
+            let end = side.end();
+            side.send_for_worker(end.ticket);
+            queue.push_local(After::joining(end), &[])?;
+        }
+        result
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        self.queue.is_abandoned.store(true, Ordering::Relaxed);
+        let callbacks = self.callbacks.lock().take();
+        if callbacks.as_ref().is_some_and(Servant::is_current_thread) {
+            // The stream is waiting for this very thread.
+            return self.queue.send_for_worker(self.queue.end().ticket);
+        }
+        // A panicking rank should die and be named, not wait for its peers.
+        if std::thread::panicking() {
+            self.cancel();
+        }
+        self.queue.wait_for(Ticket::MAX);
+        drop(std::mem::take(&mut *self.queue.sides.lock()));
+        self.queue.worker.dismiss();
+        callbacks.into_iter().for_each(Servant::dismiss);
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Stream").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,339 @@
+//! A stream's tasks, and who drives them.
+//!
+//! A thread that waits for a task drives the queue. Otherwise a job is left to its engine's
+//! progress thread, and any other task to the stream's own [`Worker`].
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Instant;
+
+use super::task::{After, Finished, Task};
+use super::worker::Worker;
+use crate::call::Request;
+use crate::engine::{Effort, Engine, GroupId, Job, Progress, wait};
+use crate::error::{Error, ErrorKind, Result};
+use crate::storage::{Claims, Storage, Use};
+use crate::sync::Lock;
+
+/// A task this long is worth the cost of waking a thread. A shorter one waits for its stream to be
+/// synchronized or queried, or for a peer to ask after it.
+pub(super) const BACKGROUND_BYTES: usize = 4 << 20;
+
+/// A task's number in its queue, from 1.
+pub(crate) type Ticket = u64;
+
+/// One task of one queue.
+#[derive(Clone)]
+pub(crate) struct Place {
+    pub queue: Arc<Queue>,
+    pub ticket: Ticket,
+}
+
+#[derive(Default)]
+pub(crate) struct Queue {
+    tasks: Lock<Tasks>,
+    /// The last ticket whose task is over. It changes only under the lock of `tasks`.
+    finished: AtomicU64,
+    /// The first failure that has not been reported, and whether there is one.
+    failure: Lock<Option<(Ticket, Error)>>,
+    has_failure: AtomicBool,
+    /// Whether its stream has been dropped.
+    pub is_abandoned: AtomicBool,
+    pub(super) stops_on_failure: AtomicBool,
+    pub(super) worker: Worker,
+    /// Where a group's transfers run that are on this stream but of further communicators.
+    pub(super) sides: Lock<Vec<super::Stream>>,
+}
+
+#[derive(Default)]
+struct Tasks {
+    entries: VecDeque<Entry>,
+    /// How many threads are waiting for tasks here, and so driving them.
+    drivers: usize,
+}
+
+enum Entry {
+    /// The job goes back to its engine when it is over.
+    Job(Arc<Engine>, Option<Box<Job>>),
+    /// With the buffers that it keeps alive.
+    Local(Box<dyn Task>, #[expect(dead_code)] Vec<Arc<Storage>>),
+}
+
+impl Queue {
+    /// Queues `requests` as one job, and does a little of the queue's work.
+    #[inline(always)]
+    pub fn push(
+        self: &Arc<Self>,
+        engine: &Arc<Engine>,
+        group: GroupId,
+        requests: &[Request<'_>],
+    ) -> Result<()> {
+        let mut tasks = self.tasks.lock();
+        self.check_running()?;
+        let uses = || requests.iter().flat_map(|request| request.storage).flatten();
+        let claims = match requests.iter().any(Request::has_storage) {
+            true => Some(self.lock_claims(&mut tasks, uses())?),
+            false => None,
+        };
+        let ticket = self.last_ticket(&tasks) + 1;
+        let mut state = engine.lock();
+        let mut job = state.begin(group, requests)?;
+        if let Some(claims) = claims {
+            claims.grant(self, ticket, &mut job.storage);
+        }
+        let (is_first, is_large) = (tasks.entries.is_empty(), job.bytes >= BACKGROUND_BYTES);
+        let mut job = Some(job);
+        if is_first && let Progress::Done(result) = state.poll(&mut job, Effort::Glance) {
+            self.finish(result);
+            return Ok(());
+        }
+        state.note_stream(group, self, ticket);
+        drop(state);
+        tasks.entries.push_back(Entry::Job(engine.clone(), job));
+        if !is_first {
+            self.glance(&mut tasks);
+        }
+        if is_large {
+            self.hand_over(&tasks);
+        }
+        Ok(())
+    }
+
+    /// Queues a task that involves no peer.
+    pub(super) fn push_local(
+        self: &Arc<Self>,
+        task: impl Task + 'static,
+        uses: &[Use<'_>],
+    ) -> Result<Place> {
+        let mut tasks = self.tasks.lock();
+        self.check_running()?;
+        let claims = self.lock_claims(&mut tasks, uses.iter().copied())?;
+        let (ticket, mut keeps) = (self.last_ticket(&tasks) + 1, Vec::new());
+        claims.grant(self, ticket, &mut keeps);
+        let is_urgent = task.is_urgent();
+        tasks.entries.push_back(Entry::Local(Box::new(task), keeps));
+        self.glance(&mut tasks);
+        if is_urgent {
+            self.send_for_worker(ticket);
+        }
+        Ok(Place { queue: self.clone(), ticket })
+    }
+
+    /// Locks a new task's buffers, and has it follow other streams' tasks on them.
+    #[inline(never)]
+    fn lock_claims<'a>(
+        self: &Arc<Self>,
+        tasks: &mut Tasks,
+        uses: impl Iterator<Item = Use<'a>>,
+    ) -> Result<Claims<'a>> {
+        let claims = Claims::lock(uses)?;
+        let follow = |place| Entry::Local(Box::new(After::new(place)), Vec::new());
+        tasks.entries.extend(claims.conflicts(self).map(follow));
+        Ok(claims)
+    }
+
+    #[inline]
+    pub fn has_finished(&self, ticket: Ticket) -> bool {
+        self.finished.load(Acquire) >= ticket
+    }
+
+    /// The last task so far.
+    pub(super) fn end(self: &Arc<Self>) -> Place {
+        Place { queue: self.clone(), ticket: self.last_ticket(&self.tasks.lock()) }
+    }
+
+    /// Whether the task with `ticket` is over. If not, it goes on in the background.
+    pub(super) fn query(self: &Arc<Self>, ticket: Ticket) -> bool {
+        self.glance(&mut self.tasks.lock());
+        self.send_for_worker(ticket);
+        self.has_finished(ticket)
+    }
+
+    /// Has the worker drive the queue up to `ticket`. This does not lock the queue.
+    pub fn send_for_worker(self: &Arc<Self>, ticket: Ticket) {
+        if !self.has_finished(ticket) {
+            self.worker.drive(self, ticket);
+        }
+    }
+
+    /// Drives the queue until the task with `ticket` is over, or all that are now in it.
+    #[inline]
+    pub fn wait_for(self: &Arc<Self>, ticket: Ticket) {
+        self.wait_until(ticket, None);
+    }
+
+    /// As [`wait_for`](Self::wait_for), but returns `false` if the `deadline` comes first.
+    #[inline]
+    pub fn wait_until(self: &Arc<Self>, ticket: Ticket, deadline: Option<Instant>) -> bool {
+        let mut tasks = self.tasks.lock();
+        let ticket = ticket.min(self.last_ticket(&tasks));
+        if self.has_finished(ticket) {
+            return true;
+        }
+        tasks.drivers += 1;
+        let mut locked = Some(tasks);
+        wait(|effort| {
+            let mut tasks = locked.take().unwrap_or_else(|| self.tasks.lock());
+            let progress = match self.has_finished(ticket) {
+                true => Progress::Moved,
+                false => self.advance(&mut tasks, effort),
+            };
+            let is_over = self.has_finished(ticket);
+            if is_over || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+                tasks.drivers -= 1;
+                self.hand_over(&tasks);
+                return Progress::Done(is_over);
+            }
+            progress.finished().err().unwrap_or(Progress::Moved).until(deadline)
+        })
+    }
+
+    /// Drives the queue for `engine`'s progress thread. `Done` means that it is not needed here.
+    pub fn advance_in_background(
+        self: &Arc<Self>,
+        engine: &Arc<Engine>,
+        effort: Effort,
+    ) -> Progress<()> {
+        let mut tasks = self.tasks.lock();
+        match tasks.entries.front() {
+            Some(Entry::Job(next, _)) if tasks.drivers == 0 && Arc::ptr_eq(next, engine) => {
+                self.advance(&mut tasks, effort)
+            }
+            _ => {
+                self.hand_over(&tasks);
+                Progress::Done(())
+            }
+        }
+    }
+
+    /// Ends every task now, which fails the communicators of those that are calls.
+    pub(super) fn cancel(&self) {
+        self.cancel_all(&mut self.tasks.lock());
+    }
+
+    /// Takes the jobs of a group that has failed out of their engine's hands. Each leaves its error
+    /// behind, to be met in its turn.
+    pub fn end_failed_jobs(&self, engine: &Engine, group: GroupId) {
+        for entry in &mut self.tasks.lock().entries {
+            if let Entry::Job(owner, job) = entry
+                && std::ptr::eq(&**owner, engine)
+                && job.as_ref().is_some_and(|job| job.group == group)
+                && let Progress::Done(result) = { engine.lock().poll(job, Effort::Glance) }
+            {
+                *entry = Entry::Local(Box::new(Finished(result)), Vec::new());
+            }
+        }
+    }
+
+    /// Has what is queued go on without being waited for.
+    pub fn leave_to_background(self: &Arc<Self>) {
+        self.hand_over(&self.tasks.lock());
+    }
+
+    /// The unreported failure, if it happened no later than the task with `ticket`.
+    pub fn failure_by(&self, ticket: Ticket) -> Option<Error> {
+        let failure = self.has_failure.load(Relaxed).then(|| self.failure.lock())?;
+        failure.as_ref().filter(|(failed, _)| *failed <= ticket).map(|(_, error)| error.clone())
+    }
+
+    #[inline]
+    pub(super) fn take_failure(&self) -> Result<()> {
+        if !self.has_failure.load(Relaxed) {
+            return Ok(());
+        }
+        self.check_running()?;
+        let mut failure = self.failure.lock();
+        self.has_failure.store(false, Relaxed);
+        failure.take().map_or(Ok(()), |(_, error)| Err(error))
+    }
+
+    #[inline]
+    fn check_running(&self) -> Result<()> {
+        if self.has_failure.load(Relaxed) && self.stops_on_failure.load(Relaxed) {
+            return self.failure_by(Ticket::MAX).map_or(Ok(()), Err);
+        }
+        Ok(())
+    }
+
+    /// Does a bounded amount of work.
+    #[inline(never)]
+    fn glance(&self, tasks: &mut Tasks) {
+        self.advance(tasks, Effort::Glance);
+    }
+
+    /// Polls the next task. `Done` means that there is none.
+    #[inline(always)]
+    fn advance(&self, tasks: &mut Tasks, effort: Effort) -> Progress<()> {
+        let progress = match tasks.entries.front_mut() {
+            None => return Progress::Done(()),
+            Some(Entry::Local(task, _)) => task.poll(effort),
+            Some(Entry::Job(engine, job)) => engine.lock().poll(job, effort),
+        };
+        let result = match progress.finished() {
+            Ok(result) => result,
+            Err(unfinished) => return unfinished,
+        };
+        tasks.entries.pop_front();
+        let has_failed = result.is_err();
+        self.finish(result);
+        if has_failed && self.stops_on_failure.load(Relaxed) {
+            self.cancel_all(tasks);
+        }
+        Progress::Moved
+    }
+
+    #[cold]
+    fn cancel_all(&self, tasks: &mut Tasks) {
+        while let Some(entry) = tasks.entries.pop_front() {
+            if let Entry::Job(engine, Some(job)) = entry {
+                let mut state = engine.lock();
+                let is_panicking = std::thread::panicking();
+                state.abort(
+                    job.group,
+                    if is_panicking { "panicked" } else { "stopped a stream that held its calls" },
+                );
+                state.poll(&mut Some(job), Effort::Glance);
+            }
+            self.finish(Err(Error::new(ErrorKind::Aborted, "the stream was stopped")));
+        }
+        self.worker.moved.raise();
+    }
+
+    #[inline]
+    fn finish(&self, result: Result<()>) {
+        let ticket = self.finished.load(Relaxed) + 1;
+        if let Err(error) = result {
+            self.note_failure(ticket, error);
+        }
+        // Whoever sees this sees the task's output, and its failure.
+        self.finished.store(ticket, Release);
+    }
+
+    #[cold]
+    fn note_failure(&self, ticket: Ticket, error: Error) {
+        let mut failure = self.failure.lock();
+        failure.get_or_insert((ticket, error));
+        self.has_failure.store(true, Relaxed);
+    }
+
+    /// Leaves what remains to a thread in the background, unless a thread is waiting for it.
+    #[inline]
+    fn hand_over(self: &Arc<Self>, tasks: &Tasks) {
+        match tasks.entries.front().filter(|_| tasks.drivers == 0) {
+            Some(Entry::Job(engine, _)) => engine.wake(),
+            Some(Entry::Local(..)) => self.send_for_worker(self.last_ticket(tasks)),
+            None => {}
+        }
+    }
+
+    pub(super) fn next_ticket(&self) -> Ticket {
+        self.finished.load(Acquire) + 1
+    }
+
+    #[inline]
+    fn last_ticket(&self, tasks: &Tasks) -> Ticket {
+        self.finished.load(Relaxed) + tasks.entries.len() as u64
+    }
+}

@@ -1,0 +1,100 @@
+//! What a stream holds besides calls.
+
+use std::time::Duration;
+
+use super::Place;
+use super::queue::BACKGROUND_BYTES;
+use crate::engine::{Effort, Progress};
+use crate::error::Result;
+
+/// Waits that have no timeout of their own look again this often, to see a stream stopped.
+pub(super) const RECHECK: Duration = Duration::from_millis(100);
+
+/// Work that involves no peer. Any thread may poll it, so it never blocks or runs user code.
+pub(super) trait Task: Send {
+    fn poll(&mut self, effort: Effort) -> Progress<Result<()>>;
+
+    /// Whether it should happen soon even if nobody waits for the stream.
+    fn is_urgent(&self) -> bool {
+        false
+    }
+}
+
+/// Holds a stream until another stream's task is over.
+pub(super) struct After {
+    place: Place,
+    /// Whether the other stream's failure becomes this one's.
+    joins: bool,
+}
+
+impl After {
+    pub fn new(place: Place) -> Self {
+        Self { place, joins: false }
+    }
+
+    pub fn joining(place: Place) -> Self {
+        Self { place, joins: true }
+    }
+}
+
+impl Task for After {
+    fn poll(&mut self, effort: Effort) -> Progress<Result<()>> {
+        let Place { queue, ticket } = &self.place;
+        let stuck = Progress::stuck_on(&queue.worker.moved, effort, RECHECK);
+        if queue.has_finished(*ticket) {
+            return Progress::Done(if self.joins { queue.take_failure() } else { Ok(()) });
+        }
+        if effort > Effort::Glance {
+            queue.send_for_worker(*ticket);
+        }
+        stuck
+    }
+}
+
+/// Stands in for a task that has ended ahead of its turn.
+pub(super) struct Finished(pub Result<()>);
+
+impl Task for Finished {
+    fn poll(&mut self, _: Effort) -> Progress<Result<()>> {
+        Progress::Done(self.0.clone())
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Bytes {
+    From(*const u8),
+    Repeated(u8),
+}
+
+/// Copies or fills memory, a part at a time.
+pub(super) struct Write {
+    pub into: *mut u8,
+    pub bytes: Bytes,
+    pub left: usize,
+}
+
+// SAFETY: whoever queued the task keeps the memory valid until it ends, on whichever thread.
+unsafe impl Send for Write {}
+
+impl Task for Write {
+    fn poll(&mut self, effort: Effort) -> Progress<Result<()>> {
+        let len = self.left.min(effort.budget());
+        self.left -= len;
+        // SAFETY: `left` bytes remain at both pointers, which do not overlap.
+        unsafe {
+            match &mut self.bytes {
+                Bytes::From(source) => {
+                    self.into.copy_from_nonoverlapping(*source, len);
+                    *source = source.add(len);
+                }
+                Bytes::Repeated(byte) => self.into.write_bytes(*byte, len),
+            }
+            self.into = self.into.add(len);
+        }
+        if self.left == 0 { Progress::Done(Ok(())) } else { Progress::Moved }
+    }
+
+    fn is_urgent(&self) -> bool {
+        self.left >= BACKGROUND_BYTES
+    }
+}

@@ -1,0 +1,80 @@
+//! The thread that drives a stream when no other will. It starts on first need.
+
+use std::sync::Arc;
+use std::sync::mpsc::{Sender, channel};
+use std::thread::{self, JoinHandle};
+
+use super::{Place, Queue, Ticket};
+use crate::error::{Error, Result};
+use crate::sync::{Lock, Signal};
+
+/// A thread that handles what it is sent, in order.
+pub(super) struct Servant<T> {
+    orders: Sender<T>,
+    thread: JoinHandle<()>,
+}
+
+impl<T: Send + 'static> Servant<T> {
+    pub fn start(name: &str, handle: impl FnMut(T) + Send + 'static) -> Result<Self> {
+        let (orders, inbox) = channel();
+        let thread =
+            thread::Builder::new().name(name.into()).spawn(move || inbox.iter().for_each(handle));
+        Ok(Self { orders, thread: thread.map_err(Error::no_thread)? })
+    }
+
+    pub fn orders(&self) -> &Sender<T> {
+        &self.orders
+    }
+
+    pub fn is_current_thread(&self) -> bool {
+        self.thread.thread().id() == thread::current().id()
+    }
+
+    /// Waits for it to handle the last order. Dropping it lets it do that unwatched.
+    pub fn dismiss(self) {
+        drop(self.orders);
+        let _ = self.thread.join();
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Worker {
+    /// The thread, and the last ticket that it has been asked for.
+    thread: Lock<Option<(Servant<Place>, Ticket)>>,
+    /// Raised as it sees each task finish.
+    pub moved: Arc<Signal>,
+}
+
+impl Worker {
+    pub fn drive(&self, queue: &Arc<Queue>, ticket: Ticket) {
+        let mut thread = self.thread.lock();
+        if thread.is_none() {
+            // Without a thread, the queue still moves when somebody waits for it.
+            *thread = Servant::start("hccl-stream", Self::work).ok().map(|servant| (servant, 0));
+        }
+        if let Some((servant, asked)) = thread.as_mut().filter(|(_, asked)| *asked < ticket) {
+            *asked = ticket;
+            let _ = servant.orders().send(Place { queue: queue.clone(), ticket });
+        }
+    }
+
+    /// One task at a time, since another stream may be waiting for an earlier one than `last`.
+    fn work(Place { queue, ticket: last }: Place) {
+        loop {
+            let next = queue.next_ticket();
+            queue.worker.moved.raise();
+            if next > last {
+                return;
+            }
+            queue.wait_for(next);
+        }
+    }
+
+    /// Ends the thread. The queue must be empty.
+    pub fn dismiss(&self) {
+        let thread = self.thread.lock().take();
+        if let Some((servant, _)) = thread {
+            servant.dismiss();
+        }
+    }
+}
