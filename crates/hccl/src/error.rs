@@ -94,6 +94,8 @@ impl Error {
                 Refusal::Damaged | Refusal::Stale | Refusal::Launcher(_) | Refusal::Taken => {
                     (ErrorKind::InvalidArgument, vec![])
                 }
+                Refusal::Table(_) => (ErrorKind::InvalidArgument, vec![]),
+                Refusal::Unsupported(_) => (ErrorKind::Unsupported, vec![]),
                 Refusal::Host(_) => (ErrorKind::System, vec![]),
                 Refusal::Protocol { .. } => (ErrorKind::Mismatch, vec![]),
                 Refusal::Duplicate { rank } => (ErrorKind::Mismatch, vec![*rank]),

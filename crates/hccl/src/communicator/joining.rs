@@ -12,11 +12,12 @@ use crate::config::Config;
 use crate::engine::Runtime;
 use crate::error::{Error, ErrorKind, Result};
 use crate::grouping::{self, Kind};
-use crate::{RootInfo, trace};
+use crate::{RankTable, RootInfo, trace};
 
 impl Communicator {
-    /// Joins the job that `hccl run`, `torchrun`, `mpirun` or `srun` started, and waits for its
-    /// other ranks. A process that no launcher started is a job of one rank.
+    /// Joins the job that `hccl run`, `torchrun`, `mpirun` or `srun` started, or that
+    /// `RANK_TABLE_FILE` and `RANK_ID` describe, and waits for its other ranks. Any other process
+    /// is a job of one rank.
     ///
     /// Each call makes a new communicator, so all ranks must call it equally often.
     pub fn from_env() -> Result<Self> {
@@ -50,6 +51,13 @@ impl Communicator {
         Applicant::new(position, config, Manner::Blocking, |_| Ok(root.0.clone()))?.join()
     }
 
+    /// Joins as number `rank` of `table`, and waits for the others, which pass an equal table.
+    ///
+    /// Each call makes a new communicator, so all ranks must call it equally often.
+    pub fn from_rank_table(table: &RankTable, rank: usize, config: &Config) -> Result<Self> {
+        Applicant::in_table(table, rank, config, Manner::Blocking)?.join()
+    }
+
     /// Makes all `ranks` of a communicator in this process, in rank order.
     pub fn for_threads(ranks: usize, config: &Config) -> Result<Vec<Self>> {
         check_size(ranks)?;
@@ -79,6 +87,11 @@ impl Joining {
     pub fn start(root: &RootInfo, rank: usize, ranks: usize, config: &Config) -> Result<Self> {
         let position = Position { rank, ranks };
         Applicant::new(position, config, Manner::Background, |_| Ok(root.0.clone()))?.start()
+    }
+
+    /// Starts [`Communicator::from_rank_table`].
+    pub fn from_rank_table(table: &RankTable, rank: usize, config: &Config) -> Result<Self> {
+        Applicant::in_table(table, rank, config, Manner::Background)?.start()
     }
 
     /// Waits for the other ranks.
@@ -121,6 +134,11 @@ impl Applicant {
             Ok(Self { invitation, terms, config: config.clone(), settings })
         };
         prepare().map_err(|error: Error| error.met_by(rank, "joining"))
+    }
+
+    fn in_table(table: &RankTable, rank: usize, config: &Config, manner: Manner) -> Result<Self> {
+        let invite = |terms: &Terms| Launch::in_table(&table.0, rank).invitation(terms.timeout);
+        Self::new(Position { rank, ranks: table.ranks() }, config, manner, invite)
     }
 
     fn join(self) -> Result<Communicator> {

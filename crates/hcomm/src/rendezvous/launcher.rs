@@ -1,11 +1,12 @@
-//! Reading a rank's place in its job from the variables that launchers set.
+//! Reading a rank's place in its job from the variables that launchers set, or from a rank table.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::collections::BTreeMap;
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use sha2::{Digest, Sha256};
 
-use super::{Invitation, Refusal, host};
+use super::{Invitation, Refusal, Table, host};
 use crate::error::Result;
 use crate::socket::{Address, Listener, peer_of};
 
@@ -74,9 +75,24 @@ impl Launch {
         Self::read(|name| std::env::var(name).ok())
     }
 
+    /// The place of `rank` in the job of all who hold this `table`.
+    pub fn in_table(table: &Table, rank: usize) -> Self {
+        Self { rank, ranks: table.ranks(), job: vec![table.meaning.clone()] }
+    }
+
     fn read(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>, Refusal> {
         let is_ours = |l: &&Launcher| variable(l.rank).is_some() && variable(l.ranks).is_some();
-        let Some(launcher) = LAUNCHERS.iter().find(is_ours) else { return Ok(None) };
+        let launcher = LAUNCHERS.iter().find(is_ours);
+        // A table yields to `hccl run`, and to any launcher if nothing says which rank this is.
+        let has_id = variable("RANK_ID").is_some();
+        if let Some(path) = variable("RANK_TABLE_FILE").filter(|path| !path.is_empty())
+            && launcher.is_none_or(|launcher| has_id && launcher.rank != LAUNCHERS[0].rank)
+        {
+            let table = Table::read(path.as_ref())?;
+            let rank = rank_in(&table, variable).map_err(Refusal::Launcher)?;
+            return Ok(Some(Self::in_table(&table, rank)));
+        }
+        let Some(launcher) = launcher else { return Ok(None) };
         let number = |name: &str| {
             let text = variable(name).unwrap_or_default();
             let advice = || format!("{name} is {text:?}; set it to a whole number");
@@ -106,8 +122,7 @@ impl Launch {
 
     /// Where this job's next communicator meets. Rank 0 starts the host.
     pub fn invitation(&self, timeout: Duration) -> Result<Invitation> {
-        static MEETINGS: AtomicU64 = AtomicU64::new(0);
-        let meeting = MEETINGS.fetch_add(1, Ordering::Relaxed);
+        let meeting = self.count_meeting();
         let user = rustix::process::geteuid().as_raw();
         // Not much of a secret, but the host admits only its own user.
         let secret: [u8; 32] = Sha256::digest(format!("{user} {meeting} {:?}", self.job)).into();
@@ -116,6 +131,39 @@ impl Launch {
             host::start(Listener::bind(address)?.ok_or(Refusal::Taken)?, secret, timeout)?;
         }
         Ok(Invitation { address, secret, host_may_be_late: true })
+    }
+
+    /// Counted for each rank, since several may be threads of this process.
+    fn count_meeting(&self) -> u64 {
+        static MEETINGS: Mutex<BTreeMap<(Vec<String>, usize), u64>> = Mutex::new(BTreeMap::new());
+        let mut meetings = MEETINGS.lock().unwrap_or_else(PoisonError::into_inner);
+        let count = meetings.entry((self.job.clone(), self.rank)).or_default();
+        *count += 1;
+        *count
+    }
+}
+
+/// The rank that `RANK_ID` names, by number or by pod.
+fn rank_in(table: &Table, variable: impl Fn(&str) -> Option<String>) -> Result<usize, String> {
+    let ranks = table.ranks();
+    if let Some(size) = variable("RANK_SIZE").filter(|size| size.trim().parse() != Ok(ranks)) {
+        return Err(format!("RANK_SIZE is {size:?}; set it to the rank table's size, {ranks}"));
+    }
+    let unset = "RANK_TABLE_FILE is set; set RANK_ID too, to this process's rank_id or pod_name";
+    let id = variable("RANK_ID").ok_or(unset)?;
+    match table.pod(id.trim()) {
+        Some(&[rank]) => Ok(rank),
+        Some(own) => {
+            let index = variable("ASCEND_DEVICE_ID").or_else(|| variable("DEVICE_ID"));
+            let rank = index.and_then(|index| own.get(index.trim().parse::<usize>().ok()?));
+            rank.copied().ok_or_else(|| {
+                let count = own.len();
+                format!("pod {id:?} has {count} devices; set ASCEND_DEVICE_ID to less than that")
+            })
+        }
+        None => id.trim().parse().ok().filter(|&rank| rank < ranks).ok_or_else(|| {
+            format!("RANK_ID is {id:?}; set it to a pod_name of the table, or a rank below {ranks}")
+        }),
     }
 }
 

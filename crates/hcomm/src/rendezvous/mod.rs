@@ -4,6 +4,7 @@ mod host;
 mod invitation;
 mod launcher;
 mod meeting;
+mod table;
 
 use std::collections::BTreeMap;
 use std::thread;
@@ -13,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 pub use invitation::{INVITATION_BYTES, Invitation};
 pub use launcher::Launch;
+pub use table::Table;
 
 use crate::error::Result;
 use crate::machine;
@@ -102,9 +104,16 @@ pub enum Refusal {
     Stale,
     #[error("{0}")]
     Launcher(String),
+    #[error("{0}")]
+    Table(String),
+    #[error("{0}")]
+    Unsupported(String),
     #[error("the root failed: {0}")]
     Host(String),
-    #[error("another job of this user has the same launcher variables; give this one its own port")]
+    #[error(
+        "another rank 0 of this user has the same launcher variables or rank table; \
+         give each job its own port or server_id"
+    )]
     Taken,
     #[error("rank {rank} joined twice; give every rank its own number")]
     Duplicate { rank: usize },

@@ -1,0 +1,185 @@
+//! The forms of a rank table. Unknown keys are ignored, and so are counts: the lists are trusted.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use super::json::{Flaw, Node, Object};
+
+/// Keys that mark the tables of other software, which is often given the same file name.
+const FOREIGN: [(&str, &str); 3] = [
+    ("server_group_list", "MindCluster's global table"),
+    ("prefill_device_list", "vllm-ascend's table"),
+    ("decode_device_list", "vllm-ascend's table"),
+];
+
+/// What a table says about one rank.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
+pub(super) struct Seat {
+    pub device: u32,
+    /// Never dialled. They tell apart the tables of two jobs on one server.
+    addresses: [String; 3],
+}
+
+#[derive(Default)]
+pub(super) struct Listing<'a> {
+    /// Each server's name, and where it first appears.
+    pub servers: HashMap<String, Node<'a>>,
+    /// In the file's order, each with its `rank_id`.
+    seats: Vec<(Option<Node<'a>>, Seat)>,
+    /// Each pod's part of `seats`.
+    pods: HashMap<String, (Node<'a>, Range<usize>)>,
+}
+
+/// The seats in rank order, and each pod's ranks.
+pub(super) type Seating = (Vec<Seat>, HashMap<String, Vec<usize>>);
+
+impl<'a> Listing<'a> {
+    pub fn read(table: &Object<'a>) -> Result<Self, Flaw> {
+        for (key, owner) in FOREIGN {
+            if let Some(node) = table.optional(key)? {
+                return Err(node.flaw(format!("that is {owner}, so pass HCCL's own instead")));
+            }
+        }
+        let (servers, groups) = (table.optional("server_list")?, table.optional("group_list")?);
+        // First, since an unfinished table has no lists yet.
+        if let Some(status) = table.optional("status")? {
+            check_status(status)?;
+        }
+        let mut listing = Self::default();
+        match (servers, groups) {
+            (Some(servers), None) => listing.add_servers(table, servers)?,
+            (None, Some(groups)) => listing.add_groups(groups)?,
+            (Some(_), Some(groups)) => return Err(groups.flaw("keep either it or server_list")),
+            (None, None) => {
+                return Err("it has no server_list or group_list; pass a rank table".into());
+            }
+        }
+        table.required("status").map(|_| listing)
+    }
+
+    fn add_servers(&mut self, table: &Object<'a>, servers: Node<'a>) -> Result<(), Flaw> {
+        let version = table.required("version")?;
+        // Tools that rewrite JSON turn a bare 1.0 into 1.
+        if !matches!(&*version.string()?, "1" | "1.0" | "1.2") {
+            return Err(version.flaw("expected \"1.0\" or \"1.2\""));
+        }
+        for server in servers.objects()? {
+            let server = server?;
+            let id = server.required("server_id")?;
+            if let Some(first) = self.servers.insert(id.string()?, id) {
+                return Err(repeated(id, first, "list each server once"));
+            }
+            for device in server.required("device")?.objects()? {
+                let device = device?;
+                self.seats.push((Some(device.required("rank_id")?), seat(&device)?));
+            }
+        }
+        table.optional("super_pod_list")?.map_or(Ok(()), |pods| self.check_super_pods(pods))
+    }
+
+    fn check_super_pods(&self, pods: Node<'a>) -> Result<(), Flaw> {
+        let mut placed = HashMap::new();
+        // Generators leave the list empty where there are no super pods.
+        for pod in pods.entries()? {
+            let pod = pod?;
+            pod.required("super_pod_id")?.string()?;
+            for server in pod.required("server_list")?.objects()? {
+                let id = server?.required("server_id")?;
+                if !self.servers.contains_key(&id.string()?) {
+                    return Err(id.flaw("the table's own server_list must have it too"));
+                }
+                if let Some(first) = placed.insert(id.string()?, id) {
+                    return Err(repeated(id, first, "put each server in one super pod"));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn add_groups(&mut self, groups: Node<'a>) -> Result<(), Flaw> {
+        for group in groups.objects()? {
+            for instance in group?.required("instance_list")?.objects()? {
+                self.add_instance(&instance?)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn add_instance(&mut self, instance: &Object<'a>) -> Result<(), Flaw> {
+        let server = instance.required("server_id")?;
+        self.servers.entry(server.string()?).or_insert(server);
+        let (pod, first) = (instance.optional("pod_name")?, self.seats.len());
+        let rank = match pod {
+            Some(_) => instance.optional("rank_id")?,
+            None => Some(instance.required("rank_id")?),
+        };
+        let devices = instance.required("devices")?;
+        for device in devices.objects()? {
+            if rank.is_some() && self.seats.len() > first {
+                return Err(devices.flaw("an instance with a rank_id must have just one device"));
+            }
+            self.seats.push((rank, seat(&device?)?));
+        }
+        if let Some(pod) = pod
+            && let Some((other, _)) =
+                self.pods.insert(pod.string()?, (pod, first..self.seats.len()))
+        {
+            return Err(repeated(pod, other, "give each pod its own name"));
+        }
+        Ok(())
+    }
+
+    /// Checks that the ranks count from 0. Those of pods without a `rank_id` are in file order.
+    pub fn seating(&self) -> Result<Seating, Flaw> {
+        let count = self.seats.len();
+        let (mut ranks, mut holders) = (Vec::new(), vec![None; count]);
+        let mut beyond = None;
+        for (index, (id, _)) in self.seats.iter().enumerate() {
+            let rank = id.map_or(Ok(index), |id| id.number().map(|rank| rank as usize))?;
+            match holders.get_mut(rank).map(|holder| holder.replace(index)) {
+                Some(None) => {}
+                Some(Some(first)) => return Err(self.clash(first, index)),
+                None => beyond = beyond.or(*id),
+            }
+            ranks.push(rank);
+        }
+        if let Some(id) = beyond {
+            let missing = holders.iter().take_while(|holder| holder.is_some()).count();
+            let last = count - 1;
+            return Err(id.flaw(format!("rank {missing} is missing, so number them 0 to {last}")));
+        }
+        let seats = holders.into_iter().flatten().map(|index| self.seats[index].1.clone());
+        let pods =
+            self.pods.iter().map(|(name, (_, own))| (name.clone(), ranks[own.clone()].into()));
+        Ok((seats.collect(), pods.collect()))
+    }
+
+    fn clash(&self, first: usize, second: usize) -> Flaw {
+        match (self.seats[first].0, self.seats[second].0) {
+            (Some(first), Some(second)) => repeated(second, first, "give each rank its own"),
+            (one, other) => one.or(other).map_or_else(Flaw::new, |id| {
+                id.flaw("a pod has that rank by its position, so give all or none a rank_id")
+            }),
+        }
+    }
+}
+
+fn check_status(status: Node<'_>) -> Result<(), Flaw> {
+    match &*status.string()? {
+        "completed" => Ok(()),
+        "initializing" => Err(status.flaw("wait until the table is filled in and \"completed\"")),
+        _ => Err(status.flaw("expected \"completed\"")),
+    }
+}
+
+fn seat(device: &Object<'_>) -> Result<Seat, Flaw> {
+    let text = |name| device.optional(name)?.map_or(Ok(String::new()), |node| node.string());
+    Ok(Seat {
+        device: device.required("device_id")?.number()?,
+        addresses: [text("device_ip")?, text("device_port")?, text("host_port")?],
+    })
+}
+
+fn repeated(again: Node<'_>, first: Node<'_>, advice: &str) -> Flaw {
+    again.flaw(format!("it repeats the one at {}, so {advice}", first.place()))
+}

@@ -1,0 +1,168 @@
+//! JSON values that know where they stand, so that a complaint can name the field and the line.
+//!
+//! A value stays text until it is asked for, so each byte is parsed once for each level above it.
+
+use std::fmt::{self, Display};
+
+use serde::Deserialize;
+use serde::de::{Deserializer, MapAccess, SeqAccess, Visitor};
+use serde_json::value::RawValue;
+
+/// What is wrong with a table, and where.
+pub(super) type Flaw = String;
+
+#[derive(Clone, Copy)]
+pub(super) struct Node<'a> {
+    document: &'a str,
+    /// A part of `document`.
+    text: &'a str,
+    /// The field that holds it, or the list that it is in.
+    name: &'static str,
+}
+
+impl<'a> Node<'a> {
+    pub fn root(document: &'a str) -> Result<Self, Flaw> {
+        serde_json::from_str::<Shallow>(document).map_err(|error| {
+            let advice = match error.to_string().starts_with("recursion") {
+                true => "it is nested too deeply to be a rank table",
+                false => "it must be whole, plain JSON, without comments or trailing commas",
+            };
+            format!("{error}; {advice}")
+        })?;
+        Ok(Self { document, text: document.trim(), name: "the file" })
+    }
+
+    pub fn place(&self) -> String {
+        let before = &self.document[..self.text.as_ptr().addr() - self.document.as_ptr().addr()];
+        let column = before.chars().rev().take_while(|&letter| letter != '\n').count() + 1;
+        format!("line {} column {column}", before.matches('\n').count() + 1)
+    }
+
+    /// Quotes the value, and goes on with `advice`.
+    pub fn flaw(&self, advice: impl Display) -> Flaw {
+        let value = match self.text.as_bytes().first() {
+            Some(b'{') => "an object".into(),
+            Some(b'[') => "a list".into(),
+            _ => shorten(self.text),
+        };
+        format!("{} at {} is {value}; {advice}", self.name, self.place())
+    }
+
+    pub fn object(self) -> Result<Object<'a>, Flaw> {
+        let fields = serde_json::Deserializer::from_str(self.text).deserialize_map(Fields);
+        Ok(Object { node: self, fields: fields.map_err(|_| self.flaw("expected an object"))? })
+    }
+
+    /// The objects of a list.
+    pub fn entries(self) -> Result<impl ExactSizeIterator<Item = Result<Object<'a>, Flaw>>, Flaw> {
+        let items: Vec<&RawValue> =
+            serde_json::from_str(self.text).map_err(|_| self.flaw("expected a list"))?;
+        Ok(items.into_iter().map(move |item| Self { text: item.get(), ..self }.object()))
+    }
+
+    /// The objects of a list that must not be empty.
+    pub fn objects(self) -> Result<impl Iterator<Item = Result<Object<'a>, Flaw>>, Flaw> {
+        let entries = Some(self.entries()?).filter(|entries| entries.len() > 0);
+        entries.ok_or_else(|| self.flaw("it must have at least one entry"))
+    }
+
+    /// A string, or a bare number as it is written.
+    pub fn string(&self) -> Result<String, Flaw> {
+        match self.text.starts_with(|first: char| first.is_ascii_digit()) {
+            true => Ok(self.text.into()),
+            false => serde_json::from_str::<String>(self.text)
+                .map(|text| text.trim().into())
+                .map_err(|_| self.flaw("expected a string")),
+        }
+    }
+
+    pub fn number(&self) -> Result<u32, Flaw> {
+        let number = self.string().ok().and_then(|text| text.parse().ok());
+        number.ok_or_else(|| self.flaw(format!("expected a whole number from 0 to {}", u32::MAX)))
+    }
+}
+
+pub(super) struct Object<'a> {
+    node: Node<'a>,
+    fields: Vec<(String, &'a RawValue)>,
+}
+
+impl<'a> Object<'a> {
+    /// A `null` counts as absent.
+    pub fn optional(&self, name: &'static str) -> Result<Option<Node<'a>>, Flaw> {
+        let named = self.fields.iter().filter(|(key, _)| key == name);
+        let mut nodes = named.map(|(_, value)| Node { text: value.get(), name, ..self.node });
+        match (nodes.next(), nodes.next()) {
+            (Some(first), Some(second)) => {
+                Err(second.flaw(format!("it is also given at {}, so remove one", first.place())))
+            }
+            (first, _) => Ok(first.filter(|node| node.text != "null")),
+        }
+    }
+
+    pub fn required(&self, name: &'static str) -> Result<Node<'a>, Flaw> {
+        let missing = || format!("the object at {} has no {name}; add it", self.node.place());
+        self.optional(name)?.ok_or_else(missing)
+    }
+}
+
+/// Keeps a message short, whatever the file holds.
+pub(super) fn shorten(text: &str) -> String {
+    match text.char_indices().nth(70) {
+        Some((end, _)) => format!("{}...", &text[..end]),
+        None => text.into(),
+    }
+}
+
+/// Collects an object's fields, the repeated ones too.
+struct Fields;
+
+impl<'a> Visitor<'a> for Fields {
+    type Value = Vec<(String, &'a RawValue)>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+        std::iter::from_fn(|| map.next_entry().transpose()).collect()
+    }
+}
+
+/// Any value within `serde_json`'s limit on depth, which `IgnoredAny` and `RawValue` escape.
+struct Shallow;
+
+impl<'a> Deserialize<'a> for Shallow {
+    fn deserialize<D: Deserializer<'a>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Self)
+    }
+}
+
+macro_rules! accept {
+    ($($method:ident($($value:ty)?)),*) => {$(
+        fn $method<E>(self $(, _: $value)?) -> Result<Self, E> {
+            Ok(self)
+        }
+    )*};
+}
+
+impl<'a> Visitor<'a> for Shallow {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("JSON")
+    }
+
+    accept!(visit_unit(), visit_bool(bool), visit_str(&str));
+    accept!(visit_u64(u64), visit_i64(i64), visit_f64(f64));
+
+    fn visit_seq<A: SeqAccess<'a>>(self, mut list: A) -> Result<Self, A::Error> {
+        while list.next_element::<Self>()?.is_some() {}
+        Ok(self)
+    }
+
+    fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<Self, A::Error> {
+        while map.next_entry::<Self, Self>()?.is_some() {}
+        Ok(self)
+    }
+}

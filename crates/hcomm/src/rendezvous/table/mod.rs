@@ -1,0 +1,96 @@
+//! Rank tables: JSON files that list a job's servers, devices and ranks.
+
+mod forms;
+mod json;
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use sha2::{Digest, Sha256};
+
+use self::forms::{Listing, Seat};
+use self::json::{Flaw, Node, shorten};
+use super::Refusal;
+
+const MAX_BYTES: u64 = 64 << 20;
+
+/// A checked table of one server.
+#[derive(Clone, Debug)]
+pub struct Table {
+    seats: Vec<Seat>,
+    pods: HashMap<String, Vec<usize>>,
+    /// A hash that is the same however the file is laid out.
+    pub(super) meaning: String,
+}
+
+enum Fault {
+    Wrong(Flaw),
+    Unsupported(Flaw),
+}
+
+impl From<Flaw> for Fault {
+    fn from(flaw: Flaw) -> Self {
+        Self::Wrong(flaw)
+    }
+}
+
+impl Table {
+    /// Reads and checks the file at `path`.
+    pub fn read(path: &Path) -> Result<Self, Refusal> {
+        let table = || Self::parse(&encoding_rs::UTF_8.decode(&load(path)?).0);
+        table().map_err(|fault| match fault {
+            Fault::Wrong(flaw) => Refusal::Table(format!("rank table {path:?}: {flaw}")),
+            Fault::Unsupported(why) => Refusal::Unsupported(format!("rank table {path:?}: {why}")),
+        })
+    }
+
+    fn parse(text: &str) -> Result<Self, Fault> {
+        let table = Node::root(text)?.object()?;
+        if let Some(version) = table.optional("version")?
+            && matches!(&*version.string()?, "2" | "2.0")
+        {
+            let advice = "version 2.0 is not supported, so write the table in 1.0 or 1.2";
+            return Err(Fault::Unsupported(version.flaw(advice)));
+        }
+        let listing = Listing::read(&table)?;
+        let (seats, pods) = listing.seating()?;
+        let mut servers: Vec<_> = listing.servers.keys().collect();
+        servers.sort_unstable();
+        if let [one, other, ..] = servers[..] {
+            let (count, one, other) = (servers.len(), shorten(one), shorten(other));
+            return Err(Fault::Unsupported(format!(
+                "it has {count} servers, such as {one:?} and {other:?}, but jobs on several \
+                 servers are not supported; put all ranks under one server_id"
+            )));
+        }
+        let meaning = Sha256::digest(postcard::to_stdvec(&(servers, &seats)).unwrap_or_default());
+        Ok(Self { seats, pods, meaning: format!("{meaning:x}") })
+    }
+
+    /// The number of ranks, at least 1.
+    pub fn ranks(&self) -> usize {
+        self.seats.len()
+    }
+
+    /// A rank's `device_id`.
+    pub fn device(&self, rank: usize) -> Option<u32> {
+        self.seats.get(rank).map(|seat| seat.device)
+    }
+
+    /// The ranks of the pod with this name, in the order of its devices.
+    pub(super) fn pod(&self, name: &str) -> Option<&[usize]> {
+        self.pods.get(name).map(Vec::as_slice)
+    }
+}
+
+/// Pipes have no length to ask for, so the limit is found by reading.
+fn load(path: &Path) -> Result<Vec<u8>, Flaw> {
+    let mut bytes = Vec::new();
+    match File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes)) {
+        Ok(len) if len as u64 <= MAX_BYTES => Ok(bytes),
+        Ok(_) => Err(format!("it is over {} MiB; check the path", MAX_BYTES >> 20)),
+        Err(error) => Err(format!("cannot read it: {error}; check the path")),
+    }
+}
