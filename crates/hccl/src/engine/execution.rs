@@ -16,9 +16,24 @@ use crate::call::{Pattern, Request};
 /// What one pass may move on one rank. Slices shrink with more ranks to keep to it.
 const PASS_BYTES: usize = 4 << 20;
 const SMALLEST_SLICE: usize = 4 << 10;
+/// Below this, the overlap of two slices saves less than the second one costs.
+const SMALLEST_OVERLAP: usize = 32 << 10;
 
 /// How many passes a rank may run ahead of the readers of its loans.
 const WINDOW: usize = 4;
+
+/// The most of a block that one pass handles. It depends only on what all ranks share.
+#[inline(never)]
+fn slice_bytes(pattern: Pattern, longest_block: usize, group: &Group) -> usize {
+    let peers = if let Pattern::Collective(_) = pattern { group.position.ranks } else { 1 };
+    let pass = PASS_BYTES.min(1 << (group.settings.buffer_bytes / (2 * WINDOW)).ilog2());
+    let most = (pass / peers.next_power_of_two()).clamp(SMALLEST_SLICE, MAX_MESSAGE);
+    match pattern {
+        Pattern::Collective(collective) if collective.root().is_none() => most,
+        // Data that flows one way is cut finer, so that its receiver starts while it is staged.
+        _ => most.min((longest_block / WINDOW).next_power_of_two().max(SMALLEST_OVERLAP)),
+    }
+}
 
 /// What a call runs on.
 pub(super) struct Means<'a> {
@@ -87,9 +102,7 @@ impl Execution {
         let longest = self.input.longest().max(self.output.longest());
         (self.slice, self.passes) = (longest, 1);
         if longest > SMALLEST_SLICE {
-            let peers = if let Pattern::Collective(_) = request.pattern { ranks } else { 1 };
-            let pass = PASS_BYTES.min(1 << (group.settings.buffer_bytes / (2 * WINDOW)).ilog2());
-            let most = (pass / peers.next_power_of_two()).clamp(SMALLEST_SLICE, MAX_MESSAGE);
+            let most = slice_bytes(request.pattern, longest, group);
             (self.slice, self.passes) = (longest.min(most), longest.div_ceil(most));
         }
         self.scratch_bytes = program.scratch_slots * self.slice;

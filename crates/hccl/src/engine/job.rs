@@ -5,6 +5,8 @@ use std::sync::Arc;
 use hcomm::machine;
 
 use super::execution::{Execution, Means};
+use super::group::Group;
+use super::lower::Program;
 use super::report::CallName;
 use super::stall::{Hope, Stall};
 use super::state::{GroupId, State};
@@ -38,9 +40,14 @@ pub(crate) struct Job {
 
 impl Job {
     /// The error to end with, if the group has failed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn failure(&self, state: &mut State) -> Option<Error> {
         let group = state.group(self.group);
+        if group.health.is_ok() { None } else { self.name_failure(group) }
+    }
+
+    #[cold]
+    fn name_failure(&self, group: &Group) -> Option<Error> {
         let error = group.health.as_ref().err()?.clone();
         let call = self.calls[..self.live].first()?;
         Some(error.met_by(group.position.rank, CallName(&call.envelope, call.pattern)))
@@ -162,11 +169,7 @@ impl Job {
     }
 
     #[inline(never)]
-    fn advance_batch(
-        &mut self,
-        programs: &[super::lower::Program],
-        means: &mut Means<'_>,
-    ) -> hcomm::Result<()> {
+    fn advance_batch(&mut self, programs: &[Program], means: &mut Means<'_>) -> hcomm::Result<()> {
         let (mut result, live) = (Ok(()), std::mem::take(&mut self.live));
         for index in 0..live {
             let call = &mut self.calls[index];

@@ -1,5 +1,6 @@
 //! How a thread waits: it spins briefly, then yields, then sleeps.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -115,17 +116,43 @@ impl Patience {
     #[inline]
     pub fn pause(&mut self, crowded: bool) {
         self.polls += 1;
-        if !crowded && self.polls <= SPINS {
-            return;
+        if crowded || self.polls > SPINS {
+            self.effort = self.give_way(crowded);
         }
-        thread::yield_now();
-        self.effort = if !self.polls.is_multiple_of(YIELDS_PER_REVIEW) {
+    }
+
+    fn give_way(&mut self, crowded: bool) -> Effort {
+        if crowded {
+            thread::yield_now();
+        } else if !yield_unless_costly() {
+            return Effort::BeforeSleep;
+        }
+        if !self.polls.is_multiple_of(YIELDS_PER_REVIEW) {
             Effort::Quick
         } else if self.yielding_since.get_or_insert_with(Instant::now).elapsed() < self.sleep_after
         {
             Effort::Thorough
         } else {
             Effort::BeforeSleep
-        };
+        }
     }
+}
+
+/// A yield hands a whole time slice to any other program that wants the core, whereas a sleeper
+/// gets the core back as it wakes. So after a long yield, this thread sleeps instead for a while.
+fn yield_unless_costly() -> bool {
+    const LONG_YIELD: Duration = Duration::from_millis(1);
+    thread_local! {
+        static AVOID_UNTIL: Cell<Option<Instant>> = const { Cell::new(None) };
+    }
+    let start = Instant::now();
+    if AVOID_UNTIL.get().is_some_and(|until| start < until) {
+        return false;
+    }
+    thread::yield_now();
+    let lost = start.elapsed();
+    if lost >= LONG_YIELD {
+        AVOID_UNTIL.set(Some(start + (10 * lost).min(Duration::from_millis(100))));
+    }
+    true
 }

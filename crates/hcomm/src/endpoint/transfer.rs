@@ -130,9 +130,8 @@ impl Endpoint {
         let (offset, lease, slot) = match self.lendable(data, len, delivery) {
             Some(offset) => (offset, context.lease, None),
             None => {
-                let (slot, offset, staged) = self.outbox.stage(len, targets.len())?;
-                // SAFETY: the slot is ours and at least this long; the source is the caller's.
-                unsafe { kernel::copy(staged, data, len, Store::Cached) };
+                // SAFETY: the caller's.
+                let (slot, offset) = unsafe { self.outbox.stage(data, len, targets.len())? };
                 (offset, Lease::NONE, Some((slot, len)))
             }
         };

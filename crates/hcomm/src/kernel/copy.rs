@@ -1,11 +1,18 @@
-//! Copies that can write past the cache, or to two places at once.
+//! Copies between memory that other cores use too.
+//!
+//! Long ones do not go to `memcpy`: on Zen 3 it runs ten times slower when the target lies a few
+//! bytes further into its page than the source, as `malloc`'s memory does beside ours.
 
+use std::arch::asm;
 use std::ptr;
 
 use super::Store;
 use super::isa::Isa;
 use super::vector::Vector;
-use super::walk::{BLOCK, blocks, unaligned_head};
+use super::walk::{BLOCK, CACHE_LINE, blocks, unaligned_head};
+
+/// How far ahead of its stores a cached copy asks for its target's lines.
+const CLAIM_AHEAD: usize = 2048;
 
 /// Copies `bytes` bytes from `src` to `dst`.
 ///
@@ -16,34 +23,16 @@ use super::walk::{BLOCK, blocks, unaligned_head};
 pub unsafe fn copy(dst: *mut u8, src: *const u8, bytes: usize, store: Store) {
     // SAFETY: the caller vouches for the buffers.
     unsafe {
-        match store {
-            Store::Cached => ptr::copy_nonoverlapping(src, dst, bytes),
-            Store::Streaming => CopyJob { cached: None, dst, src, bytes, store }.start(Isa::best()),
+        match unaligned_head(dst, bytes) {
+            Some(_) => Isa::best().copy(CopyJob { dst, src, bytes, store }),
+            None => ptr::copy_nonoverlapping(src, dst, bytes),
         }
     }
 }
 
-/// Reads `src` once and writes it twice: to `cached` with ordinary stores, and to `dst` as `store`
-/// says.
-///
-/// # Safety
-/// As for [`copy`], for both destinations, which do not overlap each other.
-#[inline]
-pub unsafe fn copy_twice(
-    cached: *mut u8,
-    dst: *mut u8,
-    src: *const u8,
-    bytes: usize,
-    store: Store,
-) {
-    // SAFETY: the caller vouches for the buffers.
-    unsafe { CopyJob { cached: Some(cached), dst, src, bytes, store }.start(Isa::best()) }
-}
-
-/// The arguments of [`copy`] or [`copy_twice`], whose safety contract all methods share.
+/// The arguments of [`copy`], whose safety contract its method shares.
 #[derive(Clone, Copy)]
 pub(super) struct CopyJob {
-    pub cached: Option<*mut u8>,
     pub dst: *mut u8,
     pub src: *const u8,
     pub bytes: usize,
@@ -51,54 +40,49 @@ pub(super) struct CopyJob {
 }
 
 impl CopyJob {
-    #[inline]
-    pub unsafe fn start(self, isa: &Isa) {
-        // SAFETY: the caller vouches for the buffers.
-        unsafe {
-            match unaligned_head(self.dst, self.bytes) {
-                Some(_) => isa.copy(self),
-                None => self.copy_plainly(0, self.bytes),
-            }
-        }
-    }
-
     /// Also requires a processor that has `V`'s instruction set.
     #[inline(always)]
     pub unsafe fn run<V: Vector>(self) {
-        let head = unaligned_head(self.dst, self.bytes).unwrap_or(self.bytes);
-        let (blocks, tail) = blocks::<V>(head, self.bytes, self.store == Store::Streaming);
+        let Self { dst, src, bytes, store } = self;
+        let head = unaligned_head(dst, bytes).unwrap_or(bytes);
+        let (blocks, tail) = blocks::<V>(head, bytes);
         // SAFETY: each step stays below `bytes`. The head ends where a cache line of `dst` begins
         // and blocks are whole lines, so streaming is aligned, and it is fenced.
         unsafe {
-            self.copy_plainly(0, head);
-            for at in blocks {
-                let vectors = self.src.add(at).cast::<[V; BLOCK]>().read_unaligned();
-                if let Some(cached) = self.cached {
-                    cached.add(at).cast::<[V; BLOCK]>().write_unaligned(vectors);
-                }
-                match self.store {
-                    Store::Cached => self.dst.add(at).cast::<[V; BLOCK]>().write_unaligned(vectors),
-                    Store::Streaming => {
-                        V::stream(&vectors, self.dst.add(at));
+            ptr::copy_nonoverlapping(src, dst, head);
+            let load = |at| src.add(at).cast::<[V; BLOCK]>().read_unaligned();
+            match store {
+                Store::Cached => {
+                    for at in blocks {
+                        // Not past the end, where a peer may be reading.
+                        if at + CLAIM_AHEAD < tail {
+                            for line in (0..size_of::<[V; BLOCK]>()).step_by(CACHE_LINE) {
+                                claim(dst.add(at + CLAIM_AHEAD + line));
+                            }
+                        }
+                        dst.add(at).cast::<[V; BLOCK]>().write_unaligned(load(at));
                     }
                 }
+                Store::Streaming => {
+                    for at in blocks {
+                        V::stream(&load(at), dst.add(at));
+                    }
+                    V::fence();
+                }
             }
-            self.copy_plainly(tail, self.bytes);
-            if self.store == Store::Streaming {
-                V::fence();
-            }
+            ptr::copy_nonoverlapping(src.add(tail), dst.add(tail), bytes - tail);
         }
     }
+}
 
-    /// Copies bytes `start..end`, which are too few for a second read of them to matter.
-    #[inline]
-    unsafe fn copy_plainly(self, start: usize, end: usize) {
-        // SAFETY: callers keep the range inside the buffers.
-        unsafe {
-            ptr::copy_nonoverlapping(self.src.add(start), self.dst.add(start), end - start);
-            if let Some(cached) = self.cached {
-                ptr::copy_nonoverlapping(self.src.add(start), cached.add(start), end - start);
-            }
-        }
+/// Starts taking a line from the caches of the cores that last read it.
+#[inline(always)]
+fn claim(line: *const u8) {
+    // SAFETY: a prefetch changes nothing and never faults. Processors without this one ignore it.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("prefetchw [{}]", in(reg) line, options(readonly, nostack, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        asm!("prfm pstl1keep, [{}]", in(reg) line, options(readonly, nostack, preserves_flags));
     }
 }

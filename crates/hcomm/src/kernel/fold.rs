@@ -33,9 +33,7 @@ impl FoldJob<'_> {
     #[inline(always)]
     pub unsafe fn run<V: Vector, E: Element, O: Operator>(&self) {
         let vector = size_of::<V>();
-        // Each input is a stream of reads, and more inputs already make enough of them.
-        let two_fronts = self.store == Store::Streaming && self.inputs.len() <= 2;
-        let (blocks, mut at) = blocks::<V>(self.start, self.end, two_fronts);
+        let (blocks, mut at) = blocks::<V>(self.start, self.end);
         // SAFETY: each step stays below `end`, and reads every input before it writes the same
         // bytes of `out`, which may be one of them. Blocks are whole cache lines, so streaming
         // stays aligned, and it is fenced.

@@ -73,7 +73,9 @@ impl Reducer {
             if !head.is_multiple_of(self.data_type.size()) {
                 return self.run(job);
             }
-            self.run(&FoldJob { end: head, ..*job });
+            if head > 0 {
+                self.run(&FoldJob { end: head, ..*job });
+            }
             self.run(&FoldJob { start: head, store, ..*job });
         }
     }

@@ -7,6 +7,7 @@ mod frame;
 mod link;
 mod outbox;
 mod ring;
+mod staging;
 mod sync;
 
 pub(crate) use frame::{Frame, INLINE_BYTES, Lent, Place};

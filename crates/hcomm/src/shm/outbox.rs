@@ -3,6 +3,7 @@
 //! Peers keep it mapped, so what is staged here survives the sender's exit.
 
 use super::ring::Promise;
+use super::staging::Stager;
 use crate::error::{Error, Result};
 use crate::memory::{Access, Mapping, Segment};
 use crate::message::MAX_MESSAGE;
@@ -53,6 +54,7 @@ pub(crate) struct Outbox {
     slots: Vec<SlotState>,
     /// By size, the most recently used last, since it is the likeliest to be in a cache.
     free: [Vec<Slot>; SIZES],
+    stagers: [Stager; SIZES],
     /// Never reused for payloads, which could happen to equal a token.
     free_promises: Vec<u32>,
     last_token: u32,
@@ -68,15 +70,24 @@ impl Outbox {
             used: 0,
             slots: Vec::new(),
             free: Default::default(),
+            stagers: Default::default(),
             free_promises: Vec::new(),
             last_token: 0,
         })
     }
 
-    /// Room for `len` bytes, at most [`MAX_MESSAGE`], until `readers` have released it. Returns
-    /// its offset for them, and its address until the next call on this outbox.
+    /// Keeps a copy of `len` bytes, at most [`MAX_MESSAGE`], until `readers` have released it.
+    /// Returns its slot and its offset.
+    ///
+    /// # Safety
+    /// The bytes at `data` are readable.
     #[inline]
-    pub fn stage(&mut self, len: usize, readers: usize) -> Result<(Slot, usize, *mut u8)> {
+    pub unsafe fn stage(
+        &mut self,
+        data: *const u8,
+        len: usize,
+        readers: usize,
+    ) -> Result<(Slot, usize)> {
         let size = len.div_ceil(SMALLEST_SLOT).next_power_of_two().ilog2() as usize;
         let slot = match self.free[size].pop() {
             Some(slot) => slot,
@@ -88,7 +99,9 @@ impl Outbox {
         };
         let state = &mut self.slots[slot.0 as usize];
         state.readers = readers;
-        Ok((slot, state.offset, self.area.start().wrapping_add(state.offset)))
+        // SAFETY: `cut` mapped the slot, which is long enough and has no reader left.
+        unsafe { self.stagers[size].copy(self.area.start().add(state.offset), data, len) };
+        Ok((slot, state.offset))
     }
 
     /// One reader has finished with `slot`.

@@ -3,11 +3,11 @@ use std::ptr;
 use super::memory::{Fenced, Guarded};
 use super::values::Random;
 use super::{STORES, runnable_isas};
+use crate::kernel::copy;
 use crate::kernel::copy::CopyJob;
-use crate::kernel::{copy, copy_twice};
 
 /// Checks that `run` carries out jobs of many lengths and alignments.
-fn check(name: &str, twice: bool, run: impl Fn(CopyJob)) {
+fn check(name: &str, run: impl Fn(CopyJob)) {
     let mut random = Random::new();
     let data: Vec<u8> = (0..Fenced::BYTES).map(|_| random.bits() as u8).collect();
     let mut source = Fenced::new();
@@ -17,21 +17,9 @@ fn check(name: &str, twice: bool, run: impl Fn(CopyJob)) {
         for store in STORES {
             let edge = random.below(2);
             let expected = &data[edge * (data.len() - bytes)..][..bytes];
-            let [mut cached, mut dst] =
-                [(); 2].map(|()| Guarded::new(&vec![0; bytes], random.below(64)));
-            let src = source.edges(bytes)[edge];
-            run(CopyJob {
-                cached: twice.then(|| cached.pointer()),
-                dst: dst.pointer(),
-                src,
-                bytes,
-                store,
-            });
-            assert!(dst.contents() == Some(expected), "{name}: dst of {bytes} bytes, {store:?}");
-            assert!(
-                !twice || cached.contents() == Some(expected),
-                "{name}: cached of {bytes} bytes, {store:?}"
-            );
+            let mut dst = Guarded::new(&vec![0; bytes], random.below(64));
+            run(CopyJob { dst: dst.pointer(), src: source.edges(bytes)[edge], bytes, store });
+            assert!(dst.contents() == Some(expected), "{name}: {bytes} bytes, {store:?}");
         }
     }
 }
@@ -39,31 +27,21 @@ fn check(name: &str, twice: bool, run: impl Fn(CopyJob)) {
 #[test]
 fn every_instruction_set_copies_exactly() {
     for (name, isa) in runnable_isas() {
-        for twice in [false, true] {
-            // SAFETY: `check` passes separate buffers of the job's length.
-            check(name, twice, |job| unsafe { job.start(&isa) });
-        }
+        // SAFETY: `check` passes separate buffers of the job's length.
+        check(name, |job| unsafe { isa.copy(job) });
     }
 }
 
 #[test]
-fn the_public_functions_copy_exactly() {
+fn the_public_function_copies_exactly() {
     // SAFETY: `check` passes separate buffers of the job's length.
-    unsafe {
-        check("copy", false, |job| copy(job.dst, job.src, job.bytes, job.store));
-        check("copy_twice", true, |job| {
-            copy_twice(job.cached.unwrap(), job.dst, job.src, job.bytes, job.store)
-        });
-    }
+    check("copy", |job| unsafe { copy(job.dst, job.src, job.bytes, job.store) });
 }
 
 #[test]
 fn empty_copies_accept_null() {
     for store in STORES {
         // SAFETY: there are no bytes to access.
-        unsafe {
-            copy(ptr::null_mut(), ptr::null(), 0, store);
-            copy_twice(ptr::null_mut(), ptr::null_mut(), ptr::null(), 0, store);
-        }
+        unsafe { copy(ptr::null_mut(), ptr::null(), 0, store) };
     }
 }
