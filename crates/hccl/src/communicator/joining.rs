@@ -129,7 +129,14 @@ impl Applicant {
             grouping::admit(Kind::Management, manner == Manner::Blocking)?;
             trace::start_if_asked()?;
             let (timeout, grace) = (settings.connect_timeout, settings.grace);
-            let terms = Terms { rank, ranks, settings: settings.agreed.clone(), timeout, grace };
+            let terms = Terms {
+                rank,
+                ranks,
+                settings: settings.agreed.clone(),
+                timeout,
+                grace,
+                only_tcp: settings.only_tcp,
+            };
             let invitation = invite(&terms).map_err(Error::from_hcomm)?;
             Ok(Self { invitation, terms, config: config.clone(), settings })
         };

@@ -28,6 +28,7 @@ pub(crate) struct Settings {
     pub grace: Duration,
     /// A ceiling on what one call stages.
     pub buffer_bytes: usize,
+    pub only_tcp: bool,
     pub agreed: Agreed,
     pub diagnostics: Diagnostics,
 }
@@ -63,6 +64,7 @@ impl Config {
         agreed.insert(title("HCCL_DETERMINISTIC"), determinism.into());
         agreed.insert(title("HCCL_BUFFSIZE"), buffer.to_string());
         agreed.extend(variables.text("HCCL_ALGO").map(|text| (title("HCCL_ALGO"), text.into())));
+        agreed.extend(variables.text("HCCL_LINK").map(|text| (title("HCCL_LINK"), text.into())));
         agreed.extend(self.algorithm.map(|forced| ("the algorithm".into(), forced.to_string())));
         if agreed.iter().map(|(name, value)| name.len() + value.len() + 4).sum::<usize>()
             > MAX_AGREED_BYTES
@@ -83,6 +85,7 @@ impl Config {
                 .unwrap_or(seconds("HCCL_CONNECT_TIMEOUT", DEFAULT_CONNECT_TIMEOUT)),
             grace: Duration::from_secs(grace.and_then(|n| n.parse().ok()).unwrap_or(DEFAULT_GRACE)),
             buffer_bytes: (buffer as usize) << 20,
+            only_tcp: variables.text("HCCL_LINK") == Some("tcp"),
             agreed: Agreed(agreed),
             diagnostics: Diagnostics::new(&variables),
         })

@@ -37,7 +37,7 @@ const VARIABLES: &[(&str, Option<&str>, Syntax)] = &[
             "the form level0:NA;level1:ring, or such forms after allreduce= and the like, joined by /",
         ),
     ),
-    ("HCCL_LINK", None, OneOf(&["shm"])),
+    ("HCCL_LINK", None, OneOf(&["shm", "tcp"])),
     ("HCCL_IF_IP", None, Form(|text| text.parse::<IpAddr>().is_ok(), "one IPv4 or IPv6 address")),
     (
         "HCCL_SOCKET_IFNAME",
@@ -251,7 +251,7 @@ mod tests {
             ("HCCL_EXEC_TIMEOUT", "", "1 0"),
             ("HCCL_CONNECT_TIMEOUT", "1", "7201"),
             ("HCCL_BUFFSIZE", "200", "0"),
-            ("HCCL_LINK", "shm", "tcp"),
+            ("HCCL_LINK", "tcp", "roce"),
             ("HCCL_ALGO", "level0:NA; level1:H-D_R;", "level0:ring"),
             (
                 "HCCL_ALGO",

@@ -79,7 +79,7 @@ impl Endpoint {
         let (heap, outbox) = (Heap::get()?, Outbox::new(terms.ranks)?);
         let poller = Arc::new(Poller::new()?);
         poller.watch(&listener, control::LISTENER)?;
-        let roster = rendezvous::join(invitation, terms, address)?;
+        let (roster, _network) = rendezvous::join(invitation, terms, address)?;
         let mut endpoint = Self {
             rank: terms.rank,
             crowded: terms.ranks > machine::parallelism(&roster.cores),
@@ -106,6 +106,11 @@ impl Endpoint {
     /// Whether the ranks outnumber their cores, so that spinning only delays the awaited one.
     pub fn is_crowded(&self) -> bool {
         self.crowded
+    }
+
+    /// Each rank's server, numbered in order of first appearance.
+    pub fn servers(&self) -> &[u32] {
+        &self.roster.servers
     }
 
     /// Where to sleep until there is something for [`service`](Self::service).

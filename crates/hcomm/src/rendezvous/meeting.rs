@@ -42,6 +42,10 @@ impl Meeting {
             self.verdict = Some(Ok(Roster {
                 secret: self.link_secret,
                 addresses: all().map(|rank| rank.address).collect(),
+                servers: all()
+                    .map(|it| if it.terms.only_tcp { it.terms.rank as u32 } else { 0 })
+                    .collect(),
+                network: all().filter_map(|rank| rank.network).collect(),
                 cores: cores.into_iter().collect(),
             }));
         }
@@ -89,10 +93,19 @@ mod tests {
         let mut meeting = Meeting::new([0; 32], SECOND);
         for &(rank, ranks, mode) in applicants {
             let settings = Agreed([("the mode".to_owned(), mode.to_owned())].into());
-            let terms = Terms { rank, ranks, settings, timeout: 10 * SECOND, grace: SECOND };
+            let terms = Terms {
+                rank,
+                ranks,
+                settings,
+                timeout: 10 * SECOND,
+                grace: SECOND,
+                only_tcp: false,
+            };
             let (address, cores) = (Address([rank as u8; 16]), vec![rank as u16 / 2]);
-            meeting
-                .admit(Application { secret: [0; 32], terms, address, process: 1, cores }, SECOND);
+            meeting.admit(
+                Application { secret: [0; 32], terms, address, network: None, process: 1, cores },
+                SECOND,
+            );
         }
         meeting
     }

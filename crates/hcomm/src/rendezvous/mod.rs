@@ -7,6 +7,7 @@ mod meeting;
 mod table;
 
 use std::collections::BTreeMap;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -16,7 +17,7 @@ pub use invitation::{INVITATION_BYTES, Invitation};
 pub use launcher::Launch;
 pub use table::Table;
 
-use crate::error::Result;
+use crate::error::{Result, failed_to};
 use crate::machine;
 use crate::poller::Poller;
 use crate::socket::{Address, Attempt, Socket};
@@ -45,6 +46,8 @@ pub struct Terms {
     pub timeout: Duration,
     /// How much longer it waits for the host, which knows who is missing.
     pub grace: Duration,
+    /// Whether every pair uses TCP, as if each rank had a server of its own.
+    pub only_tcp: bool,
 }
 
 /// Settings by name, which must be the same on every rank.
@@ -72,6 +75,7 @@ struct Application {
     secret: Secret,
     terms: Terms,
     address: Address,
+    network: Option<SocketAddr>,
     process: u32,
     cores: Vec<u16>,
 }
@@ -81,6 +85,10 @@ pub(crate) struct Roster {
     /// Shows that a connection comes from one of these ranks.
     pub secret: Secret,
     pub addresses: Vec<Address>,
+    /// Each rank's server, numbered in order of first appearance. Those of one share memory.
+    pub servers: Vec<u32>,
+    /// Where each rank takes TCP connections. Empty if there is one server.
+    pub network: Vec<SocketAddr>,
     /// The cores that any rank may run on.
     pub cores: Vec<u16>,
 }
@@ -145,9 +153,16 @@ fn name_ranks(ranks: &[usize]) -> String {
 }
 
 /// Applies to the host, and waits for its verdict.
-pub(crate) fn join(invitation: &Invitation, terms: &Terms, address: Address) -> Result<Roster> {
+pub(crate) fn join(
+    invitation: &Invitation,
+    terms: &Terms,
+    address: Address,
+) -> Result<(Roster, Option<TcpListener>)> {
     let (start, timeout) = (Instant::now(), terms.timeout);
+    let listener = terms.only_tcp.then(|| TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).transpose();
+    let listener = listener.map_err(failed_to("listen for peers"))?;
     let application = Application {
+        network: listener.as_ref().and_then(|listener| listener.local_addr().ok()),
         secret: invitation.secret,
         terms: terms.clone(),
         address,
@@ -171,7 +186,7 @@ pub(crate) fn join(invitation: &Invitation, terms: &Terms, address: Address) -> 
     loop {
         match socket.receive::<Result<Roster, Refusal>>(&mut buffer)? {
             Attempt::Done((Ok(roster), _)) if roster.addresses.len() == terms.ranks => {
-                return Ok(roster);
+                return Ok((roster, listener));
             }
             Attempt::Done((Err(refusal), _)) => return Err(refusal.into()),
             Attempt::Busy => match patience.checked_sub(start.elapsed()) {
