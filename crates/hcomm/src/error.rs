@@ -21,6 +21,16 @@ pub enum Error {
     /// The peer has gone, and what it left behind does not meet the need.
     #[error("rank {0} has gone")]
     Departed(usize),
+    /// The network does not carry a connection to the peer.
+    #[error("cannot reach {address}: {reason}; check the firewall, and HCCL_SOCKET_IFNAME")]
+    Unreachable {
+        /// The peer.
+        peer: usize,
+        /// Where it listens.
+        address: std::net::SocketAddr,
+        /// The kernel's answer.
+        reason: String,
+    },
     /// The peer gave up on a call while this rank was reading its buffer.
     #[error("rank {0} has taken its buffer back")]
     Revoked(usize),

@@ -15,6 +15,7 @@ mod poller;
 pub mod rendezvous;
 mod shm;
 mod socket;
+mod tcp;
 
 pub use endpoint::{Context, Delivery, Endpoint, Loan, Notice, Operand, Outcome, Target};
 pub use error::{Error, Result};

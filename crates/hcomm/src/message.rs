@@ -1,5 +1,12 @@
 //! How messages are named, on any link.
 
+use bytemuck::{Pod, Zeroable};
+
+use crate::error::{Error, Result};
+
+/// The most bytes in a letter or an announcement, with its wrapping.
+pub(crate) const MAX_CONTROL: usize = 16 << 10;
+
 /// The most bytes in one message. Longer data is sent in slices.
 pub const MAX_MESSAGE: usize = 256 << 10;
 
@@ -7,7 +14,7 @@ pub const MAX_MESSAGE: usize = 256 << 10;
 pub type Fingerprint = [u64; 2];
 
 /// Tells one message apart from all others between the same two endpoints.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 #[repr(C, packed(4))]
 pub struct Key {
     /// The communicator.
@@ -42,4 +49,15 @@ pub(crate) struct Wanted<'a> {
     pub envelope: &'a Envelope,
     pub step: u32,
     pub len: usize,
+}
+
+impl Wanted<'_> {
+    /// Whether `peer`'s message with this one's key is for the same call.
+    #[inline]
+    pub fn check(&self, peer: usize, theirs: Fingerprint, len: usize) -> Result<()> {
+        if theirs == self.envelope.fingerprint && len == self.len {
+            return Ok(());
+        }
+        Err(Error::Mismatch { peer, ours: *self.envelope, theirs }.into())
+    }
 }

@@ -32,6 +32,21 @@ impl Poller {
             .map_err(failed_to("watch a socket"))
     }
 
+    /// Reports `token` once, when `source` is ready in one of these ways or has failed.
+    pub(crate) fn watch_once(
+        &self,
+        source: impl AsFd,
+        token: u64,
+        ways: epoll::EventFlags,
+    ) -> Result<()> {
+        let (token, flags) = (epoll::EventData::new_u64(token), ways | epoll::EventFlags::ONESHOT);
+        match epoll::modify(&self.epoll, &source, token, flags) {
+            Err(rustix::io::Errno::NOENT) => epoll::add(&self.epoll, source, token, flags),
+            other => other,
+        }
+        .map_err(failed_to("watch a socket"))
+    }
+
     /// Closing alone is not enough while a forked child holds a copy of the descriptor.
     pub(crate) fn forget(&self, source: impl AsFd) {
         // It fails only for a descriptor that was not watched.

@@ -52,7 +52,7 @@ impl Drop for Runtime {
 
 fn run(engine: &Arc<Engine>, stop: &AtomicBool) {
     let (mut patience, mut timeout) = (Patience::new(SLEEP_AFTER), None);
-    let mut streams = Vec::new();
+    let (mut streams, mut rest) = (Vec::new(), None);
     loop {
         let ready = engine.poller.wait(timeout);
         if stop.load(Ordering::Acquire) {
@@ -62,7 +62,10 @@ fn run(engine: &Arc<Engine>, stop: &AtomicBool) {
             service(&mut engine.state.lock(), &ready, &mut streams);
             engine.news.raise();
         }
-        timeout = drive(engine, &mut streams, &mut patience);
+        if !ready.is_empty() || rest.is_some() {
+            rest = end_rests(&mut engine.lock());
+        }
+        timeout = [drive(engine, &mut streams, &mut patience), rest].into_iter().flatten().min();
     }
 }
 
@@ -78,10 +81,7 @@ fn service(state: &mut State, ready: &Ready, streams: &mut Vec<Arc<Queue>>) {
     }
     state.endpoint.flush();
     if let Err(error) = result {
-        let error = Error::from_hcomm(error);
-        for group in state.groups.iter().map(|(id, _)| id).collect::<Vec<_>>() {
-            state.fail_locally(group, &error);
-        }
+        fail_all(state, error);
     }
 
     for (queue, last) in state.groups.iter().flat_map(|(_, group)| &group.streams) {
@@ -90,6 +90,17 @@ fn service(state: &mut State, ready: &Ready, streams: &mut Vec<Arc<Queue>>) {
         {
             streams.push(queue);
         }
+    }
+}
+
+fn end_rests(state: &mut State) -> Option<Duration> {
+    state.endpoint.end_rests().map_err(|error| fail_all(state, error)).ok()?
+}
+
+fn fail_all(state: &mut State, error: Box<hcomm::Error>) {
+    let error = Error::from_hcomm(error);
+    for group in state.groups.iter().map(|(id, _)| id).collect::<Vec<_>>() {
+        state.fail_locally(group, &error);
     }
 }
 

@@ -51,6 +51,15 @@ impl Job {
                     Err(_) => {}
                 }
             }
+            hcomm::Error::Unreachable { peer, .. } => {
+                let message = format!(
+                    "on its way to {}, rank {} {error}",
+                    group.name(peer),
+                    group.position.rank
+                );
+                let error = Error::new(ErrorKind::PeerLost, message).blaming(group.rank_of(peer));
+                state.fail(self.group, error);
+            }
             _ => state.fail_locally(self.group, &Error::from_hcomm(error)),
         }
     }

@@ -1,21 +1,22 @@
 //! What travels over an endpoint's sockets: link set-up, wake-ups, letters and announcements.
 
 use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::{Endpoint, Presence};
 use crate::error::Result;
 use crate::memory::Segment;
+use crate::message::MAX_CONTROL;
 use crate::poller::Ready;
 use crate::rendezvous::Secret;
 use crate::socket::{Attempt, Socket};
+use crate::tcp::Network;
 
 /// Poller tokens. Those below these are ranks.
 pub(super) const LISTENER: u64 = 1 << 32;
 const FIRST_STRANGER: u64 = LISTENER + 1;
-
-const MAX_PACKET: usize = 16 << 10;
 
 #[derive(Serialize, Deserialize)]
 enum Packet {
@@ -59,8 +60,9 @@ impl Endpoint {
         self.announcements.insert(context, bytes.clone());
         // Every link, not just the overlay's, so that the news arrives before a close does.
         let packet = Packet::Announcement { context, bytes };
-        for index in 0..self.linked.len() {
-            self.tell(self.linked[index], &packet);
+        let remote = self.network.iter().flat_map(|network| network.linked());
+        for rank in remote.chain(self.linked.iter().copied()).collect::<Vec<_>>() {
+            self.tell(rank, &packet);
         }
     }
 
@@ -82,12 +84,40 @@ impl Endpoint {
         if result.is_err() {
             // A connection that cannot be accepted would end every wait at once.
             self.poller.forget(&self.listener);
+            self.network.iter().for_each(|network| network.stop_listening());
         }
         result
     }
 
+    /// Watches again the sockets that were left to a waiting thread, and tells how soon to call
+    /// this again.
+    pub fn end_rests(&mut self) -> Result<Option<Duration>> {
+        self.network.as_mut().map_or(Ok(None), |network| network.end_rests())
+    }
+
+    fn heed(&mut self, from: usize, packet: Packet, notices: &mut Vec<Notice>) {
+        match packet {
+            Packet::Letter(bytes) => notices.push(Notice::Letter { from, bytes }),
+            Packet::Announcement { context, bytes } => {
+                self.announce(context, bytes);
+                notices.push(Notice::Announcement(context));
+            }
+            Packet::Hello { .. } | Packet::Wake => {}
+        }
+    }
+
     fn try_service(&mut self, ready: &Ready, notices: &mut Vec<Notice>) -> Result<()> {
-        for &token in &ready.tokens {
+        let tokens = ready.tokens.iter().copied();
+        if let Some(network) = &mut self.network {
+            for (rank, bytes) in
+                network.service(tokens.clone().filter(|&token| Network::owns(token)))?
+            {
+                if let Ok(packet) = postcard::from_bytes(&bytes) {
+                    self.heed(rank, packet, notices);
+                }
+            }
+        }
+        for token in tokens.filter(|&token| !Network::owns(token)) {
             match token {
                 LISTENER => self.accept()?,
                 FIRST_STRANGER.. => self.greet(token)?,
@@ -145,7 +175,13 @@ impl Endpoint {
 
     /// A full socket will wake its reader anyway, and a closed one is noticed by the poller.
     fn tell(&mut self, rank: usize, packet: &Packet) {
-        if let Ok(true) = self.connect(rank)
+        if let Some(network) = self.network_to(rank) {
+            if let Some(bytes) =
+                postcard::to_stdvec(packet).ok().filter(|bytes| bytes.len() <= MAX_CONTROL)
+            {
+                network.post(rank, &bytes);
+            }
+        } else if let Ok(true) = self.connect(rank)
             && let Some(socket) = self.peers[rank].as_ref().and_then(|peer| peer.outgoing.as_ref())
         {
             let _ = socket.send(packet, &[]);
@@ -197,7 +233,7 @@ impl Endpoint {
 
     /// Takes what `rank` has sent, and notices if either socket has closed.
     fn read(&mut self, rank: usize, notices: &mut Vec<Notice>) -> Result<()> {
-        let mut buffer = [0; MAX_PACKET];
+        let mut buffer = [0; MAX_CONTROL];
         loop {
             let peer = self.peer(rank)?;
             // Nothing arrives on the outgoing socket but its end.
@@ -205,14 +241,7 @@ impl Endpoint {
                 return Ok(());
             };
             match socket.receive(&mut buffer)? {
-                Attempt::Done((Packet::Letter(bytes), _)) => {
-                    notices.push(Notice::Letter { from: rank, bytes });
-                }
-                Attempt::Done((Packet::Announcement { context, bytes }, _)) => {
-                    self.announce(context, bytes);
-                    notices.push(Notice::Announcement(context));
-                }
-                Attempt::Done(_) => {}
+                Attempt::Done((packet, _)) => self.heed(rank, packet, notices),
                 Attempt::Busy if !peer.outgoing.as_ref().is_some_and(Socket::is_closed) => {
                     return Ok(());
                 }

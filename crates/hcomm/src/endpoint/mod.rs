@@ -19,6 +19,7 @@ use crate::poller::Poller;
 use crate::rendezvous::{self, Invitation, Roster, Terms};
 use crate::shm::{Around, Lease, Link, Outbox, order_wakeups};
 use crate::socket::{Listener, Socket};
+use crate::tcp::Network;
 use crate::{machine, overlay};
 
 /// A few microseconds' worth.
@@ -56,6 +57,9 @@ pub struct Endpoint {
     outbox: Outbox,
     listener: Listener,
     poller: Arc<Poller>,
+    /// The ranks on other servers, if there are any.
+    network: Option<Box<Network>>,
+    /// The ranks on this one.
     peers: Vec<Option<Box<Peer>>>,
     /// The ranks that have an entry in `peers`.
     linked: Vec<usize>,
@@ -79,11 +83,17 @@ impl Endpoint {
         let (heap, outbox) = (Heap::get()?, Outbox::new(terms.ranks)?);
         let poller = Arc::new(Poller::new()?);
         poller.watch(&listener, control::LISTENER)?;
-        let (roster, _network) = rendezvous::join(invitation, terms, address)?;
+        let (mut roster, tcp_listener) = rendezvous::join(invitation, terms, address)?;
+        let addresses = std::mem::take(&mut roster.network);
+        let network = tcp_listener.filter(|_| addresses.len() == terms.ranks).map(|listener| {
+            Network::new(terms.rank, roster.secret, addresses, listener, poller.clone())
+                .map(Box::new)
+        });
         let mut endpoint = Self {
             rank: terms.rank,
             crowded: terms.ranks > machine::parallelism(&roster.cores),
             roster,
+            network: network.transpose()?,
             heap,
             outbox,
             listener,
@@ -98,8 +108,12 @@ impl Endpoint {
             workspace: transfer::Workspace::default(),
         };
         for neighbour in overlay::neighbours(terms.rank, terms.ranks) {
-            endpoint.connect(neighbour)?;
+            match endpoint.network_to(neighbour) {
+                Some(network) => network.connect(neighbour)?,
+                None => drop(endpoint.connect(neighbour)?),
+            }
         }
+        endpoint.flush();
         Ok(endpoint)
     }
 
@@ -132,6 +146,9 @@ impl Endpoint {
     pub fn close(&mut self, context: Context) {
         self.outbox.revoke(context.lease);
         self.closed.insert(context.id);
+        if let Some(network) = &mut self.network {
+            network.close(context.id);
+        }
         for index in 0..self.linked.len() {
             let _ = self.with_link(self.linked[index], |link, _| {
                 link.purge(context.id);
@@ -145,13 +162,14 @@ impl Endpoint {
         for index in 0..self.linked.len() {
             self.with_link(self.linked[index], Link::drain)?;
         }
-        Ok(())
+        self.network.as_mut().map_or(Ok(()), |network| network.drain())
     }
 
-    /// Spins until `rank` sends something, for some microseconds at most, and tells if it has.
+    /// Spins until `rank` sends something, for some microseconds at most, and tells if it may have.
     #[inline]
     pub fn watch(&self, rank: usize) -> bool {
-        let Some(peer) = &self.peers[rank] else { return false };
+        // Only an attempt shows what a socket has.
+        let Some(peer) = &self.peers[rank] else { return true };
         (0..WATCH_SPINS).any(|_| {
             let has_input = peer.link.has_input();
             if !has_input {
@@ -165,6 +183,9 @@ impl Endpoint {
     /// transfers.
     #[inline]
     pub fn flush(&mut self) {
+        if let Some(network) = &mut self.network {
+            network.flush();
+        }
         if self.to_wake.is_empty() {
             return;
         }
@@ -179,10 +200,20 @@ impl Endpoint {
     /// Asks the peers to end the poller's wait when they next do something. Drain and try the
     /// transfers once more before sleeping.
     pub fn announce_nap(&mut self) {
+        if let Some(network) = &mut self.network {
+            network.announce_nap();
+        }
         for peer in self.linked.iter().filter_map(|&rank| self.peers[rank].as_ref()) {
             peer.link.announce_nap();
         }
         order_wakeups();
+    }
+
+    /// The network, if `rank` is on another server.
+    #[inline(always)]
+    fn network_to(&mut self, rank: usize) -> Option<&mut Network> {
+        let servers = &self.roster.servers;
+        self.network.as_deref_mut().filter(|_| servers[rank] != servers[self.rank])
     }
 
     /// Uses the link to `rank`, and notes whether that gave the peer news.
@@ -210,7 +241,7 @@ impl Endpoint {
     /// noticed.
     #[inline]
     fn wait_for(&mut self, rank: usize) -> Result<Outcome> {
-        if self.connect(rank)? {
+        if self.network_to(rank).is_some() || self.connect(rank)? {
             return Ok(Outcome::Waiting(rank));
         }
         match self.peer(rank)?.presence {

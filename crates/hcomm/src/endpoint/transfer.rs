@@ -44,7 +44,7 @@ pub enum Delivery {
 #[derive(Clone, Copy, Debug)]
 pub struct Loan {
     rank: usize,
-    serial: u32,
+    serial: u64,
 }
 
 /// One source of a fold.
@@ -56,11 +56,12 @@ pub enum Operand {
     Peer(Target),
 }
 
-/// Room for one fold's operands, kept so that a fold allocates nothing.
+/// Room for one transfer's lists, kept so that it allocates nothing.
 #[derive(Default)]
 pub(super) struct Workspace {
     sources: Vec<*const u8>,
     senders: Vec<usize>,
+    targets: Vec<Target>,
 }
 
 // SAFETY: the pointers are followed only within the `fold` call that stored them.
@@ -83,7 +84,64 @@ impl Endpoint {
         &mut self,
         context: &Context,
         envelope: &Envelope,
-        targets: impl ExactSizeIterator<Item = Target> + Clone,
+        targets: impl Iterator<Item = Target> + Clone,
+        payload: (*const u8, usize),
+        delivery: Delivery,
+        loans: &mut VecDeque<Loan>,
+    ) -> Result<Outcome> {
+        // SAFETY: the caller's.
+        unsafe {
+            match self.network {
+                None => self.send_here(context, envelope, targets, payload, delivery, loans),
+                Some(_) => self.send_anywhere(context, envelope, targets, payload, delivery, loans),
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`send`](Self::send).
+    #[inline(never)]
+    unsafe fn send_anywhere(
+        &mut self,
+        context: &Context,
+        envelope: &Envelope,
+        targets: impl Iterator<Item = Target> + Clone,
+        payload: (*const u8, usize),
+        delivery: Delivery,
+        loans: &mut VecDeque<Loan>,
+    ) -> Result<Outcome> {
+        let mut here = std::mem::take(&mut self.workspace.targets);
+        here.clear();
+        here.extend(targets.clone().filter(|target| self.network_to(target.rank).is_none()));
+        let outcome = match here.is_empty() {
+            true => Ok(Outcome::Done),
+            // SAFETY: the caller's.
+            false => unsafe {
+                self.send_here(context, envelope, here.iter().copied(), payload, delivery, loans)
+            },
+        };
+        self.workspace.targets = here;
+        // The network takes any message at once, so it goes last.
+        for Target { rank, step } in targets.filter(|_| matches!(outcome, Ok(Outcome::Done))) {
+            if let Some(network) = self.network_to(rank) {
+                // SAFETY: the caller's, since the message counts as a loan until it is written.
+                let serial = unsafe {
+                    network.send(rank, envelope, step, payload, delivery == Delivery::MayLend)?
+                };
+                loans.push_back(Loan { rank, serial });
+            }
+        }
+        outcome
+    }
+
+    /// # Safety
+    /// As for [`send`](Self::send). The targets are on this server.
+    #[inline(always)]
+    unsafe fn send_here(
+        &mut self,
+        context: &Context,
+        envelope: &Envelope,
+        targets: impl Iterator<Item = Target> + Clone,
         (data, len): (*const u8, usize),
         delivery: Delivery,
         loans: &mut VecDeque<Loan>,
@@ -121,7 +179,7 @@ impl Endpoint {
         &mut self,
         context: &Context,
         envelope: &Envelope,
-        targets: impl ExactSizeIterator<Item = Target>,
+        targets: impl Iterator<Item = Target> + Clone,
         (data, len): (*const u8, usize),
         delivery: Delivery,
         loans: &mut VecDeque<Loan>,
@@ -131,7 +189,8 @@ impl Endpoint {
             Some(offset) => (offset, context.lease, None),
             None => {
                 // SAFETY: the caller's.
-                let (slot, offset) = unsafe { self.outbox.stage(data, len, targets.len())? };
+                let (slot, offset) =
+                    unsafe { self.outbox.stage(data, len, targets.clone().count())? };
                 (offset, Lease::NONE, Some((slot, len)))
             }
         };
@@ -143,7 +202,7 @@ impl Endpoint {
                 unsafe { link.push(&message(envelope, step, len, place)) };
                 link.note_loan(slot);
                 if slot.is_none() || !link.is_within_staged_credit(around)? {
-                    loans.push_back(Loan { rank, serial });
+                    loans.push_back(Loan { rank, serial: serial.into() });
                 }
                 Ok(())
             })?;
@@ -166,7 +225,15 @@ impl Endpoint {
     /// Whether a loan has been returned.
     #[inline]
     pub fn reclaim(&mut self, Loan { rank, serial }: Loan) -> Result<Outcome> {
-        match self.with_link(rank, |link, around| link.is_returned(serial, around))? {
+        if let Some(network) = self.network_to(rank) {
+            network.write();
+            return Ok(if network.is_written(rank, serial)? {
+                Outcome::Done
+            } else {
+                Outcome::Waiting(rank)
+            });
+        }
+        match self.with_link(rank, |link, around| link.is_returned(serial as u32, around))? {
             true => Ok(Outcome::Done),
             false => self.wait_for(rank),
         }
@@ -176,7 +243,7 @@ impl Endpoint {
     /// would take our exit for a failure.
     #[inline]
     pub fn repay(&mut self, rank: usize) -> Result<Outcome> {
-        let peer = self.peer(rank)?;
+        let Some(peer) = &self.peers[rank] else { return Ok(Outcome::Done) };
         let settled = !peer.link.owes()
             || peer.presence == Presence::Gone
             || self.with_link(rank, |link, _| Ok(link.repay()))?;
@@ -199,6 +266,10 @@ impl Endpoint {
         reduction: Option<(Reducer, Option<u32>)>,
         store: Store,
     ) -> Result<Outcome> {
+        if let Some(network) = &mut self.network {
+            // Peers should not wait for this round's messages while we work.
+            network.write();
+        }
         self.workspace.sources.clear();
         self.workspace.senders.clear();
         for operand in operands {
@@ -206,7 +277,10 @@ impl Endpoint {
                 Operand::Local(source) => source,
                 Operand::Peer(Target { rank, step }) => {
                     let wanted = Wanted { envelope, step, len };
-                    let found = self.with_link(rank, |link, around| link.find(&wanted, around))?;
+                    let found = match self.network_to(rank) {
+                        Some(network) => network.find(rank, &wanted)?,
+                        None => self.with_link(rank, |link, around| link.find(&wanted, around))?,
+                    };
                     let Some(payload) = found else { return self.wait_for(rank) };
                     self.workspace.senders.push(rank);
                     payload
@@ -227,7 +301,10 @@ impl Endpoint {
         }
 
         while let Some(rank) = self.workspace.senders.pop() {
-            self.with_link(rank, |link, _| link.finish())?;
+            match self.network_to(rank) {
+                Some(network) => network.finish(rank)?,
+                None => self.with_link(rank, |link, _| link.finish())?,
+            }
         }
         Ok(Outcome::Done)
     }

@@ -189,9 +189,7 @@ impl Link {
                 None => return Ok(None),
             }
         };
-        if theirs != wanted.envelope.fingerprint || len != wanted.len {
-            return Err(Error::Mismatch { peer: self.peer, ours: *wanted.envelope, theirs }.into());
-        }
+        wanted.check(self.peer, theirs, len)?;
         self.reading = Reading { lent: place.lent(), kept };
         match place {
             Place::Inline(data) => Ok(Some(data)),

@@ -1,0 +1,278 @@
+//! Messages between two endpoints on different servers.
+
+use std::io::{self, ErrorKind};
+use std::net::{SocketAddr, TcpStream};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use socket2::{Domain, Socket, Type};
+
+use super::frame::{CREDIT, Frame, charge};
+use super::pool::{Payload, Pool};
+use super::reader::Reader;
+use super::writer::{Bytes, Writer};
+use crate::error::{Error, Result, failed_to};
+use crate::message::{Fingerprint, Key, Wanted};
+
+/// What all of an endpoint's links share.
+#[derive(Default)]
+pub(super) struct Common {
+    pub pool: Pool,
+    /// Contexts whose messages are dropped.
+    pub closed: FxHashSet<u64>,
+    /// Control packets that have come, with their senders.
+    pub mail: Vec<(usize, Vec<u8>)>,
+    /// Counts bursts of transfers. A socket that had no more in one is not tried again in it.
+    pub burst: u64,
+    /// Set when any bytes pass, or a connection ends.
+    pub moved: bool,
+}
+
+pub(super) enum Connection {
+    NotYet,
+    Open(TcpStream),
+    /// Kept until the poller has forgotten it.
+    Ended(Option<TcpStream>),
+}
+
+impl Connection {
+    pub fn stream(&self) -> Option<&TcpStream> {
+        if let Self::Open(stream) = self { Some(stream) } else { None }
+    }
+
+    fn end(&mut self) {
+        if let Self::Open(stream) = std::mem::replace(self, Self::Ended(None)) {
+            *self = Self::Ended(Some(stream));
+        }
+    }
+}
+
+pub(super) struct Link {
+    peer: usize,
+    address: SocketAddr,
+    pub outgoing: Connection,
+    pub incoming: Connection,
+    /// Why the outgoing connection ended, unless that looks like the peer's going.
+    obstacle: Option<io::Error>,
+    /// Whether the listener has been searched for the peer's connection since ours ended.
+    pub is_searched_for: bool,
+    writer: Writer,
+    reader: Reader,
+    /// The bursts in which the sockets were last found empty and full.
+    empty_in: Option<u64>,
+    full_in: Option<u64>,
+    arrived: FxHashMap<Key, (Fingerprint, Payload)>,
+    /// The message that was last found.
+    reading: Key,
+    /// The messages that the peer has been asked for.
+    asked: FxHashSet<Key>,
+    /// Charges: of all that has come, of what is finished with, and of what the peer knows is.
+    received: u64,
+    freed: u64,
+    reported: u64,
+}
+
+impl Link {
+    /// Starts connecting to `peer`.
+    pub fn dial(peer: usize, address: SocketAddr, greeting: &[u8]) -> Result<Self> {
+        let failed = failed_to("open a TCP connection");
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
+            .map_err(&failed)?;
+        socket.set_tcp_nodelay(true).map_err(&failed)?;
+        let connected = socket.connect(&address.into());
+        let mut link = Self {
+            peer,
+            address,
+            outgoing: Connection::Open(socket.into()),
+            incoming: Connection::NotYet,
+            obstacle: None,
+            is_searched_for: false,
+            writer: Writer::starting_with(greeting),
+            reader: Reader::new(),
+            empty_in: None,
+            full_in: None,
+            arrived: FxHashMap::default(),
+            reading: Key::default(),
+            asked: FxHashSet::default(),
+            received: 0,
+            freed: 0,
+            reported: 0,
+        };
+        if let Some(error) = connected.err().filter(|e| e.raw_os_error() != Some(libc::EINPROGRESS))
+        {
+            link.break_off(error);
+        }
+        Ok(link)
+    }
+
+    /// Queues a message, and returns its serial number.
+    pub fn send(&mut self, key: Key, fingerprint: Fingerprint, len: usize, bytes: Bytes) -> u64 {
+        self.writer.send(Frame::Message { key, fingerprint, len }, key, bytes)
+    }
+
+    pub fn post(&mut self, packet: &[u8], common: &mut Common) {
+        if self.outgoing.stream().is_some() {
+            self.writer.signal(Frame::Control { len: packet.len() }, common.pool.copy(packet));
+        }
+    }
+
+    /// Whether a message is in the kernel's hands. Fails if it never will be.
+    pub fn is_written(&mut self, serial: u64, common: &mut Common) -> Result<bool> {
+        self.write(common);
+        if !self.writer.is_written(serial) {
+            // For credit, and because the peer may be waiting for the same.
+            self.read(None, common)?;
+            self.write(common);
+        }
+        match self.outgoing {
+            _ if self.writer.is_written(serial) => Ok(true),
+            Connection::Ended(_) if self.is_searched_for => Err(self.loss()),
+            _ => Ok(false),
+        }
+    }
+
+    /// The payload of the wanted message, if it has come. Fails if it never will.
+    pub fn find(&mut self, wanted: &Wanted<'_>, common: &mut Common) -> Result<Option<*const u8>> {
+        let key = wanted.envelope.key_at(wanted.step);
+        if !self.arrived.contains_key(&key) {
+            self.read(Some(key), common)?;
+        }
+        if let Some((theirs, payload)) = self.arrived.get(&key) {
+            wanted.check(self.peer, *theirs, payload.len())?;
+            self.reading = key;
+            return Ok(Some(payload.as_ptr()));
+        }
+        if self.received - self.reported >= CREDIT && self.asked.insert(key) {
+            self.writer.signal(Frame::Want(key), Payload::default());
+        }
+        match self.incoming {
+            Connection::Ended(_) => Err(self.loss()),
+            Connection::NotYet if self.is_searched_for => Err(self.loss()),
+            _ => Ok(None),
+        }
+    }
+
+    /// Ends the reading of the message last found.
+    pub fn finish(&mut self, common: &mut Common) {
+        if let Some((_, payload)) = self.arrived.remove(&self.reading) {
+            self.free(payload, common);
+        }
+    }
+
+    /// Drops what has come for a context, and stops using its memory.
+    pub fn purge(&mut self, context: u64, common: &mut Common) {
+        self.writer.withdraw(context, &mut common.pool);
+        self.asked.retain(|key| key.context != context);
+        let dropped: Vec<_> = self.arrived.extract_if(|key, _| key.context == context).collect();
+        dropped.into_iter().for_each(|(_, (_, payload))| self.free(payload, common));
+    }
+
+    /// Whether there are frames that the socket has yet to take.
+    pub fn has_output(&self) -> bool {
+        self.writer.has_ready() && self.outgoing.stream().is_some()
+    }
+
+    pub fn write(&mut self, common: &mut Common) {
+        let Some(stream) = self.outgoing.stream().filter(|_| self.full_in != Some(common.burst))
+        else {
+            return;
+        };
+        match self.writer.write(stream, &mut common.pool) {
+            Ok(moved) => common.moved |= moved,
+            Err(error) => self.break_off(error),
+        }
+        self.full_in = self.writer.has_ready().then_some(common.burst);
+    }
+
+    /// Reads until the socket is empty, or the message with the key `until` has come.
+    pub fn read(&mut self, until: Option<Key>, common: &mut Common) -> Result<()> {
+        // More than the peer sends unasked, so a peer that keeps sending cannot keep us here.
+        let enough = self.received + 2 * CREDIT;
+        while let Some(stream) =
+            self.incoming.stream().filter(|_| self.empty_in != Some(common.burst))
+        {
+            match self.reader.fill(stream) {
+                Ok(has_more) => self.empty_in = (!has_more).then_some(common.burst),
+                Err(_) => {
+                    self.incoming.end();
+                    common.moved = true;
+                }
+            }
+            while let Some((frame, payload)) =
+                self.reader.next(&mut common.pool).map_err(|_| self.damaged())?
+            {
+                common.moved = true;
+                self.take(frame, payload, common);
+            }
+            if until.is_some_and(|key| self.arrived.contains_key(&key)) || self.received > enough {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Notices if the outgoing connection has ended. Nothing else ever comes on it.
+    pub fn check_outgoing(&mut self) {
+        match self.outgoing.stream().map(|stream| stream.peek(&mut [0])) {
+            Some(Ok(_)) => self.break_off(ErrorKind::BrokenPipe.into()),
+            Some(Err(error)) if error.kind() != ErrorKind::WouldBlock => self.break_off(error),
+            _ => {}
+        }
+    }
+
+    fn take(&mut self, frame: Frame, payload: Payload, common: &mut Common) {
+        match frame {
+            Frame::Message { key, fingerprint, len } => {
+                self.received += charge(len);
+                if common.closed.contains(&{ key.context }) {
+                    return self.free(payload, common);
+                }
+                self.asked.remove(&key);
+                self.arrived.insert(key, (fingerprint, payload));
+                return self.report_credit();
+            }
+            Frame::Control { .. } => common.mail.push((self.peer, payload.to_vec())),
+            Frame::Credit(freed) => self.writer.credit(freed),
+            Frame::Want(key) if common.closed.contains(&{ key.context }) => {}
+            Frame::Want(key) => self.writer.want(key),
+        }
+        common.pool.give(payload);
+    }
+
+    fn free(&mut self, payload: Payload, common: &mut Common) {
+        self.freed += charge(payload.len());
+        common.pool.give(payload);
+        self.report_credit();
+    }
+
+    /// In large steps, unless the peer has run out.
+    fn report_credit(&mut self) {
+        let step = if self.received - self.reported >= CREDIT { 1 } else { CREDIT / 4 };
+        if self.freed - self.reported >= step {
+            self.reported = self.freed;
+            self.writer.signal(Frame::Credit(self.freed), Payload::default());
+        }
+    }
+
+    fn break_off(&mut self, error: io::Error) {
+        use ErrorKind::*;
+        self.outgoing.end();
+        if !matches!(error.kind(), BrokenPipe | ConnectionRefused | ConnectionReset) {
+            self.obstacle = Some(error);
+        }
+    }
+
+    /// Nothing more can be told apart on the stream.
+    fn damaged(&mut self) -> Box<Error> {
+        self.incoming.end();
+        self.reader = Reader::new();
+        Error::Damaged(self.peer).into()
+    }
+
+    fn loss(&self) -> Box<Error> {
+        let Self { peer, address, .. } = *self;
+        Box::new(match &self.obstacle {
+            Some(error) => Error::Unreachable { peer, address, reason: error.to_string() },
+            None => Error::Departed(peer),
+        })
+    }
+}

@@ -1,0 +1,351 @@
+//! The TCP link.
+//!
+//! Each direction has a connection of its own. The kernel throws away what a process has yet to
+//! send if it exits with input unread, and a socket that only sends never has any: so what has been
+//! written survives the sender's exit. Nor need two ranks that dial at once agree on anything.
+
+mod frame;
+mod link;
+mod pool;
+mod reader;
+mod watch;
+mod writer;
+
+use std::collections::BTreeMap;
+use std::collections::hash_map::Entry;
+use std::io::{ErrorKind, Read};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+
+use self::frame::GREETING_BYTES;
+use self::link::{Common, Connection, Link};
+use self::watch::{KINDS, LISTENER, REST, STRANGER, Watch};
+use self::writer::Bytes;
+use crate::error::{Result, failed_to};
+use crate::message::{Envelope, Wanted};
+use crate::poller::Poller;
+use crate::rendezvous::Secret;
+
+/// Connections that have not said who they are get closed, the oldest first, when there are more
+/// than this and they have had this long.
+const STRANGERS: usize = 64;
+const STRANGERS_PATIENCE: Duration = Duration::from_secs(5);
+
+struct Stranger {
+    stream: TcpStream,
+    since: Instant,
+    greeting: Vec<u8>,
+}
+
+struct Peer {
+    link: Link,
+    watch: Watch,
+    /// Whether it is listed among those with output.
+    is_writing: bool,
+}
+
+/// One endpoint's links to the ranks on other servers.
+pub(crate) struct Network {
+    rank: usize,
+    secret: Secret,
+    addresses: Vec<SocketAddr>,
+    listener: TcpListener,
+    poller: Arc<Poller>,
+    peers: FxHashMap<usize, Peer>,
+    writing: Vec<usize>,
+    strangers: BTreeMap<u64, Stranger>,
+    strangers_seen: u64,
+    common: Common,
+    /// Whether a thread may be asleep, counting on the poller.
+    has_sleeper: bool,
+    /// Set when the progress thread has something to do that no socket tells it of.
+    needs_service: bool,
+}
+
+impl Network {
+    pub fn new(
+        rank: usize,
+        secret: Secret,
+        addresses: Vec<SocketAddr>,
+        listener: TcpListener,
+        poller: Arc<Poller>,
+    ) -> Result<Self> {
+        listener.set_nonblocking(true).map_err(failed_to("listen for peers"))?;
+        poller.watch(&listener, LISTENER)?;
+        Ok(Self {
+            rank,
+            secret,
+            addresses,
+            listener,
+            poller,
+            peers: FxHashMap::default(),
+            writing: Vec::new(),
+            strangers: BTreeMap::new(),
+            strangers_seen: 0,
+            common: Common::default(),
+            has_sleeper: false,
+            needs_service: false,
+        })
+    }
+
+    pub fn owns(token: u64) -> bool {
+        token & KINDS != 0
+    }
+
+    pub fn linked(&self) -> impl Iterator<Item = usize> {
+        self.peers.keys().copied()
+    }
+
+    pub fn connect(&mut self, rank: usize) -> Result<()> {
+        self.with_link(rank, |_, _| Ok(()))
+    }
+
+    /// Queues a message, which is copied unless it may be `lent`, and returns its serial number.
+    ///
+    /// # Safety
+    /// The bytes are readable. If lent, they stay unchanged until the message is written or its
+    /// context is closed.
+    pub unsafe fn send(
+        &mut self,
+        rank: usize,
+        envelope: &Envelope,
+        step: u32,
+        (data, len): (*const u8, usize),
+        lent: bool,
+    ) -> Result<u64> {
+        // SAFETY: the caller's. An empty message may have a null pointer.
+        let data = if len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(data, len) } };
+        self.with_link(rank, |link, common| {
+            let bytes = if lent { Bytes::Lent(data) } else { Bytes::Owned(common.pool.copy(data)) };
+            Ok(link.send(envelope.key_at(step), envelope.fingerprint, len, bytes))
+        })
+    }
+
+    pub fn is_written(&mut self, rank: usize, serial: u64) -> Result<bool> {
+        self.with_link(rank, |link, common| link.is_written(serial, common))
+    }
+
+    /// The payload of the wanted message, which stays readable until [`finish`](Self::finish).
+    pub fn find(&mut self, rank: usize, wanted: &Wanted<'_>) -> Result<Option<*const u8>> {
+        self.with_link(rank, |link, common| link.find(wanted, common))
+    }
+
+    pub fn finish(&mut self, rank: usize) -> Result<()> {
+        self.with_link(rank, |link, common| {
+            link.finish(common);
+            Ok(())
+        })
+    }
+
+    /// Sends a control packet, if it can.
+    pub fn post(&mut self, rank: usize, packet: &[u8]) {
+        let _ = self.with_link(rank, |link, common| {
+            link.post(packet, common);
+            Ok(())
+        });
+        self.flush();
+    }
+
+    pub fn close(&mut self, context: u64) {
+        self.common.closed.insert(context);
+        let _ = self.with_every_link(|link, common| {
+            link.purge(context, common);
+            Ok(())
+        });
+    }
+
+    pub fn drain(&mut self) -> Result<()> {
+        self.with_every_link(|link, common| link.read(None, common))
+    }
+
+    /// Writes what has been queued. Until then, a round's messages to one peer can share a packet.
+    pub fn write(&mut self) {
+        self.writing.retain(|rank| {
+            let Some(Peer { link, is_writing, .. }) = self.peers.get_mut(rank) else {
+                return false;
+            };
+            link.write(&mut self.common);
+            self.needs_service |= needs_search(link);
+            *is_writing = link.has_output();
+            *is_writing
+        });
+    }
+
+    /// Ends a burst of transfers, and leaves to the progress thread what it must see to.
+    pub fn flush(&mut self) {
+        self.write();
+        self.common.burst += 1;
+        for rank in &self.writing {
+            if let Some(Peer { link, watch, .. }) = self.peers.get_mut(rank)
+                && watch.misses_room(link)
+                && (self.has_sleeper || watch.resting_since.is_none())
+            {
+                self.needs_service |= watch.resume(*rank, link, &self.poller).is_err();
+            }
+        }
+        // Bytes that this thread took may have been a sleeper's.
+        let robbed_sleeper = std::mem::take(&mut self.common.moved) && self.has_sleeper;
+        if std::mem::take(&mut self.needs_service) || robbed_sleeper || !self.common.mail.is_empty()
+        {
+            self.has_sleeper = false;
+            self.poller.wake();
+        }
+    }
+
+    pub fn announce_nap(&mut self) {
+        self.has_sleeper = true;
+        for (&rank, Peer { link, watch, .. }) in &mut self.peers {
+            self.needs_service |= watch.resume(rank, link, &self.poller).is_err();
+        }
+    }
+
+    /// Watches the sockets that have rested, and tells how soon to call this again.
+    pub fn end_rests(&mut self) -> Result<Option<Duration>> {
+        let mut soonest = None;
+        for (&rank, Peer { link, watch, .. }) in &mut self.peers {
+            match watch.resting_since.map(|since| REST.checked_sub(since.elapsed())) {
+                Some(None) => watch.resume(rank, link, &self.poller)?,
+                Some(Some(left)) => soonest = Some(left.min(soonest.unwrap_or(REST))),
+                None => {}
+            }
+        }
+        Ok(soonest)
+    }
+
+    /// Handles the poller's `tokens`, and returns the control packets that have come. The caller
+    /// then wakes every sleeper.
+    pub fn service(&mut self, tokens: impl Iterator<Item = u64>) -> Result<Vec<(usize, Vec<u8>)>> {
+        self.has_sleeper = false;
+        self.common.burst += 1;
+        for token in tokens {
+            let rank = (token & !KINDS) as usize;
+            match (token & KINDS, self.peers.get_mut(&rank)) {
+                (LISTENER, _) => self.accept()?,
+                (STRANGER, _) => self.greet(token)?,
+                (_, Some(Peer { link, watch, .. })) => {
+                    watch.note_report(token);
+                    link.check_outgoing();
+                    self.with_link(rank, |link, common| link.read(None, common))?;
+                }
+                (_, None) => {}
+            }
+        }
+        self.write();
+
+        let left: Vec<_> = self
+            .peers
+            .iter()
+            .filter(|(_, peer)| needs_search(&peer.link))
+            .map(|(&rank, _)| rank)
+            .collect();
+        if !left.is_empty() {
+            // What a peer sent before it went may still be waiting at the listener.
+            self.accept()?;
+            for token in self.strangers.keys().copied().collect::<Vec<_>>() {
+                self.greet(token)?;
+            }
+        }
+        for (rank, Peer { link, .. }) in &mut self.peers {
+            link.is_searched_for |= left.contains(rank);
+            watch::close_ended(link, &self.poller);
+        }
+        Ok(std::mem::take(&mut self.common.mail))
+    }
+
+    pub fn stop_listening(&self) {
+        self.poller.forget(&self.listener);
+    }
+
+    fn accept(&mut self) -> Result<()> {
+        loop {
+            let stream = match self.listener.accept() {
+                Ok((stream, _)) => stream,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
+                Err(error) if error.kind() == ErrorKind::ConnectionAborted => continue,
+                Err(error) => return Err(failed_to("accept a peer's connection")(error)),
+            };
+            stream.set_nonblocking(true).map_err(failed_to("accept a peer's connection"))?;
+            self.strangers_seen += 1;
+            let token = STRANGER + self.strangers_seen;
+            self.poller.watch(&stream, token)?;
+            self.strangers
+                .insert(token, Stranger { stream, since: Instant::now(), greeting: Vec::new() });
+            self.greet(token)?;
+            while self.strangers.len() > STRANGERS
+                && let Some(oldest) = self.strangers.first_entry()
+                && oldest.get().since.elapsed() > STRANGERS_PATIENCE
+            {
+                self.poller.forget(oldest.remove().stream);
+            }
+        }
+    }
+
+    /// Lets a stranger introduce itself, and drops it if it is no peer.
+    fn greet(&mut self, token: u64) -> Result<()> {
+        let Some(Stranger { stream, greeting, .. }) = self.strangers.get_mut(&token) else {
+            return Ok(());
+        };
+        let read = (&*stream).take((GREETING_BYTES - greeting.len()) as u64).read_to_end(greeting);
+        if read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
+            return Ok(());
+        }
+        let Some(Stranger { stream, greeting, .. }) = self.strangers.remove(&token) else {
+            return Ok(());
+        };
+        self.poller.forget(&stream);
+        let rank =
+            greeting.first_chunk().map_or(usize::MAX, |&rank| u32::from_le_bytes(rank) as usize);
+        if rank >= self.addresses.len()
+            || greeting != frame::greeting(&self.secret, rank, self.rank)
+        {
+            return Ok(());
+        }
+        self.with_link(rank, |link, common| {
+            if let Connection::NotYet = link.incoming {
+                link.incoming = Connection::Open(stream);
+            }
+            link.read(None, common)
+        })?;
+        self.peers.entry(rank).and_modify(|peer| peer.watch.note_report(watch::INCOMING));
+        Ok(())
+    }
+
+    fn with_every_link(
+        &mut self,
+        action: impl Fn(&mut Link, &mut Common) -> Result<()>,
+    ) -> Result<()> {
+        let ranks: Vec<_> = self.linked().collect();
+        ranks.into_iter().try_for_each(|rank| self.with_link(rank, &action))
+    }
+
+    /// Uses the link to `rank`, which is dialled on first use, and notes what that left to do.
+    fn with_link<R>(
+        &mut self,
+        rank: usize,
+        action: impl FnOnce(&mut Link, &mut Common) -> Result<R>,
+    ) -> Result<R> {
+        let peer = match self.peers.entry(rank) {
+            Entry::Occupied(peer) => peer.into_mut(),
+            Entry::Vacant(vacant) => {
+                let greeting = frame::greeting(&self.secret, self.rank, rank);
+                let (link, mut watch) =
+                    (Link::dial(rank, self.addresses[rank], &greeting)?, Watch::default());
+                watch.resume(rank, &link, &self.poller)?;
+                vacant.insert(Peer { link, watch, is_writing: false })
+            }
+        };
+        let result = action(&mut peer.link, &mut self.common);
+        self.needs_service |= needs_search(&peer.link);
+        if peer.link.has_output() && !std::mem::replace(&mut peer.is_writing, true) {
+            self.writing.push(rank);
+        }
+        result
+    }
+}
+
+fn needs_search(link: &Link) -> bool {
+    matches!(link.outgoing, Connection::Ended(_)) && !link.is_searched_for
+}

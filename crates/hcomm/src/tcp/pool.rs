@@ -1,0 +1,57 @@
+//! Room for payloads, reused so that it is in the cache and need not be cleared.
+
+use std::ops::{Deref, DerefMut};
+
+use crate::message::MAX_MESSAGE;
+
+const SIZES: usize = MAX_MESSAGE.ilog2() as usize + 1;
+
+/// How many spare payloads of each size are kept.
+const SPARES: usize = 16;
+
+#[derive(Default)]
+pub(super) struct Payload {
+    room: Box<[u8]>,
+    len: usize,
+}
+
+impl Deref for Payload {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.room[..self.len]
+    }
+}
+
+impl DerefMut for Payload {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.room[..self.len]
+    }
+}
+
+/// By powers of two.
+#[derive(Default)]
+pub(super) struct Pool([Vec<Box<[u8]>>; SIZES]);
+
+impl Pool {
+    /// `len` stale bytes, at most [`MAX_MESSAGE`].
+    pub fn take(&mut self, len: usize) -> Payload {
+        let size = len.next_power_of_two();
+        let room = self.0[size.ilog2() as usize].pop().unwrap_or_else(|| vec![0; size].into());
+        Payload { room, len }
+    }
+
+    pub fn copy(&mut self, bytes: &[u8]) -> Payload {
+        let mut payload = self.take(bytes.len());
+        payload.copy_from_slice(bytes);
+        payload
+    }
+
+    pub fn give(&mut self, Payload { room, .. }: Payload) {
+        if let Some(size) = room.len().checked_ilog2()
+            && self.0[size as usize].len() < SPARES
+        {
+            self.0[size as usize].push(room);
+        }
+    }
+}

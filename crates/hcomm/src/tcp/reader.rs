@@ -1,0 +1,103 @@
+//! Cutting a stream of bytes into frames.
+
+use std::io::{self, ErrorKind, IoSliceMut, Read};
+
+use super::frame::{Frame, HEADER_BYTES};
+use super::pool::{Payload, Pool};
+
+/// One read takes many short frames, or the start of a long one.
+const READ_AHEAD: usize = 8 << 10;
+
+pub(super) struct Reader {
+    ahead: Box<[u8; READ_AHEAD]>,
+    /// The part of `ahead` that is read and not yet used.
+    unused: std::ops::Range<usize>,
+    /// The frame whose payload is coming, and how much of it has.
+    partial: Option<(Frame, Payload, usize)>,
+}
+
+impl Reader {
+    pub fn new() -> Self {
+        Self { ahead: Box::new([0; READ_AHEAD]), unused: 0..0, partial: None }
+    }
+
+    /// The next whole frame among the bytes read so far.
+    pub fn next(&mut self, pool: &mut Pool) -> io::Result<Option<(Frame, Payload)>> {
+        if self.partial.is_none() {
+            let Some(header) = self.ahead[self.unused.clone()].first_chunk() else {
+                return Ok(None);
+            };
+            let frame = Frame::decode(header).ok_or(ErrorKind::InvalidData)?;
+            let (start, mut payload) =
+                (self.unused.start + HEADER_BYTES, pool.take(frame.payload_len()));
+            let here = payload.len().min(self.unused.end - start);
+            payload[..here].copy_from_slice(&self.ahead[start..start + here]);
+            self.unused.start = start + here;
+            self.partial = Some((frame, payload, here));
+        }
+        let whole = self.partial.take_if(|(_, payload, filled)| *filled == payload.len());
+        Ok(whole.map(|(frame, payload, _)| (frame, payload)))
+    }
+
+    /// Reads once, when [`next`](Self::next) has nothing, and tells whether more may be waiting.
+    pub fn fill(&mut self, mut source: impl Read) -> io::Result<bool> {
+        self.ahead.copy_within(self.unused.clone(), 0);
+        self.unused = 0..self.unused.len();
+        let rest = self
+            .partial
+            .as_mut()
+            .map_or(&mut [][..], |(_, payload, filled)| &mut payload[*filled..]);
+        let (missing, ahead) = (rest.len(), &mut self.ahead[self.unused.end..]);
+        let room = missing + ahead.len();
+        let read = match missing {
+            0 => source.read(ahead),
+            _ => source.read_vectored(&mut [IoSliceMut::new(rest), IoSliceMut::new(ahead)]),
+        };
+        match read {
+            Ok(0) => Err(ErrorKind::UnexpectedEof.into()),
+            Ok(read) => {
+                if let Some((.., filled)) = &mut self.partial {
+                    *filled += read.min(missing);
+                }
+                self.unused.end += read.saturating_sub(missing);
+                Ok(read == room)
+            }
+            Err(error)
+                if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
+            {
+                Ok(false)
+            }
+            Err(error) => Err(error),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::message::Key;
+
+    #[test]
+    fn frames_come_out_whole_wherever_the_stream_is_cut() {
+        let frames = [0, 1, 47, READ_AHEAD - HEADER_BYTES, READ_AHEAD, 70_000, 0, 5].map(|len| {
+            let payload: Vec<_> = (0..len).map(|at| (at * 7 + len) as u8).collect();
+            (Frame::Message { key: Key::default(), fingerprint: [len as u64; 2], len }, payload)
+        });
+        let stream: Vec<_> = frames
+            .iter()
+            .flat_map(|(frame, bytes)| [&frame.encode()[..], bytes].concat())
+            .collect();
+        for cut in [1, 13, HEADER_BYTES, READ_AHEAD, READ_AHEAD + 1, stream.len()] {
+            let (mut reader, mut pool, mut got) = (Reader::new(), Pool::default(), Vec::new());
+            for mut piece in stream.chunks(cut) {
+                while !piece.is_empty() {
+                    reader.fill(&mut piece).unwrap();
+                    while let Some((frame, payload)) = reader.next(&mut pool).unwrap() {
+                        got.push((frame, payload.to_vec()));
+                    }
+                }
+            }
+            assert!(got == frames, "cut every {cut} bytes");
+        }
+    }
+}

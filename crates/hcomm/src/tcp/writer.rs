@@ -1,0 +1,201 @@
+//! The frames that wait for credit, or for room in the socket.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{self, IoSlice};
+use std::os::fd::AsFd;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use rustix::io::Errno;
+use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
+
+use super::frame::{CREDIT, Frame, HEADER_BYTES, charge};
+use super::pool::{Payload, Pool};
+use crate::message::Key;
+
+/// Frames in one system call.
+const BATCH: usize = 32;
+
+/// Control packets are dropped behind this many frames: their reader has stopped.
+const BACKLOG: usize = 1 << 16;
+
+pub(super) enum Bytes {
+    Owned(Payload),
+    /// The caller's, until the frame is written or [withdrawn](Writer::withdraw).
+    Lent(*const [u8]),
+}
+
+// SAFETY: a lender keeps its bytes valid and unchanged for any thread.
+unsafe impl Send for Bytes {}
+
+impl Bytes {
+    fn get(&self) -> &[u8] {
+        match self {
+            Self::Owned(payload) => payload,
+            // SAFETY: see `Lent`.
+            Self::Lent(bytes) => unsafe { &**bytes },
+        }
+    }
+}
+
+struct Parcel {
+    header: [u8; HEADER_BYTES],
+    bytes: Bytes,
+    /// A message's serial number and key.
+    message: Option<(u64, Key)>,
+}
+
+#[derive(Default)]
+pub(super) struct Writer {
+    /// In the order of the wire, and how much of the first has been written.
+    ready: VecDeque<Parcel>,
+    written: usize,
+    /// Messages without credit, by serial number and by key.
+    held: BTreeMap<u64, Parcel>,
+    held_by_key: FxHashMap<Key, u64>,
+    /// Messages that the peer asked for before they were sent.
+    wanted: FxHashSet<Key>,
+    unwritten: FxHashSet<u64>,
+    next_serial: u64,
+    spent: u64,
+    freed: u64,
+}
+
+impl Writer {
+    /// A writer whose stream starts with `greeting`, which is no longer than a header.
+    pub fn starting_with(greeting: &[u8]) -> Self {
+        let (mut header, written) = ([0; HEADER_BYTES], HEADER_BYTES - greeting.len());
+        header[written..].copy_from_slice(greeting);
+        let parcel = Parcel { header, bytes: Bytes::Owned(Payload::default()), message: None };
+        Self { ready: [parcel].into(), written, ..Self::default() }
+    }
+
+    /// Queues a frame that needs no credit.
+    pub fn signal(&mut self, frame: Frame, payload: Payload) {
+        if self.ready.len() < BACKLOG || !matches!(frame, Frame::Control { .. }) {
+            self.ready.push_back(Parcel {
+                header: frame.encode(),
+                bytes: Bytes::Owned(payload),
+                message: None,
+            });
+        }
+    }
+
+    /// Queues a message, and returns its serial number.
+    pub fn send(&mut self, frame: Frame, key: Key, bytes: Bytes) -> u64 {
+        let serial = self.next_serial;
+        self.next_serial += 1;
+        self.unwritten.insert(serial);
+        let parcel = Parcel { header: frame.encode(), bytes, message: Some((serial, key)) };
+        if self.wanted.remove(&key) || self.has_credit() {
+            self.admit(parcel);
+        } else {
+            self.held.insert(serial, parcel);
+            self.held_by_key.insert(key, serial);
+        }
+        serial
+    }
+
+    pub fn is_written(&self, serial: u64) -> bool {
+        !self.unwritten.contains(&serial)
+    }
+
+    pub fn has_ready(&self) -> bool {
+        !self.ready.is_empty()
+    }
+
+    pub fn credit(&mut self, freed: u64) {
+        self.freed = freed;
+        while self.has_credit()
+            && let Some((_, parcel)) = self.held.pop_first()
+        {
+            if let Some((_, key)) = parcel.message {
+                self.held_by_key.remove(&key);
+            }
+            self.admit(parcel);
+        }
+    }
+
+    pub fn want(&mut self, key: Key) {
+        match self.held_by_key.remove(&key).and_then(|serial| self.held.remove(&serial)) {
+            Some(parcel) => self.admit(parcel),
+            None => drop(self.wanted.insert(key)),
+        }
+    }
+
+    /// Stops using a context's memory. What has been charged is still written, from a copy, so
+    /// that the stream and the credit stay whole.
+    pub fn withdraw(&mut self, context: u64, pool: &mut Pool) {
+        self.wanted.retain(|key| key.context != context);
+        for (_, serial) in self.held_by_key.extract_if(|key, _| key.context == context) {
+            self.held.remove(&serial);
+            self.unwritten.remove(&serial);
+        }
+        for Parcel { bytes, message, .. } in &mut self.ready {
+            if matches!(bytes, Bytes::Lent(_))
+                && message.is_some_and(|(_, key)| key.context == context)
+            {
+                *bytes = Bytes::Owned(pool.copy(bytes.get()));
+            }
+        }
+    }
+
+    /// Writes as much as the socket takes, and tells whether that was anything.
+    pub fn write(&mut self, socket: impl AsFd, pool: &mut Pool) -> io::Result<bool> {
+        let mut moved = false;
+        while !self.ready.is_empty() {
+            let mut slices = [IoSlice::new(&[]); 2 * BATCH];
+            for (pair, parcel) in slices.chunks_mut(2).zip(&self.ready) {
+                pair.copy_from_slice(&[
+                    IoSlice::new(&parcel.header),
+                    IoSlice::new(parcel.bytes.get()),
+                ]);
+            }
+            let mut slices = &mut slices[..2 * self.ready.len().min(BATCH)];
+            IoSlice::advance_slices(&mut slices, self.written);
+            let offered: usize = slices.iter().map(|slice| slice.len()).sum();
+            let taken = match sendmsg(
+                &socket,
+                slices,
+                &mut SendAncillaryBuffer::default(),
+                SendFlags::NOSIGNAL,
+            ) {
+                Ok(taken) => taken,
+                Err(Errno::AGAIN | Errno::INTR) => break,
+                Err(error) => return Err(error.into()),
+            };
+            moved = true;
+            self.advance(taken, pool);
+            if taken < offered {
+                break;
+            }
+        }
+        Ok(moved)
+    }
+
+    fn advance(&mut self, taken: usize, pool: &mut Pool) {
+        self.written += taken;
+        while let Some(rest) = self
+            .ready
+            .front()
+            .and_then(|first| self.written.checked_sub(HEADER_BYTES + first.bytes.get().len()))
+            && let Some(Parcel { bytes, message, .. }) = self.ready.pop_front()
+        {
+            self.written = rest;
+            if let Some((serial, _)) = message {
+                self.unwritten.remove(&serial);
+            }
+            if let Bytes::Owned(payload) = bytes {
+                pool.give(payload);
+            }
+        }
+    }
+
+    fn has_credit(&self) -> bool {
+        self.spent.saturating_sub(self.freed) < CREDIT
+    }
+
+    fn admit(&mut self, parcel: Parcel) {
+        self.spent += charge(parcel.bytes.get().len());
+        self.ready.push_back(parcel);
+    }
+}
