@@ -1,98 +1,183 @@
-//! From errors and panics to result codes.
+//! From errors and panics to result codes and sentences.
 
-use std::ffi::c_int;
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::ffi::{CString, c_char, c_int};
 use std::fmt::Display;
-use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Mutex;
 
 use hccl::ErrorKind;
+use hcomm::log::{self, Level};
+
+use crate::lock;
 
 /// A failure's code in each of the two interfaces.
 #[derive(Clone, Copy)]
 pub struct Code {
-    hccl: c_int,
+    pub hccl: c_int,
     acl: c_int,
 }
 
 impl Code {
     pub const ARGUMENT: Self = Self { hccl: 1, acl: 100_000 };
-    pub const NULL: Self = Self { hccl: 2, acl: 100_000 };
+    pub const UNINITIALIZED: Self = Self { hccl: 1, acl: 100_001 };
+    pub const REINITIALIZED: Self = Self { hccl: 1, acl: 100_002 };
     pub const HANDLE: Self = Self { hccl: 1, acl: 107_017 };
     pub const DEVICE: Self = Self { hccl: 1, acl: 107_001 };
+    pub const NULL: Self = Self { hccl: 2, acl: 100_000 };
     pub const INTERNAL: Self = Self { hccl: 4, acl: 507_000 };
     pub const UNSUPPORTED: Self = Self { hccl: 5, acl: 207_000 };
+    pub const NOT_FOUND: Self = Self { hccl: 6, acl: 100_000 };
     pub const SYSTEM: Self = Self { hccl: 8, acl: 507_000 };
     pub const TIMEOUT: Self = Self { hccl: 9, acl: 507_000 };
+    pub const FILE: Self = Self { hccl: 10, acl: 100_000 };
+    pub const CONTEXT: Self = Self { hccl: 15, acl: 107_002 };
+    pub const EVENT_PENDING: Self = Self { hccl: 20, acl: 507_006 };
+    pub const STILL_WAITING: Self = Self { hccl: 20, acl: 507_046 };
     pub const REMOTE: Self = Self { hccl: 21, acl: 507_000 };
     pub const MEMORY: Self = Self { hccl: 24, acl: 207_001 };
 }
 
-pub struct Failure(Box<(Code, String)>);
+/// When a failure's sentence is printed.
+#[derive(Clone, Copy)]
+pub enum Printed {
+    Always,
+    /// For a state that every later call, or every turn of a polling loop, meets again.
+    Once,
+    Never,
+}
+
+pub struct Failure(Box<(Code, String, Printed)>);
 
 pub type Result<T = ()> = std::result::Result<T, Failure>;
+
+/// The latest sentences that were printed [`Printed::Once`].
+static SAID: Mutex<VecDeque<String>> = Mutex::new(VecDeque::new());
+const SAID_KEPT: usize = 256;
+
+thread_local! {
+    static RECENT: RefCell<Option<CString>> = const { RefCell::new(None) };
+}
 
 impl Failure {
     #[cold]
     pub fn new(code: Code, message: impl Display) -> Self {
-        Self(Box::new((code, message.to_string())))
+        Self(Box::new((code, message.to_string(), Printed::Always)))
+    }
+
+    pub fn printed(mut self, printed: Printed) -> Self {
+        self.0.2 = printed;
+        self
+    }
+
+    /// Prints the sentence, and keeps it for `aclGetRecentErrMsg`.
+    #[cold]
+    pub fn report(self, function: &str) -> Code {
+        let (code, message, printed) = *self.0;
+        let sentence = format!("{function}: {message}");
+        let is_due = match printed {
+            Printed::Always => true,
+            Printed::Once => is_news(message),
+            Printed::Never => false,
+        };
+        if is_due && log::enabled(Level::Error) {
+            log::write(&sentence);
+        }
+        // A static destructor runs after the thread's storage has gone.
+        let _ = RECENT.try_with(|recent| recent.replace(CString::new(sentence).ok()));
+        code
     }
 }
 
 impl From<hccl::Error> for Failure {
     #[cold]
     fn from(error: hccl::Error) -> Self {
-        let code = match error.kind() {
-            ErrorKind::InvalidArgument | ErrorKind::Mismatch | ErrorKind::Busy => Code::ARGUMENT,
-            ErrorKind::NullBuffer => Code::NULL,
-            ErrorKind::Unsupported => Code::UNSUPPORTED,
-            ErrorKind::PeerLost | ErrorKind::Aborted => Code::REMOTE,
-            ErrorKind::Timeout => Code::TIMEOUT,
-            ErrorKind::OutOfMemory => Code::MEMORY,
-            ErrorKind::System => Code::SYSTEM,
-            _ => Code::INTERNAL,
+        let (code, printed) = match error.kind() {
+            ErrorKind::InvalidArgument | ErrorKind::Busy => (Code::ARGUMENT, Printed::Always),
+            ErrorKind::NullBuffer => (Code::NULL, Printed::Always),
+            ErrorKind::Unsupported => (Code::UNSUPPORTED, Printed::Always),
+            ErrorKind::Mismatch => (Code::ARGUMENT, Printed::Once),
+            ErrorKind::PeerLost | ErrorKind::Aborted => (Code::REMOTE, Printed::Once),
+            ErrorKind::Timeout => (Code::TIMEOUT, Printed::Once),
+            ErrorKind::OutOfMemory => (Code::MEMORY, Printed::Once),
+            ErrorKind::System => (Code::SYSTEM, Printed::Once),
+            _ => (Code::INTERNAL, Printed::Once),
         };
-        Self::new(code, error)
+        Self::new(code, error).printed(printed)
     }
+}
+
+fn is_news(message: String) -> bool {
+    let mut said = lock(&SAID);
+    let is_news = !said.contains(&message);
+    if is_news {
+        said.truncate(SAID_KEPT - 1);
+        said.push_front(message);
+    }
+    is_news
+}
+
+/// For when a communicator or a stream is made: it may fail anew in the words of an older one.
+pub fn forget_what_was_said() {
+    lock(&SAID).clear();
 }
 
 /// Runs the body of a function that returns an `HcclResult`.
 #[inline(always)]
 pub fn hccl_call(function: &str, body: impl FnOnce() -> Result) -> c_int {
-    guarded(function, body).map_or(0, |code| code.hccl)
+    guarded(function, body).map_or_else(|code| code.hccl, |()| 0)
 }
 
 /// Runs the body of a function that returns an `aclError`.
 #[inline(always)]
 pub fn acl_call(function: &str, body: impl FnOnce() -> Result) -> c_int {
-    guarded(function, body).map_or(0, |code| code.acl)
+    guarded(function, body).map_or_else(|code| code.acl, |()| 0)
 }
 
+/// Runs the body of an exported function, and reports its failure or panic.
 #[inline(always)]
-fn guarded(function: &str, body: impl FnOnce() -> Result) -> Option<Code> {
+pub fn guarded<T>(
+    function: &str,
+    body: impl FnOnce() -> Result<T>,
+) -> std::result::Result<T, Code> {
     let result = catch_unwind(AssertUnwindSafe(body))
         .unwrap_or_else(|_| Err(Failure::new(Code::INTERNAL, "a bug in hccl; please report it")));
-    result.err().map(|failure| report(function, failure))
+    result.map_err(|failure| failure.report(function))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn aclGetRecentErrMsg() -> *const c_char {
+    let recent = RECENT.try_with(|recent| recent.borrow().as_ref().map(|text| text.as_ptr()));
+    recent.ok().flatten().unwrap_or(std::ptr::null())
+}
+
+/// Returns a bad-argument failure with this message, unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $($message:tt)+) => {
+        if !$condition {
+            return Err($crate::failure::invalid(format_args!($($message)+)));
+        }
+    };
+}
+pub(crate) use require;
+
+#[cold]
+pub fn invalid(message: impl Display) -> Failure {
+    Failure::new(Code::ARGUMENT, message)
 }
 
 #[cold]
-fn report(function: &str, failure: Failure) -> Code {
-    let (code, message) = *failure.0;
-    // One write, so that ranks' lines do not mix.
-    let _ = std::io::stderr().write_all(format!("hccl: {function}: {message}\n").as_bytes());
-    code
-}
-
-/// The place that the argument `name` points to.
-///
-/// # Safety
-/// `pointer` is null, or valid for writing.
-#[inline]
-pub unsafe fn out<'a, T>(name: &str, pointer: *mut T) -> Result<&'a mut std::mem::MaybeUninit<T>> {
-    // SAFETY: the caller's.
-    unsafe { pointer.cast::<std::mem::MaybeUninit<T>>().as_mut() }.ok_or_else(|| null(name))
+pub fn unsupported(reason: impl Display) -> Failure {
+    Failure::new(Code::UNSUPPORTED, reason)
 }
 
 #[cold]
 pub fn null(name: &str) -> Failure {
     Failure::new(Code::NULL, format!("{name} is null"))
+}
+
+#[cold]
+pub fn not_in_enum(name: &str, value: c_int, kind: &str) -> Failure {
+    invalid(format!("{name} is {value}, which is no {kind}"))
 }

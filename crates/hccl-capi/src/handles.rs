@@ -1,12 +1,19 @@
 //! Opaque handles. They are numbers, never addresses, so a stale or made-up one is only an error.
 
-use std::ffi::c_void;
 use std::ops::Deref;
 use std::sync::{Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard};
 
 use crate::failure::{Code, Failure, Result, null};
+use crate::lock;
 
-pub type Handle = *mut c_void;
+/// A `void *` to C.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(transparent)]
+pub struct Handle(usize);
+
+impl Handle {
+    pub const NULL: Self = Self(0);
+}
 
 /// A handle's low bits are the index of its slot.
 const PAGE: usize = 256;
@@ -51,7 +58,7 @@ impl<T> Handles<T> {
     }
 
     pub fn insert(&self, object: T) -> Result<Handle> {
-        let mut ledger = self.ledger.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut ledger = lock(&self.ledger);
         let index = ledger.vacant.pop().unwrap_or(ledger.slots_used);
         let Some(page) = self.pages.get(index / PAGE) else {
             let message = format!("{SLOTS} of the kind {} are alive; destroy some", self.kind);
@@ -63,14 +70,14 @@ impl<T> Handles<T> {
         let page = page.get_or_init(|| Box::new([const { Slot(RwLock::new(None)) }; PAGE]));
         *page[index % PAGE].0.write().unwrap_or_else(PoisonError::into_inner) =
             Some((handle, object));
-        Ok(std::ptr::without_provenance_mut(handle))
+        Ok(Handle(handle))
     }
 
     #[inline(always)]
     pub fn get(&self, handle: Handle) -> Result<Held<'_, T>> {
         let held = self.slot(handle)?.0.read().unwrap_or_else(PoisonError::into_inner);
         match *held {
-            Some((current, _)) if current == handle.addr() => Ok(Held(held)),
+            Some((current, _)) if current == handle.0 => Ok(Held(held)),
             _ => Err(self.unknown(handle)),
         }
     }
@@ -80,20 +87,26 @@ impl<T> Handles<T> {
         // First, so that a stale handle does not wait for the users of its slot's new object.
         drop(self.get(handle)?);
         let mut slot = self.slot(handle)?.0.write().unwrap_or_else(PoisonError::into_inner);
-        let taken = slot.take_if(|(current, _)| *current == handle.addr());
+        let taken = slot.take_if(|(current, _)| *current == handle.0);
         drop(slot);
         let (_, object) = taken.ok_or_else(|| self.unknown(handle))?;
-        self.ledger
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .vacant
-            .push(handle.addr() % SLOTS);
+        lock(&self.ledger).vacant.push(handle.0 % SLOTS);
         Ok(object)
+    }
+
+    /// The live objects, each held only until the next is asked for.
+    pub fn iter(&self) -> impl Iterator<Item = (Handle, Held<'_, T>)> {
+        let slots_used = lock(&self.ledger).slots_used;
+        let slots = self.pages.iter().map_while(OnceLock::get).flat_map(|page| page.iter());
+        slots.take(slots_used).filter_map(|slot| {
+            let held = slot.0.read().unwrap_or_else(PoisonError::into_inner);
+            Some((Handle(held.as_ref()?.0), Held(held)))
+        })
     }
 
     #[inline(always)]
     fn slot(&self, handle: Handle) -> Result<&Slot<T>> {
-        let index = handle.addr() % SLOTS;
+        let index = handle.0 % SLOTS;
         let page = self.pages[index / PAGE].get().ok_or_else(|| self.unknown(handle))?;
         Ok(&page[index % PAGE])
     }
@@ -101,10 +114,10 @@ impl<T> Handles<T> {
     #[cold]
     fn unknown(&self, handle: Handle) -> Failure {
         let kind = self.kind;
-        if handle.is_null() {
+        if handle == Handle::NULL {
             return null(&format!("the {kind}"));
         }
-        let message = format!("{handle:p} is no {kind}: it was destroyed, or never created");
+        let message = format!("{:#x} is no {kind}: it was destroyed, or never created", handle.0);
         Failure::new(Code::HANDLE, message)
     }
 }

@@ -1,10 +1,19 @@
 //! `libhccl.so`: converts C arguments and errors to and from the `hccl` crate.
 //!
 //! The headers in `include/` document each function, and what its pointers must be. That is the
-//! safety contract of every `unsafe` function here.
+//! safety contract of every exported function here.
 #![allow(non_snake_case, clippy::missing_safety_doc)]
 
 mod acl;
+mod address_map;
 mod comm;
 mod failure;
 mod handles;
+mod pointers;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// A panic fails one call, so it must not fail all later ones through a poisoned lock.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

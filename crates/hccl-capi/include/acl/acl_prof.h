@@ -43,7 +43,7 @@ aclError aclprofDestroyConfig(const aclprofConfig *profilerConfig);
 aclError aclprofStart(const aclprofConfig *profilerConfig);
 aclError aclprofStop(const aclprofConfig *profilerConfig);
 
-/* Marks of training steps. */
+/* Marks of training steps. The timeline has none: the last call is not supported. */
 aclprofStepInfo *aclprofCreateStepInfo(void);
 void aclprofDestroyStepInfo(aclprofStepInfo *stepInfo);
 aclError aclprofGetStepTimestamp(aclprofStepInfo *stepInfo, aclprofStepTag tag, aclrtStream stream);

@@ -1,34 +1,142 @@
 //! Start-up and devices. On a CPU, a device is a numbered slot whose memory is the host's.
 
 use std::ffi::{c_char, c_int};
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::failure::{Code, Failure, acl_call, out};
+use super::stream::STREAMS;
+use super::{context, retired};
+use crate::failure::{Code, Failure, Result, acl_call, invalid, not_in_enum, unsupported};
+use crate::pointers::Out;
 
-const DEVICES: u32 = 16;
+/// A device's number among the visible ones.
+pub type Device = u32;
+
+const DEFAULT_COUNT: u32 = 16;
+const MAX_COUNT: u32 = 65_536;
+
+static IS_INITIALIZED: AtomicBool = AtomicBool::new(false);
+
+/// The variable's value, unless it is unset or empty.
+fn variable(name: &str) -> Option<String> {
+    let value = std::env::var_os(name)?.to_string_lossy().into_owned();
+    (!value.trim().is_empty()).then_some(value)
+}
+
+/// The physical id of each visible device.
+pub fn visible() -> Result<Vec<u32>> {
+    let count = variable("HCCL_DEVICE_COUNT").map_or(Ok(DEFAULT_COUNT), |text| {
+        let count = text.trim().parse().ok().filter(|count| (1..=MAX_COUNT).contains(count));
+        count.ok_or_else(|| {
+            invalid(format!(
+                "HCCL_DEVICE_COUNT is {text:?}; set it to a whole number from 1 to {MAX_COUNT}"
+            ))
+        })
+    })?;
+    let Some(list) = variable("ASCEND_RT_VISIBLE_DEVICES") else { return Ok((0..count).collect()) };
+    let readable = list.split(|c: char| c != ',' && !c.is_ascii_digit()).next().unwrap_or_default();
+    let mut ids = Vec::new();
+    for id in readable.split(',').map_while(|id| id.parse::<u32>().ok()) {
+        if id >= count || ids.last().is_some_and(|&last| id <= last) {
+            break;
+        }
+        ids.push(id);
+    }
+    if ids.is_empty() {
+        let message = format!(
+            "ASCEND_RT_VISIBLE_DEVICES is {list:?}, which leaves no device; \
+             set it to ascending ids below {count}, joined by commas"
+        );
+        return Err(Failure::new(Code::DEVICE, message));
+    }
+    Ok(ids)
+}
+
+/// The device that the argument `name` gives.
+pub fn checked(name: &str, id: i32) -> Result<Device> {
+    let count = visible()?.len();
+    Device::try_from(id).ok().filter(|&device| (device as usize) < count).ok_or_else(|| {
+        let message = format!(
+            "{name} is {id}, but the devices are 0 to {}; choose one, or raise HCCL_DEVICE_COUNT",
+            count - 1
+        );
+        Failure::new(Code::DEVICE, message)
+    })
+}
 
 #[unsafe(no_mangle)]
 pub extern "C" fn aclInit(_config_path: *const c_char) -> c_int {
-    0
+    acl_call("aclInit", || match IS_INITIALIZED.swap(true, Ordering::Relaxed) {
+        true => Err(Failure::new(Code::REINITIALIZED, "it has run already; call it only once")),
+        false => Ok(()),
+    })
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn aclFinalize() -> c_int {
-    0
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn aclrtGetDeviceCount(count: *mut u32) -> c_int {
-    acl_call("aclrtGetDeviceCount", || {
-        // SAFETY: the header's contract.
-        unsafe { out("count", count) }?.write(DEVICES);
+    acl_call("aclFinalize", || {
+        IS_INITIALIZED.store(false, Ordering::Relaxed);
+        retired::sweep();
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn aclrtGetSocName() -> *const c_char {
+    c"HostCPU".as_ptr()
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn aclrtGetDeviceCount(count: Out<u32>) -> c_int {
+    acl_call("aclrtGetDeviceCount", || count.set("count", visible()?.len() as u32))
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn aclrtSetDevice(device: i32) -> c_int {
-    acl_call("aclrtSetDevice", || match u32::try_from(device) {
-        Ok(..DEVICES) => Ok(()),
-        _ => Err(Failure::new(Code::DEVICE, format!("deviceId is {device}; there are {DEVICES}"))),
+    acl_call("aclrtSetDevice", || context::enter_default(checked("deviceId", device)?))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn aclrtResetDevice(device: i32) -> c_int {
+    acl_call("aclrtResetDevice", || context::leave_default(checked("deviceId", device)?))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn aclrtGetDevice(device: Out<Device>) -> c_int {
+    acl_call("aclrtGetDevice", || device.set("deviceId", context::device()?))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn aclrtSetDeviceSatMode(mode: c_int) -> c_int {
+    const SATURATION: c_int = 0;
+    const INF_NAN: c_int = 1;
+    acl_call("aclrtSetDeviceSatMode", || match mode {
+        INF_NAN => Ok(()),
+        SATURATION => {
+            Err(unsupported("floats overflow to infinity here; use ACL_RT_OVERFLOW_MODE_INFNAN"))
+        }
+        _ => Err(not_in_enum("mode", mode, "aclrtFloatOverflowMode that can be set")),
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn aclrtSynchronizeDevice() -> c_int {
+    acl_call("aclrtSynchronizeDevice", || {
+        let device = context::device()?;
+        let streams = || STREAMS.iter().filter(|(_, stream)| stream.device == device);
+        // They may need one another, and asking sets each going in the background.
+        streams().for_each(|(_, stream)| _ = stream.is_idle());
+        let outcomes: Vec<_> = streams().map(|(_, stream)| stream.synchronize()).collect();
+        retired::sweep();
+        Ok(outcomes.into_iter().collect::<hccl::Result<()>>()?)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn aclrtDeviceTaskAbort(device: i32, _timeout: u32) -> c_int {
+    acl_call("aclrtDeviceTaskAbort", || {
+        let device = checked("deviceId", device)?;
+        let streams = STREAMS.iter().filter(|(_, stream)| stream.device == device);
+        streams.for_each(|(_, stream)| stream.cancel_all());
+        Ok(())
     })
 }

@@ -1,37 +1,132 @@
-//! Device memory, which is memory that peers can read in place.
+//! Device and host memory. Both are memory that peers can read in place.
 
-use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
-use hccl::Buffer;
+use hcomm::Allocation;
 
-use crate::failure::{Code, Failure, acl_call, out};
+use super::retired;
+use crate::address_map::{AddressMap, Region, Span, address};
+use crate::failure::{Code, Failure, Result, acl_call, invalid, not_in_enum, require};
+use crate::lock;
+use crate::pointers::Out;
 
-fn allocations() -> MutexGuard<'static, BTreeMap<usize, Buffer<u8>>> {
-    static ALLOCATIONS: Mutex<BTreeMap<usize, Buffer<u8>>> = Mutex::new(BTreeMap::new());
-    ALLOCATIONS.lock().unwrap_or_else(PoisonError::into_inner)
+/// One of the two allocators, by the names in its prototypes.
+struct Pool {
+    argument: &'static str,
+    allocator: &'static str,
+    blocks: Mutex<AddressMap<Allocation>>,
+}
+
+static DEVICE: Pool = Pool::new("devPtr", "aclrtMalloc");
+static HOST: Pool = Pool::new("hostPtr", "aclrtMallocHost");
+
+/// How long an allocation that does not fit waits for queued work to let go of freed memory.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+impl Pool {
+    const fn new(argument: &'static str, allocator: &'static str) -> Self {
+        Self { argument, allocator, blocks: Mutex::new(AddressMap::new()) }
+    }
+
+    fn take(&self, memory: Out<*mut c_void>, size: usize) -> Result {
+        memory.set_with(self.argument, || {
+            let allocation = allocate(size)?;
+            let start = allocation.as_ptr().cast();
+            lock(&self.blocks).insert(Span::new(self.argument, start, size)?, allocation);
+            Ok(start)
+        })
+    }
+
+    fn free(&self, memory: *mut c_void) -> Result {
+        let Self { argument, allocator, blocks } = self;
+        let block = lock(blocks).remove(address(argument, memory)?);
+        let (region, allocation) = block.ok_or_else(|| {
+            invalid(format!("{memory:p} did not come from {allocator}, or was freed already"))
+        })?;
+        retired::add(region.span, allocation);
+        Ok(())
+    }
+}
+
+pub(super) fn allocate(size: usize) -> Result<Allocation> {
+    require!(size > 0, "size is 0; ask for at least one byte");
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        let retired_bytes = retired::sweep();
+        match Allocation::new(size) {
+            Ok(allocation) => return Ok(allocation),
+            Err(_) if retired_bytes > 0 && Instant::now() < deadline && could_fit(size) => {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            Err(error) => return Err(Failure::new(Code::MEMORY, error)),
+        }
+    }
+}
+
+fn could_fit(size: usize) -> bool {
+    host_memory().is_some_and(|(_, total)| size <= total)
+}
+
+/// The available and the total bytes.
+fn host_memory() -> Option<(usize, usize)> {
+    let table = std::fs::read_to_string("/proc/meminfo").ok()?;
+    let bytes = |key| {
+        let value = table.lines().find_map(|line| line.strip_prefix(key))?;
+        Some(value.strip_suffix("kB")?.trim().parse::<usize>().ok()? << 10)
+    };
+    bytes("MemAvailable:").zip(bytes("MemTotal:"))
+}
+
+/// The allocation that holds all of `span`.
+pub fn allocation_holding(span: Span) -> Option<Region> {
+    [&DEVICE, &HOST].into_iter().find_map(|pool| Some(lock(&pool.blocks).holding(span)?.0))
+}
+
+pub(super) fn check_attribute(name: &str, attribute: c_int) -> Result {
+    match attribute {
+        0..=17 => Ok(()),
+        _ => Err(not_in_enum(name, attribute, "aclrtMemAttr")),
+    }
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn aclrtMalloc(
-    memory: *mut *mut c_void,
+pub extern "C" fn aclrtMalloc(memory: Out<*mut c_void>, size: usize, _policy: c_int) -> c_int {
+    acl_call("aclrtMalloc", || DEVICE.take(memory, size))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn aclrtMallocAlign32(
+    memory: Out<*mut c_void>,
     size: usize,
     _policy: c_int,
 ) -> c_int {
-    acl_call("aclrtMalloc", || {
-        // SAFETY: the header's contract.
-        let memory = unsafe { out("devPtr", memory) }?;
-        let buffer = Buffer::<u8>::zeroed(size)?;
-        allocations().insert(memory.write(buffer.as_ptr().cast()).addr(), buffer);
-        Ok(())
-    })
+    acl_call("aclrtMallocAlign32", || DEVICE.take(memory, size))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn aclrtMallocHost(memory: Out<*mut c_void>, size: usize) -> c_int {
+    acl_call("aclrtMallocHost", || HOST.take(memory, size))
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn aclrtFree(memory: *mut c_void) -> c_int {
-    acl_call("aclrtFree", || {
-        let unknown = || Failure::new(Code::ARGUMENT, format!("{memory:p} is no live allocation"));
-        allocations().remove(&memory.addr()).map(drop).ok_or_else(unknown)
+    acl_call("aclrtFree", || DEVICE.free(memory))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn aclrtFreeHost(memory: *mut c_void) -> c_int {
+    acl_call("aclrtFreeHost", || HOST.free(memory))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn aclrtGetMemInfo(attribute: c_int, free: Out<usize>, total: Out<usize>) -> c_int {
+    acl_call("aclrtGetMemInfo", || {
+        check_attribute("attr", attribute)?;
+        let unreadable = || Failure::new(Code::SYSTEM, "cannot read /proc/meminfo; mount /proc");
+        let (free_bytes, total_bytes) = host_memory().ok_or_else(unreadable)?;
+        free.set("free", free_bytes)?;
+        total.set("total", total_bytes)
     })
 }

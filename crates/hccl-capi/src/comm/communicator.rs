@@ -1,47 +1,130 @@
-//! Making and destroying communicators.
+//! Live communicators: asking about them, and destroying them.
 
 use std::ffi::c_int;
+use std::ops::Deref;
+use std::sync::Arc;
 
-use hccl::{Communicator, RootInfo};
+use hccl::Communicator;
+use hcomm::log::{self, Level};
 
-use crate::failure::{hccl_call, null, out};
+use super::identity::{Identity, NAME_BYTES};
+use super::window;
+use crate::acl::context;
+use crate::failure::{Code, Failure, hccl_call, require, unsupported};
 use crate::handles::{Handle, Handles};
+use crate::pointers::{In, Out};
 
-pub static COMMUNICATORS: Handles<Communicator> = Handles::new("communicator", 0x43);
-
-/// The part of an `HcclRootInfo` that is used. Some clients keep no more.
-type RootBytes = [u8; RootInfo::LEN];
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn HcclGetRootInfo(root: *mut RootBytes) -> c_int {
-    hccl_call("HcclGetRootInfo", || {
-        // SAFETY: the header's contract.
-        unsafe { out("rootInfo", root) }?.write(RootInfo::new()?.to_bytes());
-        Ok(())
-    })
+/// What an `HcclComm` stands for.
+pub struct Member {
+    pub communicator: Communicator,
+    pub identity: Arc<Identity>,
+    pub window_gibibytes: u64,
 }
 
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn HcclCommInitRootInfo(
-    ranks: u32,
-    root: *const RootBytes,
-    rank: u32,
-    comm: *mut Handle,
-) -> c_int {
-    hccl_call("HcclCommInitRootInfo", || {
-        // SAFETY: the header's contract.
-        let (root, comm) = unsafe { (root.as_ref(), out("comm", comm)?) };
-        let root = RootInfo::from_bytes(root.ok_or_else(|| null("rootInfo"))?)?;
-        comm.write(COMMUNICATORS.insert(Communicator::new(
-            &root,
-            rank as usize,
-            ranks as usize,
-        )?)?);
-        Ok(())
-    })
+impl Deref for Member {
+    type Target = Communicator;
+
+    #[inline(always)]
+    fn deref(&self) -> &Communicator {
+        &self.communicator
+    }
 }
+
+pub static COMMUNICATORS: Handles<Member> = Handles::new("communicator", 0x43);
 
 #[unsafe(no_mangle)]
 pub extern "C" fn HcclCommDestroy(comm: Handle) -> c_int {
-    hccl_call("HcclCommDestroy", || COMMUNICATORS.remove(comm).map(drop))
+    hccl_call("HcclCommDestroy", || {
+        COMMUNICATORS.get(comm)?.close()?;
+        drop(COMMUNICATORS.remove(comm)?);
+        window::deregister_all(comm);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn HcclGetRankSize(comm: Handle, size: Out<u32>) -> c_int {
+    hccl_call("HcclGetRankSize", || size.set("rankSize", COMMUNICATORS.get(comm)?.size() as u32))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn HcclGetRankId(comm: Handle, rank: Out<u32>) -> c_int {
+    hccl_call("HcclGetRankId", || rank.set("rank", COMMUNICATORS.get(comm)?.rank() as u32))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn HcclGetCommName(comm: Handle, name: Out<[u8; NAME_BYTES]>) -> c_int {
+    hccl_call("HcclGetCommName", || {
+        let own = &COMMUNICATORS.get(comm)?.identity.name;
+        name.set("commName", std::array::from_fn(|index| own.get(index).copied().unwrap_or(0)))
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn HcclCommGetHandleWithName(name: In<u8>, comm: Out<Handle>) -> c_int {
+    hccl_call("HcclCommGetHandleWithName", || {
+        let (name, device) = (name.text("commName", NAME_BYTES + 1)?, context::device()?);
+        let namesakes = COMMUNICATORS.iter().filter(|(_, member)| member.identity.name == name);
+        let nearest =
+            namesakes.map(|(handle, member)| (member.identity.seat.device != device, handle)).min();
+        comm.set_with("comm", || {
+            nearest.map(|(_, handle)| handle).ok_or_else(|| {
+                let name = String::from_utf8_lossy(name);
+                Failure::new(Code::NOT_FOUND, format!("no live communicator is called {name:?}"))
+            })
+        })
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn HcclGetCommAsyncError(comm: Handle, result: Out<c_int>) -> c_int {
+    const FUNCTION: &str = "HcclGetCommAsyncError";
+    hccl_call(FUNCTION, || {
+        result.set_with("asyncError", || {
+            let failure = COMMUNICATORS.get(comm)?.check().err();
+            Ok(failure.map_or(0, |error| Failure::from(error).report(FUNCTION).hccl))
+        })
+    })
+}
+
+fn refuse_to_park(function: &str, comm: Handle) -> c_int {
+    hccl_call(function, || {
+        COMMUNICATORS.get(comm)?;
+        Err(unsupported(
+            "a communicator cannot be suspended or resumed; destroy it and make another",
+        ))
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn HcclCommSuspend(comm: Handle) -> c_int {
+    refuse_to_park("HcclCommSuspend", comm)
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn HcclCommResume(comm: Handle) -> c_int {
+    refuse_to_park("HcclCommResume", comm)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn HcclCommWorkingDevNicSet(
+    comm: Handle,
+    ranks: In<u32>,
+    use_backup: In<u8>,
+    count: u32,
+) -> c_int {
+    hccl_call("HcclCommWorkingDevNicSet", || {
+        let (size, count) = (COMMUNICATORS.get(comm)?.size(), count as usize);
+        require!(count <= size, "nRanks is {count}, but the communicator has {size} ranks");
+        // SAFETY: the header's contract gives both arrays `nRanks` entries.
+        let (ranks, _) =
+            unsafe { (ranks.array("ranks", count)?, use_backup.array("useBackup", count)?) };
+        for &rank in ranks {
+            require!((rank as usize) < size, "ranks lists {rank}, but there are only {size}");
+        }
+        if log::enabled(Level::Warning) {
+            log::write("HcclCommWorkingDevNicSet: no rank has a spare NIC, so nothing changes");
+        }
+        Ok(())
+    })
 }

@@ -2,4 +2,14 @@
 
 mod collectives;
 mod communicator;
+mod config;
+mod determinism;
+mod group;
+mod identity;
+mod init;
+mod memory_range;
+mod point_to_point;
+mod result_text;
 mod types;
+mod uneven;
+mod window;

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use hccl::{DataType, Reduction};
 
-use crate::failure::{Code, Failure, Result};
+use crate::failure::{Result, not_in_enum};
 
 #[inline]
 pub fn data_type(name: &str, value: c_int) -> Result<DataType> {
@@ -40,9 +40,4 @@ pub fn reduction(value: c_int) -> Result<Reduction> {
         3 => Reduction::Min,
         _ => return Err(not_in_enum("op", value, "HcclReduceOp")),
     })
-}
-
-#[cold]
-pub fn not_in_enum(name: &str, value: c_int, kind: &str) -> Failure {
-    Failure::new(Code::ARGUMENT, format!("{name} is {value}, which is no {kind}"))
 }

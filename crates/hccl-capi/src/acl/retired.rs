@@ -1,0 +1,56 @@
+//! Memory that was freed or unmapped while queued work might still use it.
+//!
+//! Waiting for that work could deadlock: it may need a call that the freeing thread has yet to
+//! make. So the memory is kept until every stream that was busy has got past that point.
+
+use std::sync::Mutex;
+
+use hccl::Event;
+
+use super::device::Device;
+use super::stream::STREAMS;
+use crate::address_map::Span;
+use crate::lock;
+
+struct Retired {
+    span: Span,
+    /// The end of each stream that was busy.
+    fences: Vec<(Device, Event)>,
+    _memory: Box<dyn Send>,
+}
+
+static RETIRED: Mutex<Vec<Retired>> = Mutex::new(Vec::new());
+
+/// Drops `memory`, which lies at `span`, once all that is queued now has finished.
+pub fn add(span: Span, memory: impl Send + 'static) {
+    let mut fences = Vec::new();
+    for (_, stream) in STREAMS.iter() {
+        for queue in stream.queues().filter(|queue| !queue.is_idle()) {
+            let fence = Event::new();
+            // Only a stream that has stopped refuses, and nothing is left in it.
+            fences.extend(queue.record(&fence).ok().map(|()| (stream.device, fence)));
+        }
+    }
+    lock(&RETIRED).push(Retired { span, fences, _memory: Box::new(memory) });
+    sweep();
+}
+
+/// Drops what no work can use any more, and returns the bytes that remain.
+pub fn sweep() -> usize {
+    let mut retired = lock(&RETIRED);
+    retired.retain_mut(|Retired { fences, .. }| {
+        fences.retain(|(_, fence)| !fence.is_complete());
+        !fences.is_empty()
+    });
+    retired.iter().map(|retired| retired.span.len()).sum()
+}
+
+/// Frees the addresses of `span` for a new mapping. It waits only for `device`, since the streams
+/// of other ranks in this process may be waiting for the caller.
+pub fn evict(span: Span, device: Device) {
+    let in_the_way: Vec<_> =
+        lock(&RETIRED).extract_if(.., |retired| retired.span.overlaps(span)).collect();
+    let fences = in_the_way.iter().flat_map(|retired| &retired.fences);
+    // A failure stays with its stream, which reports it.
+    fences.filter(|(owner, _)| *owner == device).for_each(|(_, fence)| _ = fence.synchronize());
+}

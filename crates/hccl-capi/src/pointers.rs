@@ -1,0 +1,89 @@
+//! Pointer arguments. Only a C caller can make an [`In`] or an [`Out`], so each is null or points
+//! to what its header says.
+
+use std::ffi::c_char;
+use std::ptr::NonNull;
+
+use crate::failure::{Result, null, require};
+
+/// An argument to read. Every bit pattern must be a valid `T`.
+#[repr(transparent)]
+pub struct In<T>(*const T);
+
+impl<T> In<T> {
+    pub fn is_null(&self) -> bool {
+        self.0.is_null()
+    }
+
+    pub fn get(&self, name: &str) -> Result<&T> {
+        // SAFETY: a pointer that is not null leads to at least one element.
+        Ok(&unsafe { self.array(name, 1) }?[0])
+    }
+
+    /// # Safety
+    /// The header promises `len` elements.
+    pub unsafe fn array(&self, name: &str, len: usize) -> Result<&[T]> {
+        if len == 0 {
+            return Ok(&[]);
+        }
+        if self.is_null() {
+            return Err(null(name));
+        }
+        require!(self.0.is_aligned(), "{name} must be aligned to {} bytes", align_of::<T>());
+        // SAFETY: the caller's, and the checks above.
+        Ok(unsafe { std::slice::from_raw_parts(self.0, len) })
+    }
+}
+
+impl In<u8> {
+    /// A C string's bytes. With its terminator, it must fit in `room`.
+    pub fn text(&self, name: &str, room: usize) -> Result<&[u8]> {
+        self.get(name)?;
+        // SAFETY: a string is readable up to its terminator, where this stops.
+        let len = unsafe { libc::strnlen(self.0.cast::<c_char>(), room) };
+        require!(len < room, "{name} has no terminator in its first {room} bytes; shorten it");
+        // SAFETY: these bytes have just been read.
+        unsafe { self.array(name, len) }
+    }
+}
+
+/// An argument to write.
+#[repr(transparent)]
+pub struct Out<T>(*mut T);
+
+/// An [`Out`] that is not null. Get it before making what would leak if it were.
+pub struct Target<T>(NonNull<T>);
+
+impl<T> Out<T> {
+    pub fn optional(self) -> Option<Target<T>> {
+        NonNull::new(self.0).map(Target)
+    }
+
+    pub fn target(self, name: &str) -> Result<Target<T>> {
+        self.optional().ok_or_else(|| null(name))
+    }
+
+    pub fn set(self, name: &str, value: T) -> Result {
+        self.target(name).map(|target| target.set(value))
+    }
+
+    /// Stores what `make` returns, which is called only if there is somewhere to store it.
+    pub fn set_with(self, name: &str, make: impl FnOnce() -> Result<T>) -> Result {
+        let target = self.target(name)?;
+        make().map(|value| target.set(value))
+    }
+}
+
+impl<T> Target<T> {
+    pub fn set(&self, value: T) {
+        // SAFETY: the C caller gave room for a `T`.
+        unsafe { self.0.write_unaligned(value) };
+    }
+
+    /// # Safety
+    /// The header promises an array of more than `index` elements.
+    pub unsafe fn element(&self, index: usize) -> Self {
+        // SAFETY: the caller's.
+        Self(unsafe { self.0.add(index) })
+    }
+}
