@@ -52,7 +52,7 @@ pub struct Failure(Box<(Code, String, Printed)>);
 
 pub type Result<T = ()> = std::result::Result<T, Failure>;
 
-/// The latest sentences that were printed [`Printed::Once`].
+/// The gist of the latest sentences that were printed [`Printed::Once`].
 static SAID: Mutex<VecDeque<String>> = Mutex::new(VecDeque::new());
 const SAID_KEPT: usize = 256;
 
@@ -78,7 +78,7 @@ impl Failure {
         let sentence = format!("{function}: {message}");
         let is_due = match printed {
             Printed::Always => true,
-            Printed::Once => is_news(message),
+            Printed::Once => is_news(&message),
             Printed::Never => false,
         };
         if is_due && log::enabled(Level::Error) {
@@ -108,12 +108,17 @@ impl From<hccl::Error> for Failure {
     }
 }
 
-fn is_news(message: String) -> bool {
+fn is_news(message: &str) -> bool {
+    // In "rank 1: Barrier #7: cause", only the call differs when a failure is met again.
+    let gist = match message.splitn(3, ": ").collect::<Vec<_>>()[..] {
+        [rank, call, cause] if call.contains('#') => format!("{rank}: {cause}"),
+        _ => message.to_owned(),
+    };
     let mut said = lock(&SAID);
-    let is_news = !said.contains(&message);
+    let is_news = !said.contains(&gist);
     if is_news {
         said.truncate(SAID_KEPT - 1);
-        said.push_front(message);
+        said.push_front(gist);
     }
     is_news
 }
