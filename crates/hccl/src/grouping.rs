@@ -2,12 +2,13 @@
 
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use crate::call::{Arguments, Pattern, check_apart};
 use crate::data::{Form, Memory, Operands};
 use crate::error::{Error, Result};
-use crate::storage::Storage;
-use crate::stream::Queue;
+use crate::storage::{self, Claims, Storage};
+use crate::stream::{Batch, Queue};
 use crate::{Communicator, DataType, Stream};
 
 /// A group holds calls of one kind.
@@ -102,6 +103,9 @@ pub fn group_start() {
 }
 
 /// Closes the innermost group. The outermost one's calls then start, without being waited for.
+///
+/// If a receive overlaps another transfer, a buffer has a guard or a stream has been dropped, that
+/// is an error, and none of the sends and receives starts.
 pub fn group_end() -> Result<()> {
     let Some(Group { transfers, streams, .. }) = leave()? else { return Ok(()) };
     let mut by_stream: Vec<Vec<Vec<&Deferred>>> = Vec::new();
@@ -111,31 +115,41 @@ pub fn group_end() -> Result<()> {
         class(stream, |batch| batch[0].communicator.is_same_rank(&transfer.communicator))
             .push(transfer);
     }
-    // All is checked before anything is sent.
-    let mut checked = Vec::new();
-    for batches in &by_stream {
-        let requests =
-            batches.iter().map(|batch| batch.iter().map(|transfer| transfer.request()).collect());
-        let requests = requests.collect::<Result<Vec<Vec<_>>>>()?;
-        let rank = batches[0][0].communicator.rank();
-        check_apart(requests.iter().flatten())
-            .map_err(|error| error.met_by(rank, "ending a group"))?;
-        checked.push(requests);
-    }
-    for (batches, requests) in by_stream.iter().zip(&checked) {
-        let start = |index: usize, queue: &Arc<Queue>| {
-            batches[index][0].communicator.enqueue(queue, &requests[index])
-        };
-        Stream::together(&batches[0][0].queue, batches.len(), start)?;
+    let checked = by_stream.iter().map(|batches| batches.iter().map(|it| batch(it)).collect());
+    let checked = checked.collect::<Result<Vec<Vec<_>>>>()?;
+    if let Some(first) = transfers.first() {
+        let refused = |error: Error| error.met_by(first.communicator.rank(), "ending a group");
+        check_together(&transfers, &checked).map_err(refused)?;
     }
 
+    let queues = || by_stream.iter().map(|batches| &batches[0][0].queue);
+    // Every stream gets its transfers whatever happens to the others, since peers count on them.
+    let start = || {
+        let started = queues().zip(&checked).map(|(queue, batches)| queue.push_together(batches));
+        started.reduce(Result::and).unwrap_or(Ok(()))
+    };
+    // SAFETY: `check_together` found that no receive overlaps another transfer.
+    let result = unsafe { storage::as_cohort(start) };
     // The caller can wait for only one stream at a time, and they may need one another.
-    let all: Vec<_> =
-        streams.iter().chain(by_stream.iter().map(|batches| &batches[0][0].queue)).collect();
-    if all.len() > 1 {
-        all.into_iter().for_each(Queue::leave_to_background);
+    if streams.len() + by_stream.len() > 1 {
+        streams.iter().chain(queues()).for_each(Queue::leave_to_background);
     }
-    Ok(())
+    result
+}
+
+fn batch<'a>(transfers: &[&'a Deferred]) -> Result<Batch<'a>> {
+    let requests = transfers.iter().map(|transfer| transfer.request()).collect::<Result<_>>()?;
+    Ok(Batch { communicator: &transfers[0].communicator, requests })
+}
+
+/// Finds the caller's mistakes before anything is sent, so that the group can be made again.
+fn check_together(transfers: &[Deferred], batches: &[Vec<Batch<'_>>]) -> Result<()> {
+    if transfers.iter().any(|transfer| transfer.queue.is_abandoned.load(Ordering::Relaxed)) {
+        return Err(Error::invalid("one of its streams is gone; keep them until the group's end"));
+    }
+    let requests = || batches.iter().flatten().flat_map(|batch| &batch.requests);
+    check_apart(requests())?;
+    Claims::lock(requests().flat_map(|request| request.storage).flatten()).map(drop)
 }
 
 /// The first of `classes` that `fits`, or a new empty one.

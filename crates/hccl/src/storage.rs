@@ -1,7 +1,8 @@
 //! Who may use a buffer's memory when: one writer or any number of readers, be they the host's
 //! guards or queued calls.
 
-use std::sync::atomic::Ordering;
+use std::cell::Cell;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, MutexGuard};
 
 use hcomm::Allocation;
@@ -35,8 +36,55 @@ struct Users {
 /// A stream's last tasks on the memory. The claim lapses as they finish, so nothing releases it.
 struct Claim {
     queue: Arc<Queue>,
+    last: Tickets,
+    /// The cohort of the very last task, and what `last` was before that cohort's first.
+    cohort: Option<(Cohort, Tickets)>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Tickets {
     used: Ticket,
     written: Ticket,
+}
+
+/// Numbers a set of tasks that may run at once, though they use parts of the same buffers.
+type Cohort = u64;
+
+thread_local!(static COHORT: Cell<Option<Cohort>> = const { Cell::new(None) });
+
+/// Runs `queue_tasks`, whose tasks follow earlier ones as usual, but not one another.
+///
+/// # Safety
+/// None of those tasks writes a byte that another of them uses, unless both are on one queue.
+pub(crate) unsafe fn as_cohort<T>(queue_tasks: impl FnOnce() -> T) -> T {
+    static COHORTS: AtomicU64 = AtomicU64::new(0);
+    struct Leaving;
+    impl Drop for Leaving {
+        fn drop(&mut self) {
+            COHORT.set(None);
+        }
+    }
+    COHORT.set(Some(COHORTS.fetch_add(1, Ordering::Relaxed)));
+    let _even_in_a_panic = Leaving;
+    queue_tasks()
+}
+
+impl Claim {
+    /// Its last tasks, but for those of the cohort that this thread is queueing.
+    fn outside_cohort(&self) -> Tickets {
+        match self.cohort {
+            Some((cohort, earlier)) if Some(cohort) == COHORT.get() => earlier,
+            _ => self.last,
+        }
+    }
+
+    fn extend(&mut self, ticket: Ticket, access: Access) {
+        self.cohort = COHORT.get().map(|cohort| (cohort, self.outside_cohort()));
+        self.last.used = ticket;
+        if access == Access::Write {
+            self.last.written = ticket;
+        }
+    }
 }
 
 impl Users {
@@ -50,8 +98,9 @@ impl Users {
 
     /// The tasks that must finish before somebody else has `access`.
     fn in_the_way_of(&self, access: Access) -> impl Iterator<Item = Place> {
-        self.streams.iter().filter_map(move |Claim { queue, used, written }| {
-            let ticket = if access == Access::Write { *used } else { *written };
+        self.streams.iter().filter_map(move |claim| {
+            let (queue, Tickets { used, written }) = (&claim.queue, claim.outside_cohort());
+            let ticket = if access == Access::Write { used } else { written };
             (!queue.has_finished(ticket)).then(|| Place { queue: queue.clone(), ticket })
         })
     }
@@ -78,10 +127,10 @@ impl Storage {
                 continue;
             }
             for claim in &mut users.streams {
-                if let Some(error) = claim.queue.failure_by(claim.written) {
+                if let Some(error) = claim.queue.failure_by(claim.last.written) {
                     // Nobody can synchronize a dropped stream, so this is the report.
                     if claim.queue.is_abandoned.load(Ordering::Relaxed) {
-                        claim.written = 0;
+                        claim.last.written = 0;
                     }
                     return Err(error);
                 }
@@ -130,15 +179,17 @@ impl<'a> Claims<'a> {
     pub fn grant(self, queue: &Arc<Queue>, ticket: Ticket, keeps: &mut Vec<Arc<Storage>>) {
         let is_ours = |claim: &Claim| Arc::ptr_eq(&claim.queue, queue);
         let matters = |claim: &Claim| {
-            !claim.queue.has_finished(claim.used) || claim.queue.failure_by(claim.written).is_some()
+            !claim.queue.has_finished(claim.last.used)
+                || claim.queue.failure_by(claim.last.written).is_some()
         };
         for ((storage, access), mut users) in self.0 {
             users.streams.retain(|claim| is_ours(claim) || matters(claim));
-            let written = if access == Access::Write { ticket } else { 0 };
-            match users.streams.iter_mut().find(|claim| is_ours(claim)) {
-                Some(claim) => (claim.used, claim.written) = (ticket, claim.written.max(written)),
-                None => users.streams.push(Claim { queue: queue.clone(), used: ticket, written }),
-            }
+            let index = users.streams.iter().position(is_ours).unwrap_or_else(|| {
+                let last = Tickets::default();
+                users.streams.push(Claim { queue: queue.clone(), last, cohort: None });
+                users.streams.len() - 1
+            });
+            users.streams[index].extend(ticket, access);
             keeps.push(storage.clone());
         }
     }

@@ -28,6 +28,8 @@ const FLUSH_EVERY: Duration = Duration::from_secs(1);
 const MAX_PHASES: usize = 1024;
 
 static RECORDING: AtomicBool = AtomicBool::new(false);
+/// The process that started it. In a forked child, `SINK` may be locked for ever.
+static STARTER: AtomicU32 = AtomicU32::new(0);
 static SINK: Lock<Option<Sink>> = Lock::new(None);
 
 /// Records this process's calls from now on, into `folder`, which is made if need be.
@@ -47,6 +49,7 @@ pub fn start(folder: impl AsRef<Path>) -> Result<()> {
     );
     sink.flush()?;
     *SINK.lock() = Some(sink);
+    STARTER.store(process::id(), Relaxed);
     RECORDING.store(true, Relaxed);
     FLUSHES_AT_EXIT.call_once(|| machine::at_exit(at_exit));
     Ok(())
@@ -74,7 +77,9 @@ pub(crate) fn is_recording() -> bool {
 }
 
 pub(crate) fn flush() {
-    if let Some(sink) = &mut *SINK.lock() {
+    if STARTER.load(Relaxed) == process::id()
+        && let Some(sink) = &mut *SINK.lock()
+    {
         sink.flush_or_complain();
     }
 }
@@ -202,20 +207,31 @@ impl Sink {
     }
 }
 
-/// Adds to a JSON array, which is whole again whenever the file is not locked.
 fn append(path: &Path, events: &str) -> io::Result<()> {
-    const END: &str = "\n]\n";
     let file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
-    file.lock()?;
+    while let Err(error) = file.lock() {
+        if error.kind() != io::ErrorKind::Interrupted {
+            return Err(error);
+        }
+    }
+    // Closing would leave it locked for as long as a child lives that was forked meanwhile.
+    extend_array(&file, events).and(file.unlock())
+}
+
+/// Adds to a JSON array, which is whole again afterwards, even if the disk is full.
+fn extend_array(file: &File, events: &str) -> io::Result<()> {
+    const END: &str = "\n]\n";
     let len = file.metadata()?.len();
     if len == 0 {
-        return file.write_all_at(format!("[{}{END}", &events[1..]).as_bytes(), 0);
+        let written = file.write_all_at(format!("[{}{END}", &events[1..]).as_bytes(), 0);
+        return written.inspect_err(|_| drop(file.set_len(0)));
     }
     let (mut ending, at) = ([0; END.len()], len.saturating_sub(END.len() as u64));
     if file.read_exact_at(&mut ending, at).is_err() || ending != END.as_bytes() {
         return Err(io::Error::other("it exists, and is not a whole trace"));
     }
-    file.write_all_at(format!("{events}{END}").as_bytes(), at)
+    let undo = |_: &io::Error| drop(file.set_len(len).and(file.write_all_at(&ending, at)));
+    file.write_all_at(format!("{events}{END}").as_bytes(), at).inspect_err(undo)
 }
 
 fn unwritable(path: &Path, error: &io::Error) -> Error {

@@ -40,13 +40,17 @@ impl Callback {
     pub fn new(function: Box<dyn FnOnce() + Send>, thread: Sender<Invocation>) -> Self {
         Self { function: Some(function), thread, outcome: Arc::default() }
     }
+
+    fn send(&self, function: Box<dyn FnOnce() + Send>) {
+        // The thread lives for as long as any sender does.
+        let _ = self.thread.send(Invocation { function, outcome: self.outcome.clone() });
+    }
 }
 
 impl Task for Callback {
     fn poll(&mut self, effort: Effort) -> Progress<Result<()>> {
         if let Some(function) = self.function.take() {
-            // The thread lives for as long as any sender does.
-            let _ = self.thread.send(Invocation { function, outcome: self.outcome.clone() });
+            self.send(function);
         }
         let stuck = Progress::stuck_on(&self.outcome.known, effort, RECHECK);
         self.outcome.result.get().cloned().map_or(stuck, Progress::Done)
@@ -54,5 +58,15 @@ impl Task for Callback {
 
     fn is_urgent(&self) -> bool {
         true
+    }
+}
+
+impl Drop for Callback {
+    /// Dropping what a function holds is user code too. It may wait for the stream, which is locked
+    /// while it cancels its tasks.
+    fn drop(&mut self) {
+        if let Some(unused) = self.function.take() {
+            self.send(Box::new(move || drop(unused)));
+        }
     }
 }

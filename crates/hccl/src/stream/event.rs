@@ -2,7 +2,8 @@
 
 use std::collections::VecDeque;
 use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use super::task::{After, RECHECK, Task};
@@ -36,14 +37,16 @@ struct Marks {
     recorded: Option<Arc<Mark>>,
     /// What a wait is for, unless there has been no record or wait since the last reset.
     current: Option<Arc<Mark>>,
-    /// Records that waits are expecting, the oldest first.
-    expected: VecDeque<Arc<Mark>>,
+    /// Records that waits are expecting, the oldest first. A wait that has failed expects nothing.
+    expected: VecDeque<Weak<Mark>>,
 }
 
 /// One record of an event.
 #[derive(Default)]
 struct Mark {
     place: OnceLock<Place>,
+    /// Whether the event was dropped first, so that it will never have a place.
+    is_orphaned: AtomicBool,
     placed: Arc<Signal>,
     reached: Arc<OnceLock<Instant>>,
 }
@@ -55,9 +58,9 @@ impl Event {
     }
 
     /// An event for which a wait may come first: it then means the next record, and fails after
-    /// `HCCL_EXEC_TIMEOUT` without one.
+    /// `HCCL_EXEC_TIMEOUT` without one, or when the event is dropped.
     pub fn latch() -> Self {
-        Self { is_latch: true, ..Self::default() }
+        Self { is_latch: true, marks: Lock::default() }
     }
 
     /// Makes later waits ignore the records that earlier ones were for.
@@ -99,11 +102,21 @@ impl Event {
     }
 }
 
+impl Drop for Event {
+    fn drop(&mut self) {
+        for mark in self.marks.lock().expected.iter().filter_map(Weak::upgrade) {
+            mark.is_orphaned.store(true, Ordering::Relaxed);
+            mark.placed.raise();
+        }
+    }
+}
+
 impl Stream {
     /// Moves `event` to the end of this stream.
     pub fn record(&self, event: &Event) -> Result<()> {
         let mut marks = event.marks.lock();
-        let mark = marks.expected.front().cloned().unwrap_or_default();
+        marks.expected.retain(|mark| mark.strong_count() > 0);
+        let mark = marks.expected.front().and_then(Weak::upgrade).unwrap_or_default();
         let place = self.queue.push_local(Record(mark.reached.clone()), &[])?;
         mark.place.get_or_init(|| place);
         mark.placed.raise();
@@ -125,7 +138,7 @@ impl Stream {
                 (marks.current.clone().unwrap_or_default(), Config::new().settle()?.timeout);
             self.queue.push_local(Latch { mark: mark.clone(), since: None, timeout }, &[])?;
             if marks.current.replace(mark.clone()).is_none() {
-                marks.expected.push_back(mark);
+                marks.expected.push_back(Arc::downgrade(&mark));
             }
         }
         Ok(())
@@ -151,6 +164,10 @@ struct Latch {
 impl Task for Latch {
     fn poll(&mut self, effort: Effort) -> Progress<Result<()>> {
         let unplaced = Progress::stuck_on(&self.mark.placed, effort, RECHECK);
+        if self.mark.is_orphaned.load(Ordering::Relaxed) {
+            let message = "a stream waits for an event that was dropped; record it first";
+            return Progress::Done(Err(Error::new(ErrorKind::Aborted, message)));
+        }
         let progress =
             self.mark.place.get().map_or(unplaced, |place| After::new(place.clone()).poll(effort));
         if effort == Effort::BeforeSleep

@@ -3,6 +3,7 @@
 mod callback;
 mod event;
 mod queue;
+mod sides;
 mod task;
 mod worker;
 
@@ -13,9 +14,10 @@ use std::time::{Duration, Instant};
 
 pub use event::Event;
 pub(crate) use queue::{Place, Queue, Ticket};
+pub(crate) use sides::Batch;
 
 use self::callback::{Callback, Invocation};
-use self::task::{After, Bytes, Write};
+use self::task::{Bytes, Write};
 use self::worker::Servant;
 use crate::data::{Form, Operands};
 use crate::error::{Error, Result};
@@ -96,8 +98,10 @@ impl Stream {
         self.queue.stops_on_failure.store(stop, Ordering::Relaxed);
     }
 
-    /// Ends all that is queued, at once. That fails the communicators of unfinished calls.
+    /// Ends all that is queued, at once. That fails the communicators of unfinished calls. A
+    /// [callback](Self::call) that has started runs on, but no longer holds up the stream.
     pub fn cancel(&self) {
+        // The sides first, or they would take the end of the tasks ahead for their turn.
         self.queue.sides.lock().iter().for_each(Self::cancel);
         self.queue.cancel();
     }
@@ -143,36 +147,14 @@ impl Stream {
     }
 
     /// Queues `function`, which runs on another thread and holds up the stream until it returns.
-    /// So it must not wait for this stream, or for a buffer that a later call uses.
+    /// So it must not wait for this stream or for a buffer that a later call uses, nor drop the
+    /// last handle of a later call's communicator.
     pub fn call(&self, function: impl FnOnce() + Send + 'static) -> Result<()> {
         let thread = match &mut *self.callbacks.lock() {
             Some(thread) => thread.orders().clone(),
             none => none.insert(Servant::start("hccl-callback", Invocation::run)?).orders().clone(),
         };
         self.queue.push_local(Callback::new(Box::new(function), thread), &[]).map(drop)
-    }
-
-    /// Has `start` queue each of `count` jobs, so that they run side by side at the end of `queue`.
-    pub(crate) fn together(
-        queue: &Arc<Queue>,
-        count: usize,
-        start: impl Fn(usize, &Arc<Queue>) -> Result<()>,
-    ) -> Result<()> {
-        if count == 1 {
-            return start(0, queue);
-        }
-        let (mut sides, fork) = (queue.sides.lock(), queue.end());
-        let enough = sides.len().max(count - 1);
-        sides.resize_with(enough, Self::new);
-        let mut result = start(0, queue);
-        for (index, Self { queue: side, .. }) in (1..count).zip(sides.iter()) {
-            side.push_local(After::new(fork.clone()), &[])?;
-            result = result.and(start(index, side));
-            let end = side.end();
-            side.send_for_worker(end.ticket);
-            queue.push_local(After::joining(end), &[])?;
-        }
-        result
     }
 }
 

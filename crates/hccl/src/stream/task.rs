@@ -21,28 +21,20 @@ pub(super) trait Task: Send {
 }
 
 /// Holds a stream until another stream's task is over.
-pub(super) struct After {
-    place: Place,
-    /// Whether the other stream's failure becomes this one's.
-    joins: bool,
-}
+pub(super) struct After(Place);
 
 impl After {
     pub fn new(place: Place) -> Self {
-        Self { place, joins: false }
-    }
-
-    pub fn joining(place: Place) -> Self {
-        Self { place, joins: true }
+        Self(place)
     }
 }
 
 impl Task for After {
     fn poll(&mut self, effort: Effort) -> Progress<Result<()>> {
-        let Place { queue, ticket } = &self.place;
+        let Place { queue, ticket } = &self.0;
         let stuck = Progress::stuck_on(&queue.worker.moved, effort, RECHECK);
         if queue.has_finished(*ticket) {
-            return Progress::Done(if self.joins { queue.take_failure() } else { Ok(()) });
+            return Progress::Done(Ok(()));
         }
         if effort > Effort::Glance {
             queue.send_for_worker(*ticket);
@@ -51,7 +43,7 @@ impl Task for After {
     }
 }
 
-/// Stands in for a task that has ended ahead of its turn.
+/// Marks a place, or stands in for a task that has ended ahead of its turn.
 pub(super) struct Finished(pub Result<()>);
 
 impl Task for Finished {
