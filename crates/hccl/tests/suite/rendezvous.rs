@@ -4,19 +4,13 @@ use std::time::Duration;
 
 use hccl::{Algorithm, Communicator, Config, ErrorKind, Reduction, RootInfo};
 
-use crate::harness::{Job, assert_error};
+use crate::harness::{Job, assert_error, set_variable};
 
-fn assert_connected(world: &Communicator, rank: usize, size: usize) {
+pub fn assert_connected(world: &Communicator, rank: usize, size: usize) {
     let mut all = vec![0; size];
     world.all_gather((&[rank as u64], &mut all)).unwrap();
     assert_eq!(all, Vec::from_iter(0..size as u64));
     assert_eq!((world.rank(), world.size()), (rank, size));
-}
-
-/// Only for a rank that is a process, before it joins.
-fn set_variable(name: &str, value: impl ToString) {
-    // SAFETY: the process's only other thread is the test runner's, which just waits.
-    unsafe { std::env::set_var(name, value.to_string()) };
 }
 
 #[test]

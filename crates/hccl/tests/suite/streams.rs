@@ -7,7 +7,7 @@ use hccl::{Buffer, Communicator, Config, ErrorKind, Reduction, Stream};
 use crate::harness::{Job, assert_error, eventually};
 
 /// Inline, lent, more than queueing may move, and enough to wake the progress thread.
-const LENGTHS: [usize; 4] = [1, 10_000, 200_000, 1_200_000];
+pub const LENGTHS: [usize; 4] = [1, 10_000, 200_000, 1_200_000];
 
 pub fn filled(value: u32, len: usize) -> Buffer<u32> {
     Buffer::from_slice(&vec![value; len]).unwrap()

@@ -10,4 +10,4 @@ mod rank;
 pub use checks::{assert_error, assert_same, eventually, pattern};
 pub use job::Job;
 pub use random::Random;
-pub use rank::Rank;
+pub use rank::{Rank, set_variable};

@@ -2,12 +2,21 @@
 
 use std::cell::Cell;
 use std::fmt::Display;
+use std::path::PathBuf;
 use std::{fs, process, thread};
 
 use hccl::{Communicator, Config, RootInfo};
 
 use super::board::Board;
 use super::eventually;
+use super::job::is_rank_process;
+
+/// Only for a rank that is a process, while it has no communicator or stream.
+pub fn set_variable(name: &str, value: impl ToString) {
+    assert!(is_rank_process(), "tests that are threads share one environment");
+    // SAFETY: the process's only other thread is the test runner's, which just waits.
+    unsafe { std::env::set_var(name, value.to_string()) };
+}
 
 /// One rank of a [`Job`](super::Job).
 pub struct Rank {
@@ -45,6 +54,16 @@ impl Rank {
     /// A name that no other running job has.
     pub fn job_name(&self) -> String {
         self.board.0.display().to_string()
+    }
+
+    /// A path that is the same on all ranks, and is removed with the job.
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.board.0.join(name)
+    }
+
+    /// What this rank, which must be a process, has written to standard error.
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.path(&format!("log-{}", self.index))).unwrap()
     }
 
     /// Tells the others that this rank has got to `event`.

@@ -1,0 +1,195 @@
+//! Reading rank tables, and meeting by them.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use hccl::ErrorKind::{InvalidArgument, Timeout, Unsupported};
+use hccl::{Communicator, Config, Joining, RankTable};
+
+use crate::harness::{Job, Rank, assert_error, set_variable};
+use crate::rendezvous::assert_connected;
+
+/// All say that ranks 0 to 2 have devices 4 to 6.
+const PLAIN: &str = include_str!("tables/v1.0.json");
+const SUPER_PODS: &str = include_str!("tables/v1.2.json");
+const GROUPS: &str = include_str!("tables/groups.json");
+const PODS: &str = include_str!("tables/pods.json");
+
+/// Names the server after the job, so that jobs stay apart.
+fn save(rank: &Rank, text: &str) -> PathBuf {
+    let path = rank.path(&format!("table-{}.json", rank.index));
+    fs::write(&path, text.replace("SERVER", &rank.job_name())).unwrap();
+    path
+}
+
+fn read(rank: &Rank, text: &str) -> hccl::Result<RankTable> {
+    RankTable::read(save(rank, text))
+}
+
+#[test]
+fn every_form_is_read_however_it_was_saved() {
+    Job::threads(1).run(|rank| {
+        for text in [PLAIN, SUPER_PODS, GROUPS, PODS] {
+            let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+            let wide = |order: fn(u16) -> [u8; 2]| windows.encode_utf16().flat_map(order).collect();
+            let utf16: [Vec<u8>; 2] = [wide(u16::to_le_bytes), wide(u16::to_be_bytes)];
+            for bytes in [text.as_bytes(), windows.as_bytes(), &utf16[0], &utf16[1]] {
+                fs::write(rank.path("table"), bytes).unwrap();
+                let table = RankTable::read(rank.path("table")).unwrap();
+                let devices = [0, 1, 2, 3].map(|index| table.device(index));
+                assert_eq!((table.ranks(), devices), (3, [Some(4), Some(5), Some(6), None]));
+            }
+        }
+    });
+}
+
+#[test]
+fn a_wrong_table_is_refused_by_field_and_line() {
+    let rank_1 = r#""rank_id": "1""#;
+    let twice =
+        r#""server_list": [{"server_id": "SERVER", "device": [{"device_id": 0, "rank_id": 3}]},"#;
+    let cases: [(&str, &str, &str, &[&str]); 20] = [
+        (PLAIN, rank_1, r#""rank_id": "2""#, &["rank_id at line 11 column 67", "one at line 9"]),
+        (PLAIN, rank_1, r#""rank_id": "3""#, &["rank_id at line 11", "rank 1 is missing"]),
+        (PLAIN, rank_1, r#""rank_id": "-1""#, &["rank_id at line 11", "\"-1\"", "whole number"]),
+        (PLAIN, rank_1, r#""rank_id": 1e30"#, &["rank_id at line 11", "whole number"]),
+        (PLAIN, rank_1, r#""rank": "1""#, &["line 11", "no rank_id"]),
+        (PLAIN, rank_1, r#""rank_id": 1, "rank_id": 1"#, &["rank_id at line 11", "remove one"]),
+        (PLAIN, rank_1, r#""rank_id": "1","#, &["trailing comma at line 11 column 72"]),
+        (PLAIN, "\"5\"", "[5]", &["device_id at line 11", "is a list"]),
+        (PLAIN, "\"device\"", "\"devices\"", &["line 5", "no device;"]),
+        (PLAIN, "\"device\": [", "\"device\": [], \"x\": [", &["device at line 8", "at least one"]),
+        (PLAIN, "\"server_list\": [", twice, &["server_id at line 6", "each server once"]),
+        (PLAIN, "\"1.0\",", "\"1.0\", // old", &["line 2 column 21", "comments"]),
+        (PLAIN, "1.0", "1.1", &["version at line 2", "\"1.2\""]),
+        (PLAIN, "completed", "initializing", &["status at line 15", "wait until"]),
+        (
+            PLAIN,
+            "server_list",
+            "server_group_list",
+            &["server_group_list at line 4", "MindCluster"],
+        ),
+        (PLAIN, "server_list", "prefill_device_list", &["prefill_device_list", "vllm-ascend"]),
+        (PLAIN, "server_list", "servers", &["no server_list or group_list"]),
+        (SUPER_PODS, "\"SERVER\" }", "\"other\" }", &["server_id at line 16", "\"other\""]),
+        (PODS, "worker", "chief", &["pod_name at line 8", "one at line 7"]),
+        (PODS, "\"worker\"", "\"w\", \"rank_id\": 1", &["devices at line 8", "one device"]),
+    ];
+    Job::threads(1).run(move |rank| {
+        for (table, from, to, words) in cases {
+            assert_error(read(rank, &table.replace(from, to)), InvalidArgument, words);
+        }
+    });
+}
+
+#[test]
+fn version_2_and_several_servers_are_unsupported_but_still_checked() {
+    Job::threads(1).run(|rank| {
+        assert_error(read(rank, r#"{"version": "2.0"}"#), Unsupported, &["version 2.0"]);
+        let spread = GROUPS.replacen("SERVER", "127.0.0.1", 1);
+        assert_error(read(rank, &spread), Unsupported, &["2 servers", "\"127.0.0.1\""]);
+        let repeating = spread.replace("\"2\"", "\"0\"");
+        assert_error(read(rank, &repeating), InvalidArgument, &["rank_id at line 14"]);
+    });
+}
+
+#[test]
+fn other_files_are_refused() {
+    Job::threads(1).run(|rank| {
+        assert_error(RankTable::read(rank.path("none")), InvalidArgument, &["none", "cannot read"]);
+        assert_error(RankTable::read(rank.path("")), InvalidArgument, &["cannot read"]);
+        assert_error(read(rank, "[1]"), InvalidArgument, &["is a list", "expected an object"]);
+        let deep = PLAIN.replace("\"reserve\"", &("[".repeat(1 << 20) + &"]".repeat(1 << 20)));
+        assert_error(read(rank, &deep), InvalidArgument, &["line 7", "nested too deeply"]);
+        File::create(rank.path("huge")).unwrap().set_len((64 << 20) + 1).unwrap();
+        assert_error(RankTable::read(rank.path("huge")), InvalidArgument, &["over 64 MiB"]);
+        for end in 0..PODS.trim_end().len() {
+            assert_error(read(rank, &PODS[..end]), InvalidArgument, &["EOF", "at line"]);
+        }
+    });
+}
+
+#[test]
+fn a_table_may_be_longer_than_a_job_can_be() {
+    Job::threads(1).run(|rank| {
+        let devices = (3..300_000).map(|n| format!(r#"{{"device_id": {n}, "rank_id": {n}}},"#));
+        let list = format!("\"device\": [{}", devices.collect::<String>());
+        let table = read(rank, &PLAIN.replace("\"device\": [", &list)).unwrap();
+        assert_eq!(table.device(299_999), Some(299_999));
+        let joined = Communicator::from_rank_table(&table, 0, &Config::new());
+        assert_error(joined, Unsupported, &["at most"]);
+    });
+}
+
+#[test]
+fn ranks_meet_again_and_again_by_what_their_tables_mean() {
+    for job in [Job::processes(3), Job::threads(3)] {
+        job.run(|rank| {
+            let worlds = [0, 1, 2].map(|round| {
+                let table = read(rank, [PLAIN, SUPER_PODS, GROUPS, PODS][(rank.index + round) % 4]);
+                let table = table.unwrap();
+                let beyond = Communicator::from_rank_table(&table, 3, &Config::new());
+                assert_error(beyond, InvalidArgument, &["rank is 3"]);
+                Communicator::from_rank_table(&table, rank.index, &Config::new()).unwrap()
+            });
+            worlds.iter().for_each(|world| assert_connected(world, rank.index, 3));
+        });
+    }
+}
+
+#[test]
+fn one_thread_starts_every_rank_of_a_table() {
+    Job::threads(1).run(|rank| {
+        let table = read(rank, PLAIN).unwrap();
+        let start = |index| Joining::from_rank_table(&table, index, &Config::new());
+        let joining = hccl::group(|| Ok([start(2)?, start(1)?, start(0)?])).unwrap();
+        assert_eq!(joining.map(|one| one.wait().unwrap().rank()), [2, 1, 0]);
+    });
+}
+
+#[test]
+fn ranks_whose_tables_differ_do_not_meet() {
+    Job::threads(3).run(|rank| {
+        let text = if rank.index == 2 { PLAIN.replace("\"6\"", "\"7\"") } else { PLAIN.into() };
+        let (table, config) = (read(rank, &text).unwrap(), Config::new());
+        let config = config.connect_timeout(Duration::from_secs(1));
+        let joined = Communicator::from_rank_table(&table, rank.index, &config);
+        assert_error(joined, Timeout, &["did not join"]);
+    });
+}
+
+#[test]
+fn variables_name_a_rank_by_number_or_by_pod() {
+    for (table, ids) in [(PLAIN, ["0", "1", "2"]), (PODS, ["chief", "worker", "worker"])] {
+        Job::processes(3).run(move |rank| {
+            set_variable("RANK_TABLE_FILE", save(rank, table).display());
+            set_variable("RANK_ID", ids[rank.index]);
+            set_variable("RANK_SIZE", 3);
+            set_variable("ASCEND_DEVICE_ID", rank.index / 2);
+            // A table wins over the launcher that started the script.
+            set_variable("RANK", 0);
+            set_variable("WORLD_SIZE", 1);
+            assert_connected(&Communicator::from_env().unwrap(), rank.index, 3);
+        });
+    }
+}
+
+#[test]
+fn variables_that_do_not_fit_the_table_are_named_unless_hccl_run_wins() {
+    Job::processes(1).run(|rank| {
+        for (name, value, words) in [
+            ("RANK_TABLE_FILE", save(rank, PODS).to_str().unwrap(), "set RANK_ID too"),
+            ("RANK_ID", "3", "RANK_ID is \"3\""),
+            ("RANK_ID", "worker", "set ASCEND_DEVICE_ID"),
+            ("RANK_SIZE", "8", "RANK_SIZE is \"8\""),
+        ] {
+            set_variable(name, value);
+            assert_error(Communicator::from_env(), InvalidArgument, &[words]);
+        }
+        set_variable("HCCL_RANK", 0);
+        set_variable("HCCL_RANKS", 1);
+        set_variable("HCCL_JOB", rank.job_name());
+        assert_eq!(Communicator::from_env().unwrap().size(), 1);
+    });
+}
