@@ -1,7 +1,9 @@
 //! Making the call under test.
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Context, Result};
-use hccl::{Blocks, Communicator, DataType, Operands, Reduction, Stream, Transfer};
+use hccl::{Blocks, Communicator, DataType, Event, Operands, Reduction, Stream, Transfer};
 
 use super::memory::{Memory, MemoryKind};
 use super::operator::Operator::*;
@@ -44,15 +46,52 @@ impl<'a> Call<'a> {
 
     /// Makes the call `times` times back to back, and waits for the last.
     pub fn repeat(&mut self, times: u32) -> hccl::Result<()> {
-        let (base, (input, output)) = (self.memory.as_mut_ptr(), self.shape.buffers());
+        let base = self.memory.as_mut_ptr();
+        // SAFETY: the next line waits for the calls.
+        let started = unsafe { self.start_all(base, times) };
+        self.stream.as_ref().map_or(Ok(()), Stream::synchronize).and(started)
+    }
+
+    /// How long `timed` calls take, after `untimed` ones.
+    pub fn time(&mut self, untimed: u32, timed: u32) -> hccl::Result<Duration> {
+        self.repeat(untimed)?;
+        let start = Instant::now();
+        self.repeat(timed).map(|()| start.elapsed())
+    }
+
+    /// As [`time`](Self::time), but no call starts until every rank has queued them all.
+    pub fn time_without_queueing(&mut self, untimed: u32, timed: u32) -> hccl::Result<Duration> {
+        let base = self.memory.as_mut_ptr();
+        let Some(stream) = &self.stream else { return self.time(untimed, timed) };
+        let (start, end) = (Event::new(), Event::new());
+        let queue_and_release = || {
+            // If anything here fails, dropping the latch frees the stream.
+            let latch = Event::latch();
+            stream.wait(&latch)?;
+            for (times, event) in [(untimed, &start), (timed, &end)] {
+                // SAFETY: the stream is synchronized below, whatever happens here.
+                unsafe { self.start_all(base, times) }?;
+                stream.record(event)?;
+            }
+            // On a lane of its own, since the held calls come first on theirs.
+            self.world.lane(1).barrier()?;
+            Stream::new().record(&latch)
+        };
+        queue_and_release().and(stream.synchronize())?;
+        end.since(&start)
+    }
+
+    /// # Safety
+    /// `base` is the start of `memory`, and nothing else uses that until the calls have finished.
+    unsafe fn start_all(&self, base: *mut u8, times: u32) -> hccl::Result<()> {
+        let (input, output) = self.shape.buffers();
         let (input, output) = (base.wrapping_add(input.start), base.wrapping_add(output.start));
         let (count, stream) = (self.shape.count(), self.stream.as_ref());
-        // SAFETY: `new` allocated all that `shape` says the call reads and writes. `&mut self`
-        // keeps everything else away from it, and every call has finished when this returns.
+        // SAFETY: `new` allocated all that `shape` says the call reads and writes, and the caller
+        // keeps everything else away from it.
         let operands =
             |input, output| unsafe { Operands::raw(input, output, count, self.data_type, stream) };
-        let started = (0..times).try_for_each(|_| self.start(input, output, operands));
-        stream.map_or(Ok(()), Stream::synchronize).and(started)
+        (0..times).try_for_each(|_| self.start(input, output, operands))
     }
 
     fn start<'s>(

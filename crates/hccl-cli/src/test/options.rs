@@ -71,6 +71,10 @@ pub struct Options {
     /// Whether to check results
     #[arg(short, long, value_name = "LEVEL", default_value = "1")]
     pub check: CheckLevel,
+    /// 1 holds the stream until all calls are queued, to leave that cost out of the time
+    #[arg(short = 't', long = "onlydevicetime", value_name = "0|1", default_value_t = 0)]
+    #[arg(value_parser = value_parser!(u8).range(..=1))]
+    pub only_device_time: u8,
     /// Use one buffer as both input and output
     #[arg(long)]
     pub in_place: bool,
@@ -81,16 +85,12 @@ pub struct Options {
     #[arg(long, value_name = "KIND", default_value = "runtime")]
     pub memory: MemoryKind,
     #[command(flatten)]
-    pub inert: InertOptions,
+    inert: InertOptions,
 }
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "The tester's options that have no effect here")]
-pub struct InertOptions {
-    /// Leave the cost of queueing out of the time
-    #[arg(short = 't', long = "onlydevicetime", value_name = "0|1", default_value_t = 0)]
-    #[arg(value_parser = value_parser!(u8).range(..=1))]
-    pub only_device_time: u8,
+struct InertOptions {
     /// Devices on each host
     #[arg(short = 'p', long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     npus: Option<u32>,
@@ -159,6 +159,10 @@ impl Options {
         ensure!(
             !(self.in_place && operator == Operator::SendRecv),
             "send-recv needs two buffers; leave out --in-place"
+        );
+        ensure!(
+            self.only_device_time == 0 || self.memory == MemoryKind::Runtime,
+            "calls on plain memory block, so they cannot be held; leave out --onlydevicetime"
         );
         Ok(())
     }

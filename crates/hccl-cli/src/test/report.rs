@@ -97,6 +97,7 @@ impl Report<'_> {
                 "algorithm": options.algorithm.map(|forced| forced.name),
                 "memory": name_of(options.memory),
                 "in_place": options.in_place,
+                "only_device_time": options.only_device_time == 1,
                 "size": size,
                 "count": shape.count(),
                 "bytes": shape.bytes(),
@@ -133,6 +134,7 @@ impl Report<'_> {
             Some(format!("{} memory", name_of(memory))),
             in_place.then(|| "in place".to_owned()),
             algorithm.map(|forced| forced.name.to_owned()),
+            (self.options.only_device_time == 1).then(|| "queueing left out".to_owned()),
             Some(format!("mean of {iters}")),
         ];
         parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
@@ -146,9 +148,6 @@ impl Report<'_> {
         self.options.sizes.warn_of_unused_step();
         if self.has_unused_reduction() && self.format != Format::Tester {
             say(format_args!("{} does not reduce, so --op has no effect", name_of(self.operator)));
-        }
-        if self.options.inert.only_device_time == 1 {
-            say("--onlydevicetime has no effect: the times include the cost of queueing");
         }
     }
 }

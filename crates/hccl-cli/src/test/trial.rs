@@ -1,7 +1,5 @@
 //! Timing and checking one size.
 
-use std::time::Instant;
-
 use anyhow::Result;
 use hccl::{Communicator, Reduction};
 
@@ -67,10 +65,12 @@ impl<'a> Trial<'a> {
         self.prepare(0)?;
         // Ranks finish filling at different times, and there may be no warm-up to absorb that.
         self.world.barrier()?;
-        self.call.repeat(self.options.warmup_iters)?;
-        let start = Instant::now();
-        self.call.repeat(self.options.iters)?;
-        Ok(start.elapsed().as_secs_f64() * 1e6 / f64::from(self.options.iters))
+        let Options { warmup_iters, iters, only_device_time, .. } = *self.options;
+        let time = match only_device_time {
+            0 => self.call.time(warmup_iters, iters)?,
+            _ => self.call.time_without_queueing(warmup_iters, iters)?,
+        };
+        Ok(time.as_secs_f64() * 1e6 / f64::from(iters))
     }
 
     fn check(&mut self) -> Result<(Verdict, Option<Faults>)> {

@@ -118,6 +118,23 @@ fn an_endless_sweep_ends_when_its_reader_leaves() {
 }
 
 #[test]
+fn every_operator_passes_on_a_held_stream() {
+    for operator in OPERATORS.split_whitespace() {
+        let run = hccl(&format!("test {operator} --ranks 3 -t 1 --json -b 2 -e 8M -f 2048 -n 3"));
+        assert_eq!(run.stderr, "");
+        for row in run.passed_on(3) {
+            assert_eq!(row["only_device_time"], true);
+            assert!(row["time_us"].as_f64().is_some_and(f64::is_finite), "{row}");
+        }
+    }
+}
+
+#[test]
+fn a_held_stream_is_freed_when_a_rank_disagrees() {
+    disagreeing("-t 1 -b 8 -e 8", "-d int32").exited_with(1).said("make the same calls");
+}
+
+#[test]
 fn the_testers_other_flags_are_accepted() {
     let flags = "-p 8 -z 1 -m 0 -s 0 -a aiv -t 1 -i 5 -f 2 -b 8 -e 16 -o max";
     let run = hccl(&format!("test scatter --json --ranks 2 {flags}"));
@@ -141,6 +158,7 @@ fn bad_flags_are_named_once() {
         ("-b 2K -e 1K", 1, "above --maxbytes"),
         ("--ranks 2 -r 2", 1, "--root is 2"),
         ("-d int128", 1, "int128 cannot be reduced"),
+        ("-t 1 --memory plain", 1, "leave out --onlydevicetime"),
         ("send-recv --in-place", 1, "leave out --in-place"),
     ] {
         let run = hccl(&format!("test {flags}")).exited_with(code);
