@@ -1,6 +1,7 @@
 //! Group calls: several calls that one thread makes as a unit.
 
 use std::cell::{Cell, RefCell};
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -51,7 +52,8 @@ struct Deferred {
 
 thread_local! {
     static DEPTH: Cell<usize> = const { Cell::new(0) };
-    static GROUP: RefCell<Group> = RefCell::default();
+    /// Never destroyed, since a C program may make a group in a static destructor.
+    static GROUP: RefCell<ManuallyDrop<Group>> = RefCell::default();
 }
 
 /// Runs `calls` between [`group_start`] and [`group_end`].
@@ -163,7 +165,7 @@ fn class<T: Default>(classes: &mut Vec<T>, fits: impl Fn(&T) -> bool) -> &mut T 
 fn leave() -> Result<Option<Group>> {
     let unopened = || Error::invalid("this thread has no group to end; start one first");
     DEPTH.set(DEPTH.get().checked_sub(1).ok_or_else(unopened)?);
-    Ok((DEPTH.get() == 0).then(|| GROUP.take()))
+    Ok((DEPTH.get() == 0).then(|| ManuallyDrop::into_inner(GROUP.take())))
 }
 
 #[inline]
@@ -194,7 +196,8 @@ pub(crate) fn admit(kind: Kind, blocks: bool) -> Result<()> {
 #[cold]
 pub(crate) fn admit_collective(stream: Option<&Stream>) -> Result<()> {
     admit(Kind::Collective, stream.is_none())?;
-    GROUP.with_borrow_mut(|Group { streams, .. }| {
+    GROUP.with_borrow_mut(|group| {
+        let streams = &mut group.streams;
         let is_new =
             |stream: &&Stream| !streams.iter().any(|known| Arc::ptr_eq(known, &stream.queue));
         let new = stream.filter(is_new).map(|stream| stream.queue.clone());

@@ -80,7 +80,7 @@ impl Job {
         match seen.zip(look_again) {
             _ if moved => Progress::Moved,
             Some((seen, longest)) => {
-                Progress::Sleep(Box::new(Nap { news: state.news.clone(), seen, longest }))
+                Progress::Sleep(Nap { news: state.news.clone(), seen, longest })
             }
             None => Progress::Stuck { crowded: state.endpoint.is_crowded() },
         }

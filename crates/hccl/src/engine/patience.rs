@@ -34,7 +34,7 @@ pub(crate) enum Progress<T> {
         crowded: bool,
     },
     /// The answer to [`Effort::BeforeSleep`] in place of `Stuck`.
-    Sleep(Box<Nap>),
+    Sleep(Nap),
 }
 
 impl Effort {
@@ -51,7 +51,7 @@ impl<T> Progress<T> {
     pub fn stuck_on(news: &Arc<Signal>, effort: Effort, longest: Duration) -> Self {
         match effort {
             Effort::BeforeSleep => {
-                Self::Sleep(Box::new(Nap { news: news.clone(), seen: news.count(), longest }))
+                Self::Sleep(Nap { news: news.clone(), seen: news.count(), longest })
             }
             // That thread may need this core.
             _ => Self::Stuck { crowded: true },

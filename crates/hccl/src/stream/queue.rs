@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Instant;
 
-use super::task::{After, Finished, Task};
+use super::task::{Finished, Handoff, Task};
 use super::worker::Worker;
 use crate::call::Request;
 use crate::engine::{Effort, Engine, GroupId, Job, Progress, wait};
@@ -129,7 +129,7 @@ impl Queue {
         uses: impl Iterator<Item = Use<'a>>,
     ) -> Result<Claims<'a>> {
         let claims = Claims::lock(uses)?;
-        let follow = |place| Entry::Local(Box::new(After::new(place)), Vec::new());
+        let follow = |place| Entry::Local(Box::new(Handoff(place)), Vec::new());
         tasks.entries.extend(claims.conflicts(self).map(follow));
         Ok(claims)
     }
@@ -161,12 +161,22 @@ impl Queue {
     /// Drives the queue until the task with `ticket` is over, or all that are now in it.
     #[inline]
     pub fn wait_for(self: &Arc<Self>, ticket: Ticket) {
-        self.wait_until(ticket, None);
+        self.drive(ticket, None, false);
+    }
+
+    /// As [`wait_for`](Self::wait_for), but returns `false` as soon as another thread is waiting
+    /// here too, so that the two do not fight over the lock and the core.
+    pub(super) fn stand_in(self: &Arc<Self>, ticket: Ticket) -> bool {
+        self.drive(ticket, None, true)
     }
 
     /// As [`wait_for`](Self::wait_for), but returns `false` if the `deadline` comes first.
-    #[inline]
     pub fn wait_until(self: &Arc<Self>, ticket: Ticket, deadline: Option<Instant>) -> bool {
+        self.drive(ticket, deadline, false)
+    }
+
+    #[inline(always)]
+    fn drive(self: &Arc<Self>, ticket: Ticket, deadline: Option<Instant>, gives_way: bool) -> bool {
         let mut tasks = self.tasks.lock();
         let ticket = ticket.min(self.last_ticket(&tasks));
         if self.has_finished(ticket) {
@@ -176,12 +186,14 @@ impl Queue {
         let mut locked = Some(tasks);
         wait(|effort| {
             let mut tasks = locked.take().unwrap_or_else(|| self.tasks.lock());
-            let progress = match self.has_finished(ticket) {
+            let is_relieved = gives_way && tasks.drivers > 1;
+            let progress = match is_relieved || self.has_finished(ticket) {
                 true => Progress::Moved,
                 false => self.advance(&mut tasks, effort),
             };
             let is_over = self.has_finished(ticket);
-            if is_over || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+            if is_over || is_relieved || deadline.is_some_and(|deadline| Instant::now() >= deadline)
+            {
                 tasks.drivers -= 1;
                 self.hand_over(&tasks);
                 return Progress::Done(is_over);
@@ -286,15 +298,17 @@ impl Queue {
 
     #[cold]
     fn cancel_all(&self, tasks: &mut Tasks) {
+        let is_panicking = std::thread::panicking();
+        let how = if is_panicking { "panicked" } else { "stopped a stream that held its calls" };
         while let Some(entry) = tasks.entries.pop_front() {
-            if let Entry::Job(engine, Some(job)) = entry {
-                let mut state = engine.lock();
-                let is_panicking = std::thread::panicking();
-                state.abort(
-                    job.group,
-                    if is_panicking { "panicked" } else { "stopped a stream that held its calls" },
-                );
-                state.poll(&mut Some(job), Effort::Glance);
+            // Either way it lets go of its memory before its ticket says so.
+            match entry {
+                Entry::Job(engine, Some(job)) => {
+                    let mut state = engine.lock();
+                    state.abort(job.group, how);
+                    state.poll(&mut Some(job), Effort::Glance);
+                }
+                other => drop(other),
             }
             self.finish(Err(Error::new(ErrorKind::Aborted, "the stream was stopped")));
         }

@@ -43,6 +43,19 @@ impl Task for After {
     }
 }
 
+/// As [`After`], for a buffer: a failure that may have spoilt it becomes this stream's too.
+pub(super) struct Handoff(pub Place);
+
+impl Task for Handoff {
+    fn poll(&mut self, effort: Effort) -> Progress<Result<()>> {
+        let Place { queue, ticket } = &self.0;
+        match After::new(self.0.clone()).poll(effort) {
+            Progress::Done(_) => Progress::Done(queue.failure_by(*ticket).map_or(Ok(()), Err)),
+            unfinished => unfinished,
+        }
+    }
+}
+
 /// Marks a place, or stands in for a task that has ended ahead of its turn.
 pub(super) struct Finished(pub Result<()>);
 

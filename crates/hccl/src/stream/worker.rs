@@ -3,10 +3,15 @@
 use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use super::{Place, Queue, Ticket};
 use crate::error::{Error, Result};
 use crate::sync::{Lock, Signal};
+
+/// How long the worker stays away while another thread drives its stream.
+const SHORTEST_PAUSE: Duration = Duration::from_micros(250);
+const LONGEST_PAUSE: Duration = Duration::from_millis(8);
 
 /// A thread that handles what it is sent, in order.
 pub(super) struct Servant<T> {
@@ -60,13 +65,19 @@ impl Worker {
 
     /// One task at a time, since another stream may be waiting for an earlier one than `last`.
     fn work(Place { queue, ticket: last }: Place) {
+        let mut pause = SHORTEST_PAUSE;
         loop {
             let next = queue.next_ticket();
             queue.worker.moved.raise();
             if next > last {
                 return;
             }
-            queue.wait_for(next);
+            if queue.stand_in(next) {
+                pause = SHORTEST_PAUSE;
+            } else {
+                thread::sleep(pause);
+                pause = LONGEST_PAUSE.min(2 * pause);
+            }
         }
     }
 

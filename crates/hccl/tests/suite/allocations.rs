@@ -3,7 +3,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use hccl::Reduction::Sum;
+use hccl::Reduction::{Max, Sum};
 use hccl::{Blocks, Buffer, Communicator, Config, Result, Stream, Transfer};
 
 use crate::harness::Job;
@@ -45,10 +45,22 @@ pub fn allocated_by(work: impl FnOnce()) -> usize {
 }
 
 /// A wait that lasts asks the peers, which does allocate, and this machine can stall at any time.
-/// So this checks the best of many runs. A call that always allocates spoils them all.
-fn assert_allocates_nothing(name: &str, mut call: impl FnMut() -> Result<()>) {
-    let run = |_| allocated_by(|| (0..20).for_each(|_| call().unwrap()));
-    assert_eq!((0..30).map(run).min(), Some(0), "bytes allocated by 20 of {name}");
+/// So this repeats until every rank has had one clean run. A call that always allocates has none.
+fn assert_allocates_nothing(
+    world: &Communicator,
+    name: &str,
+    mut call: impl FnMut() -> Result<()>,
+) {
+    let mut least = usize::MAX;
+    for _ in 0..5000 {
+        least = least.min(allocated_by(|| (0..20).for_each(|_| call().unwrap())));
+        let mut worst = [least as u64];
+        world.all_reduce(&mut worst, Max).unwrap();
+        if worst == [0] {
+            break;
+        }
+    }
+    assert_eq!(least, 0, "bytes allocated by 20 of {name}");
 }
 
 /// In a cell, and in a slot.
@@ -61,18 +73,26 @@ fn repeated_blocking_calls_allocate_nothing() {
         for len in LENGTHS {
             let (input, mut output, counts) = (vec![0_u32; len], vec![0_u32; len], [len / 2; 4]);
             let blocks = Blocks::packed(&counts[..2]);
-            assert_allocates_nothing("Barrier", || world.barrier());
-            assert_allocates_nothing("AllReduce", || world.lane(3).all_reduce(&mut output, Sum));
-            assert_allocates_nothing("AllGather", || world.all_gather(&mut output));
-            assert_allocates_nothing("ReduceScatter", || world.reduce_scatter(&mut output, Sum));
-            assert_allocates_nothing("Broadcast", || world.broadcast(&mut output, 0));
-            assert_allocates_nothing("Reduce", || world.reduce(&mut output, Sum, 1));
-            assert_allocates_nothing("AllGatherV", || world.all_gather_v(&mut output, blocks));
-            assert_allocates_nothing("AlltoAllV", || {
+            assert_allocates_nothing(&world, "Barrier", || world.barrier());
+            assert_allocates_nothing(&world, "AllReduce", || {
+                world.lane(3).all_reduce(&mut output, Sum)
+            });
+            assert_allocates_nothing(&world, "AllGather", || world.all_gather(&mut output));
+            assert_allocates_nothing(&world, "ReduceScatter", || {
+                world.reduce_scatter(&mut output, Sum)
+            });
+            assert_allocates_nothing(&world, "Broadcast", || world.broadcast(&mut output, 0));
+            assert_allocates_nothing(&world, "Reduce", || world.reduce(&mut output, Sum, 1));
+            assert_allocates_nothing(&world, "AllGatherV", || {
+                world.all_gather_v(&mut output, blocks)
+            });
+            assert_allocates_nothing(&world, "AlltoAllV", || {
                 world.all_to_all_v(&mut output, blocks, blocks)
             });
-            assert_allocates_nothing("AlltoAllVC", || world.all_to_all_vc(&mut output, &counts));
-            assert_allocates_nothing("Send and Recv", || {
+            assert_allocates_nothing(&world, "AlltoAllVC", || {
+                world.all_to_all_vc(&mut output, &counts)
+            });
+            assert_allocates_nothing(&world, "Send and Recv", || {
                 world.send(&input, peer).and_then(|()| world.recv(&mut output, peer))
             });
         }
@@ -84,11 +104,11 @@ fn repeated_batches_allocate_nothing() {
     Job::processes(2).run(|rank| {
         let (world, stream, peer) = (rank.join(), Stream::new(), 1 - rank.index);
         let (input, mut output) = ([0_u32; 2], [0_u32; 2]);
-        assert_allocates_nothing("a batch", || {
+        assert_allocates_nothing(&world, "a batch", || {
             world.batch_send_recv([Transfer::send(&input, peer), Transfer::recv(&mut output, peer)])
         });
         let buffers = [(); 4].map(|()| filled(0, 2));
-        assert_allocates_nothing("a queued batch", || {
+        assert_allocates_nothing(&world, "a queued batch", || {
             let sends = buffers[..2].iter().map(|from| Transfer::send(stream.with(from), peer));
             let receives = buffers[2..].iter().map(|into| Transfer::recv(stream.with(into), peer));
             world.batch_send_recv(sends.chain(receives)).and_then(|()| stream.synchronize())

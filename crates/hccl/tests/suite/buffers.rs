@@ -82,6 +82,19 @@ fn a_call_follows_another_streams_calls_on_its_buffers() {
 }
 
 #[test]
+fn a_failure_follows_its_buffer_to_another_stream() {
+    Job::threads(1).run(|_| {
+        let worlds = hccl::Communicator::for_threads(2, &hccl::Config::new()).unwrap();
+        let (streams, spoilt, copy) =
+            ([Stream::new(), Stream::new()], filled(1, LEN), filled(0, LEN));
+        worlds[0].all_reduce(streams[0].with(&spoilt), Reduction::Sum).unwrap();
+        streams[1].copy(&spoilt, &copy).unwrap();
+        worlds[1].abort();
+        assert_error(copy.read(), ErrorKind::Aborted, &["rank 1"]);
+    });
+}
+
+#[test]
 fn writing_waits_until_peers_have_read_the_buffer() {
     Job::processes(2).run(|rank| {
         let (world, stream, buffer) = (rank.join(), Stream::new(), filled(0, LEN));

@@ -81,7 +81,8 @@ fn a_send_whose_reader_dies_fails() {
         if rank.index == 1 {
             rank.hang();
         }
-        world.send(stream.with(&filled(1, 100_000)), 1).unwrap();
+        // More than any link takes unasked.
+        world.send(stream.with(&filled(1, 4 << 20)), 1).unwrap();
         rank.kill(1);
         assert_blames(stream.synchronize(), ErrorKind::PeerLost, 1);
     });

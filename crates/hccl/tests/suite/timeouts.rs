@@ -86,7 +86,8 @@ fn every_rank_of_a_cycle_is_named_but_not_one_that_waits_for_it() {
 fn a_send_does_not_match_a_send_or_a_collective() {
     Job::threads(2).run(|rank| {
         let worlds = [rank.join_with(&impatient()), rank.join_with(&impatient())];
-        let (data, streams) = (filled(1, 1 << 20), [Stream::new(), Stream::new()]);
+        // More than any link takes unasked.
+        let (data, streams) = (filled(1, 4 << 20), [Stream::new(), Stream::new()]);
         worlds[0].send(streams[0].with(&data), 1 - rank.index).unwrap();
         let got = filled(0, 1);
         match rank.index {
