@@ -115,7 +115,8 @@ fn is_news(message: &str) -> bool {
         _ => message.to_owned(),
     };
     let mut said = lock(&SAID);
-    let is_news = !said.contains(&gist);
+    // A poll meets the bare cause, without the rank.
+    let is_news = !said.iter().any(|earlier| earlier.ends_with(&gist));
     if is_news {
         said.truncate(SAID_KEPT - 1);
         said.push_front(gist);

@@ -63,7 +63,7 @@ pub extern "C" fn HcclGetCommName(comm: Handle, name: Out<[u8; NAME_BYTES]>) -> 
 #[unsafe(no_mangle)]
 pub extern "C" fn HcclCommGetHandleWithName(name: In<u8>, comm: Out<Handle>) -> c_int {
     hccl_call("HcclCommGetHandleWithName", || {
-        let (name, device) = (name.text("commName", NAME_BYTES + 1)?, context::device()?);
+        let (name, device) = (name.text("commName", NAME_BYTES)?, context::device()?);
         let namesakes = COMMUNICATORS.iter().filter(|(_, member)| member.identity.name == name);
         let nearest =
             namesakes.map(|(handle, member)| (member.identity.seat.device != device, handle)).min();

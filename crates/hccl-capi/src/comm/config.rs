@@ -70,13 +70,15 @@ impl Options {
         let mode = word(288, 0);
         self.set_variable("HCCL_OP_EXPANSION_MODE", mode.map(expansion_mode).transpose()?);
         self.agree_on("hcclOpExpansionMode", mode);
-        for (field, variable, offset) in [
-            ("hcclRdmaTrafficClass", "HCCL_RDMA_TC", 292),
-            ("hcclRdmaServiceLevel", "HCCL_RDMA_SL", 296),
-        ] {
-            self.set_variable(variable, word(offset, UNSET));
-            self.agree_on(field, word(offset, UNSET));
+        let (class, service_level) = (word(292, UNSET), word(296, UNSET));
+        if let Some(class) = class {
+            require!(class <= 255, "hcclRdmaTrafficClass is {class}; set it to 0 to 255");
         }
+        // Unlike the variable, the field may have its two low bits set, which select nothing.
+        self.set_variable("HCCL_RDMA_TC", class.map(|class| class & !3));
+        self.agree_on("hcclRdmaTrafficClass", class);
+        self.set_variable("HCCL_RDMA_SL", service_level);
+        self.agree_on("hcclRdmaServiceLevel", service_level);
         // hcclWorldRankID, at 300, differs between ranks and only tunes Ascend's network.
         self.agree_on("hcclJobID", wide(304, 0));
         let [zero_copy] = fields.at(312).unwrap_or_default();
