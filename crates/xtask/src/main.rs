@@ -1,7 +1,6 @@
 //! `cargo xtask`: the jobs that take more than one Cargo command.
 
 mod packages;
-mod sdk;
 mod test;
 
 use std::process::ExitCode;
@@ -9,6 +8,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 use xshell::Shell;
+use xtask::sdk;
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about)]
@@ -43,6 +43,8 @@ fn run(task: Task) -> Result<()> {
             test::workspace(&shell)?;
             test::loom_models(&shell)
         }
-        Task::Sdk { profile } => sdk::build(&profile).map(|sdk| println!("{}", sdk.display())),
+        Task::Sdk { profile } => {
+            sdk::build(&profile, "sdk").map(|sdk| println!("{}", sdk.display()))
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Installing the programs that the tests start.
+//! Installing the programs and libraries that the tests use.
 
 use std::env;
 
@@ -6,9 +6,12 @@ use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
 /// Each program, and the Debian package that has it.
-const NEEDED: [(&str, &str); 9] = [
+const NEEDED: [(&str, &str); 12] = [
     ("gcc", "gcc"),
     ("g++", "g++"),
+    ("make", "make"),
+    ("cmake", "cmake"),
+    ("pkg-config", "pkgconf"),
     ("mpirun.openmpi", "openmpi-bin"),
     ("mpirun.mpich", "mpich"),
     ("torchrun", "python3-torch"),
@@ -17,6 +20,9 @@ const NEEDED: [(&str, &str); 9] = [
     ("slurmd", "slurmd"),
     ("munged", "munge"),
 ];
+
+/// Each library as `pkg-config` knows it, and the Debian package that has its headers.
+const LIBRARIES: [(&str, &str); 2] = [("ompi-c", "libopenmpi-dev"), ("mpich", "libmpich-dev")];
 
 /// Debian starts a daemon on installing it, unless `policy-rc.d` forbids that. The tests start
 /// their own, so a machine with no policy gets one for the duration.
@@ -35,8 +41,10 @@ apt-get -qq -y -o DPkg::Lock::Timeout=300 --no-install-recommends install "$@" >
 "#;
 
 pub fn install_missing(shell: &Shell) -> Result<()> {
-    let missing = NEEDED.iter().filter(|(program, _)| !is_installed(program));
-    let packages: Vec<&str> = missing.map(|&(_, package)| package).collect();
+    let programs = NEEDED.iter().filter(|(program, _)| !is_installed(program));
+    let libraries = (LIBRARIES.iter())
+        .filter(|(name, _)| cmd!(shell, "pkg-config --exists {name}").quiet().run().is_err());
+    let packages: Vec<&str> = programs.chain(libraries).map(|&(_, package)| package).collect();
     if packages.is_empty() {
         return Ok(());
     }

@@ -1,5 +1,6 @@
-//! Lays out the folder that C programs build against.
+//! Lays out the folder that C programs build against. Nothing in it depends on where it lies.
 
+use std::env::consts::ARCH;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
@@ -10,8 +11,31 @@ use xshell::{Shell, cmd};
 const OTHER_NAMES: [&str; 4] =
     ["libhcomm.so", "libascendcl.so", "libacl_rt.so", "libmsprofiler.so"];
 
-/// Builds with this Cargo profile, and returns the folder.
-pub fn build(profile: &str) -> Result<PathBuf> {
+/// `hccl` stands in for the HCCL Performance Tester's program of the name that it is started by.
+const TESTER_PROGRAMS: [&str; 11] = [
+    "all_gather_test",
+    "all_gatherv_test",
+    "all_reduce_test",
+    "alltoall_test",
+    "alltoallv_test",
+    "alltoallvc_test",
+    "broadcast_test",
+    "reduce_scatter_test",
+    "reduce_scatterv_test",
+    "reduce_test",
+    "scatter_test",
+];
+
+/// Files of `crates/xtask/sdk`, which keep their paths and get their `@VERSION@` filled in.
+const TEMPLATES: [&str; 4] = [
+    "set_env.sh",
+    "lib64/pkgconfig/hccl.pc",
+    "share/cmake/hccl/hccl-config.cmake",
+    "share/cmake/hccl/hccl-config-version.cmake",
+];
+
+/// Builds with this Cargo profile, replaces `folder` of Cargo's target folder, and returns its path.
+pub fn build(profile: &str, folder: impl AsRef<Path>) -> Result<PathBuf> {
     let shell = Shell::new()?;
     shell.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").canonicalize()?);
     cmd!(shell, "cargo build --locked --profile {profile} -p hccl-capi -p hccl-cli").run()?;
@@ -19,15 +43,37 @@ pub fn build(profile: &str) -> Result<PathBuf> {
     let target =
         shell.current_dir().join(shell.var_os("CARGO_TARGET_DIR").unwrap_or("target".into()));
     let built = target.join(if profile == "dev" { "debug" } else { profile });
-    let sdk = target.join("sdk");
+    let sdk = target.join(folder);
     shell.remove_path(&sdk)?;
-    let (bin, lib) = (shell.create_dir(sdk.join("bin"))?, shell.create_dir(sdk.join("lib64"))?);
+    copy_files(&shell, &built, &sdk)?;
+    link_other_names(&shell, &sdk)?;
+    Ok(sdk)
+}
 
-    cmd!(shell, "cp -R crates/hccl-capi/include {sdk}").quiet().run()?;
+fn copy_files(shell: &Shell, built: &Path, sdk: &Path) -> Result<()> {
+    let (bin, lib) = (shell.create_dir(sdk.join("bin"))?, shell.create_dir(sdk.join("lib64"))?);
     shell.copy_file(built.join("hccl"), bin)?;
     shell.copy_file(built.join("libhccl_capi.so"), lib.join("libhccl.so"))?;
-    for name in OTHER_NAMES {
-        symlink("libhccl.so", lib.join(name))?;
+    cmd!(shell, "cp -R crates/hccl-capi/include LICENSE {sdk}").quiet().run()?;
+    for path in TEMPLATES {
+        let text = shell.read_file(Path::new("crates/xtask/sdk").join(path))?;
+        shell.write_file(sdk.join(path), text.replace("@VERSION@", env!("CARGO_PKG_VERSION")))?;
     }
-    Ok(sdk)
+    Ok(())
+}
+
+fn link_other_names(shell: &Shell, sdk: &Path) -> Result<()> {
+    for name in OTHER_NAMES {
+        symlink("libhccl.so", sdk.join("lib64").join(name))?;
+    }
+    let tester = shell.create_dir(sdk.join("tools/hccl_test/bin"))?;
+    for name in TESTER_PROGRAMS {
+        symlink("../../../bin/hccl", tester.join(name))?;
+    }
+    // Some build scripts look below the name of the architecture.
+    let platform = shell.create_dir(sdk.join(format!("{ARCH}-linux")))?;
+    for name in ["include", "lib64"] {
+        symlink(Path::new("..").join(name), platform.join(name))?;
+    }
+    Ok(())
 }

@@ -1,0 +1,9 @@
+set(PACKAGE_VERSION "@VERSION@")
+
+# The C interface only grows, so a release serves those who ask for an earlier one.
+if(NOT PACKAGE_VERSION VERSION_LESS PACKAGE_FIND_VERSION)
+  set(PACKAGE_VERSION_COMPATIBLE TRUE)
+endif()
+if(PACKAGE_VERSION VERSION_EQUAL PACKAGE_FIND_VERSION)
+  set(PACKAGE_VERSION_EXACT TRUE)
+endif()
