@@ -1,0 +1,21 @@
+//! Makes a Rust test of each `TEST(name)` in `c/scenarios`, so that none can be forgotten.
+
+use std::path::PathBuf;
+use std::{env, fs, io};
+
+fn main() -> io::Result<()> {
+    println!("cargo::rerun-if-changed=c/scenarios");
+    let mut modules = String::new();
+    for file in fs::read_dir("c/scenarios")? {
+        let path = file?.path();
+        let source = fs::read_to_string(&path)?;
+        let tests: String = (source.lines())
+            .filter_map(|line| line.strip_prefix("TEST(")?.split_once(')'))
+            .map(|(name, _)| format!("#[test] fn {name}() {{ super::passes({name:?}) }}\n"))
+            .collect();
+        let module = path.file_stem().unwrap_or_default().display();
+        modules += &format!("mod {module} {{\n{tests}}}\n");
+    }
+    let folder = PathBuf::from(env::var_os("OUT_DIR").unwrap_or_default());
+    fs::write(folder.join("scenarios.rs"), modules)
+}

@@ -1,0 +1,35 @@
+#include "harness.h"
+
+static const char *recent_message(void) {
+    const char *message = aclGetRecentErrMsg();
+    return message ? message : "";
+}
+
+void check(bool holds, const char *place) {
+    if (holds) return;
+    fprintf(stderr, "%s does not hold\n", place);
+    _exit(1);
+}
+
+void check_equal(long long found, long long expected, const char *place) {
+    if (found == expected) return;
+    fprintf(stderr, "%s gave %lld, not %lld\n", place, found, expected);
+    _exit(1);
+}
+
+void check_failure(int code, int expected, const char *words, const char *place) {
+    if (expected != ANY_CODE) check_equal(code, expected, place);
+    const char *message = recent_message();
+    if (code == 0 || strchr(message, ' ') == NULL || strstr(message, words) == NULL) {
+        fprintf(stderr, "%s gave %d and \"%s\", not a failure with \"%s\"\n", place, code, message,
+                words);
+        _exit(1);
+    }
+    /* The Rust side matches these lines with the library's own. */
+    dprintf(STDOUT_FILENO, "%s\n", message);
+}
+
+/* A failure that involves peers may show in the call that queues the work, or only later. */
+int or_synchronize(int code, aclrtStream stream) {
+    return code != 0 ? code : aclrtSynchronizeStream(stream);
+}

@@ -1,0 +1,52 @@
+/* Calls that mean nothing here say so. */
+
+#include "../harness/harness.h"
+
+TEST(suspending_is_not_supported) {
+    Rank me = alone();
+    FAILS_WITH(HCCL_E_NOT_SUPPORT, HcclCommSuspend(me.comm), "");
+    FAILS_WITH(HCCL_E_NOT_SUPPORT, HcclCommResume(me.comm), "");
+    check_all_reduce(&me);
+}
+
+TEST(switching_nics_succeeds_as_hccl_does_where_it_cannot_apply) {
+    HcclComm comm = alone().comm;
+    OK(HcclCommWorkingDevNicSet(comm, &(uint32_t){0}, &(bool){true}, 1));
+    FAILS_WITH(HCCL_E_PARA, HcclCommWorkingDevNicSet(comm, &(uint32_t){5}, &(bool){true}, 1), "5");
+}
+
+TEST(some_types_cannot_be_reduced) {
+    Rank me = alone();
+    const HcclDataType types[] = {HCCL_DATA_TYPE_INT128, HCCL_DATA_TYPE_HIF8,
+                                  HCCL_DATA_TYPE_FP8E4M3, HCCL_DATA_TYPE_FP8E5M2,
+                                  HCCL_DATA_TYPE_FP8E8M0};
+    int32_t *buffer = blank(4);
+    for (size_t i = 0; i < LENGTH(types); i++) {
+        FAILS_WITH(HCCL_E_NOT_SUPPORT,
+                   HcclAllReduce(buffer, buffer, 1, types[i], SUM, me.comm, NULL), "");
+    }
+}
+
+TEST(saturating_arithmetic_and_capture_are_not_supported) {
+    const aclError unsupported = ACL_ERROR_RT_FEATURE_NOT_SUPPORT;
+    aclrtStream stream = alone().stream;
+    aclmdlRICaptureMode mode = ACL_MODEL_RI_CAPTURE_MODE_GLOBAL;
+    aclmdlRICaptureStatus status = ACL_MODEL_RI_CAPTURE_STATUS_ACTIVE;
+    aclmdlRI graph = NULL;
+    FAILS_WITH(unsupported, aclrtSetDeviceSatMode(ACL_RT_OVERFLOW_MODE_SATURATION), "");
+    FAILS_WITH(unsupported, aclmdlRICaptureBegin(stream, mode), "");
+    FAILS_WITH(unsupported, aclmdlRICaptureEnd(stream, &graph), "");
+    FAILS_WITH(unsupported, aclmdlRICaptureThreadExchangeMode(&mode), "");
+    FAILS_WITH(unsupported, aclmdlRIExecuteAsync(graph, stream), "");
+    FAILS_WITH(unsupported, aclmdlRIDestroy(graph), "");
+    OK(aclmdlRICaptureGetInfo(stream, &status, &graph));
+    EQUAL(status, ACL_MODEL_RI_CAPTURE_STATUS_NONE);
+}
+
+TEST(marks_of_steps_are_not_supported) {
+    aclprofStepInfo *step = aclprofCreateStepInfo();
+    CHECK(step != NULL);
+    FAILS_WITH(ACL_ERROR_RT_FEATURE_NOT_SUPPORT, aclprofGetStepTimestamp(step, ACL_STEP_END, NULL),
+               "steps");
+    aclprofDestroyStepInfo(step);
+}

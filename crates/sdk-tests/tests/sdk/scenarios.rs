@@ -1,0 +1,41 @@
+//! The C program of `c/scenarios`, run once for each of its tests.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::LazyLock;
+
+use crate::support::{Run, command, compiler, files, source, workshop};
+
+include!(concat!(env!("OUT_DIR"), "/scenarios.rs"));
+
+static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
+    let program = workshop("scenarios");
+    let mut gcc = compiler("gcc", "-std=c11 -D_GNU_SOURCE -g -pthread");
+    gcc.args(["harness", "scenarios"].iter().flat_map(|folder| files(&source(folder), "c")));
+    gcc.args(["-lhccl", "-lascendcl", "-o"]).arg(&program).succeeds();
+    program
+});
+
+/// The command that runs one `TEST` or `SCENARIO`.
+pub fn scenario(name: &str) -> Command {
+    let mut scenario = command(&*PROGRAM, name);
+    // Freed blocks in a thread's cache would count as in use, and so as a leak.
+    scenario.env("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0");
+    scenario
+}
+
+/// The test repeats on standard output the message of each failure that it expects. The library
+/// must have printed each of them once, and nothing else.
+fn passes(name: &str) {
+    let folder = tempfile::tempdir().unwrap();
+    let output = scenario(name).current_dir(&folder).succeeds();
+    let mut printed: Vec<_> = output.stderr.lines().collect();
+    let mut expected: Vec<_> = output.stdout.lines().collect();
+    // One message may end with another.
+    expected.sort_by_key(|message| std::cmp::Reverse(message.len()));
+    for message in expected {
+        let line = printed.iter().position(|line| line.ends_with(message));
+        printed.remove(line.unwrap_or_else(|| panic!("{message:?} was not printed: {output}")));
+    }
+    assert!(printed.is_empty(), "no failed call accounts for {printed:?}: {output}");
+}

@@ -1,0 +1,38 @@
+//! What the tests share.
+
+mod process;
+mod sdk;
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::{fs, thread};
+
+pub use process::Run;
+pub use sdk::{STRICT, command, compiler, sdk, workshop};
+
+/// A path below this crate's `c/`.
+pub fn source(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("c").join(path)
+}
+
+/// The files of `folder` that have this extension, in order.
+pub fn files(folder: &Path, extension: &str) -> Vec<PathBuf> {
+    let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    let mut files: Vec<_> =
+        paths.filter(|path| path.extension() == Some(extension.as_ref())).collect();
+    assert!(!files.is_empty(), "{folder:?} has no .{extension} file");
+    files.sort();
+    files
+}
+
+/// Whether the shell command `probe` fails, in which case the calling test is said to be skipped.
+pub fn lacks(probe: &str) -> bool {
+    let lacks = !command("sh", "-c").arg(probe).run().status.success();
+    if lacks {
+        let test = thread::current().name().unwrap_or_default().to_owned();
+        let note = format!("skipped {test}: `{probe}` fails; `cargo xtask test` installs it\n");
+        // Not `eprintln!`, which the harness hides when a test passes.
+        io::stderr().write_all(note.as_bytes()).unwrap();
+    }
+    lacks
+}
