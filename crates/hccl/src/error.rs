@@ -96,7 +96,7 @@ impl Error {
                 Refusal::Damaged | Refusal::Stale | Refusal::Launcher(_) | Refusal::Taken => {
                     (ErrorKind::InvalidArgument, vec![])
                 }
-                Refusal::Table(_) => (ErrorKind::InvalidArgument, vec![]),
+                Refusal::Table(_) | Refusal::Network(_) => (ErrorKind::InvalidArgument, vec![]),
                 Refusal::Unsupported(_) => (ErrorKind::Unsupported, vec![]),
                 Refusal::Host(_) => (ErrorKind::System, vec![]),
                 Refusal::Protocol { .. } => (ErrorKind::Mismatch, vec![]),
@@ -106,7 +106,9 @@ impl Error {
                 }
                 Refusal::Left { rank } => (ErrorKind::PeerLost, vec![*rank]),
                 Refusal::Missing { ranks, .. } => (ErrorKind::Timeout, ranks.clone()),
-                Refusal::Silent { .. } => (ErrorKind::Timeout, vec![]),
+                Refusal::Silent { .. } | Refusal::NoRoot { .. } => (ErrorKind::Timeout, vec![]),
+                Refusal::Unreachable { ranks, .. } => (ErrorKind::PeerLost, vec![ranks.0, ranks.1]),
+                Refusal::Failed { rank, .. } => (ErrorKind::System, vec![*rank]),
             },
         };
         Self::new(kind, error).blaming(ranks)

@@ -23,7 +23,7 @@ use crate::error::{Error, Result};
 pub struct RankTable(pub(crate) Table);
 
 impl RankTable {
-    /// Reads and checks a table. One of several servers, or of version 2.0, is
+    /// Reads and checks a table. One of version 2.0 is
     /// [`Unsupported`](crate::ErrorKind::Unsupported).
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         Table::read(path.as_ref()).map(Self).map_err(|refusal| Error::from_hcomm(refusal.into()))

@@ -32,9 +32,13 @@ impl RootInfo {
 
     /// Starts waiting for ranks, in the background. The first must join within the connect
     /// timeout, and this process must live until all have. It need not be one of them.
+    ///
+    /// Until then it listens on a TCP port, for ranks on other servers.
     pub fn new() -> Result<Self> {
-        let timeout = Config::new().settle()?.connect_timeout;
-        Invitation::host(timeout).map(Self).map_err(Error::from_hcomm)
+        let settings = Config::new().settle()?;
+        Invitation::host(settings.connect_timeout, Some(&settings.network))
+            .map(Self)
+            .map_err(Error::from_hcomm)
     }
 
     /// The bytes to carry.

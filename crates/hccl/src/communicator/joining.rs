@@ -8,7 +8,7 @@ use hcomm::rendezvous::{Invitation, Launch, MAX_RANKS, Terms};
 
 use super::Communicator;
 use crate::call::Position;
-use crate::config::Config;
+use crate::config::{Config, Settings};
 use crate::engine::Runtime;
 use crate::error::{Error, ErrorKind, Result};
 use crate::grouping::{self, Kind};
@@ -28,9 +28,9 @@ impl Communicator {
     pub fn from_env_with_config(config: &Config) -> Result<Self> {
         let launch = Launch::from_env().map_err(|refusal| Error::from_hcomm(refusal.into()))?;
         let (rank, ranks) = launch.as_ref().map_or((0, 1), |launch| (launch.rank, launch.ranks));
-        let invite = |terms: &Terms| match launch {
-            Some(launch) => launch.invitation(terms.timeout),
-            None => Invitation::host(terms.timeout),
+        let invite = |terms: &mut Terms, token: &str| match launch {
+            Some(launch) => launch.invitation(terms, token),
+            None => Invitation::host(terms.timeout, None),
         };
         Applicant::new(Position { rank, ranks }, config, Manner::Blocking, invite)?.join()
     }
@@ -48,7 +48,7 @@ impl Communicator {
         config: &Config,
     ) -> Result<Self> {
         let position = Position { rank, ranks };
-        Applicant::new(position, config, Manner::Blocking, |_| Ok(root.0.clone()))?.join()
+        Applicant::new(position, config, Manner::Blocking, |_, _| Ok(root.0.clone()))?.join()
     }
 
     /// Joins as number `rank` of `table`, and waits for the others, which pass an equal table.
@@ -61,7 +61,8 @@ impl Communicator {
     /// Makes all `ranks` of a communicator in this process, in rank order.
     pub fn for_threads(ranks: usize, config: &Config) -> Result<Vec<Self>> {
         check_size(ranks)?;
-        let root = RootInfo::new()?;
+        let invitation = Invitation::host(config.settle()?.connect_timeout, None);
+        let root = RootInfo(invitation.map_err(Error::from_hcomm)?);
         let joining = (0..ranks).map(|rank| Joining::start(&root, rank, ranks, config));
         joining.collect::<Result<Vec<_>>>()?.into_iter().map(Joining::wait).collect()
     }
@@ -86,7 +87,7 @@ impl Joining {
     /// Starts [`Communicator::with_config`].
     pub fn start(root: &RootInfo, rank: usize, ranks: usize, config: &Config) -> Result<Self> {
         let position = Position { rank, ranks };
-        Applicant::new(position, config, Manner::Background, |_| Ok(root.0.clone()))?.start()
+        Applicant::new(position, config, Manner::Background, |_, _| Ok(root.0.clone()))?.start()
     }
 
     /// Starts [`Communicator::from_rank_table`].
@@ -111,7 +112,7 @@ struct Applicant {
     invitation: Invitation,
     terms: Terms,
     config: Config,
-    settings: crate::config::Settings,
+    settings: Settings,
 }
 
 impl Applicant {
@@ -119,7 +120,7 @@ impl Applicant {
         position: Position,
         config: &Config,
         manner: Manner,
-        invite: impl FnOnce(&Terms) -> hcomm::Result<Invitation>,
+        invite: impl FnOnce(&mut Terms, &str) -> hcomm::Result<Invitation>,
     ) -> Result<Self> {
         let Position { rank, ranks } = position;
         let prepare = || {
@@ -129,22 +130,27 @@ impl Applicant {
             grouping::admit(Kind::Management, manner == Manner::Blocking)?;
             trace::start_if_asked()?;
             let (timeout, grace) = (settings.connect_timeout, settings.grace);
-            let terms = Terms {
+            let mut terms = Terms {
                 rank,
                 ranks,
                 settings: settings.agreed.clone(),
                 timeout,
                 grace,
                 only_tcp: settings.only_tcp,
+                only_shm: settings.only_shm,
+                pod: settings.super_pod.clone(),
+                network: settings.network.clone(),
             };
-            let invitation = invite(&terms).map_err(Error::from_hcomm)?;
+            let invitation = invite(&mut terms, &settings.token).map_err(Error::from_hcomm)?;
             Ok(Self { invitation, terms, config: config.clone(), settings })
         };
         prepare().map_err(|error: Error| error.met_by(rank, "joining"))
     }
 
     fn in_table(table: &RankTable, rank: usize, config: &Config, manner: Manner) -> Result<Self> {
-        let invite = |terms: &Terms| Launch::in_table(&table.0, rank).invitation(terms.timeout);
+        let invite = |terms: &mut Terms, token: &str| {
+            Launch::in_table(&table.0, rank).invitation(terms, token)
+        };
         Self::new(Position { rank, ranks: table.ranks() }, config, manner, invite)
     }
 
@@ -172,7 +178,7 @@ fn check_size(ranks: usize) -> Result<()> {
         1..=MAX_RANKS => Ok(()),
         _ => Err(Error::new(
             ErrorKind::Unsupported,
-            format!("the number of ranks is {ranks}; one server holds at most {MAX_RANKS}"),
+            format!("the number of ranks is {ranks}; a job holds at most {MAX_RANKS}"),
         )),
     }
 }

@@ -1,5 +1,6 @@
 //! Settings, from code and from the environment.
 
+mod network;
 mod settings;
 mod variables;
 

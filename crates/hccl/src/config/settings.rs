@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use hccl_plan::Policy;
 use hcomm::log::{self, Level};
-use hcomm::rendezvous::Agreed;
+use hcomm::rendezvous::{Agreed, Network};
 
-use super::Config;
 use super::variables::{Variables, title};
+use super::{Config, network};
 use crate::error::{Error, Result};
 
 const DEFAULT_TIMEOUT: u64 = 1836;
@@ -15,7 +15,7 @@ const DEFAULT_CONNECT_TIMEOUT: u64 = 120;
 const DEFAULT_GRACE: u64 = 20;
 const DEFAULT_BUFFER_MEBIBYTES: u64 = 200;
 
-/// So that a rank's terms fit one packet.
+/// So that a rank's terms fit one message.
 const MAX_AGREED_BYTES: usize = 8 << 10;
 
 #[derive(Clone, Debug)]
@@ -29,6 +29,11 @@ pub(crate) struct Settings {
     /// A ceiling on what one call stages.
     pub buffer_bytes: usize,
     pub only_tcp: bool,
+    pub only_shm: bool,
+    pub network: Network,
+    pub super_pod: Option<String>,
+    /// Part of the secret of a job that has no root info.
+    pub token: String,
     pub agreed: Agreed,
     pub diagnostics: Diagnostics,
 }
@@ -51,9 +56,8 @@ impl Config {
     }
 
     fn settle_in(&self, environment: impl Fn(&str) -> Option<String>) -> Result<Settings> {
-        let variables = Variables::read(|name| {
-            self.variables.get(name).cloned().or_else(|| environment(name))
-        })?;
+        let as_given = |name: &str| self.variables.get(name).cloned().or_else(|| environment(name));
+        let variables = Variables::read(as_given)?;
         let seconds =
             |name, default| Duration::from_secs(variables.number(name).unwrap_or(default));
         let determinism = variables.text("HCCL_DETERMINISTIC").unwrap_or("false");
@@ -86,6 +90,12 @@ impl Config {
             grace: Duration::from_secs(grace.and_then(|n| n.parse().ok()).unwrap_or(DEFAULT_GRACE)),
             buffer_bytes: (buffer as usize) << 20,
             only_tcp: variables.text("HCCL_LINK") == Some("tcp"),
+            only_shm: variables.text("HCCL_LINK") == Some("shm"),
+            network: network::read(&variables, as_given)?,
+            super_pod: as_given("HCCL_LOGIC_SUPERPOD_ID")
+                .map(|name| name.trim().to_owned())
+                .filter(|name| !name.is_empty()),
+            token: as_given("HCCL_TOKEN").unwrap_or_default(),
             agreed: Agreed(agreed),
             diagnostics: Diagnostics::new(&variables),
         })

@@ -195,16 +195,20 @@ fn is_interface_list(text: &str) -> bool {
 }
 
 fn is_port_list(text: &str) -> bool {
+    text == "auto"
+        || port_ranges(text).is_some_and(|mut ranges| {
+            ranges.sort_unstable_by_key(|range| *range.start());
+            ranges.is_sorted_by(|lower, higher| lower.end() < higher.start())
+        })
+}
+
+pub(super) fn port_ranges(text: &str) -> Option<Vec<RangeInclusive<u16>>> {
     let range = |item: &str| {
         let (first, last) = item.split_once('-').unwrap_or((item, item));
         let (first, last) = (first.parse::<u16>().ok()?, last.parse::<u16>().ok()?);
-        (1..=last).contains(&first).then_some((first, last))
+        (1..=last).contains(&first).then_some(first..=last)
     };
-    text == "auto"
-        || text.split(',').map(range).collect::<Option<Vec<_>>>().is_some_and(|mut ranges| {
-            ranges.sort_unstable();
-            ranges.is_sorted_by(|lower, higher| lower.1 < higher.0)
-        })
+    text.split(',').map(range).collect()
 }
 
 fn is_retry_switches(text: &str) -> bool {

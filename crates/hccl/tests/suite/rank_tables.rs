@@ -84,11 +84,11 @@ fn a_wrong_table_is_refused_by_field_and_line() {
 }
 
 #[test]
-fn version_2_and_several_servers_are_unsupported_but_still_checked() {
+fn version_2_is_unsupported_and_several_servers_are_checked() {
     Job::threads(1).run(|rank| {
         assert_error(read(rank, r#"{"version": "2.0"}"#), Unsupported, &["version 2.0"]);
         let spread = GROUPS.replacen("SERVER", "127.0.0.1", 1);
-        assert_error(read(rank, &spread), Unsupported, &["2 servers", "\"127.0.0.1\""]);
+        assert_eq!(read(rank, &spread).unwrap().ranks(), 3);
         let repeating = spread.replace("\"2\"", "\"0\"");
         assert_error(read(rank, &repeating), InvalidArgument, &["rank_id at line 14"]);
     });

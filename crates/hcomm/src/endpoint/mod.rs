@@ -91,7 +91,7 @@ impl Endpoint {
         });
         let mut endpoint = Self {
             rank: terms.rank,
-            crowded: terms.ranks > machine::parallelism(&roster.cores),
+            crowded: roster.ranks_on_machine > machine::parallelism(&roster.cores),
             roster,
             network: network.transpose()?,
             heap,
@@ -125,6 +125,11 @@ impl Endpoint {
     /// Each rank's server, numbered in order of first appearance.
     pub fn servers(&self) -> &[u32] {
         &self.roster.servers
+    }
+
+    /// Each rank's super pod, numbered in order of first appearance.
+    pub fn pods(&self) -> &[u32] {
+        &self.roster.pods
     }
 
     /// Where to sleep until there is something for [`service`](Self::service).

@@ -1,120 +1,276 @@
-//! The thread that holds a meeting.
+//! The host's side of a meeting.
 
-use std::collections::HashMap;
-use std::thread;
-use std::time::{Duration, Instant};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
+use super::lobby::Lobby;
 use super::meeting::Meeting;
-use super::{Application, MAX_PACKET, MAX_RANKS, PROTOCOL, Refusal, Roster, Secret};
-use crate::error::{Result, failed_to};
-use crate::poller::Poller;
-use crate::socket::{Attempt, Listener, Socket, random};
+use super::message::{Application, Door, Message, PackedRoster, Report};
+use super::party::{Event, Line, Party, Route, Wires};
+use super::place::Process;
+use super::{ANSWER_TIME, FANOUT, MAX_RANKS, Refusal};
 
-const LISTENER: u64 = 0;
-
-struct Guest {
-    socket: Socket,
-    /// Its rank and process, once it has applied.
-    identity: Option<(usize, u32)>,
-}
-
-struct Host {
-    poller: Poller,
-    secret: Secret,
+pub(super) struct Host {
     meeting: Meeting,
-    start: Instant,
-    guests: HashMap<u64, Guest>,
-    guests_seen: u64,
-    buffer: Vec<u8>,
+    process: Process,
+    allowed: Option<Vec<IpAddr>>,
+    stage: Stage,
+    /// When the present stage gives up, once all ranks have applied.
+    until: Option<Duration>,
+    lobby: Lobby,
+    /// The rank on each line.
+    ranks: BTreeMap<Line, usize>,
+    /// The lines of this process's ranks. They hear the verdict last, since once they know, the
+    /// process may exit and take the host along. So nobody waits at them.
+    housemates: BTreeSet<Line>,
+    /// The other ranks of this server and those of other servers, each in order of arrival.
+    trees: [Vec<(usize, Door)>; 2],
+    /// Who waits at whom.
+    children: HashMap<usize, Vec<usize>>,
+    /// An address of this server that others have reached.
+    reached_at: Option<IpAddr>,
 }
 
-/// Holds one meeting at `listener`, on a thread that ends with it.
-pub(super) fn start(listener: Listener, secret: Secret, timeout: Duration) -> Result<()> {
-    let poller = Poller::new()?;
-    poller.watch(&listener, LISTENER)?;
-    let host = Host {
-        poller,
-        secret,
-        meeting: Meeting::new(random()?, timeout),
-        start: Instant::now(),
-        guests: HashMap::new(),
-        guests_seen: 0,
-        buffer: vec![0; MAX_PACKET],
-    };
-    let builder = thread::Builder::new().name("hccl-root".into());
-    builder
-        .spawn(move || host.run(listener))
-        .map(drop)
-        .map_err(failed_to("start the root's thread"))
+enum Stage {
+    Gathering,
+    /// Learning where the ranks take TCP connections.
+    Listening(BTreeMap<usize, SocketAddr>),
+    /// Waiting for the `awaited` to say that all below them have the roster.
+    Spreading {
+        roster: PackedRoster,
+        awaited: BTreeSet<usize>,
+    },
 }
 
 impl Host {
-    fn run(mut self, listener: Listener) {
-        while let Some(left) = self.meeting.time_left(self.start.elapsed()) {
-            self.tell_applicants();
-            let ready = self.poller.wait(Some(left));
-            let heard = ready.tokens.iter().try_for_each(|&token| match token {
-                LISTENER => self.accept(&listener),
-                guest => self.hear(guest),
-            });
-            if let Err(error) = heard {
-                self.meeting.refuse(Refusal::Host(error.to_string()));
-                break;
+    pub fn new(meeting: Meeting, process: Process, allowed: Option<Vec<IpAddr>>) -> Self {
+        Self {
+            meeting,
+            process,
+            allowed,
+            stage: Stage::Gathering,
+            until: None,
+            lobby: Lobby::default(),
+            ranks: BTreeMap::new(),
+            housemates: BTreeSet::new(),
+            trees: Default::default(),
+            children: HashMap::new(),
+            reached_at: None,
+        }
+    }
+
+    /// Ends the meeting at once, because its I/O has failed.
+    pub fn fail(&mut self, reason: String, wires: &mut impl Wires) {
+        self.meeting.refuse(Refusal::Host(reason));
+        wires.stop_accepting();
+        self.pass_on_refusal(wires);
+    }
+
+    /// Takes a line's first message.
+    fn greet(
+        &mut self,
+        line: Line,
+        route: Option<Route>,
+        message: Message,
+        now: Duration,
+        wires: &mut impl Wires,
+    ) {
+        let mut turn_away = |refusal| {
+            wires.send(line, &Message::Verdict(Err(refusal)));
+            wires.close(line);
+        };
+        if let (Some(Route { remote, .. }), Some(allowed)) = (route, &self.allowed)
+            && !allowed.contains(&remote)
+        {
+            return turn_away(Refusal::Network(format!(
+                "the root admits only listed addresses; add {remote} to its HCCL_WHITELIST_FILE"
+            )));
+        }
+        match message {
+            Message::Apply(_) if !matches!(self.stage, Stage::Gathering) => {
+                turn_away(Refusal::Stale)
             }
-        }
-        // First, so that a rank that has its answer finds the address free.
-        drop(listener);
-        self.tell_applicants();
-    }
-
-    fn accept(&mut self, listener: &Listener) -> Result<()> {
-        while let Some(socket) = listener.accept()? {
-            self.guests_seen += 1;
-            self.poller.watch(&socket, self.guests_seen)?;
-            self.guests.insert(self.guests_seen, Guest { socket, identity: None });
-        }
-        Ok(())
-    }
-
-    /// Takes a guest's application. Anything else from it, a close included, sends it away.
-    fn hear(&mut self, token: u64) -> Result<()> {
-        let Some(guest) = self.guests.get_mut(&token) else { return Ok(()) };
-        match (guest.socket.receive::<(u16, Vec<u8>)>(&mut self.buffer)?, guest.identity) {
-            (Attempt::Busy, _) => return Ok(()),
-            (Attempt::Done(((PROTOCOL, bytes), _)), None) => {
-                if let Ok(application) = postcard::from_bytes::<Application>(&bytes)
-                    && application.secret == self.secret
-                    && application.terms.rank < application.terms.ranks
-                    && application.terms.ranks <= MAX_RANKS
-                {
-                    guest.identity = Some((application.terms.rank, application.process));
-                    self.meeting.admit(application, self.start.elapsed());
-                    return Ok(());
+            Message::Apply(it) if it.terms.rank < it.terms.ranks && it.terms.ranks <= MAX_RANKS => {
+                self.ranks.insert(line, it.terms.rank);
+                let seat = self.seat(line, route, &it);
+                self.meeting.admit(*it, now);
+                if self.meeting.refusal().is_none() {
+                    wires.send(line, &seat);
                 }
             }
-            (Attempt::Done(_), None) => {
-                let refusal = Refusal::Protocol { theirs: PROTOCOL };
-                guest.socket.send(&Err::<Roster, _>(refusal), &[])?;
+            Message::Return { rank, lost } => {
+                self.ranks.insert(line, rank);
+                self.lobby.visitors.insert(line);
+                self.lose(lost);
+                if let Stage::Spreading { roster, .. } = &self.stage {
+                    wires.send(line, &Message::Verdict(Ok(roster.clone())));
+                }
             }
-            (_, Some((rank, _))) => self.meeting.refuse(Refusal::Left { rank }),
-            (Attempt::Closed, None) => {}
+            _ => wires.close(line),
         }
-        self.poller.forget(&guest.socket);
-        self.guests.remove(&token);
-        Ok(())
     }
 
-    fn tell_applicants(&mut self) {
-        let Some(verdict) = self.meeting.verdict() else { return };
-        let mut told: Vec<_> =
-            self.guests.extract_if(|_, guest| guest.identity.is_some()).collect();
-        // This process's ranks come last: once they know, it may exit and take this thread along.
-        let here = std::process::id();
-        told.sort_by_key(|(_, guest)| guest.identity.is_some_and(|(_, process)| process == here));
-        for (_, guest) in told {
-            self.poller.forget(&guest.socket);
-            // A rank that has gone meanwhile is found out by those that need it.
-            let _ = guest.socket.send(verdict, &[]);
+    /// Decides where an applicant waits.
+    fn seat(&mut self, line: Line, route: Option<Route>, application: &Application) -> Message {
+        if route.is_none() && application.process == self.process {
+            self.housemates.insert(line);
+            return Message::Stay;
         }
+        if self.reached_at.is_none_or(|ip| ip.is_loopback()) {
+            self.reached_at = route.map(|route| route.local).or(self.reached_at);
+        }
+        let (rank, tree) = (application.terms.rank, &mut self.trees[usize::from(route.is_some())]);
+        let parent = (tree.len() / FANOUT).checked_sub(1).map(|index| tree[index]);
+        tree.push((rank, application.network.map_or(Door::Near(application.address), Door::Far)));
+        let Some((parent, door)) = parent else { return Message::Stay };
+        self.children.entry(parent).or_default().push(rank);
+        // The line stays open until the parent has taken over, so that no death goes unseen.
+        self.lobby.visitors.insert(line);
+        Message::Follow { parent, door }
+    }
+
+    fn hear(&mut self, line: Line, message: Message, wires: &mut impl Wires) {
+        match (message, &mut self.stage) {
+            (Message::Report(Report::Lost { rank }), _) => self.lose(rank),
+            (Message::Report(_), Stage::Spreading { .. }) => {}
+            (Message::Report(Report::Fault(refusal)), _) => self.meeting.refuse(refusal),
+            (Message::Report(Report::Listening { rank, at }), Stage::Listening(network))
+                if rank < self.meeting.ranks() =>
+            {
+                network.insert(rank, at);
+            }
+            (Message::Moved, _) => drop(self.hang_up(line, wires)),
+            (Message::Done, Stage::Spreading { awaited, .. }) => {
+                awaited.remove(&self.ranks[&line]);
+                self.hang_up(line, wires);
+            }
+            _ => self.hang_up(line, wires).into_iter().for_each(|rank| self.lose(rank)),
+        }
+    }
+
+    fn hang_up(&mut self, line: Line, wires: &mut impl Wires) -> Option<usize> {
+        wires.close(line);
+        self.lobby.leave(line);
+        self.lobby.visitors.remove(&line);
+        self.housemates.remove(&line);
+        self.ranks.remove(&line)
+    }
+
+    /// Once some ranks may have the roster, all the living must get it. Those that waited at the
+    /// lost rank come back for it.
+    fn lose(&mut self, rank: usize) {
+        match &mut self.stage {
+            Stage::Spreading { awaited, .. } => {
+                awaited.remove(&rank);
+                awaited.extend(self.children.remove(&rank).unwrap_or_default());
+            }
+            _ => self.meeting.refuse(Refusal::Left { rank }),
+        }
+    }
+
+    /// Takes a meeting to which all have applied one stage on, if it can.
+    fn proceed(&mut self, now: Duration, wires: &mut impl Wires) {
+        let is_late = now >= *self.until.get_or_insert(now + 4 * ANSWER_TIME);
+        let network = match &self.stage {
+            Stage::Spreading { .. } => return,
+            Stage::Gathering if !self.lobby.visitors.is_empty() => {
+                let movers = self.lobby.visitors.iter().map(|line| self.ranks[line]);
+                return self.miss(is_late.then(|| movers.collect()));
+            }
+            Stage::Gathering if self.meeting.needs_tcp() => {
+                let order =
+                    Message::Listen(self.reached_at.filter(|_| self.meeting.spans_servers()));
+                self.ranks.keys().for_each(|&line| wires.send(line, &order));
+                self.stage = Stage::Listening(BTreeMap::new());
+                return;
+            }
+            Stage::Gathering => Vec::new(),
+            Stage::Listening(network) if network.len() < self.meeting.ranks() => {
+                let silent = (0..self.meeting.ranks()).filter(|rank| !network.contains_key(rank));
+                return self.miss(is_late.then(|| silent.collect()));
+            }
+            Stage::Listening(network) => network.values().copied().collect(),
+        };
+        match self.meeting.roster(network) {
+            Ok(roster) => {
+                let mut awaited = BTreeSet::new();
+                for (&line, &rank) in self.ranks.iter().filter(|it| !self.housemates.contains(it.0))
+                {
+                    wires.send(line, &Message::Verdict(Ok(roster.clone())));
+                    awaited.insert(rank);
+                }
+                (self.stage, self.until) =
+                    (Stage::Spreading { roster, awaited }, Some(now + ANSWER_TIME));
+            }
+            Err(refusal) => self.meeting.refuse(refusal),
+        }
+    }
+
+    /// Gives up on ranks that applied and then fell silent, but not on those cut off below them.
+    fn miss(&mut self, silent: Option<BTreeSet<usize>>) {
+        let Some(silent) = silent else { return };
+        let below = silent.iter().filter_map(|rank| self.children.get(rank));
+        let ranks = silent.difference(&below.flatten().copied().collect()).copied().collect();
+        self.meeting.refuse(Refusal::Missing { ranks, timeout: 4 * ANSWER_TIME });
+    }
+
+    fn pass_on_refusal(&mut self, wires: &mut impl Wires) {
+        let Some(refusal) = self.meeting.refusal() else { return };
+        let verdict = Message::Verdict(Err(refusal.clone()));
+        let mut lines: Vec<_> = self.ranks.keys().copied().collect();
+        lines.sort_by_key(|line| self.housemates.contains(line));
+        for line in lines {
+            wires.send(line, &verdict);
+            self.hang_up(line, wires);
+        }
+    }
+}
+
+impl Party for Host {
+    fn handle(&mut self, event: Event, now: Duration, wires: &mut impl Wires) {
+        match event {
+            Event::Accepted(line, route) => self.lobby.enter(line, route, now),
+            Event::Heard(line, message) => match self.lobby.leave(line) {
+                Some(route) => self.greet(line, route, message, now, wires),
+                None if self.ranks.contains_key(&line) => self.hear(line, message, wires),
+                None => {}
+            },
+            Event::Closed(line, _) => {
+                self.hang_up(line, wires).into_iter().for_each(|rank| self.lose(rank))
+            }
+            Event::Found(_) | Event::Opened(..) => {}
+        }
+    }
+
+    fn advance(&mut self, now: Duration, wires: &mut impl Wires) -> Option<Duration> {
+        let eviction = self.lobby.make_room(now, wires);
+        if let Some(left) = self.meeting.time_left(now) {
+            self.pass_on_refusal(wires);
+            return Some(eviction.min(now.saturating_add(left)));
+        }
+        if self.meeting.refusal().is_none() {
+            self.proceed(now, wires);
+        }
+        let until = self.until.unwrap_or_default();
+        // Listening stops first, so that a rank of this process finds the address free again.
+        match &self.stage {
+            _ if self.meeting.refusal().is_some() => {
+                wires.stop_accepting();
+                self.pass_on_refusal(wires);
+                None
+            }
+            Stage::Spreading { roster, awaited } if awaited.is_empty() || now >= until => {
+                wires.stop_accepting();
+                let verdict = Message::Verdict(Ok(roster.clone()));
+                self.housemates.iter().for_each(|&line| wires.send(line, &verdict));
+                None
+            }
+            _ => Some(eviction.min(until)),
+        }
+    }
+
+    fn has_room(&self) -> bool {
+        self.lobby.has_room()
     }
 }

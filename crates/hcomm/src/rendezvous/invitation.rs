@@ -1,12 +1,25 @@
 //! Where to meet, as the bytes that users carry from rank to rank.
 
+use std::net::{IpAddr, SocketAddr};
+use std::thread;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::{PROTOCOL, Refusal, Secret, host};
-use crate::error::Result;
-use crate::socket::{Address, Listener, random};
+use super::channel::Key;
+use super::host::Host;
+use super::meeting::Meeting;
+use super::message::Door;
+use super::network::{self, Network};
+use super::place::{Place, Process};
+use super::root::Root;
+use super::search::Search;
+use super::sockets::Sockets;
+use super::{PROTOCOL, Refusal, Terms};
+use crate::error::{Result, failed_to};
+use crate::log::{self, Level};
+use crate::socket::{Address, random};
 
 /// Some clients keep only this much of a root info.
 pub const INVITATION_BYTES: usize = 256;
@@ -15,30 +28,109 @@ pub const INVITATION_BYTES: usize = 256;
 const MAGIC: [u8; 8] = *b"hccl-rs\0";
 const CHECKSUM_BYTES: usize = 8;
 
-/// A host's address and the secret that it asks for. Good for one meeting.
+/// As many as fit, if all are IPv6.
+const MAX_ADDRESSES: usize = 9;
+
+/// Where a host is, and the secret that it asks for. Good for one meeting.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Invitation {
-    pub(super) address: Address,
-    pub(super) secret: Secret,
-    /// A launcher starts ranks in any order, but a root info is made by a running host.
-    pub(super) host_may_be_late: bool,
+    pub(super) key: Key,
+    whereabouts: Whereabouts,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+enum Whereabouts {
+    Running(Maker),
+    /// It may not have started yet. It will be on this server, or else on the root's.
+    Expected(Option<Root>),
+}
+
+/// The process that made a root info.
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+struct Maker {
+    place: Place,
+    port: u16,
+    /// Best first.
+    addresses: Vec<IpAddr>,
 }
 
 impl Invitation {
-    /// Starts a host in this process. It gives up if nobody has joined after `timeout`.
-    pub fn host(timeout: Duration) -> Result<Self> {
-        let (listener, address) = Listener::bind_anywhere()?;
-        let secret = random()?;
-        host::start(listener, secret, timeout)?;
-        Ok(Self { address, secret, host_may_be_late: false })
+    /// Starts a host in this process, which other servers can reach only if there is a `network`.
+    /// It gives up if nobody has joined after `timeout`.
+    pub fn host(timeout: Duration, network: Option<&Network>) -> Result<Self> {
+        let key = Key { meeting: random()?, secret: random()? };
+        let mut sockets = Sockets::new(key, Network::default());
+        sockets.listen_nearby(nearby(&key))?;
+        let mut maker = Maker { place: Place::here(), ..Maker::default() };
+        match network.map(Network::listen_as_maker) {
+            Some(Ok((listener, port, addresses))) => {
+                sockets.add_listener(listener);
+                maker.port = port;
+                maker.addresses.extend(addresses.into_iter().take(MAX_ADDRESSES));
+            }
+            // Settings that were copied from a cluster must not stop a job on one server.
+            Some(Err(reason)) if log::enabled(Level::Warning) => {
+                log::write(format_args!("this root info is good on this server only: {reason}"));
+            }
+            _ => {}
+        }
+        start_host(sockets, timeout, network.and_then(|network| network.allowed.clone()))?;
+        Ok(Self { key, whereabouts: Whereabouts::Running(maker) })
     }
 
-    /// The magic, the protocol, the address and the secret; then zeroes, and a checksum.
+    /// To a meeting whose key every rank works out for itself. One of them is the host.
+    pub(super) fn agreed(
+        key: Key,
+        root: Option<Root>,
+        is_host: bool,
+        terms: &Terms,
+    ) -> Result<Self> {
+        if is_host {
+            let mut sockets = Sockets::new(key, Network::default());
+            sockets.listen_nearby(nearby(&key))?;
+            if let Some(root) = &root {
+                let ports = terms.network.meeting_ports(root.port);
+                sockets.add_listener(network::listen(None, ports).map_err(Refusal::Network)?.0);
+            }
+            start_host(sockets, terms.timeout, terms.network.allowed.clone())?;
+        }
+        Ok(Self { key, whereabouts: Whereabouts::Expected(root.filter(|_| !is_host)) })
+    }
+
+    /// How a rank at `place` looks for the host.
+    pub(super) fn search(
+        &self,
+        place: Place,
+        terms: &Terms,
+        sockets: &mut Sockets,
+    ) -> Result<Search> {
+        let near = vec![Door::Near(nearby(&self.key))];
+        Ok(match &self.whereabouts {
+            Whereabouts::Running(maker) if maker.place == place => Search::new(near, false, None),
+            Whereabouts::Running(maker) => {
+                let advice = "check the firewall, or choose the network with HCCL_SOCKET_IFNAME \
+                              where the root info is made";
+                Search::new(maker.doors(place, &terms.network)?, false, Some(advice.into()))
+            }
+            Whereabouts::Expected(None) => Search::new(near, true, None),
+            Whereabouts::Expected(Some(root)) => {
+                sockets.lookups = Some(root.look_up(&terms.network)?);
+                Search::new(near, true, Some(root.advice(&terms.network.meeting_ports(root.port))))
+            }
+        })
+    }
+
+    /// The magic, the protocol, the key and the maker; then zeroes, and a checksum.
     pub fn to_bytes(&self) -> [u8; INVITATION_BYTES] {
-        let fields = [&MAGIC[..], &PROTOCOL.to_le_bytes(), &self.address.0, &self.secret].concat();
+        let maker = match &self.whereabouts {
+            Whereabouts::Running(maker) => maker,
+            Whereabouts::Expected(_) => &Maker::default(),
+        };
+        let contents = postcard::to_stdvec(&(self.key, maker)).unwrap_or_default();
+        let fields = [&MAGIC[..], &PROTOCOL.to_le_bytes(), &contents].concat();
         let mut bytes = [0; INVITATION_BYTES];
         let (body, checksum) = bytes.split_at_mut(INVITATION_BYTES - CHECKSUM_BYTES);
-        body[..fields.len()].copy_from_slice(&fields);
+        body.iter_mut().zip(fields).for_each(|(byte, field)| *byte = field);
         checksum.copy_from_slice(&Sha256::digest(body)[..CHECKSUM_BYTES]);
         bytes
     }
@@ -48,26 +140,74 @@ impl Invitation {
         let fields = || {
             let bytes = bytes.get(..INVITATION_BYTES)?;
             let (body, checksum) = bytes.split_last_chunk::<CHECKSUM_BYTES>()?;
-            let (protocol, rest) = body.strip_prefix(&MAGIC)?.split_first_chunk()?;
-            let (address, rest) = rest.split_first_chunk()?;
-            let fields = (u16::from_le_bytes(*protocol), Address(*address), *rest.first_chunk()?);
+            let (protocol, contents) = body.strip_prefix(&MAGIC)?.split_first_chunk()?;
+            let fields = (u16::from_le_bytes(*protocol), contents);
             Sha256::digest(body).starts_with(checksum).then_some(fields)
         };
         match fields().ok_or(Refusal::Damaged)? {
-            (PROTOCOL, address, secret) => Ok(Self { address, secret, host_may_be_late: false }),
-            (theirs, ..) => Err(Refusal::Protocol { theirs }),
+            (PROTOCOL, contents) => {
+                let (key, maker) = postcard::from_bytes(contents).map_err(|_| Refusal::Damaged)?;
+                Ok(Self { key, whereabouts: Whereabouts::Running(maker) })
+            }
+            (theirs, _) => Err(Refusal::Protocol { theirs }),
         }
     }
 }
 
+impl Maker {
+    /// Its doors, as seen from another server.
+    fn doors(&self, place: Place, network: &Network) -> Result<Vec<Door>, Refusal> {
+        let mut ips = self.addresses.clone();
+        if !self.place.shares_loopback_with(&place) {
+            // Every server's `docker0` has the same address.
+            let own = network::interfaces();
+            ips.retain(|ip| !ip.is_loopback() && own.iter().all(|it| it.1 != *ip));
+        }
+        network.narrow(&mut ips);
+        if ips.is_empty() {
+            return Err(Refusal::Network(format!(
+                "the root info was made on another server, and none of its addresses {:?} leads \
+                 there; check that server's interfaces, HCCL_IF_IP, HCCL_SOCKET_IFNAME and ports",
+                self.addresses
+            )));
+        }
+        Ok(ips.into_iter().map(|ip| Door::Far(SocketAddr::new(ip, self.port))).collect())
+    }
+}
+
+/// The host's Unix socket. Each user has a name of their own, so that equal jobs do not clash.
+fn nearby(key: &Key) -> Address {
+    let user = u128::from(rustix::process::geteuid().as_raw());
+    Address((u128::from_le_bytes(key.meeting) ^ user).to_le_bytes())
+}
+
+/// Holds one meeting, on a thread that ends with it.
+fn start_host(mut sockets: Sockets, timeout: Duration, allowed: Option<Vec<IpAddr>>) -> Result<()> {
+    let mut host = Host::new(Meeting::new(random()?, timeout), Process::this(), allowed);
+    let hold = move || {
+        if let Err(error) = sockets.run(&mut host) {
+            host.fail(error.to_string(), &mut sockets);
+        }
+    };
+    let thread = thread::Builder::new().name("hccl-root".into()).spawn(hold);
+    thread.map(drop).map_err(failed_to("start the root's thread"))
+}
+
 #[cfg(test)]
 mod tests {
+    use std::io::Write;
+    use std::net::{Ipv4Addr, Ipv6Addr, TcpStream};
+
     use super::*;
+    use crate::rendezvous::join;
+    use crate::rendezvous::simulation::{KEY, application};
 
     #[test]
-    fn any_damage_is_noticed() {
-        let invitation =
-            Invitation { address: Address([3; 16]), secret: [5; 32], host_may_be_late: false };
+    fn the_longest_fits_and_any_damage_is_noticed() {
+        let place = Place { machine: [3; 16], network_namespace: u64::MAX, user: u32::MAX };
+        let addresses = vec![Ipv6Addr::from(u128::MAX).into(); MAX_ADDRESSES];
+        let whereabouts = Whereabouts::Running(Maker { place, port: u16::MAX, addresses });
+        let invitation = Invitation { key: KEY, whereabouts };
         let bytes = invitation.to_bytes();
         assert!(Invitation::from_bytes(&bytes) == Ok(invitation));
         for index in 0..INVITATION_BYTES {
@@ -76,5 +216,53 @@ mod tests {
             assert!(Invitation::from_bytes(&damaged) == Err(Refusal::Damaged));
             assert!(Invitation::from_bytes(&bytes[..index]) == Err(Refusal::Damaged));
         }
+    }
+
+    /// A host on loopback, which its guests take for another user's and so reach over TCP.
+    fn host_on_loopback(allowed: Option<Vec<IpAddr>>) -> (Invitation, SocketAddr) {
+        let network =
+            Network { ip: Some(Ipv4Addr::LOCALHOST.into()), allowed, ..Network::default() };
+        let mut invitation = Invitation::host(Duration::from_secs(120), Some(&network)).unwrap();
+        let Whereabouts::Running(maker) = &mut invitation.whereabouts else { unreachable!() };
+        maker.place.user ^= 1;
+        let address = SocketAddr::new(maker.addresses[0], maker.port);
+        (invitation, address)
+    }
+
+    #[test]
+    fn a_tree_forms_over_tcp_past_garbage_and_silence() {
+        const RANKS: usize = 70;
+        let (invitation, address) = host_on_loopback(None);
+        let mut strangers: Vec<_> = (0..80).map(|_| TcpStream::connect(address).unwrap()).collect();
+        strangers[0].write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
+        strangers[1].write_all(&[9, 0]).unwrap();
+        let rosters = thread::scope(|scope| {
+            let start = |rank| {
+                let (invitation, mut application) = (&invitation, application(rank, RANKS, 0));
+                application.terms.only_tcp = true;
+                scope.spawn(move || {
+                    join(invitation, &application.terms, Address(random().unwrap())).unwrap()
+                })
+            };
+            let ranks: Vec<_> = (0..RANKS).map(start).collect();
+            ranks.into_iter().map(|rank| rank.join().unwrap()).collect::<Vec<_>>()
+        });
+        for (rank, (roster, listener)) in rosters.iter().enumerate() {
+            assert_eq!(roster.network[rank], listener.as_ref().unwrap().local_addr().unwrap());
+            assert_eq!(
+                (roster.secret, &roster.network),
+                (rosters[0].0.secret, &rosters[0].0.network)
+            );
+        }
+    }
+
+    #[test]
+    fn an_unlisted_address_is_turned_away_and_the_meeting_goes_on() {
+        let (mut invitation, _) = host_on_loopback(Some(Vec::new()));
+        let terms = application(0, 1, 0).terms;
+        let message = join(&invitation, &terms, Address([0; 16])).unwrap_err().to_string();
+        assert!(message.contains("add 127.0.0.1 to its HCCL_WHITELIST_FILE"), "{message}");
+        invitation.whereabouts = Whereabouts::Expected(None);
+        assert!(join(&invitation, &terms, Address([0; 16])).unwrap().1.is_none());
     }
 }

@@ -2,13 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
-use std::time::Duration;
 
 use sha2::{Digest, Sha256};
 
-use super::{Invitation, Refusal, Table, host};
+use super::channel::Key;
+use super::node_list::{first_slurm_node, open_mpi_addresses};
+use super::root::Root;
+use super::{Invitation, Refusal, Table, Terms};
 use crate::error::Result;
-use crate::socket::{Address, Listener, peer_of};
+use crate::socket::peer_of;
 
 struct Launcher {
     rank: &'static str,
@@ -17,38 +19,70 @@ struct Launcher {
     spread: &'static [Spread],
     /// Together, these tell the job from the user's others.
     job: &'static [&'static str],
+    /// These help to, but differ from server to server.
+    local_job: &'static [&'static str],
+    /// Where a job on several servers meets, unless `MASTER_ADDR` says so.
+    venue: Option<Venue>,
 }
 
-/// A variable that counts the ranks on this server, or the job's servers.
+enum Venue {
+    /// The step's first node, which runs rank 0.
+    SlurmNode,
+    /// The server of `mpirun` itself, whichever ranks it runs.
+    OpenMpiLauncher,
+}
+
+/// A variable that counts the ranks on this server or the job's servers, or names rank 0's server.
 enum Spread {
     LocalRanks(&'static str),
     Servers(&'static str),
+    Master,
 }
+
+const OPEN_MPI_LAUNCHER: &str = "OMPI_MCA_orte_hnp_uri";
 
 /// Innermost first, since launchers start one another: `srun torchrun` sets both kinds.
 const LAUNCHERS: [Launcher; 5] = [
     // hccl run
-    Launcher { rank: "HCCL_RANK", ranks: "HCCL_RANKS", spread: &[], job: &["HCCL_JOB"] },
+    Launcher {
+        rank: "HCCL_RANK",
+        ranks: "HCCL_RANKS",
+        spread: &[],
+        job: &["HCCL_JOB"],
+        local_job: &[],
+        venue: None,
+    },
     // torchrun
     Launcher {
         rank: "RANK",
         ranks: "WORLD_SIZE",
-        spread: &[Spread::LocalRanks("LOCAL_WORLD_SIZE")],
+        spread: &[Spread::LocalRanks("LOCAL_WORLD_SIZE"), Spread::Master],
         job: &["TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_ADDR", "MASTER_PORT"],
+        local_job: &[],
+        venue: None,
     },
-    // Open MPI's mpirun. Its job ids can collide, but its server's address cannot.
+    // Open MPI's mpirun. Its job ids can collide, but its address and its random key cannot.
     Launcher {
         rank: "OMPI_COMM_WORLD_RANK",
         ranks: "OMPI_COMM_WORLD_SIZE",
         spread: &[Spread::LocalRanks("OMPI_COMM_WORLD_LOCAL_SIZE")],
-        job: &["PMIX_NAMESPACE", "PMIX_SERVER_URI2", "OMPI_MCA_ess_base_jobid"],
+        job: &[
+            "PMIX_NAMESPACE",
+            "OMPI_MCA_ess_base_jobid",
+            OPEN_MPI_LAUNCHER,
+            "OMPI_MCA_orte_precondition_transports",
+        ],
+        local_job: &["PMIX_SERVER_URI2"],
+        venue: Some(Venue::OpenMpiLauncher),
     },
     // MPICH's and Intel's mpirun, and srun --mpi=pmi2
     Launcher {
         rank: "PMI_RANK",
         ranks: "PMI_SIZE",
         spread: &[Spread::LocalRanks("MPI_LOCALNRANKS"), Spread::Servers("SLURM_STEP_NUM_NODES")],
-        job: &["PMI_JOBID", "PMI_FD"],
+        job: &["PMI_JOBID"],
+        local_job: &["PMI_FD"],
+        venue: Some(Venue::SlurmNode),
     },
     // srun. Job ids repeat across clusters, but two live sruns of one host never share a port.
     Launcher {
@@ -56,6 +90,8 @@ const LAUNCHERS: [Launcher; 5] = [
         ranks: "SLURM_STEP_NUM_TASKS",
         spread: &[Spread::Servers("SLURM_STEP_NUM_NODES")],
         job: &["SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_SRUN_COMM_PORT"],
+        local_job: &[],
+        venue: Some(Venue::SlurmNode),
     },
 ];
 
@@ -67,6 +103,10 @@ pub struct Launch {
     /// How many processes there are.
     pub ranks: usize,
     job: Vec<String>,
+    /// Where the job meets, if it may span servers.
+    root: Option<Root>,
+    is_host: bool,
+    super_pod: Option<String>,
 }
 
 impl Launch {
@@ -77,7 +117,15 @@ impl Launch {
 
     /// The place of `rank` in the job of all who hold this `table`.
     pub fn in_table(table: &Table, rank: usize) -> Self {
-        Self { rank, ranks: table.ranks(), job: vec![table.meaning.clone()] }
+        let root = table.root(master(&|name| std::env::var(name).ok()));
+        Self {
+            rank,
+            ranks: table.ranks(),
+            job: vec![table.meaning.clone()],
+            root,
+            is_host: rank == 0,
+            super_pod: table.super_pod(rank).map(Into::into),
+        }
     }
 
     fn read(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>, Refusal> {
@@ -107,30 +155,37 @@ impl Launch {
         let on_one_server = launcher.spread.iter().find_map(|spread| match *spread {
             Spread::LocalRanks(name) => Some(number(name).ok()? == ranks),
             Spread::Servers(name) => Some(number(name).ok()? == 1),
+            Spread::Master => Some(master(&variable)?.is_loopback()),
         });
-        if on_one_server == Some(false) {
-            let advice = "this job spans several servers; start all its ranks on one";
-            return Err(Refusal::Launcher(advice.into()));
-        }
         let identify = |&name: &&str| match (name, variable(name).unwrap_or_default()) {
             // MPICH names no job, but every rank's descriptor leads to the same launcher process.
             ("PMI_FD", fd) => fd.parse().ok().and_then(peer_of).map_or(0, |p| p.pid).to_string(),
             (_, value) => value,
         };
-        Ok(Some(Self { rank, ranks, job: launcher.job.iter().map(identify).collect() }))
+        let (more, root, is_host) = match on_one_server == Some(false) && ranks > 1 {
+            true => {
+                let (root, is_host) = launcher.root(rank, &variable)?;
+                (&["MASTER_ADDR", "MASTER_PORT"][..], Some(root), is_host)
+            }
+            false => (launcher.local_job, None, rank == 0),
+        };
+        let job = launcher.job.iter().chain(more).map(identify).collect();
+        Ok(Some(Self { rank, ranks, job, root, is_host, super_pod: None }))
     }
 
-    /// Where this job's next communicator meets. Rank 0 starts the host.
-    pub fn invitation(&self, timeout: Duration) -> Result<Invitation> {
-        let meeting = self.count_meeting();
-        let user = rustix::process::geteuid().as_raw();
-        // Not much of a secret, but the host admits only its own user.
-        let secret: [u8; 32] = Sha256::digest(format!("{user} {meeting} {:?}", self.job)).into();
-        let address = Address(std::array::from_fn(|index| secret[index]));
-        if self.rank == 0 {
-            host::start(Listener::bind(address)?.ok_or(Refusal::Taken)?, secret, timeout)?;
-        }
-        Ok(Invitation { address, secret, host_may_be_late: true })
+    /// Where this job's next communicator meets. One rank starts the host. A table's super pod
+    /// replaces that of the `terms`.
+    ///
+    /// Without a `token`, the secret is only as hard to guess as the launcher's variables.
+    pub fn invitation(&self, terms: &mut Terms, token: &str) -> Result<Invitation> {
+        terms.pod = self.super_pod.clone().or(terms.pod.take());
+        let meeting = format!("{} {:?}", self.count_meeting(), self.job);
+        let name = Sha256::digest(format!("name {meeting}"));
+        let key = Key {
+            meeting: std::array::from_fn(|index| name[index]),
+            secret: Sha256::digest(format!("secret {meeting} {token}")).into(),
+        };
+        Invitation::agreed(key, self.root.clone(), self.is_host, terms)
     }
 
     /// Counted for each rank, since several may be threads of this process.
@@ -141,6 +196,45 @@ impl Launch {
         *count += 1;
         *count
     }
+}
+
+impl Launcher {
+    /// Where a job on several servers meets, and whether `rank` is its host.
+    fn root(
+        &self,
+        rank: usize,
+        variable: &impl Fn(&str) -> Option<String>,
+    ) -> Result<(Root, bool), Refusal> {
+        let offered = || match self.venue.as_ref()? {
+            Venue::SlurmNode => {
+                let node = first_slurm_node(&variable("SLURM_STEP_NODELIST")?);
+                Some((
+                    Root::at(&node, format!("SLURM_STEP_NODELIST starts with {node:?}")),
+                    rank == 0,
+                ))
+            }
+            Venue::OpenMpiLauncher => {
+                let contact = variable(OPEN_MPI_LAUNCHER)?;
+                let hosts = open_mpi_addresses(&contact);
+                let origin = format!(
+                    "without MASTER_ADDR the root is a rank on mpirun's own server, {}",
+                    hosts.join(" or ")
+                );
+                let is_host = variable("OMPI_MCA_orte_local_daemon_uri") == Some(contact)
+                    && variable("OMPI_COMM_WORLD_LOCAL_RANK").as_deref() == Some("0");
+                Some((Root { hosts, port: None, origin }, is_host))
+            }
+        };
+        master(variable).map(|root| (root, rank == 0)).or_else(offered).ok_or_else(|| {
+            let advice = "this job spans several servers; set MASTER_ADDR to that of rank 0";
+            Refusal::Launcher(advice.into())
+        })
+    }
+}
+
+fn master(variable: &impl Fn(&str) -> Option<String>) -> Option<Root> {
+    let host = variable("MASTER_ADDR").filter(|host| !host.trim().is_empty())?;
+    Some(Root::at(&host, format!("MASTER_ADDR is {host:?}")))
 }
 
 /// The rank that `RANK_ID` names, by number or by pod.
@@ -195,6 +289,26 @@ mod tests {
         ] {
             let launch = read(&format!("SLURM_STEP_NUM_NODES=3 {inner}")).unwrap().unwrap();
             assert_eq!(launch.ranks, 2);
+        }
+    }
+
+    #[test]
+    fn each_launcher_leads_to_the_root_and_its_host() {
+        let open_mpi = "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_SIZE=1 \
+                        OMPI_COMM_WORLD_LOCAL_RANK=0 OMPI_MCA_orte_hnp_uri=7.0;tcp://a:1";
+        let slurm = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=2";
+        for (environment, host, is_host) in [
+            ("RANK=1 WORLD_SIZE=2 MASTER_ADDR=[2001:db8::1]".into(), Some("2001:db8::1"), false),
+            ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=localhost".into(), None, true),
+            ("RANK=0 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 MASTER_ADDR=a".into(), None, true),
+            (format!("{slurm} SLURM_STEP_NODELIST=n[03-04]"), Some("n03"), true),
+            (format!("{slurm} SLURM_STEP_NODELIST=n[03-04] MASTER_ADDR=b"), Some("b"), true),
+            (format!("{open_mpi} OMPI_MCA_orte_local_daemon_uri=7.0;tcp://a:1"), Some("a"), true),
+            (format!("{open_mpi} OMPI_MCA_orte_local_daemon_uri=7.1;tcp://b:1"), Some("a"), false),
+        ] {
+            let launch = read(&environment).unwrap().unwrap();
+            let found = launch.root.as_ref().map(|root| &*root.hosts[0]);
+            assert_eq!((found, launch.is_host), (host, is_host), "{environment}");
         }
     }
 

@@ -1,73 +1,103 @@
-//! The host's reasoning, free of sockets and clocks.
+//! Who has applied to the host, and whether they fit together.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::time::Duration;
 
-use super::{Application, Refusal, Roster, Secret, Terms};
+use super::message::{Application, PackedRoster};
+use super::{Refusal, Roster, Secret, Terms};
 
-/// Who has joined so far, and how it ended.
 pub(super) struct Meeting {
-    link_secret: Secret,
+    salt: Secret,
     joined: BTreeMap<usize, Application>,
     /// The most ranks that anybody expects.
     expected: usize,
     /// When the least patient rank gives up, counted from the meeting's start, and its timeout.
     deadline: (Duration, Duration),
-    verdict: Option<Result<Roster, Refusal>>,
+    refusal: Option<Refusal>,
 }
 
 impl Meeting {
-    pub fn new(link_secret: Secret, timeout: Duration) -> Self {
+    pub fn new(salt: Secret, timeout: Duration) -> Self {
         let deadline = (timeout, timeout);
-        Self { link_secret, joined: BTreeMap::new(), expected: 1, deadline, verdict: None }
+        Self { salt, joined: BTreeMap::new(), expected: 1, deadline, refusal: None }
     }
 
     pub fn admit(&mut self, application: Application, now: Duration) {
-        let Terms { rank, ranks, timeout, .. } = application.terms;
+        let Terms { rank, ranks, timeout, only_shm, .. } = application.terms;
         let deadline = (now.saturating_add(timeout), timeout);
         if self.joined.is_empty() || deadline < self.deadline {
             self.deadline = deadline;
         }
         self.expected = self.expected.max(ranks);
-        let earlier = self.joined.values().next();
-        if let Some(refusal) = earlier.and_then(|other| compare(&other.terms, &application.terms)) {
-            self.refuse(refusal);
+        if let Some(reason) = application.failure.clone() {
+            self.refuse(Refusal::Failed { rank, reason });
         }
+        let refusal = self.joined.values().next().and_then(|earlier| {
+            let is_apart = only_shm && earlier.place != application.place;
+            compare(&earlier.terms, &application.terms).or_else(|| {
+                is_apart.then(|| Refusal::Network(format!(
+                    "HCCL_LINK is shm, but ranks {} and {rank} are on different servers; unset it",
+                    earlier.terms.rank
+                )))
+            })
+        });
+        self.refusal = self.refusal.take().or(refusal);
         if self.joined.insert(rank, application).is_some() {
             self.refuse(Refusal::Duplicate { rank });
-        }
-        if self.verdict.is_none() && self.joined.len() == self.expected {
-            let all = || self.joined.values();
-            let cores: BTreeSet<_> = all().flat_map(|rank| rank.cores.iter().copied()).collect();
-            self.verdict = Some(Ok(Roster {
-                secret: self.link_secret,
-                addresses: all().map(|rank| rank.address).collect(),
-                servers: all()
-                    .map(|it| if it.terms.only_tcp { it.terms.rank as u32 } else { 0 })
-                    .collect(),
-                network: all().filter_map(|rank| rank.network).collect(),
-                cores: cores.into_iter().collect(),
-            }));
         }
     }
 
     /// The first refusal stands.
     pub fn refuse(&mut self, refusal: Refusal) {
-        self.verdict.get_or_insert(Err(refusal));
+        self.refusal.get_or_insert(refusal);
+    }
+
+    pub fn refusal(&self) -> Option<&Refusal> {
+        self.refusal.as_ref()
+    }
+
+    pub fn ranks(&self) -> usize {
+        self.expected
     }
 
     /// How much longer to take applications. After a refusal, the rest still come to hear it.
     pub fn time_left(&mut self, now: Duration) -> Option<Duration> {
         let (deadline, timeout) = self.deadline;
+        if self.joined.len() == self.expected {
+            return None;
+        }
         if now >= deadline {
             let ranks = (0..self.expected).filter(|rank| !self.joined.contains_key(rank)).collect();
             self.refuse(Refusal::Missing { ranks, timeout });
         }
-        (self.joined.len() < self.expected && now < deadline).then(|| deadline - now)
+        (now < deadline).then(|| deadline - now)
     }
 
-    pub fn verdict(&self) -> Option<&Result<Roster, Refusal>> {
-        self.verdict.as_ref()
+    pub fn spans_servers(&self) -> bool {
+        let mut places = self.joined.values().map(|it| it.place);
+        places.next().is_some_and(|first| places.any(|place| place != first))
+    }
+
+    pub fn needs_tcp(&self) -> bool {
+        self.spans_servers()
+            || self.expected > 1 && self.joined.values().any(|it| it.terms.only_tcp)
+    }
+
+    /// The roster of a full meeting, whose ranks listen at `network`.
+    pub fn roster(&self, network: Vec<SocketAddr>) -> Result<PackedRoster, Refusal> {
+        let all: Vec<_> = self.joined.values().collect();
+        if let Some(rank) = network.iter().position(|at| at.ip().is_loopback())
+            && let Some(other) =
+                all.iter().position(|it| !it.place.shares_loopback_with(&all[rank].place))
+        {
+            return Err(Refusal::Network(format!(
+                "rank {rank} listens at {}, which rank {other} cannot reach from its server; \
+                 choose another address with HCCL_IF_IP or HCCL_SOCKET_IFNAME",
+                network[rank].ip()
+            )));
+        }
+        Ok(Roster::pack(&all, network, self.salt))
     }
 }
 
@@ -85,49 +115,70 @@ fn compare(one: &Terms, other: &Terms) -> Option<Refusal> {
 mod tests {
     use super::*;
     use crate::rendezvous::Agreed;
-    use crate::socket::Address;
+    use crate::rendezvous::simulation::{KEY, application};
 
     const SECOND: Duration = Duration::from_secs(1);
 
-    fn meeting_of(applicants: &[(usize, usize, &str)]) -> Meeting {
+    fn meeting_with(applications: impl IntoIterator<Item = Application>) -> Meeting {
         let mut meeting = Meeting::new([0; 32], SECOND);
-        for &(rank, ranks, mode) in applicants {
-            let settings = Agreed([("the mode".to_owned(), mode.to_owned())].into());
-            let terms = Terms {
-                rank,
-                ranks,
-                settings,
-                timeout: 10 * SECOND,
-                grace: SECOND,
-                only_tcp: false,
-            };
-            let (address, cores) = (Address([rank as u8; 16]), vec![rank as u16 / 2]);
-            meeting.admit(
-                Application { secret: [0; 32], terms, address, network: None, process: 1, cores },
-                SECOND,
-            );
-        }
+        applications.into_iter().for_each(|application| meeting.admit(application, SECOND));
         meeting
     }
 
+    fn meeting_of(applicants: &[(usize, usize, &str)]) -> Meeting {
+        meeting_with(applicants.iter().map(|&(rank, ranks, mode)| {
+            let mut application = application(rank, ranks, 0);
+            application.terms.settings = Agreed([("the mode".to_owned(), mode.to_owned())].into());
+            application.terms.timeout = 10 * SECOND;
+            application.cores = vec![rank as u16 / 2];
+            application
+        }))
+    }
+
     fn refusal(meeting: &Meeting) -> String {
-        meeting.verdict().unwrap().as_ref().unwrap_err().to_string()
+        meeting.refusal().unwrap().to_string()
     }
 
     #[test]
     fn the_roster_is_in_rank_order_whatever_the_order_of_arrival() {
         let mut meeting = meeting_of(&[(2, 3, "a"), (0, 3, "a"), (1, 3, "a")]);
         assert_eq!(meeting.time_left(SECOND), None);
-        let roster = meeting.verdict().unwrap().as_ref().unwrap();
-        assert_eq!(roster.addresses, [0, 1, 2].map(|rank| Address([rank; 16])));
+        let terms = application(0, 3, 0).terms;
+        let roster = Roster::unpack(&meeting.roster(vec![]).unwrap(), &KEY, &terms).unwrap();
+        assert_eq!(roster.addresses, [0, 1, 2].map(|rank| application(rank, 3, 0).address));
         assert_eq!(roster.cores, [0, 1]);
+    }
+
+    #[test]
+    fn namespaces_are_servers_that_share_their_machines_cores() {
+        let mut all = [(0, 7), (1, 3), (2, 7), (3, 7)].map(|(rank, at)| application(rank, 4, at));
+        (all[2].place.network_namespace, all[2].cores, all[1].cores) = (1, vec![9], vec![5]);
+        (all[1].terms.pod, all[3].terms.pod) = (Some("west".into()), Some("ignored".into()));
+        let (terms, meeting) = (all[0].terms.clone(), meeting_with(all));
+        let packed = meeting.roster(vec!["192.0.2.1:1".parse().unwrap(); 4]).unwrap();
+        let roster = Roster::unpack(&packed, &KEY, &terms).unwrap();
+        assert_eq!((roster.servers, roster.pods), (vec![0, 1, 2, 0], vec![0, 1, 0, 0]));
+        assert_eq!((roster.cores, roster.ranks_on_machine), (vec![0, 9], 3));
+        for end in 0..packed.0.len() {
+            assert!(Roster::unpack(&packed.0[..end].to_vec().into(), &KEY, &terms).is_err());
+        }
+    }
+
+    #[test]
+    fn two_servers_can_use_neither_loopback_nor_shared_memory() {
+        let mut both = [0, 1].map(|rank| application(rank, 2, rank));
+        let network = ["192.0.2.1:1", "[::1]:1"].map(|text| text.parse().unwrap());
+        let message = meeting_with(both.clone()).roster(network.into()).unwrap_err().to_string();
+        assert!(message.starts_with("rank 1 listens at ::1, which rank 0 cannot reach"));
+        both.iter_mut().for_each(|application| application.terms.only_shm = true);
+        assert!(refusal(&meeting_with(both)).starts_with("HCCL_LINK is shm, but ranks 0 and 1"));
     }
 
     #[test]
     fn the_missing_are_named_when_the_first_applicant_runs_out_of_time() {
         let mut meeting = meeting_of(&[(0, 4, "a"), (2, 4, "a")]);
         assert_eq!(meeting.time_left(10 * SECOND), Some(SECOND));
-        assert!(meeting.verdict().is_none());
+        assert!(meeting.refusal().is_none());
         assert_eq!(meeting.time_left(11 * SECOND), None);
         assert!(refusal(&meeting).starts_with("ranks 1, 3 did not join within 10s"));
     }

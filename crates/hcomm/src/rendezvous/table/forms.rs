@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use super::json::{Flaw, Node, Object};
+use super::server::Server;
 
 /// Keys that mark the tables of other software, which is often given the same file name.
 const FOREIGN: [(&str, &str); 3] = [
@@ -15,15 +16,25 @@ const FOREIGN: [(&str, &str); 3] = [
 /// What a table says about one rank.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
 pub(super) struct Seat {
+    /// An index into [`Listing::servers`], whose order means nothing.
+    #[serde(skip)]
+    pub server: usize,
     pub device: u32,
-    /// Never dialled. They tell apart the tables of two jobs on one server.
+    /// `device_ip`, `device_port` and `host_port`. They tell apart the tables of two jobs.
     addresses: [String; 3],
+}
+
+impl Seat {
+    pub fn host_port(&self) -> Option<u16> {
+        self.addresses[2].parse().ok().filter(|&port| port > 0)
+    }
 }
 
 #[derive(Default)]
 pub(super) struct Listing<'a> {
-    /// Each server's name, and where it first appears.
-    pub servers: HashMap<String, Node<'a>>,
+    pub servers: Vec<Server<'a>>,
+    /// Each server's index, by name.
+    indices: HashMap<String, usize>,
     /// In the file's order, each with its `rank_id`.
     seats: Vec<(Option<Node<'a>>, Seat)>,
     /// Each pod's part of `seats`.
@@ -65,29 +76,41 @@ impl<'a> Listing<'a> {
         }
         for server in servers.objects()? {
             let server = server?;
-            let id = server.required("server_id")?;
-            if let Some(first) = self.servers.insert(id.string()?, id) {
-                return Err(repeated(id, first, "list each server once"));
+            let (known, index) = (self.servers.len(), self.add_server(&server)?);
+            if index < known {
+                let id = server.required("server_id")?;
+                return Err(repeated(id, self.servers[index].id, "list each server once"));
             }
             for device in server.required("device")?.objects()? {
                 let device = device?;
-                self.seats.push((Some(device.required("rank_id")?), seat(&device)?));
+                self.seats.push((Some(device.required("rank_id")?), seat(&device, index)?));
             }
         }
-        table.optional("super_pod_list")?.map_or(Ok(()), |pods| self.check_super_pods(pods))
+        table.optional("super_pod_list")?.map_or(Ok(()), |pods| self.add_super_pods(pods))
     }
 
-    fn check_super_pods(&self, pods: Node<'a>) -> Result<(), Flaw> {
+    /// Returns its index, which is an old one if the name has appeared before.
+    fn add_server(&mut self, entry: &Object<'a>) -> Result<usize, Flaw> {
+        let server = Server::read(entry)?;
+        let index = *self.indices.entry(server.name.clone()).or_insert(self.servers.len());
+        if index == self.servers.len() {
+            self.servers.push(server);
+        }
+        Ok(index)
+    }
+
+    fn add_super_pods(&mut self, pods: Node<'a>) -> Result<(), Flaw> {
         let mut placed = HashMap::new();
         // Generators leave the list empty where there are no super pods.
         for pod in pods.entries()? {
             let pod = pod?;
-            pod.required("super_pod_id")?.string()?;
+            let name = pod.required("super_pod_id")?.string()?;
             for server in pod.required("server_list")?.objects()? {
                 let id = server?.required("server_id")?;
-                if !self.servers.contains_key(&id.string()?) {
+                let Some(&index) = self.indices.get(&id.string()?) else {
                     return Err(id.flaw("the table's own server_list must have it too"));
-                }
+                };
+                self.servers[index].super_pod = Some(name.clone());
                 if let Some(first) = placed.insert(id.string()?, id) {
                     return Err(repeated(id, first, "put each server in one super pod"));
                 }
@@ -106,8 +129,7 @@ impl<'a> Listing<'a> {
     }
 
     fn add_instance(&mut self, instance: &Object<'a>) -> Result<(), Flaw> {
-        let server = instance.required("server_id")?;
-        self.servers.entry(server.string()?).or_insert(server);
+        let server = self.add_server(instance)?;
         let (pod, first) = (instance.optional("pod_name")?, self.seats.len());
         let rank = match pod {
             Some(_) => instance.optional("rank_id")?,
@@ -118,7 +140,7 @@ impl<'a> Listing<'a> {
             if rank.is_some() && self.seats.len() > first {
                 return Err(devices.flaw("an instance with a rank_id must have just one device"));
             }
-            self.seats.push((rank, seat(&device?)?));
+            self.seats.push((rank, seat(&device?, server)?));
         }
         if let Some(pod) = pod
             && let Some((other, _)) =
@@ -172,9 +194,10 @@ fn check_status(status: Node<'_>) -> Result<(), Flaw> {
     }
 }
 
-fn seat(device: &Object<'_>) -> Result<Seat, Flaw> {
+fn seat(device: &Object<'_>, server: usize) -> Result<Seat, Flaw> {
     let text = |name| device.optional(name)?.map_or(Ok(String::new()), |node| node.string());
     Ok(Seat {
+        server,
         device: device.required("device_id")?.number()?,
         addresses: [text("device_ip")?, text("device_port")?, text("host_port")?],
     })

@@ -107,7 +107,7 @@ impl<'a> Object<'a> {
 }
 
 /// Keeps a message short, whatever the file holds.
-pub(super) fn shorten(text: &str) -> String {
+fn shorten(text: &str) -> String {
     match text.char_indices().nth(70) {
         Some((end, _)) => format!("{}...", &text[..end]),
         None => text.into(),

@@ -2,25 +2,32 @@
 
 mod forms;
 mod json;
+mod server;
 
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::Read;
+use std::net::IpAddr;
 use std::path::Path;
 
 use sha2::{Digest, Sha256};
 
 use self::forms::{Listing, Seat};
-use self::json::{Flaw, Node, shorten};
+use self::json::{Flaw, Node};
 use super::Refusal;
+use super::root::Root;
 
 const MAX_BYTES: u64 = 64 << 20;
 
-/// A checked table of one server.
+/// A checked table.
 #[derive(Clone, Debug)]
 pub struct Table {
     seats: Vec<Seat>,
     pods: HashMap<String, Vec<usize>>,
+    /// Each server's super pod, if it is in one.
+    super_pods: Vec<Option<String>>,
+    /// Where the table puts rank 0, if it has several servers.
+    root: Option<Root>,
     /// A hash that is the same however the file is laid out.
     pub(super) meaning: String,
 }
@@ -56,17 +63,29 @@ impl Table {
         }
         let listing = Listing::read(&table)?;
         let (seats, pods) = listing.seating()?;
-        let mut servers: Vec<_> = listing.servers.keys().collect();
-        servers.sort_unstable();
-        if let [one, other, ..] = servers[..] {
-            let (count, one, other) = (servers.len(), shorten(one), shorten(other));
-            return Err(Fault::Unsupported(format!(
-                "it has {count} servers, such as {one:?} and {other:?}, but jobs on several \
-                 servers are not supported; put all ranks under one server_id"
-            )));
-        }
-        let meaning = Sha256::digest(postcard::to_stdvec(&(servers, &seats)).unwrap_or_default());
-        Ok(Self { seats, pods, meaning: format!("{meaning:x}") })
+        let names: Vec<_> = seats.iter().map(|seat| &listing.servers[seat.server].name).collect();
+        let meaning = Sha256::digest(postcard::to_stdvec(&(names, &seats)).unwrap_or_default());
+        let root = seats.first().filter(|_| listing.servers.len() > 1);
+        let root =
+            root.map(|seat| Root { port: seat.host_port(), ..listing.servers[seat.server].root() });
+        let super_pods = listing.servers.into_iter().map(|server| server.super_pod).collect();
+        Ok(Self { seats, pods, super_pods, root, meaning: format!("{meaning:x}") })
+    }
+
+    /// Where its ranks meet. If the table gives no address, `master` goes before a mere name.
+    pub(super) fn root(&self, master: Option<Root>) -> Option<Root> {
+        let root = self.root.clone()?;
+        let has_address = root.hosts.iter().any(|host| host.parse::<IpAddr>().is_ok());
+        Some(
+            master
+                .filter(|_| !has_address)
+                .map_or(root.clone(), |it| Root { port: root.port, ..it }),
+        )
+    }
+
+    /// The `super_pod_id` of a rank's server.
+    pub(super) fn super_pod(&self, rank: usize) -> Option<&str> {
+        self.super_pods[self.seats.get(rank)?.server].as_deref()
     }
 
     /// The number of ranks, at least 1.

@@ -1,0 +1,51 @@
+//! Where a rank runs, by what the kernel says. Host names and process ids mislead in containers.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+/// Ranks of equal places reach one another's abstract sockets, so they are on one server.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) struct Place {
+    /// One boot of one kernel.
+    pub machine: [u8; 16],
+    pub network_namespace: u64,
+    pub user: u32,
+}
+
+impl Place {
+    pub fn here() -> Self {
+        let boot = fs::read("/proc/sys/kernel/random/boot_id")
+            .unwrap_or_else(|_| rustix::system::uname().nodename().to_bytes().into());
+        let digest = Sha256::digest(boot);
+        Self {
+            machine: std::array::from_fn(|index| digest[index]),
+            network_namespace: namespace("net"),
+            user: rustix::process::geteuid().as_raw(),
+        }
+    }
+
+    pub fn shares_loopback_with(&self, other: &Self) -> bool {
+        (self.machine, self.network_namespace) == (other.machine, other.network_namespace)
+    }
+}
+
+/// Tells apart the processes of one machine.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Process {
+    pub namespace: u64,
+    pub id: u32,
+}
+
+impl Process {
+    pub fn this() -> Self {
+        Self { namespace: namespace("pid"), id: std::process::id() }
+    }
+}
+
+fn namespace(kind: &str) -> u64 {
+    let file = |owner| fs::metadata(format!("/proc/{owner}/ns/{kind}"));
+    file("thread-self").or_else(|_| file("self")).map_or(0, |file| file.ino())
+}

@@ -1,0 +1,77 @@
+//! The ways in which a meeting fails.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::PROTOCOL;
+
+/// Why the ranks did not meet. Each message says what to do next.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum Refusal {
+    #[error(
+        "the root speaks protocol {theirs} and this rank {PROTOCOL}; \
+         use the same version of hccl on every rank"
+    )]
+    Protocol { theirs: u16 },
+    #[error("the root info is empty or damaged; pass on all its bytes, unchanged")]
+    Damaged,
+    #[error(
+        "nobody answers at the root info's address: it is used up or expired, or its maker has \
+         exited; make a new one for each communicator"
+    )]
+    Stale,
+    #[error("{0}")]
+    Launcher(String),
+    #[error("{0}")]
+    Table(String),
+    #[error("{0}")]
+    Unsupported(String),
+    #[error("the root failed: {0}")]
+    Host(String),
+    #[error(
+        "another rank 0 of this user has the same launcher variables or rank table; \
+         give each job its own port or server_id"
+    )]
+    Taken,
+    #[error("rank {rank} joined twice; give every rank its own number")]
+    Duplicate { rank: usize },
+    #[error(
+        "{name} is {} on rank {} but {} on rank {}; use the same on every rank",
+        values.0, ranks.0, values.1, ranks.1
+    )]
+    Disagreement { name: String, ranks: (usize, usize), values: (String, String) },
+    #[error("rank {rank} went away before all had joined; see its own output")]
+    Left { rank: usize },
+    #[error(
+        "{} did not join within {timeout:?}; check that all ranks start, \
+         or raise HCCL_CONNECT_TIMEOUT",
+        name_ranks(ranks)
+    )]
+    Missing { ranks: Vec<usize>, timeout: Duration },
+    #[error("the root did not answer within {timeout:?}; check that its process is running")]
+    Silent { timeout: Duration },
+    #[error("the root has not started within {timeout:?}, or cannot be reached: {details}")]
+    NoRoot { timeout: Duration, details: String },
+    #[error(
+        "rank {} cannot reach rank {} {details}; check that it is running and that no firewall \
+         is between them, or choose another network with HCCL_SOCKET_IFNAME",
+        ranks.0, ranks.1
+    )]
+    Unreachable { ranks: (usize, usize), details: String },
+    #[error("rank {rank} cannot start: {reason}")]
+    Failed { rank: usize, reason: String },
+    #[error("{0}")]
+    Network(String),
+}
+
+fn name_ranks(ranks: &[usize]) -> String {
+    const SHOWN: usize = 16;
+    let shown: Vec<_> = ranks.iter().take(SHOWN).map(usize::to_string).collect();
+    match ranks.len() {
+        1 => format!("rank {}", shown[0]),
+        ..=SHOWN => format!("ranks {}", shown.join(", ")),
+        all => format!("ranks {} and {} more", shown.join(", "), all - SHOWN),
+    }
+}

@@ -1,0 +1,72 @@
+//! The server on which a job without a root info meets, and finding it by name.
+
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::sync::mpsc::{self, Receiver};
+use std::thread;
+use std::time::Duration;
+
+use super::message::Door;
+use super::network::{Network, interfaces};
+use crate::error::{Result, failed_to};
+
+const LOOKUP_PAUSE: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct Root {
+    /// Names or addresses of one server.
+    pub hosts: Vec<String>,
+    /// The first port, unless the variables give others.
+    pub port: Option<u16>,
+    /// The variable or field that says so.
+    pub origin: String,
+}
+
+impl Root {
+    pub fn at(host: &str, origin: String) -> Self {
+        Self { hosts: vec![host.trim().trim_matches(['[', ']']).into()], port: None, origin }
+    }
+
+    /// Whether only this server can be meant.
+    pub fn is_loopback(&self) -> bool {
+        let is_loopback = |host: &String| {
+            host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+        };
+        self.hosts.iter().all(is_loopback)
+    }
+
+    pub fn advice(&self, ports: &[u16]) -> String {
+        let (first, last) = (ports.first().unwrap_or(&0), ports.last().unwrap_or(&0));
+        format!(
+            "{}; check that this leads to the root's server from every other, which loopback \
+             does not, and that TCP ports {first} to {last} are open there",
+            self.origin
+        )
+    }
+
+    /// Reports its doors for as long as anybody listens. A name may resolve late, or change, and
+    /// asking may block, so this takes a thread.
+    pub fn look_up(&self, network: &Network) -> Result<Receiver<Vec<Door>>> {
+        let ((sender, receiver), root, network) = (mpsc::channel(), self.clone(), network.clone());
+        let look_up = move || {
+            while sender.send(root.doors(&network)).is_ok() {
+                thread::sleep(LOOKUP_PAUSE);
+            }
+        };
+        let thread = thread::Builder::new().name("hccl-lookup".into()).spawn(look_up);
+        thread.map(|_| receiver).map_err(failed_to("start a thread"))
+    }
+
+    fn doors(&self, network: &Network) -> Vec<Door> {
+        let resolve = |host: &String| (host.as_str(), 0).to_socket_addrs().into_iter().flatten();
+        let mut ips: Vec<_> =
+            self.hosts.iter().flat_map(resolve).map(|it| it.ip().to_canonical()).collect();
+        // A root on this server is found at its Unix socket.
+        let own = interfaces();
+        ips.retain(|ip| {
+            !ip.is_loopback() && !ip.is_unspecified() && own.iter().all(|it| it.1 != *ip)
+        });
+        network.narrow(&mut ips);
+        let at = |port| ips.iter().map(move |&ip| Door::Far(SocketAddr::new(ip, port)));
+        network.meeting_ports(self.port).into_iter().flat_map(at).collect()
+    }
+}

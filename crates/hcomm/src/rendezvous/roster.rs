@@ -1,0 +1,113 @@
+//! What every rank learns about the others.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+use super::channel::Key;
+use super::message::{Application, PackedRoster};
+use super::{Refusal, Secret, Terms};
+use crate::socket::Address;
+
+/// Bounds a machine's mask, and so the roster.
+const MAX_CORES: usize = 1024;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Roster {
+    /// Shows that a connection comes from one of these ranks.
+    pub secret: Secret,
+    pub addresses: Vec<Address>,
+    /// Each rank's server, numbered in order of first appearance. Those of one share memory.
+    pub servers: Vec<u32>,
+    /// Each rank's super pod, numbered likewise. A server is in the pod of its first rank.
+    pub pods: Vec<u32>,
+    /// Where each rank takes TCP connections. Empty if there is one server.
+    pub network: Vec<SocketAddr>,
+    /// The cores that any rank on this machine may run on. A machine may hold several servers.
+    pub cores: Vec<u16>,
+    /// How many ranks share those cores.
+    pub ranks_on_machine: usize,
+}
+
+/// The same for every rank.
+#[derive(Serialize, Deserialize)]
+struct Contents {
+    /// The links' secret is made from it, and so never travels.
+    salt: Secret,
+    addresses: Vec<Address>,
+    servers: Vec<u32>,
+    pods: Vec<u32>,
+    network: Vec<SocketAddr>,
+    machines: Vec<u32>,
+    /// For each machine, a bit for each core.
+    core_masks: Vec<Vec<u8>>,
+}
+
+impl Roster {
+    /// `all` is in rank order.
+    pub(super) fn pack(
+        all: &[&Application],
+        network: Vec<SocketAddr>,
+        salt: Secret,
+    ) -> PackedRoster {
+        let servers =
+            number(all.iter().map(|it| (it.place, it.terms.only_tcp.then_some(it.terms.rank))));
+        let mut pod_of_server = HashMap::new();
+        let pods = all.iter().zip(&servers);
+        let pods =
+            number(pods.map(|(it, server)| *pod_of_server.entry(server).or_insert(&it.terms.pod)));
+        let machines = number(all.iter().map(|it| it.place.machine));
+        let mut core_masks =
+            vec![Vec::new(); machines.iter().max().map_or(0, |&last| last as usize + 1)];
+        for (application, &machine) in all.iter().zip(&machines) {
+            let mask = &mut core_masks[machine as usize];
+            for core in application.cores.iter().map(|&core| usize::from(core)) {
+                if core < MAX_CORES {
+                    mask.resize(mask.len().max(core / 8 + 1), 0);
+                    mask[core / 8] |= 1 << (core % 8);
+                }
+            }
+        }
+        let addresses = all.iter().map(|it| it.address).collect();
+        let contents = Contents { salt, addresses, servers, pods, network, machines, core_masks };
+        postcard::to_stdvec(&contents).unwrap_or_default().into()
+    }
+
+    pub(super) fn unpack(packed: &PackedRoster, key: &Key, terms: &Terms) -> Result<Self, Refusal> {
+        let roster = || {
+            let Contents { salt, addresses, servers, pods, network, machines, core_masks } =
+                postcard::from_bytes(&packed.0).ok()?;
+            let lengths = [addresses.len(), servers.len(), pods.len(), machines.len()];
+            let has_one_server = servers.iter().all(|&server| server == 0);
+            let is_sound = lengths == [terms.ranks; 4]
+                && network.len() == if has_one_server { 0 } else { terms.ranks }
+                && servers.iter().chain(&pods).all(|&number| (number as usize) < terms.ranks);
+            let machine = *machines.get(terms.rank)?;
+            let mask = core_masks.get(machine as usize)?;
+            let cores = (0..MAX_CORES.min(8 * mask.len()))
+                .filter(|core| mask[core / 8] >> (core % 8) & 1 == 1);
+            is_sound.then(|| Self {
+                secret: key.derive(&salt),
+                addresses,
+                servers,
+                pods,
+                network,
+                cores: cores.map(|core| core as u16).collect(),
+                ranks_on_machine: machines.iter().filter(|&&other| other == machine).count(),
+            })
+        };
+        roster().ok_or_else(|| Refusal::Host("it sent a damaged roster".into()))
+    }
+}
+
+/// Gives equal items equal numbers, in order of first appearance.
+fn number<T: Eq + Hash>(items: impl Iterator<Item = T>) -> Vec<u32> {
+    let mut numbers = HashMap::new();
+    let number = |item| {
+        let next = numbers.len() as u32;
+        *numbers.entry(item).or_insert(next)
+    };
+    items.map(number).collect()
+}

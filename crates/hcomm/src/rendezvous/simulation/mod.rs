@@ -1,0 +1,104 @@
+//! The host's and the ranks' own logic, on a simulated network and clock.
+
+mod tests;
+mod wires;
+
+use std::time::Duration;
+
+use self::wires::{Net, Node};
+use super::channel::Key;
+use super::guest::Guest;
+use super::host::Host;
+use super::meeting::Meeting;
+use super::message::{Application, Door, Message, PackedRoster};
+use super::party::{Event, Party};
+use super::place::{Place, Process};
+use super::search::Search;
+use super::{Refusal, Terms};
+use crate::socket::Address;
+
+pub(super) const KEY: Key = Key { meeting: [3; 16], secret: [5; 32] };
+const TIMEOUT: Duration = Duration::from_secs(120);
+
+pub(super) fn application(rank: usize, ranks: usize, server: usize) -> Application {
+    let grace = Duration::from_secs(20);
+    Application {
+        terms: Terms { rank, ranks, timeout: TIMEOUT, grace, ..Terms::default() },
+        address: Address((rank as u128).to_le_bytes()),
+        network: None,
+        failure: None,
+        place: Place { machine: (server as u128).to_le_bytes(), ..Place::default() },
+        process: Process { namespace: 0, id: rank as u32 },
+        cores: vec![0],
+    }
+}
+
+/// The ranks are nodes 0 and up. The host is the node after them, in rank 0's process.
+struct Job {
+    net: Net,
+    guests: Vec<Guest>,
+    host: Host,
+}
+
+/// What becomes of a rank that is about to hear a message.
+#[derive(PartialEq)]
+enum Fate {
+    Lives,
+    Dies,
+    Freezes,
+}
+
+impl Job {
+    /// All start at once.
+    fn new(ranks: usize, per_server: usize) -> Self {
+        let servers = (0..ranks).map(|rank| rank / per_server).chain([0]);
+        let net = Net::new(servers.collect());
+        let guest = |rank| {
+            let door = match rank < per_server {
+                true => Door::Near(Address((ranks as u128).to_le_bytes())),
+                false => Door::Far(net.address(ranks)),
+            };
+            Guest::new(
+                application(rank, ranks, rank / per_server),
+                Search::new(vec![door], true, None),
+            )
+        };
+        let host = Host::new(Meeting::new([7; 32], TIMEOUT), Process::default(), None);
+        Self { guests: (0..ranks).map(guest).collect(), host, net }
+    }
+
+    fn run(&mut self, mut fate: impl FnMut(usize, &Message) -> Fate) {
+        while let Some((node, event)) = self.net.next() {
+            let fate = match &event {
+                Some(Event::Heard(_, message)) => fate(node, message),
+                _ => Fate::Lives,
+            };
+            match (fate, self.guests.get_mut(node)) {
+                (Fate::Dies, _) => self.net.end(node),
+                (Fate::Freezes, _) => self.net.freeze(node),
+                (Fate::Lives, Some(guest)) => step(guest, event, self.net.node(node)),
+                (Fate::Lives, None) => step(&mut self.host, event, self.net.node(node)),
+            }
+        }
+    }
+
+    fn verdicts(self) -> Vec<Result<PackedRoster, Refusal>> {
+        self.guests.into_iter().map(Guest::into_verdict).collect()
+    }
+}
+
+fn step(party: &mut impl Party, event: Option<Event>, mut node: Node<'_>) {
+    let now = node.now();
+    if let Some(event) = event {
+        party.handle(event, now, &mut node);
+    }
+    let mut next = party.advance(now, &mut node);
+    while next.is_some()
+        && party.has_room()
+        && let Some(event) = node.accept()
+    {
+        party.handle(event, now, &mut node);
+        next = party.advance(now, &mut node);
+    }
+    node.sleep_until(next);
+}

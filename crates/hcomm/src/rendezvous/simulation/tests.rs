@@ -1,0 +1,114 @@
+use super::*;
+use crate::rendezvous::message::Report;
+use crate::rendezvous::{ANSWER_TIME, Roster};
+
+/// Deep enough for ranks that have both a parent and children.
+const THREE_LEVELS: usize = 1200;
+
+/// A Unix listener and a TCP one.
+const LISTENERS: usize = 2;
+
+/// The most bytes that any process handles, once every rank has the right roster.
+fn busiest(ranks: usize) -> usize {
+    let mut job = Job::new(ranks, 8);
+    job.run(|_, _| Fate::Lives);
+    let mut loads: Vec<_> =
+        job.net.nodes.iter().map(|it| (it.most_lines + LISTENERS, it.bytes)).collect();
+    let host = loads.pop().unwrap();
+    loads[0] = (loads[0].0 + host.0, loads[0].1 + host.1);
+    let sockets = loads.iter().map(|load| load.0).max().unwrap();
+    let bytes = loads.iter().map(|load| load.1).max().unwrap();
+    println!("{ranks} ranks: at most {sockets} sockets and {bytes} bytes in one process");
+    assert!(sockets <= 256);
+
+    let network: Vec<_> = (0..ranks).map(|rank| job.net.address(rank)).collect();
+    let verdicts = job.verdicts();
+    let packed = verdicts[0].as_ref().unwrap();
+    assert!(verdicts.iter().all(|it| std::sync::Arc::ptr_eq(&it.as_ref().unwrap().0, &packed.0)));
+    let roster = Roster::unpack(packed, &KEY, &application(0, ranks, 0).terms).unwrap();
+    assert_eq!(roster.servers, Vec::from_iter((0..ranks as u32).map(|rank| rank / 8)));
+    assert_eq!((roster.network, roster.ranks_on_machine), (network, 8));
+    bytes
+}
+
+#[test]
+fn thirty_two_thousand_ranks_meet_with_few_sockets_and_linear_traffic() {
+    let (small, large) = (busiest(4000), busiest(32_000));
+    // Larger numbers take a little more room on the wire.
+    assert!(large <= 8 * small * 11 / 10, "{small} bytes grew to {large}");
+}
+
+#[test]
+fn one_server_stays_off_the_network() {
+    let mut job = Job::new(THREE_LEVELS, THREE_LEVELS);
+    job.run(|_, _| Fate::Lives);
+    assert!(job.net.nodes.iter().all(|node| !node.has_used_tcp && node.most_lines < 128));
+    assert!(job.verdicts().iter().all(Result::is_ok));
+}
+
+/// Ranks at each level of both trees, with and without children.
+const VICTIMS: [usize; 6] = [1, 8, 39, 40, 41, THREE_LEVELS - 1];
+
+/// How long the meeting takes, and the other ranks' verdicts.
+fn meet_without(
+    victim: usize,
+    fate: impl Fn(&Message) -> Fate,
+) -> (Duration, Vec<Result<PackedRoster, Refusal>>) {
+    let mut job = Job::new(THREE_LEVELS, 8);
+    job.run(|rank, message| if rank == victim { fate(message) } else { Fate::Lives });
+    let (time, mut verdicts) = (job.net.now, job.verdicts());
+    drop(verdicts.remove(victim));
+    (time, verdicts)
+}
+
+#[test]
+fn the_roster_gets_past_a_rank_that_dies_as_it_arrives() {
+    for victim in VICTIMS {
+        let dies =
+            |it: &Message| if matches!(it, Message::Verdict(_)) { Fate::Dies } else { Fate::Lives };
+        let (time, verdicts) = meet_without(victim, dies);
+        assert!(time < ANSWER_TIME && verdicts.iter().all(Result::is_ok), "{victim}");
+    }
+}
+
+#[test]
+fn an_earlier_death_is_named_to_all_at_once() {
+    let moments: [fn(&Message) -> bool; 2] = [|_| true, |it| matches!(it, Message::Listen(_))];
+    for (victim, is_time) in VICTIMS.into_iter().flat_map(|victim| moments.map(|it| (victim, it))) {
+        let (time, verdicts) =
+            meet_without(victim, |it| if is_time(it) { Fate::Dies } else { Fate::Lives });
+        assert!(time < ANSWER_TIME, "{victim}");
+        verdicts.into_iter().for_each(|it| assert_eq!(it, Err(Refusal::Left { rank: victim })));
+    }
+}
+
+#[test]
+fn a_frozen_rank_is_named_without_those_below_it() {
+    let freezes =
+        |it: &Message| if matches!(it, Message::Listen(_)) { Fate::Freezes } else { Fate::Lives };
+    let (_, verdicts) = meet_without(40, freezes);
+    assert!(matches!(&verdicts[0], Err(Refusal::Missing { ranks, .. }) if ranks == &[40]));
+    assert!(verdicts.iter().all(Result::is_err));
+}
+
+#[test]
+fn the_hosts_death_reaches_every_rank() {
+    let mut job = Job::new(THREE_LEVELS, 8);
+    job.run(|node, message| match message {
+        Message::Report(Report::Listening { .. }) if node == THREE_LEVELS => Fate::Dies,
+        _ => Fate::Lives,
+    });
+    assert!(job.net.now < ANSWER_TIME);
+    job.verdicts().into_iter().for_each(|it| assert_eq!(it, Err(Refusal::Left { rank: 0 })));
+}
+
+#[test]
+fn a_rank_that_never_starts_is_named_to_all() {
+    let mut job = Job::new(THREE_LEVELS, 8);
+    job.net.end(777);
+    job.run(|_, _| Fate::Lives);
+    let mut verdicts = job.verdicts();
+    drop(verdicts.remove(777));
+    let missing = Err(Refusal::Missing { ranks: vec![777], timeout: TIMEOUT });
+    assert!(verdicts.iter().all(|verdict| *verdict == missing));
+}

@@ -1,0 +1,342 @@
+//! Runs a party on real sockets and the real clock.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{self, ErrorKind, Read};
+use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener};
+use std::os::fd::AsRawFd;
+use std::sync::mpsc::Receiver;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use socket2::{Domain, SockAddr, Socket, Type};
+
+use super::channel::{Channel, Input, Key};
+use super::message::{Door, Message};
+use super::party::{Event, Line, Miss, Party, Route, Wires};
+use super::{ANSWER_TIME, Network, Refusal};
+use crate::error::{Error, Result, failed_to};
+use crate::socket::{Address, peer_of, random};
+
+/// How often to look for what a name has resolved to.
+const LOOKUP_INTERVAL: Duration = Duration::from_millis(10);
+
+pub(super) struct Sockets {
+    key: Key,
+    network: Network,
+    /// They close when accepting stops.
+    listeners: Vec<Socket>,
+    /// It serves the tree first, and the links afterwards.
+    link_listener: Option<Socket>,
+    is_accepting: bool,
+    connections: BTreeMap<Line, Connection>,
+    lines_made: Line,
+    events: VecDeque<Event>,
+    pub lookups: Option<Receiver<Vec<Door>>>,
+    /// A lack of descriptors or the like, which ends the run.
+    failure: Option<Box<Error>>,
+}
+
+struct Connection {
+    socket: Socket,
+    channel: Channel,
+    /// For one that was dialled, when it must be open.
+    due: Option<Instant>,
+    /// It stays only until its output is written.
+    is_closing: bool,
+}
+
+impl Sockets {
+    pub fn new(key: Key, network: Network) -> Self {
+        Self {
+            key,
+            network,
+            listeners: Vec::new(),
+            link_listener: None,
+            is_accepting: true,
+            connections: BTreeMap::new(),
+            lines_made: 0,
+            events: VecDeque::new(),
+            lookups: None,
+            failure: None,
+        }
+    }
+
+    /// Listens for this user's processes on this server.
+    pub fn listen_nearby(&mut self, address: Address) -> Result<()> {
+        let listen = || {
+            let socket = open(Domain::UNIX)?;
+            socket.bind(&abstract_name(address)?)?;
+            socket.listen(i32::MAX).map(|()| socket)
+        };
+        self.listeners.push(listen().map_err(|error: io::Error| match error.kind() {
+            ErrorKind::AddrInUse => Refusal::Taken.into(),
+            _ => failed_to("listen for peers")(error),
+        })?);
+        Ok(())
+    }
+
+    pub fn add_listener(&mut self, listener: Socket) {
+        self.listeners.push(listener);
+    }
+
+    pub fn into_link_listener(self) -> Option<TcpListener> {
+        self.link_listener.map(Into::into)
+    }
+
+    /// Returns when the party has finished and its last words are written.
+    pub fn run(&mut self, party: &mut impl Party) -> Result<()> {
+        let start = Instant::now();
+        while let Some(next) = party.advance(start.elapsed(), self) {
+            let is_accepting = self.is_accepting && party.has_room();
+            let has_callers = self.exchange(next.saturating_sub(start.elapsed()), is_accepting);
+            loop {
+                while let Some(event) = self.events.pop_front() {
+                    if let Event::Opened(..) = event {
+                        self.lookups = None;
+                    }
+                    party.handle(event, start.elapsed(), self);
+                }
+                if !(has_callers && self.is_accepting && party.has_room() && self.accept()) {
+                    break;
+                }
+            }
+            self.failure.take().map_or(Ok(()), Err)?;
+        }
+        self.stop_accepting();
+        let due = Instant::now() + ANSWER_TIME;
+        while self.connections.values().any(|it| it.channel.has_unsent()) && Instant::now() < due {
+            self.exchange(due - Instant::now(), false);
+            self.events.clear();
+        }
+        self.failure.take().map_or(Ok(()), Err)
+    }
+
+    /// Waits for at most `timeout`, then reads and writes. Returns whether somebody is connecting.
+    fn exchange(&mut self, mut timeout: Duration, is_accepting: bool) -> bool {
+        if let Some(lookups) = &self.lookups {
+            self.events.extend(lookups.try_iter().map(Event::Found));
+            timeout = timeout.min(LOOKUP_INTERVAL);
+        }
+        if !self.events.is_empty() || self.failure.is_some() {
+            timeout = Duration::ZERO;
+        }
+        let mut watched = Vec::new();
+        for connection in self.connections.values() {
+            let mut flags = PollFlags::IN;
+            flags.set(PollFlags::OUT, !connection.channel.output.is_empty());
+            watched.push(PollFd::new(&connection.socket, flags));
+            timeout = connection.due.map_or(timeout, |due| timeout.min(due - Instant::now()));
+        }
+        let listeners = self.listeners.iter().chain(&self.link_listener).filter(|_| is_accepting);
+        watched.extend(listeners.map(|listener| PollFd::new(listener, PollFlags::IN)));
+        let timeout = Timespec::try_from(timeout.min(Duration::from_secs(3600))).ok();
+        match poll(&mut watched, timeout.as_ref()) {
+            Ok(_) | Err(rustix::io::Errno::INTR) => {}
+            Err(error) => self.failure = Some(failed_to("wait for peers")(error)),
+        }
+        let ready: Vec<_> = watched.iter().map(|it| !it.revents().is_empty()).collect();
+        let (mut ready, now) = (ready.into_iter(), Instant::now());
+        self.connections.retain(|&line, connection| {
+            let outcome = match ready.next() {
+                Some(true) => connection.serve(line, &mut self.events),
+                _ if connection.due.is_some_and(|due| now >= due) => Err(Miss::Silent),
+                _ => Ok(()),
+            };
+            let Err(miss) = outcome else {
+                return !connection.is_closing || connection.channel.has_unsent();
+            };
+            self.events.push_back(Event::Closed(line, miss));
+            false
+        });
+        ready.any(|is_ready| is_ready)
+    }
+
+    /// Takes one waiting connection, if there is one.
+    fn accept(&mut self) -> bool {
+        // In turn, so that a crowd at one listener does not shut out the other.
+        if !self.listeners.is_empty() {
+            self.listeners.rotate_left(1);
+        }
+        let mut attempts = self.listeners.iter().chain(&self.link_listener).map(Socket::accept);
+        let accepted = attempts.find(|it| it.as_ref().err().is_none_or(is_exhaustion));
+        let Some(accepted) = accepted else { return false };
+        let connection =
+            accepted.and_then(|(socket, _)| socket.set_nonblocking(true).map(|()| socket));
+        let connection = connection.map_err(failed_to("accept a peer's connection"));
+        match connection.and_then(|socket| Ok((socket, Channel::accepting(self.key, random()?)))) {
+            Ok((socket, channel)) => {
+                let route = route_of(&socket);
+                if route.is_some() || is_this_user(&socket) {
+                    // Fails only for a Unix socket, which has no delay.
+                    let _ = socket.set_tcp_nodelay(true);
+                    self.lines_made += 1;
+                    let connection = Connection { socket, channel, due: None, is_closing: false };
+                    self.connections.insert(self.lines_made, connection);
+                    self.events.push_back(Event::Accepted(self.lines_made, route));
+                }
+                true
+            }
+            Err(error) => {
+                self.failure = Some(error);
+                false
+            }
+        }
+    }
+
+    fn connect(&self, door: Door) -> io::Result<Socket> {
+        let address = match door {
+            Door::Far(address) => address,
+            Door::Near(address) => {
+                let socket = open(Domain::UNIX)?;
+                socket.connect(&abstract_name(address)?)?;
+                return is_this_user(&socket)
+                    .then_some(socket)
+                    .ok_or(ErrorKind::ConnectionRefused.into());
+            }
+        };
+        let socket = open(Domain::for_address(address))?;
+        socket.set_tcp_nodelay(true)?;
+        if let Some(source) = self.network.source_towards(address.ip()) {
+            // A wrong choice is reported, to every rank, when this one listens there.
+            let _ = socket.bind(&SocketAddr::new(source, 0).into());
+        }
+        match socket.connect(&address.into()) {
+            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+            _ => Ok(socket),
+        }
+    }
+}
+
+impl Wires for Sockets {
+    fn dial(&mut self, door: Door) -> Line {
+        self.lines_made += 1;
+        let line = self.lines_made;
+        match (self.connect(door), random()) {
+            (Ok(socket), Ok(nonce)) => {
+                let (channel, due) =
+                    (Channel::dialling(self.key, nonce), Some(Instant::now() + ANSWER_TIME));
+                self.connections
+                    .insert(line, Connection { socket, channel, due, is_closing: false });
+            }
+            (_, Err(error)) => self.failure = Some(error),
+            (Err(error), _) if is_exhaustion(&error) => {
+                self.failure = Some(failed_to("connect to a peer")(error))
+            }
+            (Err(error), _) => self.events.push_back(Event::Closed(line, miss_of(&error))),
+        }
+        line
+    }
+
+    fn send(&mut self, line: Line, message: &Message) {
+        if let Some(connection) = self.connections.get_mut(&line) {
+            connection.channel.send(message);
+            if connection.channel.is_open() {
+                connection.write();
+            }
+        }
+    }
+
+    fn close(&mut self, line: Line) {
+        match self.connections.get_mut(&line) {
+            Some(it) if it.channel.is_open() && it.channel.has_unsent() => it.is_closing = true,
+            _ => drop(self.connections.remove(&line)),
+        }
+    }
+
+    fn listen(&mut self, ip: Option<IpAddr>) -> Result<SocketAddr, String> {
+        let (listener, address) = self.network.listen_for_links(ip)?;
+        self.link_listener = Some(listener);
+        Ok(address)
+    }
+
+    fn stop_accepting(&mut self) {
+        self.is_accepting = false;
+        for listener in self.listeners.drain(..) {
+            // Closing alone is not enough while a forked child holds a copy of the descriptor.
+            let _ = listener.shutdown(Shutdown::Both);
+        }
+    }
+}
+
+impl Connection {
+    fn serve(&mut self, line: Line, events: &mut VecDeque<Event>) -> Result<(), Miss> {
+        let outcome = self.read(line, events);
+        self.write();
+        outcome
+    }
+
+    /// Reads once, so that a flood on one connection does not starve the others.
+    fn read(&mut self, line: Line, events: &mut VecDeque<Event>) -> Result<(), Miss> {
+        let mut chunk = [0; 16 << 10];
+        match (&self.socket).read(&mut chunk) {
+            Ok(0) => return Err(Miss::Dropped),
+            Ok(count) => self.channel.input.extend(&chunk[..count]),
+            Err(error) if is_transient(&error) => {}
+            Err(error) => return Err(miss_of(&error)),
+        }
+        while let Some(input) = self.channel.receive()? {
+            self.due = None;
+            events.push_back(match input {
+                Input::Opened => Event::Opened(line, route_of(&self.socket)),
+                Input::Message(message) => Event::Heard(line, message),
+            });
+        }
+        Ok(())
+    }
+
+    fn write(&mut self) {
+        let output = &mut self.channel.output;
+        if output.is_empty() {
+            return;
+        }
+        match self.socket.send_with_flags(output, libc::MSG_NOSIGNAL) {
+            Ok(count) => drop(output.drain(..count)),
+            Err(error) if is_transient(&error) => {}
+            // Reading reports the end, after whatever the peer said before it.
+            Err(_) => output.clear(),
+        }
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        // Closing alone is not enough while a forked child holds a copy of the descriptor.
+        let _ = self.socket.shutdown(Shutdown::Write);
+    }
+}
+
+fn open(domain: Domain) -> io::Result<Socket> {
+    Socket::new(domain, Type::STREAM.nonblocking(), None)
+}
+
+fn abstract_name(address: Address) -> io::Result<SockAddr> {
+    SockAddr::unix(format!("\0hccl-meeting-{:032x}", u128::from_be_bytes(address.0)))
+}
+
+fn is_this_user(socket: &Socket) -> bool {
+    peer_of(socket.as_raw_fd()).is_some_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
+}
+
+fn route_of(socket: &Socket) -> Option<Route> {
+    let ip = |address: io::Result<SockAddr>| Some(address.ok()?.as_socket()?.ip().to_canonical());
+    Some(Route { local: ip(socket.local_addr())?, remote: ip(socket.peer_addr())? })
+}
+
+fn is_transient(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
+}
+
+fn is_exhaustion(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS))
+}
+
+fn miss_of(error: &io::Error) -> Miss {
+    match error.kind() {
+        ErrorKind::ConnectionRefused => Miss::Absent,
+        ErrorKind::TimedOut => Miss::Silent,
+        ErrorKind::ConnectionReset | ErrorKind::WouldBlock | ErrorKind::Interrupted => {
+            Miss::Dropped
+        }
+        _ => Miss::Unreachable(error.to_string()),
+    }
+}

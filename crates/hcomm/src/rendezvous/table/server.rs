@@ -1,0 +1,54 @@
+//! What a rank table says about one server.
+
+use std::net::IpAddr;
+
+use super::json::{Flaw, Node, Object};
+use crate::rendezvous::root::Root;
+
+pub(super) struct Server<'a> {
+    pub name: String,
+    /// Its `server_id`, where that first appears.
+    pub id: Node<'a>,
+    /// The fields that may hold its address, best first.
+    addresses: Vec<Node<'a>>,
+    pub super_pod: Option<String>,
+}
+
+impl<'a> Server<'a> {
+    pub fn read(entry: &Object<'a>) -> Result<Self, Flaw> {
+        let id = entry.required("server_id")?;
+        let addresses = [entry.optional("host_ip")?, entry.optional("server_ip")?, Some(id)];
+        let addresses = addresses.into_iter().flatten().collect();
+        Ok(Self { name: id.string()?, id, addresses, super_pod: None })
+    }
+
+    /// The first usable address, or else the first thing that may be a host's name.
+    pub fn root(&self) -> Root {
+        let is_address = |text: &str| {
+            text.parse().is_ok_and(|ip: IpAddr| !ip.is_unspecified() && !ip.is_loopback())
+        };
+        let is_name = |text: &str| {
+            text.contains(char::is_alphabetic)
+                && !text.starts_with(|first: char| first.is_ascii_digit())
+                && text
+                    .chars()
+                    .all(|letter| letter.is_ascii_alphanumeric() || "-._".contains(letter))
+        };
+        let fields = || self.addresses.iter().filter_map(|node| Some((*node, node.string().ok()?)));
+        let found =
+            fields().find(|it| is_address(&it.1)).or_else(|| fields().find(|it| is_name(&it.1)));
+        let advice = "give rank 0's server a host_ip";
+        match found {
+            Some((node, host)) if is_address(&host) => {
+                Root::at(&host, node.flaw("that is rank 0's server in the rank table"))
+            }
+            Some((node, host)) => {
+                Root::at(&host, node.flaw(format!("if that name does not resolve, {advice}")))
+            }
+            None => Root {
+                origin: self.id.flaw(format!("that is no usable address, so {advice}")),
+                ..Root::default()
+            },
+        }
+    }
+}
