@@ -5,12 +5,18 @@
 #![forbid(unsafe_code)]
 
 mod algorithms;
+mod levels;
+mod links;
 mod plan;
 mod schedule;
 mod select;
+mod slicing;
+mod topology;
 mod verify;
 
+pub use links::{Link, Links};
 pub use plan::{Algorithm, Plan};
 pub use schedule::{Buffer, Collective, Fold, Operand, Round, Schedule, Send, Span};
-pub use select::{Policy, select};
+pub use select::{Policy, Preference, Selector, estimate, reason, select};
+pub use topology::Topology;
 pub use verify::{Block, Counterexample, Fault, Proof, Site, verify};

@@ -4,6 +4,8 @@
 //! every rank (all-to-all aside), and a call is in place when input block `i` and output block `i`
 //! are the same memory. Schedules know neither lengths nor addresses.
 
+use smallvec::SmallVec;
+
 /// What a schedule must achieve. Uneven ("V") forms differ only in the lengths of their blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Collective {
@@ -41,6 +43,33 @@ pub enum Collective {
 }
 
 impl Collective {
+    /// How many collectives there are, roots aside.
+    pub(crate) const KINDS: usize = 9;
+
+    /// A number below [`KINDS`](Self::KINDS), for tables.
+    #[inline]
+    pub(crate) fn kind(self) -> usize {
+        match self {
+            Self::AllReduce => 0,
+            Self::Broadcast { .. } => 1,
+            Self::Reduce { .. } => 2,
+            Self::AllGather => 3,
+            Self::ReduceScatter => 4,
+            Self::Scatter { .. } => 5,
+            Self::Gather { .. } => 6,
+            Self::AllToAll => 7,
+            Self::Barrier => 8,
+        }
+    }
+
+    /// Whether the data has a block for each rank, and so cannot be cut as an algorithm likes.
+    pub fn has_block_per_rank(self) -> bool {
+        !matches!(
+            self,
+            Self::AllReduce | Self::Broadcast { .. } | Self::Reduce { .. } | Self::Barrier
+        )
+    }
+
     /// The root, if the collective has one.
     #[inline]
     pub fn root(self) -> Option<usize> {
@@ -101,6 +130,11 @@ impl Span {
     pub fn nth(&self, k: usize) -> usize {
         self.first + k * self.stride
     }
+
+    /// The blocks with the same numbers in another buffer.
+    pub fn within(self, buffer: Buffer) -> Self {
+        Self { buffer, ..self }
+    }
 }
 
 /// Blocks on their way to a peer. The blocks that one rank sends another arrive in order: each
@@ -129,18 +163,20 @@ pub struct Fold {
     /// The blocks to write.
     pub into: Span,
     /// What to combine, in order.
-    pub operands: Vec<Operand>,
+    pub operands: SmallVec<[Operand; 2]>,
     /// Whether this fold brings in the last ranks' shares. An average divides here.
     pub completes: bool,
 }
 
 /// Transfers that run together. All of them read blocks as they were when the round began.
+///
+/// A ring has a round or two for every rank, so a round of that shape allocates nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Round {
     /// What this rank gives.
-    pub sends: Vec<Send>,
+    pub sends: SmallVec<[Send; 1]>,
     /// What this rank writes. No fold reads or writes a block that another one writes.
-    pub folds: Vec<Fold>,
+    pub folds: SmallVec<[Fold; 1]>,
 }
 
 impl Round {

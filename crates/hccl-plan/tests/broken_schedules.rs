@@ -3,12 +3,13 @@
 use hccl_plan::Buffer::{Input, Output, Scratch};
 use hccl_plan::Collective::{self, *};
 use hccl_plan::Operand::{Local, Peer};
-use hccl_plan::{Algorithm, Policy, Round, Schedule, Span, select, verify};
+use hccl_plan::{Algorithm, Policy, Round, Schedule, Span, Topology, select, verify};
 
 fn built_in(algorithm: Algorithm, collective: Collective, ranks: usize) -> Vec<Schedule> {
-    let policy = Policy { strict: false, algorithm: Some(algorithm) };
-    let plan = select(collective, ranks, usize::MAX, policy);
-    (0..ranks).map(|rank| plan.schedule(collective, ranks, rank)).collect()
+    let policy = Policy::new(false, Some(algorithm));
+    let topology = Topology::one_server(ranks);
+    let plan = select(collective, &topology, usize::MAX, &policy);
+    (0..ranks).map(|rank| plan.schedule(collective, &topology, rank)).collect()
 }
 
 fn refusal(collective: Collective, ranks: usize, schedule: impl Fn(usize) -> Schedule) -> String {

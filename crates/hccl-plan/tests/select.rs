@@ -1,7 +1,7 @@
 //! What selection promises, wherever its thresholds lie.
 
 use hccl_plan::Collective::{self, *};
-use hccl_plan::{Algorithm, Policy, select, verify};
+use hccl_plan::{Algorithm, Policy, Topology, select, verify};
 
 const SIZES: [usize; 5] = [0, 64, 1 << 16, 1 << 30, usize::MAX];
 const REDUCING: [Collective; 3] = [AllReduce, Reduce { root: 0 }, ReduceScatter];
@@ -9,19 +9,20 @@ const MOVING: [Collective; 6] =
     [Broadcast { root: 0 }, AllGather, Scatter { root: 0 }, Gather { root: 0 }, AllToAll, Barrier];
 
 fn by_default(collective: Collective, ranks: usize, bytes: usize) -> Algorithm {
-    select(collective, ranks, bytes, Policy::default()).algorithm()
+    select(collective, &Topology::one_server(ranks), bytes, &Policy::default()).algorithm()
 }
 
 #[test]
 fn strict_plans_are_proven_strict_whatever_is_forced() {
+    let mut layouts = Vec::from([1, 2, 3, 8, 17, 33].map(Topology::one_server));
+    layouts.extend([Topology::uniform(4, 2), Topology::new((0..11).map(|r| (r % 4, r % 2)))]);
     for algorithm in Algorithm::ALL.iter().copied().map(Some).chain([None]) {
         for collective in REDUCING {
-            for (ranks, bytes) in
-                [1, 2, 3, 8, 17, 33].into_iter().flat_map(|n| SIZES.map(|b| (n, b)))
-            {
-                let plan = select(collective, ranks, bytes, Policy { strict: true, algorithm });
+            for (topology, bytes) in layouts.iter().flat_map(|layout| SIZES.map(|b| (layout, b))) {
+                let plan = select(collective, topology, bytes, &Policy::new(true, algorithm));
+                let ranks = topology.ranks();
                 let proof =
-                    verify(collective, ranks, |rank| plan.schedule(collective, ranks, rank));
+                    verify(collective, ranks, |rank| plan.schedule(collective, topology, rank));
                 assert!(proof.unwrap().strict, "{plan:?}, {collective:?}, {ranks} ranks");
             }
         }
@@ -32,7 +33,8 @@ fn strict_plans_are_proven_strict_whatever_is_forced() {
 fn a_forced_algorithm_yields_only_to_strict_reductions() {
     for &forced in Algorithm::ALL {
         let chosen = |collective, strict| {
-            select(collective, 5, 0, Policy { strict, algorithm: Some(forced) }).algorithm()
+            select(collective, &Topology::one_server(5), 0, &Policy::new(strict, Some(forced)))
+                .algorithm()
         };
         assert!(REDUCING.into_iter().all(|collective| chosen(collective, false) == forced));
         assert!(MOVING.into_iter().all(|collective| chosen(collective, true) == forced));
@@ -41,10 +43,11 @@ fn a_forced_algorithm_yields_only_to_strict_reductions() {
 
 #[test]
 fn only_large_data_among_several_ranks_is_split() {
-    for &forced in Algorithm::ALL {
-        let policy = Policy { strict: false, algorithm: Some(forced) };
+    for forced in [Algorithm::Mesh, Algorithm::Ring, Algorithm::Rhd, Algorithm::Nhr] {
+        let policy = Policy::new(false, Some(forced));
         let blocks = |ranks, bytes| {
-            select(AllReduce, ranks, bytes, policy).schedule(AllReduce, ranks, 0).blocks
+            let topology = Topology::one_server(ranks);
+            select(AllReduce, &topology, bytes, &policy).schedule(AllReduce, &topology, 0).blocks
         };
         assert_eq!([blocks(8, 64), blocks(8, 1 << 30), blocks(8, usize::MAX)], [1, 8, 8]);
         assert_eq!([blocks(1, 1 << 30), blocks(2, 1 << 30)], [1, 1]);
@@ -70,5 +73,10 @@ fn many_ranks_use_rhd_unless_its_extra_passes_are_dear() {
 
 #[test]
 fn algorithms_have_lower_case_names() {
-    assert!(Algorithm::ALL.iter().map(Algorithm::to_string).eq(["mesh", "ring", "rhd"]));
+    assert!(
+        Algorithm::ALL
+            .iter()
+            .map(Algorithm::to_string)
+            .eq(["mesh", "ring", "rhd", "nhr", "nb", "pairwise", "star", "pipeline", "ahc"])
+    );
 }

@@ -41,8 +41,17 @@ const REDUCTIONS: &[(&str, Reduction)] = &[
     ("avg", Reduction::Average),
 ];
 
-const ALGORITHMS: &[(&str, Algorithm)] =
-    &[("mesh", Algorithm::Mesh), ("ring", Algorithm::Ring), ("rhd", Algorithm::Rhd)];
+const ALGORITHMS: &[(&str, Algorithm)] = &[
+    ("mesh", Algorithm::Mesh),
+    ("ring", Algorithm::Ring),
+    ("rhd", Algorithm::Rhd),
+    ("nhr", Algorithm::Nhr),
+    ("nb", Algorithm::Nb),
+    ("pairwise", Algorithm::Pairwise),
+    ("star", Algorithm::Star),
+    ("pipeline", Algorithm::Pipeline),
+    ("ahc", Algorithm::Ahc),
+];
 
 const ACCELERATORS: [&str; 8] =
     ["default", "host_ts", "aicpu_ts", "aiv", "aiv_only", "ccu_ms", "ccu_sched", "aicpu"];

@@ -7,7 +7,7 @@ use super::{Cut, Seat, shares, whole};
 use crate::schedule::Buffer::{self, Input, Output};
 use crate::schedule::{Collective, Round, Schedule, Span};
 
-pub(crate) fn schedule(collective: Collective, cut: Cut, me: Seat) -> Schedule {
+pub(super) fn schedule(collective: Collective, cut: Cut, me: Seat) -> Schedule {
     match (collective, cut) {
         (Collective::AllReduce, Cut::Whole) | (Collective::Barrier, _) => whole([all_reduce(me)]),
         (Collective::AllReduce, Cut::Split) => {
@@ -55,14 +55,14 @@ fn all_to_all(me: Seat) -> Round {
     collect(me, Input).send_each(me.others().map(|peer| (peer, Input.block(peer))))
 }
 
-fn broadcast(me: Seat, root: usize) -> Round {
+pub(super) fn broadcast(me: Seat, root: usize) -> Round {
     if me.rank != root {
         return Round::new().recv(root, Output.block(0));
     }
     Round::new().send_each(me.others().map(|peer| (peer, Output.block(0))))
 }
 
-fn reduce(me: Seat, root: usize) -> Round {
+pub(super) fn reduce(me: Seat, root: usize) -> Round {
     if me.rank != root {
         return Round::new().send(root, Input.block(0));
     }

@@ -1,17 +1,59 @@
-//! The algorithms, and the few words that they share.
+//! The algorithms among equals, and the few words that they share.
 //!
 //! Phases compose through their [`Buffer`] arguments, which say where the previous phase left the
 //! data or where the next one expects it.
 
 mod cube;
-pub(crate) mod mesh;
-pub(crate) mod rhd;
-pub(crate) mod ring;
+mod mesh;
+mod nb;
+mod nhr;
+pub(crate) mod pairwise;
+mod rhd;
+mod ring;
+mod star;
 #[cfg(test)]
 mod tests;
 mod tree;
 
-use crate::schedule::{Buffer, Operand, Round, Schedule, Span};
+use smallvec::smallvec;
+
+use crate::plan::Algorithm;
+use crate::schedule::{Buffer, Collective, Fold, Operand, Round, Schedule, Send, Span};
+
+/// One rank's part when all ranks are equally near.
+pub(crate) fn flat(algorithm: Algorithm, collective: Collective, cut: Cut, me: Seat) -> Schedule {
+    let schedule = match algorithm {
+        // A lone rank has no neighbours: it only copies, as a mesh of one does.
+        _ if me.ranks == 1 => mesh::schedule,
+        Algorithm::Mesh => mesh::schedule,
+        Algorithm::Ring | Algorithm::Pipeline => ring::schedule,
+        Algorithm::Rhd => rhd::schedule,
+        Algorithm::Nhr | Algorithm::Ahc => nhr::schedule,
+        Algorithm::Nb => nb::schedule,
+        Algorithm::Pairwise => pairwise::schedule,
+        Algorithm::Star => star::schedule,
+    };
+    schedule(collective, cut, me)
+}
+
+/// How many blocks [`flat`] cuts the data into.
+pub(crate) fn blocks(
+    algorithm: Algorithm,
+    collective: Collective,
+    cut: Cut,
+    ranks: usize,
+) -> usize {
+    use {Algorithm::*, Collective::*};
+    match (algorithm, collective, cut) {
+        _ if collective.has_block_per_rank() => ranks,
+        (Nb, AllReduce, _) => ranks,
+        (_, _, Cut::Whole) | (_, Barrier, _) | (Star, ..) => 1,
+        (Ring | Pipeline, Broadcast { .. } | Reduce { .. }, _) => 1,
+        (Mesh | Pairwise, Broadcast { .. }, _) => 1,
+        (Rhd, AllReduce, _) => 1 << ranks.ilog2(),
+        _ => ranks,
+    }
+}
 
 /// How a collective that may choose its blocks cuts the data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -30,11 +72,13 @@ pub(crate) struct Seat {
 }
 
 impl Seat {
-    fn ahead(self, hops: usize) -> usize {
-        (self.rank + hops) % self.ranks
+    /// At most one lap, which spares the division.
+    pub fn ahead(self, hops: usize) -> usize {
+        let place = self.rank + hops;
+        if place < self.ranks { place } else { place - self.ranks }
     }
 
-    fn behind(self, hops: usize) -> usize {
+    pub fn behind(self, hops: usize) -> usize {
         self.ahead(self.ranks - hops)
     }
 
@@ -64,30 +108,40 @@ fn whole(rounds: impl IntoIterator<Item = Round>) -> Schedule {
 }
 
 /// Drops empty spans and idle rounds, so that algorithms need no cases for leaves and ends.
-fn cut_into(blocks: usize, rounds: impl IntoIterator<Item = Round>) -> Schedule {
-    let mut rounds: Vec<Round> = rounds.into_iter().collect();
-    rounds.retain_mut(|round| {
+pub(crate) fn cut_into(blocks: usize, rounds: impl IntoIterator<Item = Round>) -> Schedule {
+    let rounds = rounds.into_iter();
+    let mut busy = Vec::with_capacity(rounds.size_hint().0);
+    rounds.for_each(|mut round| {
         round.sends.retain(|send| send.blocks.count > 0);
         round.folds.retain(|fold| fold.into.count > 0);
-        !(round.sends.is_empty() && round.folds.is_empty())
+        if !(round.sends.is_empty() && round.folds.is_empty()) {
+            busy.push(round);
+        }
     });
-    Schedule { blocks, rounds }
+    Schedule { blocks, rounds: busy }
 }
 
 impl Round {
-    fn send_each(self, sends: impl IntoIterator<Item = (usize, Span)>) -> Self {
-        sends.into_iter().fold(self, |round, (to, blocks)| round.send(to, blocks))
+    fn send_each(mut self, sends: impl IntoIterator<Item = (usize, Span)>) -> Self {
+        self.sends.extend(sends.into_iter().map(|(to, blocks)| Send { to, blocks }));
+        self
     }
 
-    fn recv_each(self, receives: impl IntoIterator<Item = (usize, Span)>) -> Self {
-        receives.into_iter().fold(self, |round, (from, into)| round.recv(from, into))
+    fn recv_each(mut self, receives: impl IntoIterator<Item = (usize, Span)>) -> Self {
+        let store = |(from, into)| Fold {
+            into,
+            operands: smallvec![Operand::Peer(from)],
+            completes: false,
+        };
+        self.folds.extend(receives.into_iter().map(store));
+        self
     }
 
     /// Puts `blocks` in the output, unless that is where they are.
     fn keep(self, blocks: Span) -> Self {
         match blocks.buffer {
             Buffer::Output => self,
-            _ => self.copy(blocks, Span { buffer: Buffer::Output, ..blocks }),
+            _ => self.copy(blocks, blocks.within(Buffer::Output)),
         }
     }
 

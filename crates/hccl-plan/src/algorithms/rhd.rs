@@ -9,7 +9,7 @@ use super::{Cut, Seat, cut_into, shares, tree, whole};
 use crate::schedule::Buffer::{self, Input, Output, Scratch};
 use crate::schedule::{Collective, Operand, Round, Schedule, Span};
 
-pub(crate) fn schedule(collective: Collective, cut: Cut, me: Seat) -> Schedule {
+pub(super) fn schedule(collective: Collective, cut: Cut, me: Seat) -> Schedule {
     match (collective, cut) {
         (Collective::AllReduce, Cut::Whole) | (Collective::Barrier, _) => {
             let edges = Cube::new(me).edges_by_corner();
@@ -30,7 +30,9 @@ pub(crate) fn schedule(collective: Collective, cut: Cut, me: Seat) -> Schedule {
             me.split(reduced.into_iter().chain(tree::gather(me, root, totals)))
         }
         (Collective::Broadcast { root }, Cut::Whole) => whole(tree::broadcast(me, root)),
-        (Collective::Broadcast { root }, Cut::Split) => me.split(split_broadcast(me, root)),
+        (Collective::Broadcast { root }, Cut::Split) => {
+            me.split(tree::split_broadcast(me, root, all_gather(me, Output)))
+        }
         (Collective::ReduceScatter, _) => me.split(reduce_scatter(me, Scratch, Output)),
         (Collective::AllGather, _) => me.split(all_gather(me, Input)),
         (Collective::Scatter { root }, _) => me.split(tree::scatter(me, root, Input, Scratch)),
@@ -136,18 +138,6 @@ fn all_gather(me: Seat, from: Buffer) -> Vec<Round> {
             Round::new().send_each(all_but(guest).map(|blocks| (guest, blocks))),
         ),
     }
-}
-
-/// A scatter, then an all-gather in which the root only gives: its buffer is its input.
-fn split_broadcast(me: Seat, root: usize) -> impl Iterator<Item = Round> {
-    let shared = all_gather(me, Output).into_iter().map(move |mut round| {
-        round.sends.retain(|send| send.to != root);
-        if me.rank == root {
-            round.folds.clear();
-        }
-        round
-    });
-    tree::scatter(me, root, Output, Output).into_iter().chain(shared)
 }
 
 /// In each round, the ranks whose numbers differ in the same bits meet.

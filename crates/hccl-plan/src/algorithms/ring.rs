@@ -3,11 +3,11 @@
 //! Rooted collectives use the ring as a chain that starts or ends at the root. They gain nothing
 //! from being split, since slices already follow one another down the chain.
 
-use super::{Cut, Seat, shares, whole};
+use super::{Cut, Seat, pairwise, shares, whole};
 use crate::schedule::Buffer::{self, Input, Output, Scratch};
 use crate::schedule::{Collective, Round, Schedule};
 
-pub(crate) fn schedule(collective: Collective, cut: Cut, me: Seat) -> Schedule {
+pub(super) fn schedule(collective: Collective, cut: Cut, me: Seat) -> Schedule {
     match (collective, cut) {
         (Collective::AllReduce, Cut::Whole) | (Collective::Barrier, _) => {
             let last = me.ranks - 1;
@@ -22,7 +22,7 @@ pub(crate) fn schedule(collective: Collective, cut: Cut, me: Seat) -> Schedule {
         (Collective::AllGather, _) => me.split(all_gather(me, Input)),
         (Collective::Scatter { root }, _) => me.split(scatter(me, root)),
         (Collective::Gather { root }, _) => me.split(gather(me, root)),
-        (Collective::AllToAll, _) => me.split(all_to_all(me)),
+        (Collective::AllToAll, _) => me.split(pairwise::all_to_all(me)),
     }
 }
 
@@ -49,11 +49,6 @@ fn all_gather(me: Seat, from: Buffer) -> impl Iterator<Item = Round> {
         let arriving = Output.block(me.behind(hop + 1));
         Round::new().keep(leaving).send(me.ahead(1), leaving).recv(me.behind(1), arriving)
     })
-}
-
-/// A round robin: in round `sum`, the ranks that add up to it meet.
-fn all_to_all(me: Seat) -> impl Iterator<Item = Round> {
-    (0..me.ranks).map(move |sum| Round::swap(me, (sum + me.ranks - me.rank) % me.ranks))
 }
 
 fn broadcast(me: Seat, root: usize) -> impl Iterator<Item = Round> {

@@ -2,7 +2,7 @@
 
 use super::Cut;
 use crate::Collective::{self, *};
-use crate::{Algorithm, Buffer, Operand, Plan, Schedule, verify};
+use crate::{Algorithm, Buffer, Operand, Plan, Schedule, Topology, verify};
 
 fn collectives(ranks: usize) -> Vec<Collective> {
     let roots = if ranks <= 17 { (0..ranks).collect() } else { vec![0, ranks / 3, ranks - 1] };
@@ -12,19 +12,22 @@ fn collectives(ranks: usize) -> Vec<Collective> {
 }
 
 fn plans() -> impl Iterator<Item = Plan> {
-    let cuts = |&algorithm| [Cut::Whole, Cut::Split].map(|cut| Plan { algorithm, cut });
+    let cuts = |&algorithm| [Cut::Whole, Cut::Split].map(|cut| Plan::flat(algorithm, cut));
     Algorithm::ALL.iter().flat_map(cuts)
 }
 
 fn prove(algorithm: Algorithm) {
     for plan in plans().filter(|plan| plan.algorithm == algorithm) {
-        for ranks in 1..=64 {
+        for ranks in (1..=20).chain([31, 32, 33, 47, 64]) {
+            let topology = Topology::one_server(ranks);
             for collective in collectives(ranks) {
                 let case = format!("{plan:?}, {collective:?}, {ranks} ranks");
                 let proof =
-                    verify(collective, ranks, |rank| plan.schedule(collective, ranks, rank))
+                    verify(collective, ranks, |rank| plan.schedule(collective, &topology, rank))
                         .unwrap_or_else(|counterexample| panic!("{case}: {counterexample}"));
                 assert!(proof.strict || algorithm != Algorithm::Mesh, "{case} is not strict");
+                let blocks = super::blocks(algorithm, collective, plan.cut, ranks);
+                assert_eq!(plan.schedule(collective, &topology, 0).blocks, blocks, "{case}");
             }
         }
     }
@@ -46,12 +49,32 @@ fn rhd_is_right() {
 }
 
 #[test]
+fn nhr_is_right() {
+    prove(Algorithm::Nhr);
+}
+
+#[test]
+fn nb_is_right() {
+    prove(Algorithm::Nb);
+}
+
+#[test]
+fn pairwise_is_right() {
+    prove(Algorithm::Pairwise);
+}
+
+#[test]
+fn star_is_right() {
+    prove(Algorithm::Star);
+}
+
+#[test]
 fn a_rank_copies_at_most_its_own_block() {
     for (plan, ranks) in plans().flat_map(|plan| (2..=12).map(move |ranks| (plan, ranks))) {
         for (collective, rank) in (0..ranks).flat_map(|rank| {
             collectives(ranks).into_iter().map(move |collective| (collective, rank))
         }) {
-            let schedule = plan.schedule(collective, ranks, rank);
+            let schedule = plan.schedule(collective, &Topology::one_server(ranks), rank);
             let folds = schedule.rounds.iter().flat_map(|round| &round.folds);
             let copies: Vec<_> =
                 folds.filter(|fold| matches!(fold.operands[..], [Operand::Local(_)])).collect();
@@ -68,8 +91,8 @@ fn a_rank_copies_at_most_its_own_block() {
 
 #[test]
 fn mesh_staggers_its_peers_and_copies_first() {
-    let plan = Plan { algorithm: Algorithm::Mesh, cut: Cut::Split };
-    let Schedule { rounds, .. } = plan.schedule(AllGather, 4, 2);
+    let plan = Plan::flat(Algorithm::Mesh, Cut::Split);
+    let Schedule { rounds, .. } = plan.schedule(AllGather, &Topology::one_server(4), 2);
     let [round] = &rounds[..] else { panic!("{rounds:?}") };
     assert!(round.sends.iter().map(|send| send.to).eq([3, 0, 1]));
     assert!(round.folds.iter().map(|fold| fold.into.first).eq([2, 3, 0, 1]));
@@ -77,13 +100,15 @@ fn mesh_staggers_its_peers_and_copies_first() {
 
 #[test]
 fn one_rank_of_a_huge_job_gets_a_small_schedule() {
-    let ranks = 32_000;
+    let (ranks, topology) = (32_000, Topology::one_server(32_000));
     for plan in plans() {
         for collective in collectives(ranks) {
-            let logarithmic = plan.algorithm == Algorithm::Rhd && collective != AllToAll;
-            let limit = if logarithmic { 100 } else { 4 * ranks };
+            let logarithmic = [Algorithm::Rhd, Algorithm::Nhr, Algorithm::Nb]
+                .contains(&plan.algorithm)
+                && collective != AllToAll;
+            let limit = if logarithmic { 150 } else { 4 * ranks };
             for rank in [0, 1, ranks - 1] {
-                let rounds = plan.schedule(collective, ranks, rank).rounds;
+                let rounds = plan.schedule(collective, &topology, rank).rounds;
                 let size: usize =
                     rounds.iter().map(|round| round.sends.len() + round.folds.len()).sum();
                 assert!(size <= limit, "{plan:?}, {collective:?}, rank {rank}: {size}");

@@ -86,3 +86,24 @@ pub(super) fn gather(me: Seat, root: usize, from: Buffer) -> Vec<Round> {
     let pass_up = Round::new().send(parent, own).send(parent, relay.blocks(descendants));
     vec![Round::new().recv_each(arrivals), pass_up]
 }
+
+/// A scatter, then an `all_gather` in which the root only gives: its buffer is its input.
+pub(super) fn split_broadcast(
+    me: Seat,
+    root: usize,
+    all_gather: impl IntoIterator<Item = Round>,
+) -> impl Iterator<Item = Round> {
+    let shared = all_gather.into_iter().map(move |mut round| {
+        round.sends.retain(|send| send.to != root);
+        if me.rank == root {
+            round.folds.clear();
+        }
+        round
+    });
+    scatter(me, root, Output, Output).into_iter().chain(shared)
+}
+
+/// Up to the first rank, and down again.
+pub(super) fn all_reduce(me: Seat) -> impl Iterator<Item = Round> {
+    reduce(me, 0).into_iter().chain(broadcast(me, 0))
+}

@@ -1,5 +1,6 @@
 //! Settings, from code and from the environment.
 
+mod preferences;
 mod settings;
 mod variables;
 
@@ -48,7 +49,8 @@ impl Config {
         self.variable("HCCL_DETERMINISTIC", if strict { "strict" } else { "false" })
     }
 
-    /// Uses this algorithm whatever the size, except for strict reductions. All ranks must agree.
+    /// Uses this algorithm whatever the size and `HCCL_ALGO`, except for strict reductions. Where
+    /// there are several servers, it is the one between them. All ranks must agree.
     pub fn algorithm(mut self, algorithm: Algorithm) -> Self {
         self.algorithm = Some(algorithm);
         self

@@ -6,8 +6,8 @@ use hccl_plan::Policy;
 use hcomm::log::{self, Level};
 use hcomm::rendezvous::Agreed;
 
-use super::Config;
 use super::variables::{Variables, title};
+use super::{Config, preferences};
 use crate::error::{Error, Result};
 
 const DEFAULT_TIMEOUT: u64 = 1836;
@@ -74,9 +74,13 @@ impl Config {
             return Err(Error::invalid(message));
         }
 
+        let mut policy =
+            variables.text("HCCL_ALGO").and_then(preferences::parse).unwrap_or_default();
+        (policy.strict, policy.algorithm) = (determinism == "strict", self.algorithm);
+
         Ok(Settings {
             name: self.name.clone(),
-            policy: Policy { strict: determinism == "strict", algorithm: self.algorithm },
+            policy,
             timeout: self.timeout.unwrap_or(match seconds("HCCL_EXEC_TIMEOUT", DEFAULT_TIMEOUT) {
                 Duration::ZERO => Duration::MAX,
                 timeout => timeout,

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
+use super::preferences;
 use crate::error::{Error, Result};
 
 enum Syntax {
@@ -33,7 +34,7 @@ const VARIABLES: &[(&str, Option<&str>, Syntax)] = &[
         "HCCL_ALGO",
         Some("hcclAlgo"),
         Form(
-            is_algorithm_choice,
+            |text| preferences::parse(text).is_some(),
             "the form level0:NA;level1:ring, or such forms after allreduce= and the like, joined by /",
         ),
     ),
@@ -159,33 +160,6 @@ fn is_in(text: &str, range: RangeInclusive<u64>) -> bool {
 fn all_pairs(text: &str, separator: char, is_good: impl Fn(&str, &str) -> bool) -> bool {
     let mut pairs = text.split_terminator(separator).map(|pair| pair.split_once(':'));
     pairs.all(|pair| pair.is_some_and(|(key, value)| is_good(key, value)))
-}
-
-fn is_algorithm_choice(text: &str) -> bool {
-    const OPERATORS: [&str; 10] = [
-        "allreduce",
-        "allgather",
-        "allgatherv",
-        "reducescatter",
-        "reducescatterv",
-        "broadcast",
-        "reduce",
-        "scatter",
-        "alltoall",
-        "alltoallv",
-    ];
-    const BETWEEN_SERVERS: [&str; 9] =
-        ["na", "ring", "h-d_r", "nhr", "nhr_v1", "nb", "ahc", "pipeline", "pairwise"];
-    text.split_terminator('/').all(|choice| {
-        let (operator, levels) = choice.split_once('=').unwrap_or((OPERATORS[0], choice));
-        OPERATORS.contains(&operator)
-            && !levels.is_empty()
-            && all_pairs(levels, ';', |level, algorithm| match level {
-                "level0" => ["na", "fullmesh"].contains(&algorithm),
-                "level1" | "level2" => BETWEEN_SERVERS.contains(&algorithm),
-                _ => false,
-            })
-    })
 }
 
 fn is_interface_list(text: &str) -> bool {

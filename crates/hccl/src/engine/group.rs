@@ -3,7 +3,7 @@
 use std::hash::BuildHasher;
 use std::sync::{Arc, Weak};
 
-use hccl_plan::{Buffer, Plan, Round, Schedule, select};
+use hccl_plan::{Buffer, Plan, Round, Schedule, Selector, Topology, reason};
 use hcomm::{Context, Envelope, Key};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use sha2::{Digest, Sha256};
@@ -50,6 +50,7 @@ pub(super) struct Group {
     /// The streams that have had its calls, and the last ticket of each.
     pub streams: Vec<(Weak<Queue>, Ticket)>,
     pub idle_tracks: Vec<Track>,
+    selector: Selector,
     /// How many communicators have been made from each list of ranks.
     children: FxHashMap<Vec<usize>, u64>,
     program_of: FxHashMap<ProgramKey, usize>,
@@ -69,6 +70,7 @@ impl Group {
         context: Context,
         rank: usize,
         members: Vec<usize>,
+        topology: Topology,
         settings: Settings,
     ) -> Self {
         let diagnoses = settings.diagnostics.logs_history_on_failure;
@@ -82,6 +84,7 @@ impl Group {
             closed_by: FxHashSet::default(),
             streams: Vec::new(),
             idle_tracks: Vec::new(),
+            selector: Selector::new(topology, settings.policy),
             last_program: None,
             main_series: Series::default(),
             children: FxHashMap::default(),
@@ -107,9 +110,8 @@ impl Group {
     /// The index of the request's program, which is made on first use.
     #[inline(always)]
     pub fn program_for(&mut self, request: &Request<'_>) -> usize {
-        let (ranks, policy) = (self.position.ranks, self.settings.policy);
         let plan = match request.pattern {
-            Pattern::Collective(kind) => Some(select(kind, ranks, request.shared_bytes, policy)),
+            Pattern::Collective(kind) => Some(self.selector.select(kind, request.shared_bytes)),
             _ => None,
         };
         let key = (request.pattern, plan, request.in_place);
@@ -130,10 +132,10 @@ impl Group {
     #[cold]
     fn add_program(&mut self, key: ProgramKey, request: &Request<'_>) -> usize {
         let (pattern, plan, in_place) = key;
-        let Position { rank, ranks } = self.position;
+        let (rank, topology) = (self.position.rank, self.selector.topology());
         let single = |round| Schedule { blocks: 1, rounds: vec![round] };
         let schedule = match (pattern, plan) {
-            (Pattern::Collective(kind), Some(plan)) => plan.schedule(kind, ranks, rank),
+            (Pattern::Collective(kind), Some(plan)) => plan.schedule(kind, topology, rank),
             (Pattern::Collective(_), None) => unreachable!("every collective gets a plan"),
             (Pattern::Send { to }, _) => single(Round::new().send(to, Buffer::Input.block(0))),
             (Pattern::Recv { from }, _) => single(Round::new().recv(from, Buffer::Output.block(0))),
@@ -141,11 +143,13 @@ impl Group {
         let program = lower(&schedule, &self.members, in_place);
         let (op, bytes, diagnostics) =
             (request.signature.op, request.shared_bytes, self.settings.diagnostics);
-        if let Some(plan) = plan.filter(|_| diagnostics.logs_algorithms) {
-            let (algorithm, blocks, rounds) =
-                (plan.algorithm(), schedule.blocks, schedule.rounds.len());
+        if let (Pattern::Collective(kind), Some(plan)) = (pattern, plan)
+            && diagnostics.logs_algorithms
+        {
+            let (blocks, rounds) = (schedule.blocks, schedule.rounds.len());
+            let why = reason(kind, topology, bytes, &self.settings.policy);
             self.log(format_args!(
-                "{op} of {bytes} bytes uses {algorithm}: {blocks} blocks, {rounds} rounds"
+                "{op} of {bytes} bytes uses {plan}: {blocks} blocks, {rounds} rounds; {why}"
             ));
         }
         if diagnostics.logs_tasks {
@@ -212,6 +216,11 @@ impl Group {
     pub fn rank_of(&self, endpoint: usize) -> Option<usize> {
         self.members.iter().position(|&member| member == endpoint)
     }
+}
+
+/// Where `members` are, given each endpoint's server and super pod. Without `pods` there is one.
+pub(super) fn topology_of(members: &[usize], servers: &[u32], pods: Option<&[u32]>) -> Topology {
+    Topology::new(members.iter().map(|&at| (servers[at], pods.map_or(0, |pods| pods[at]))))
 }
 
 #[inline(never)]

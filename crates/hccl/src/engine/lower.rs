@@ -200,12 +200,14 @@ fn next(counts: &mut FxHashMap<usize, u32>, members: &[usize], rank: usize) -> M
 
 #[cfg(test)]
 mod tests {
-    use hccl_plan::{Collective, Policy, select};
+    use hccl_plan::{Collective, Policy, Topology, select};
 
     use super::*;
 
     fn mesh(collective: Collective, bytes: usize, in_place: bool) -> Program {
-        let schedule = select(collective, 4, bytes, Policy::default()).schedule(collective, 4, 1);
+        let topology = Topology::one_server(4);
+        let plan = select(collective, &topology, bytes, &Policy::default());
+        let schedule = plan.schedule(collective, &topology, 1);
         lower(&schedule, &[0, 1, 2, 3], in_place)
     }
 

@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 
 use hcomm::{Endpoint, machine};
 
-use super::group::Group;
+use super::group::{Group, topology_of};
 use super::inquiry::Inquiries;
 use super::job::Job;
 use super::stall::Hope;
@@ -83,12 +83,13 @@ impl State {
         settings: Settings,
     ) -> Result<GroupId> {
         let context = self.endpoint.open(id).map_err(Error::from_hcomm)?;
+        let topology = topology_of(&members, self.endpoint.servers(), None);
         let slots = &mut self.groups.0;
         let index = slots.iter().position(Option::is_none).unwrap_or_else(|| {
             slots.push(None);
             slots.len() - 1
         });
-        let group = slots[index].insert(Group::new(id, context, rank, members, settings));
+        let group = slots[index].insert(Group::new(id, context, rank, members, topology, settings));
         if group.settings.diagnostics.logs_resources {
             let cores =
                 if self.endpoint.is_crowded() { "share their cores" } else { "have a core each" };

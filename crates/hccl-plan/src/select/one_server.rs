@@ -1,11 +1,12 @@
-//! Chooses a plan from what all ranks of a call share. The defaults are for one server.
+//! The choice within one server: a few thresholds, cheap enough for every call.
 
+use super::Policy;
 use crate::algorithms::Cut;
 use crate::plan::{Algorithm, Plan};
 use crate::schedule::Collective;
 
 /// Mesh has the fewest steps, but each rank polls a link to every other.
-const MESH_MAX_RANKS: usize = 16;
+pub(crate) const MESH_MAX_RANKS: usize = 16;
 
 /// Uncut, a rank takes in the whole data of every peer. Up to this total, that costs less than the
 /// extra steps of splitting.
@@ -15,25 +16,14 @@ const WHOLE_MAX_BYTES: usize = 16 << 10;
 /// the number of ranks is not a power of two.
 const RING_MIN_BLOCK_BYTES: usize = 64 << 10;
 
-/// What the user asks of selection. It must be the same on every rank.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Policy {
-    /// Whether every reduction must be one fold in rank order. This overrides `algorithm`.
-    pub strict: bool,
-    /// The algorithm to use in place of the default choice.
-    pub algorithm: Option<Algorithm>,
-}
-
-/// The plan for a call whose blocks add up to `bytes`. That is 0 for `AllToAll`, whose lengths the
-/// ranks do not share.
 #[inline]
-pub fn select(collective: Collective, ranks: usize, bytes: usize, policy: Policy) -> Plan {
+pub(super) fn select(collective: Collective, ranks: usize, bytes: usize, policy: &Policy) -> Plan {
     let algorithm = if policy.strict && collective.reduces() {
         Algorithm::Mesh
     } else {
         policy.algorithm.unwrap_or_else(|| default_algorithm(collective, ranks, bytes))
     };
-    Plan { algorithm, cut: cut(ranks, bytes) }
+    Plan::flat(algorithm, cut(ranks, bytes))
 }
 
 #[inline]

@@ -1,0 +1,34 @@
+//! How fast data moves.
+//!
+//! Times are computed with `+`, `*` and `/` alone, which round alike on every machine.
+
+/// One kind of link.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Link {
+    /// Bytes per second, in each direction.
+    pub bandwidth: f64,
+    /// Seconds from a message's departure to its arrival.
+    pub latency: f64,
+    /// Seconds of a rank's time to send a message, and again to receive one.
+    pub overhead: f64,
+}
+
+/// The links of a cluster.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Links {
+    /// Within a server. Each rank has this bandwidth, for copying and reducing too.
+    pub memory: Link,
+    /// From a server to the network. Its ranks share this bandwidth.
+    pub network: Link,
+    /// From a super pod to the others. Its servers share this bandwidth.
+    pub pod: Link,
+}
+
+impl Links {
+    /// What selection assumes, since ranks must choose alike without measuring: TCP over 10 Gbit/s.
+    pub const ASSUMED: Self = Self {
+        memory: Link { bandwidth: 5e9, latency: 0.5e-6, overhead: 0.1e-6 },
+        network: Link { bandwidth: 1.25e9, latency: 15e-6, overhead: 5e-6 },
+        pod: Link { bandwidth: 5e9, latency: 50e-6, overhead: 5e-6 },
+    };
+}

@@ -1,0 +1,74 @@
+//! The plans that the cost model chooses among, when there are several servers.
+
+use super::Policy;
+use crate::algorithms::Cut;
+use crate::plan::Algorithm::{self, Ahc, Mesh, Pairwise, Pipeline, Star};
+use crate::plan::{Plan, Route};
+use crate::schedule::Collective::{self, AllGather, AllReduce, AllToAll, ReduceScatter};
+use crate::topology::Topology;
+
+/// The cost model knows nothing of sockets or of bursts that overflow a switch. So unless it is
+/// asked for, no team this large talks to all of its members.
+const MAX_DIRECT_SEATS: usize = 64;
+
+/// An all-to-all needs every link anyway. Up to here it also uses them all at once.
+const MAX_BURST_RANKS: usize = 256;
+
+/// At least one plan, in the order that breaks ties.
+pub(super) fn candidates(
+    collective: Collective,
+    topology: &Topology,
+    policy: &Policy,
+) -> Vec<Plan> {
+    let cuts: &[Cut] =
+        if collective.has_block_per_rank() { &[Cut::Split] } else { &[Cut::Whole, Cut::Split] };
+    if policy.strict && collective.reduces() {
+        return cuts.iter().map(|&cut| Plan::flat(Mesh, cut)).collect();
+    }
+    let routes: &[Route] = match collective {
+        AllToAll => {
+            let default = if topology.ranks() <= MAX_BURST_RANKS { Mesh } else { Pairwise };
+            let algorithm = policy.preference(collective).between_servers.unwrap_or(default);
+            return vec![Plan::flat(algorithm, Cut::Split)];
+        }
+        AllReduce => &[Route::Leaders, Route::Lanes],
+        AllGather | ReduceScatter => &[Route::Lanes],
+        _ => &[Route::Leaders],
+    };
+    let mut plans = Vec::new();
+    for (algorithm, top) in pairs(collective, topology, policy) {
+        for &route in routes {
+            plans.extend(cuts.iter().map(|&cut| Plan { algorithm, top, route, cut }));
+        }
+    }
+    plans.retain(|plan| !plan.is_pipeline() || plan.cut == Cut::Split);
+    plans
+}
+
+/// The algorithms between servers, each with one for the top level.
+fn pairs(
+    collective: Collective,
+    topology: &Topology,
+    policy: &Policy,
+) -> Vec<(Algorithm, Algorithm)> {
+    let asked = policy.preference(collective);
+    let mut pairs = Vec::new();
+    for algorithm in choices(asked.between_servers, *topology.pod_sizes().end()) {
+        // These two span the levels, so each is its own top.
+        let spans_levels = matches!(algorithm, Pipeline | Ahc);
+        let may_span = asked.between_servers.is_some() || asked.between_pods.is_none();
+        if topology.pods() == 1 || (spans_levels && may_span) {
+            pairs.push((algorithm, algorithm));
+        } else if !spans_levels {
+            pairs.extend(choices(asked.between_pods, topology.pods()).map(|top| (algorithm, top)));
+        }
+    }
+    pairs
+}
+
+fn choices(asked: Option<Algorithm>, seats: usize) -> impl Iterator<Item = Algorithm> {
+    Algorithm::ALL.iter().copied().filter(move |&algorithm| match asked {
+        Some(asked) => algorithm == asked,
+        None => seats <= MAX_DIRECT_SEATS || !matches!(algorithm, Mesh | Pairwise | Star),
+    })
+}

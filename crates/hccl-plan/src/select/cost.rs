@@ -1,0 +1,162 @@
+//! The cost model: a plan's time by formula, level by level, for the largest group of each.
+
+use super::load::Load;
+use crate::algorithms::{self, Cut};
+use crate::levels::grid::Grid;
+use crate::levels::leaders;
+use crate::levels::tiers::{Level, Tiers};
+use crate::links::{Link, Links};
+use crate::plan::{Plan, Route};
+use crate::schedule::Collective::{self, *};
+use crate::slicing::Slicing;
+use crate::topology::Topology;
+
+/// The seconds that a call takes, by formula. `bytes` is the length of all its blocks together.
+pub fn estimate(
+    plan: Plan,
+    collective: Collective,
+    topology: &Topology,
+    bytes: usize,
+    links: &Links,
+) -> f64 {
+    let tiers =
+        if plan.is_pipeline() { Tiers::row_per_server(topology) } else { Tiers::new(topology) };
+    let ranks = topology.ranks();
+    let blocks = match plan.route {
+        Route::Flat => algorithms::blocks(plan.algorithm, collective, plan.cut, ranks),
+        Route::Leaders => leaders::blocks(plan, collective, tiers),
+        Route::Lanes => Grid::new(plan, collective, tiers).blocks(),
+    };
+    let slicing = Slicing::new(collective, ranks, blocks, bytes);
+    let call = Call { plan, collective, tiers, links, slicing, blocks: blocks as f64 };
+    match plan.route {
+        _ if ranks == 1 => bytes as f64 / links.memory.bandwidth,
+        Route::Flat => call.flat(),
+        Route::Leaders => call.leaders(),
+        Route::Lanes => call.lanes(),
+    }
+}
+
+struct Call<'a> {
+    plan: Plan,
+    collective: Collective,
+    tiers: Tiers<'a>,
+    links: &'a Links,
+    slicing: Slicing,
+    blocks: f64,
+}
+
+/// A team's data in blocks: what one rank handles, and what all that share its link do.
+#[derive(Clone, Copy)]
+struct Traffic {
+    per_rank: f64,
+    per_link: f64,
+}
+
+impl Call<'_> {
+    fn flat(&self) -> f64 {
+        let Plan { algorithm, cut, .. } = self.plan;
+        let topology = self.tiers.topology;
+        let (ranks, neighbours) = (topology.ranks(), *topology.server_sizes().end());
+        let load = Load::of(algorithm, self.collective, cut, ranks);
+        if topology.servers() == 1 {
+            return self.time(load, self.links.memory, self.unshared(self.blocks));
+        }
+        let leaving = |near: usize| {
+            let near = near.min(ranks - 1);
+            let per_link = self.blocks * (near * (ranks - near)) as f64 / (ranks - 1) as f64;
+            Traffic { per_rank: self.blocks, per_link }
+        };
+        let network = self.time(load, self.links.network, leaving(neighbours));
+        match topology.pods() {
+            1 => network,
+            pods => network.max(self.time(load, self.links.pod, leaving(ranks.div_ceil(pods)))),
+        }
+    }
+
+    fn leaders(&self) -> f64 {
+        let root = 0;
+        let steps: &[Collective] = match self.collective {
+            AllReduce | Barrier => &[Reduce { root }, Broadcast { root }],
+            _ => &[self.collective],
+        };
+        let mut seconds = self.top(self.unshared(self.blocks), 1.0);
+        let (mut blocks, mut seats_above) = (self.blocks, self.tiers.rows());
+        for (level, seats, link) in self.lower_levels().into_iter().rev() {
+            if self.collective.has_block_per_rank() {
+                (blocks, seats_above) = (blocks / seats_above as f64, seats);
+            }
+            for &step in steps.iter().filter(|_| seats > 1) {
+                let load = Load::of(level.algorithm(self.plan, seats), step, Cut::Whole, seats);
+                // With a way back, passes cannot overlap.
+                let lag = load.lag.filter(|_| steps.len() == 1);
+                let volume = load.volume + load.lag.unwrap_or(0.0) - lag.unwrap_or(0.0);
+                seconds += self.time(Load { lag, volume, ..load }, link, self.unshared(blocks));
+            }
+        }
+        seconds
+    }
+
+    fn lanes(&self) -> f64 {
+        let ways = if self.collective == AllReduce { 2.0 } else { 1.0 };
+        let fewest_ranks = *self.tiers.topology.server_sizes().start() as f64;
+        let fewest_servers = *self.tiers.row_sizes().start() as f64;
+        let mut below = 0.0;
+        for (level, seats, link) in self.lower_levels().into_iter().filter(|level| level.1 > 1) {
+            let load = Load::of(level.algorithm(self.plan, seats), AllGather, Cut::Split, seats);
+            let per_rank =
+                if level == Level::Row { self.blocks / fewest_ranks } else { self.blocks };
+            below += ways * self.time(load, link, Traffic { per_rank, per_link: self.blocks });
+        }
+        let per_rank = self.blocks / (fewest_ranks * fewest_servers);
+        let traffic = Traffic { per_rank, per_link: self.blocks };
+        if !self.plan.is_pipeline() {
+            return below + self.top(traffic, fewest_servers);
+        }
+        // The mesh runs alone for two servers' blocks before the ring, and for one after it.
+        let alone = match self.collective {
+            AllGather => 1.0,
+            ReduceScatter => 2.0,
+            _ => 1.5,
+        };
+        let exposed = below * alone / self.tiers.rows() as f64;
+        exposed + self.top(traffic, 1.0).max(below - exposed)
+    }
+
+    /// The top level, where `servers` of each row share its traffic.
+    fn top(&self, traffic: Traffic, servers: f64) -> f64 {
+        let load = Load::of(self.plan.top, self.collective, self.plan.cut, self.tiers.rows());
+        let per_server = Traffic { per_link: traffic.per_link / servers, ..traffic };
+        let network = self.time(load, self.links.network, per_server);
+        match self.tiers.topology.pods() {
+            1 => network,
+            _ => network.max(self.time(load, self.links.pod, traffic)),
+        }
+    }
+
+    fn lower_levels(&self) -> [(Level, usize, Link); 2] {
+        [
+            (Level::Server, *self.tiers.topology.server_sizes().end(), self.links.memory),
+            (Level::Row, *self.tiers.row_sizes().end(), self.links.network),
+        ]
+    }
+
+    fn unshared(&self, blocks: f64) -> Traffic {
+        Traffic { per_rank: blocks, per_link: blocks }
+    }
+
+    /// The link and the rank work side by side, so the slower one sets the pace.
+    fn time(&self, load: Load, link: Link, traffic: Traffic) -> f64 {
+        let (passes, slice) = (self.slicing.passes as f64, self.slicing.slice);
+        let directions = if load.lag.is_some() { 1.0 } else { 2.0 };
+        let on_link = traffic.per_link * slice / link.bandwidth;
+        let on_rank =
+            traffic.per_rank * (directions * link.overhead + slice / self.links.memory.bandwidth);
+        let (per_volume, waiting) =
+            (on_link.max(on_rank), load.steps * (link.latency + link.overhead));
+        match load.lag {
+            Some(lag) => waiting + (passes * load.volume + lag) * per_volume,
+            None => passes * (waiting + load.volume * per_volume),
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! The textbook costs of the flat algorithms.
+
+use crate::algorithms::{self, Cut};
+use crate::plan::Algorithm::{self, *};
+use crate::schedule::Collective::{self, *};
+
+/// What one pass of a flat schedule asks of its busiest seat.
+#[derive(Clone, Copy)]
+pub(super) struct Load {
+    /// Transfers that must follow one another.
+    pub steps: f64,
+    /// What the seat sends or receives, in multiples of the team's data.
+    pub volume: f64,
+    /// Set if data flows one way, so that passes overlap: the volume that fills the pipe.
+    pub lag: Option<f64>,
+}
+
+impl Load {
+    pub fn of(algorithm: Algorithm, collective: Collective, cut: Cut, seats: usize) -> Self {
+        let is_whole = algorithms::blocks(algorithm, collective, cut, seats) == 1;
+        let others = (seats - 1) as f64;
+        let share = others / seats as f64;
+        let depth = f64::from(seats.next_power_of_two().ilog2());
+        let dimensions = f64::from(seats.ilog2());
+        let guests = if seats.is_power_of_two() { 0.0 } else { 1.0 };
+        let exchange = |steps, volume| Self { steps, volume, lag: None };
+        let one_way = |steps, volume, lag| Self { steps, volume, lag: Some(lag) };
+
+        let spread = match algorithm {
+            Mesh => exchange(1.0, share),
+            Ring | Pipeline | Pairwise => exchange(others, share),
+            Rhd => exchange(dimensions + 2.0 * guests, share + guests),
+            Nhr | Nb | Ahc => exchange(depth, share),
+            Star => exchange(2.0, others + share),
+        };
+        let deal = match algorithm {
+            Mesh | Pairwise | Star => one_way(1.0, share, 0.0),
+            Ring | Pipeline => one_way(others, share, 0.0),
+            Rhd | Nhr | Nb | Ahc => one_way(depth, share, share * (depth - 1.0) / depth),
+        };
+        match (collective, algorithm) {
+            (AllGather | ReduceScatter, _) => spread,
+            (Scatter { .. } | Gather { .. }, _) => deal,
+            (AllToAll, Mesh | Star) => exchange(1.0, share),
+            (AllToAll, _) => exchange(others, share),
+
+            (Broadcast { .. } | Reduce { .. }, _) if !is_whole => {
+                exchange(deal.steps + spread.steps, deal.volume + spread.volume)
+            }
+            (Broadcast { .. } | Reduce { .. }, Mesh | Pairwise | Star) => one_way(1.0, others, 0.0),
+            (Broadcast { .. } | Reduce { .. }, Ring | Pipeline) => {
+                one_way(others, 1.0, others - 1.0)
+            }
+            (Broadcast { .. } | Reduce { .. }, _) => one_way(depth, depth, 0.0),
+
+            (_, Rhd) if !is_whole => exchange(2.0 * (dimensions + guests), 2.0 * spread.volume),
+            _ if !is_whole => exchange(2.0 * spread.steps, 2.0 * spread.volume),
+            (_, Mesh | Pairwise) => exchange(1.0, others),
+            (_, Star) => exchange(2.0, 2.0 * others),
+            (_, Ring | Pipeline) => exchange(2.0 * others, 2.0 * others),
+            (_, Rhd) => exchange(dimensions + 2.0 * guests, dimensions + 2.0 * guests),
+            (_, Nhr | Nb | Ahc) => exchange(2.0 * depth, 2.0 * depth),
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! Proves every plan that selection could pick on several servers.
+
+use super::{Policy, Preference, candidates};
+use crate::Collective::{self, *};
+use crate::algorithms::Cut;
+use crate::{Algorithm, Plan, Topology, verify};
+
+/// Pods of servers of these sizes, with ranks dealt in order or scrambled.
+fn layout(pods: &[&[usize]], scrambled: bool) -> Topology {
+    let servers =
+        pods.iter().zip(0..).flat_map(|(sizes, pod)| sizes.iter().map(move |&n| (n, pod)));
+    let mut places: Vec<_> =
+        servers.zip(0..).flat_map(|((size, pod), server)| vec![(server, pod); size]).collect();
+    for index in (0..places.len()).filter(|_| scrambled) {
+        places.swap(index, (index * 7919 + 13) % 101 % (index + 1));
+    }
+    Topology::new(places)
+}
+
+fn collectives(roots: impl IntoIterator<Item = usize>) -> impl Iterator<Item = Collective> {
+    let rooted = |root| [Broadcast { root }, Reduce { root }, Scatter { root }, Gather { root }];
+    [AllReduce, AllGather, ReduceScatter, Barrier]
+        .into_iter()
+        .chain(roots.into_iter().flat_map(rooted))
+}
+
+fn prove(plan: Plan, collective: Collective, topology: &Topology) {
+    let schedule = |rank| plan.schedule(collective, topology, rank);
+    if let Err(counterexample) = verify(collective, topology.ranks(), schedule) {
+        panic!("{plan:?}, {collective:?}, {topology:?}: {counterexample}");
+    }
+}
+
+fn prove_all_candidates(topology: &Topology) {
+    let ranks = topology.ranks();
+    for collective in collectives([0, ranks / 2, ranks - 1]) {
+        for plan in candidates(collective, topology, &Policy::default()) {
+            prove(plan, collective, topology);
+        }
+    }
+}
+
+#[test]
+fn equal_servers() {
+    for servers in 2..=9 {
+        (1..=4).for_each(|size| prove_all_candidates(&Topology::uniform(servers, size)));
+    }
+}
+
+#[test]
+fn unequal_servers_dealt_in_any_order() {
+    let sizes: [&[usize]; 7] =
+        [&[1, 2], &[2, 3], &[5, 1, 3], &[4, 4, 4], &[2, 3, 4, 1, 2], &[17, 2], &[3, 7, 5, 2, 1, 1]];
+    for (sizes, scrambled) in sizes.into_iter().flat_map(|sizes| [(sizes, false), (sizes, true)]) {
+        prove_all_candidates(&layout(&[sizes], scrambled));
+    }
+}
+
+#[test]
+fn super_pods() {
+    prove_all_candidates(&layout(&[&[2, 2], &[2, 2], &[2, 2]], false));
+    prove_all_candidates(&layout(&[&[2], &[1]], false));
+    prove_all_candidates(&layout(&[&[1, 1, 1], &[1, 1]], true));
+    prove_all_candidates(&layout(&[&[2, 3, 1], &[3], &[1, 2]], true));
+    prove_all_candidates(&layout(&[&[2, 2, 2, 2, 2], &[3, 2, 2]], false));
+}
+
+fn prove_every_algorithm(topology: &Topology) {
+    for &algorithm in Algorithm::ALL {
+        for collective in collectives([topology.ranks() - 3]) {
+            let plans = candidates(collective, topology, &Policy::new(false, Some(algorithm)));
+            let finest = plans.into_iter().rfind(|plan| plan.cut == Cut::Split).unwrap();
+            prove(finest, collective, topology);
+        }
+    }
+}
+
+#[test]
+fn every_algorithm_on_256_ranks() {
+    let topology = Topology::uniform(32, 8);
+    prove_every_algorithm(&topology);
+    for algorithm in [Algorithm::Mesh, Algorithm::Rhd, Algorithm::Pairwise] {
+        prove(Plan::flat(algorithm, Cut::Split), AllToAll, &topology);
+    }
+}
+
+#[test]
+fn every_algorithm_on_large_unequal_pods() {
+    prove_every_algorithm(&layout(&[&[8; 11], &[6; 7], &[8, 4, 4]], true));
+}
+
+#[test]
+fn every_preference_leaves_a_candidate_that_honours_it() {
+    let topology = layout(&[&[2, 2], &[2, 2]], false);
+    let wishes = || Algorithm::ALL.iter().copied().map(Some).chain([None]);
+    for (between_servers, between_pods) in wishes().flat_map(|a| wishes().map(move |b| (a, b))) {
+        let mut policy = Policy::default();
+        policy.prefer(AllReduce, Preference { between_servers, between_pods });
+        let plan = super::select(AllReduce, &topology, 1 << 20, &policy);
+        let spans_levels = matches!(between_servers, Some(Algorithm::Pipeline | Algorithm::Ahc));
+        assert!(between_servers.is_none_or(|asked| plan.algorithm == asked), "{plan:?}");
+        assert!(spans_levels || between_pods.is_none_or(|asked| plan.top == asked), "{plan:?}");
+    }
+}
+
+#[test]
+fn ahc_gives_every_rank_of_unequal_servers_an_equal_part() {
+    let topology = layout(&[&[2, 3]], false);
+    let policy = Policy::new(false, Some(Algorithm::Ahc));
+    let plan = *candidates(AllReduce, &topology, &policy).last().unwrap();
+    let leaving = |rank| -> usize {
+        let rounds = plan.schedule(AllReduce, &topology, rank).rounds;
+        let sends = rounds.iter().flat_map(|round| &round.sends);
+        let far = sends.filter(|send| topology.server_of(send.to) != topology.server_of(rank));
+        far.map(|send| send.blocks.count).sum()
+    };
+    assert_eq!(plan.schedule(AllReduce, &topology, 0).blocks, 12);
+    assert_eq!([0, 1, 2, 3, 4].map(leaving), [6, 6, 4, 4, 4]);
+}

@@ -1,0 +1,139 @@
+//! Where the ranks of a communicator are.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::{Range, RangeInclusive};
+
+/// Ranks on servers, and servers in super pods.
+///
+/// Pods are numbered in the order of their first ranks. So are servers, one pod after another.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Topology {
+    /// Each server's ranks, in ascending order.
+    servers: Vec<Vec<usize>>,
+    /// Each pod's servers.
+    pods: Vec<Range<usize>>,
+    server_of: Vec<usize>,
+    pod_of: Vec<usize>,
+    server_sizes: RangeInclusive<usize>,
+    pod_sizes: RangeInclusive<usize>,
+    is_regular: bool,
+}
+
+impl Topology {
+    /// From each rank's server and pod, under any labels. A server is in the pod of its first rank.
+    pub fn new(places: impl IntoIterator<Item = (u32, u32)>) -> Self {
+        let mut nested: Vec<Vec<Vec<usize>>> = Vec::new();
+        let (mut known_pods, mut known_servers) = (BTreeMap::new(), BTreeMap::new());
+        for (rank, (server, pod)) in places.into_iter().enumerate() {
+            let (pod, server) = *known_servers.entry(server).or_insert_with(|| {
+                let pod = *known_pods.entry(pod).or_insert_with(|| append_empty(&mut nested));
+                (pod, append_empty(&mut nested[pod]))
+            });
+            nested[pod][server].push(rank);
+        }
+        Self::from_nested(nested)
+    }
+
+    /// All ranks on one server.
+    pub fn one_server(ranks: usize) -> Self {
+        Self::from_nested(vec![vec![(0..ranks).collect()]])
+    }
+
+    /// Equal servers in one pod, each with adjacent ranks.
+    pub fn uniform(servers: usize, ranks_per_server: usize) -> Self {
+        let ranks = |server| (server * ranks_per_server..).take(ranks_per_server).collect();
+        Self::from_nested(vec![(0..servers).map(ranks).collect()])
+    }
+
+    fn from_nested(nested: Vec<Vec<Vec<usize>>>) -> Self {
+        let (mut servers, mut pods, mut pod_of) = (Vec::new(), Vec::new(), Vec::new());
+        for (pod, members) in nested.into_iter().enumerate() {
+            pods.push(servers.len()..servers.len() + members.len());
+            servers.extend(members);
+            pod_of.resize(servers.len(), pod);
+        }
+        let mut server_of = vec![0; servers.iter().map(Vec::len).sum()];
+        for (server, ranks) in servers.iter().enumerate() {
+            ranks.iter().for_each(|&rank| server_of[rank] = server);
+        }
+        let server_sizes = extremes(servers.iter().map(Vec::len));
+        let pod_sizes = extremes(pods.iter().map(Range::len));
+        let is_regular = server_of.is_sorted()
+            && server_sizes.start() == server_sizes.end()
+            && pod_sizes.start() == pod_sizes.end();
+        Self { servers, pods, server_of, pod_of, server_sizes, pod_sizes, is_regular }
+    }
+
+    /// How many ranks there are.
+    #[inline]
+    pub fn ranks(&self) -> usize {
+        self.server_of.len()
+    }
+
+    /// How many servers there are.
+    #[inline]
+    pub fn servers(&self) -> usize {
+        self.servers.len()
+    }
+
+    /// How many super pods there are.
+    pub fn pods(&self) -> usize {
+        self.pods.len()
+    }
+
+    /// The server that `rank` is on.
+    pub fn server_of(&self, rank: usize) -> usize {
+        self.server_of[rank]
+    }
+
+    /// The pod that `server` is in.
+    pub fn pod_of(&self, server: usize) -> usize {
+        self.pod_of[server]
+    }
+
+    /// The ranks on `server`, in ascending order.
+    pub fn ranks_on(&self, server: usize) -> &[usize] {
+        &self.servers[server]
+    }
+
+    pub(crate) fn servers_in(&self, pod: usize) -> Range<usize> {
+        self.pods[pod].clone()
+    }
+
+    /// The fewest and the most ranks on a server.
+    pub(crate) fn server_sizes(&self) -> RangeInclusive<usize> {
+        self.server_sizes.clone()
+    }
+
+    /// The fewest and the most servers in a pod.
+    pub(crate) fn pod_sizes(&self) -> RangeInclusive<usize> {
+        self.pod_sizes.clone()
+    }
+
+    /// Whether pods are equal, servers are equal, and ranks fill one server after another.
+    pub(crate) fn is_regular(&self) -> bool {
+        self.is_regular
+    }
+}
+
+impl fmt::Display for Topology {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let plural = |count| if count == 1 { "" } else { "s" };
+        let (ranks, servers) = (self.ranks(), self.servers());
+        write!(f, "{ranks} rank{} on {servers} server{}", plural(ranks), plural(servers))?;
+        if self.pods() > 1 {
+            write!(f, " in {} super pods", self.pods())?;
+        }
+        Ok(())
+    }
+}
+
+fn append_empty<T>(lists: &mut Vec<Vec<T>>) -> usize {
+    lists.push(Vec::new());
+    lists.len() - 1
+}
+
+fn extremes(sizes: impl Iterator<Item = usize> + Clone) -> RangeInclusive<usize> {
+    sizes.clone().min().unwrap_or(0)..=sizes.max().unwrap_or(0)
+}
