@@ -61,6 +61,16 @@ pub fn stop() -> Result<()> {
     SINK.lock().take().map_or(Ok(()), |mut sink| sink.flush())
 }
 
+/// Marks this moment in the timeline, if one is being recorded.
+pub fn mark(name: &str) {
+    if STARTER.load(Relaxed) == process::id()
+        && let Some(sink) = &mut *SINK.lock()
+    {
+        let (pid, micros) = (sink.owner, machine::now().as_nanos() as f64 / 1e3);
+        sink.add(&json!({"ph": "i", "s": "p", "name": name, "pid": pid, "ts": micros}));
+    }
+}
+
 pub(crate) fn start_if_asked() -> Result<()> {
     static STARTING: Lock<()> = Lock::new(());
     let _one_at_a_time = STARTING.lock();

@@ -43,7 +43,7 @@ aclError aclprofDestroyConfig(const aclprofConfig *profilerConfig);
 aclError aclprofStart(const aclprofConfig *profilerConfig);
 aclError aclprofStop(const aclprofConfig *profilerConfig);
 
-/* Marks of training steps. The timeline has none: the last call is not supported. */
+/* Marks of training steps. The last call sets one where the stream reaches it. */
 aclprofStepInfo *aclprofCreateStepInfo(void);
 void aclprofDestroyStepInfo(aclprofStepInfo *stepInfo);
 aclError aclprofGetStepTimestamp(aclprofStepInfo *stepInfo, aclprofStepTag tag, aclrtStream stream);

@@ -9,7 +9,7 @@ use std::sync::Mutex;
 use hccl::trace;
 
 use super::{device, stream};
-use crate::failure::{Code, Failure, Result, acl_call, guarded, require, unsupported};
+use crate::failure::{Code, Failure, Result, acl_call, guarded, not_in_enum, require};
 use crate::handles::{Handle, Handles};
 use crate::lock;
 use crate::pointers::In;
@@ -128,9 +128,14 @@ pub extern "C" fn aclprofDestroyStepInfo(step: Handle) {
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn aclprofGetStepTimestamp(step: Handle, _tag: c_int, stream: Handle) -> c_int {
+pub extern "C" fn aclprofGetStepTimestamp(step: Handle, tag: c_int, stream: Handle) -> c_int {
     acl_call("aclprofGetStepTimestamp", || {
-        let _alive = (STEPS.get(step)?, stream::get(stream)?);
-        Err(unsupported("the timeline has no marks for steps; time them with events"))
+        let (_alive, stream) = (STEPS.get(step)?, stream::get(stream)?);
+        let name = match tag {
+            0 => "step starts",
+            1 => "step ends",
+            _ => return Err(not_in_enum("tag", tag, "aclprofStepTag")),
+        };
+        Ok(stream.call(move || trace::mark(name))?)
     })
 }

@@ -37,8 +37,12 @@ static void profile_one_call_of_three(Rank *me) {
     aclprofConfig *config = profile_of(me->id);
     check_all_reduce(me);
     OK(aclprofStart(config));
+    aclprofStepInfo *step = aclprofCreateStepInfo();
+    OK(aclprofGetStepTimestamp(step, ACL_STEP_START, me->stream));
     OK(HcclBroadcast(blank(9), 9, INT32, 0, me->comm, me->stream));
+    OK(aclprofGetStepTimestamp(step, ACL_STEP_END, me->stream));
     OK(aclrtSynchronizeStream(me->stream));
+    aclprofDestroyStepInfo(step);
     OK(aclprofStop(config));
     check_all_reduce(me);
     OK(aclprofDestroyConfig(config));

@@ -42,11 +42,3 @@ TEST(saturating_arithmetic_and_capture_are_not_supported) {
     OK(aclmdlRICaptureGetInfo(stream, &status, &graph));
     EQUAL(status, ACL_MODEL_RI_CAPTURE_STATUS_NONE);
 }
-
-TEST(marks_of_steps_are_not_supported) {
-    aclprofStepInfo *step = aclprofCreateStepInfo();
-    CHECK(step != NULL);
-    FAILS_WITH(ACL_ERROR_RT_FEATURE_NOT_SUPPORT, aclprofGetStepTimestamp(step, ACL_STEP_END, NULL),
-               "steps");
-    aclprofDestroyStepInfo(step);
-}

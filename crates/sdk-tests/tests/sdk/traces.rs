@@ -66,4 +66,6 @@ fn a_profile_has_the_calls_between_start_and_stop() {
     let tracks = tracks(&folder.path().join("profile"));
     let profiled: Vec<_> = tracks.values().flat_map(|slices| calls(slices)).collect();
     assert_eq!(profiled, ["Broadcast"; 2]);
+    let text = fs::read_to_string(folder.path().join("profile/hccl-trace.json")).unwrap();
+    assert_eq!(["step starts", "step ends"].map(|mark| text.matches(mark).count()), [2, 2]);
 }
