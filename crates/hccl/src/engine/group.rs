@@ -218,9 +218,9 @@ impl Group {
     }
 }
 
-/// Where `members` are, given each endpoint's server and super pod. Without `pods` there is one.
-pub(super) fn topology_of(members: &[usize], servers: &[u32], pods: Option<&[u32]>) -> Topology {
-    Topology::new(members.iter().map(|&at| (servers[at], pods.map_or(0, |pods| pods[at]))))
+/// Where `members` are, given each endpoint's server and super pod.
+pub(super) fn topology_of(members: &[usize], servers: &[u32], pods: &[u32]) -> Topology {
+    Topology::new(members.iter().map(|&at| (servers[at], pods[at])))
 }
 
 #[inline(never)]
