@@ -138,6 +138,42 @@ fn ranks_meet_again_and_again_by_what_their_tables_mean() {
     }
 }
 
+/// Rank 0's server has no address, so nothing is dialled.
+fn two_servers(rank: &Rank) -> RankTable {
+    let text = r#"{"status": "completed", "version": "1.0", "server_list": [
+        {"server_id": "0.0.0.0", "device": [{"device_id": 0, "rank_id": 0}]},
+        {"server_id": "SERVER", "device": [{"device_id": 0, "rank_id": 1}]}]}"#;
+    read(rank, text).unwrap()
+}
+
+#[test]
+fn a_tables_servers_may_all_be_this_one() {
+    Job::processes(2).run(|rank| {
+        let config = Config::new().variable("HCCL_LINK", "shm");
+        let world = Communicator::from_rank_table(&two_servers(rank), rank.index, &config);
+        assert_connected(&world.unwrap(), rank.index, 2);
+    });
+}
+
+#[test]
+fn a_root_that_cannot_be_reached_is_named_by_field_and_line() {
+    Job::threads(1).run(|rank| {
+        let config = Config::new().connect_timeout(Duration::from_millis(100));
+        let joined = Communicator::from_rank_table(&two_servers(rank), 1, &config);
+        assert_error(joined, Timeout, &["server_id at line 2", "\"0.0.0.0\"", "host_ip"]);
+    });
+}
+
+#[test]
+fn ranks_whose_tokens_differ_do_not_meet() {
+    Job::threads(3).run(|rank| {
+        let config = Config::new().variable("HCCL_TOKEN", rank.index / 2);
+        let config = config.connect_timeout(Duration::from_secs(2));
+        let joined = Communicator::from_rank_table(&read(rank, PLAIN).unwrap(), rank.index, &config);
+        assert_error(joined, Timeout, &[["did not join", "HCCL_TOKEN"][rank.index / 2]]);
+    });
+}
+
 #[test]
 fn one_thread_starts_every_rank_of_a_table() {
     Job::threads(1).run(|rank| {

@@ -10,7 +10,7 @@ use super::party::{Event, Line, Miss, Party, Route, Wires};
 use super::search::Search;
 use super::{ANSWER_TIME, FANOUT, Refusal};
 
-/// A parent with a full lobby may hang up on a rank that is slow to speak.
+/// A busy parent may be slow to answer, or hang up on a rank that is slow to speak.
 const TRIES_AT_PARENT: u32 = 3;
 
 pub(super) struct Guest {
@@ -165,7 +165,7 @@ impl Guest {
         let refusal = match self.stage {
             Stage::Searching => self.search.fail(lost, miss, now).err(),
             Stage::Moving { host, parent, door, line, tries } if lost == line => {
-                if miss == Miss::Dropped && tries < TRIES_AT_PARENT {
+                if matches!(miss, Miss::Dropped | Miss::Silent) && tries < TRIES_AT_PARENT {
                     let line = self.attach(door, wires);
                     self.stage = Stage::Moving { host, parent, door, line, tries: tries + 1 };
                 } else {
@@ -206,6 +206,9 @@ impl Guest {
         wires: &mut impl Wires,
     ) {
         if self.verdict.is_none() {
+            if let Stage::Moving { line, .. } = self.stage {
+                wires.close(line);
+            }
             self.send_down(&Message::Verdict(verdict.clone()), wires);
             (self.verdict, self.until) = (Some(verdict), now + ANSWER_TIME);
         }

@@ -8,12 +8,14 @@ use super::lobby::Lobby;
 use super::meeting::Meeting;
 use super::message::{Application, Door, Message, PackedRoster, Report};
 use super::party::{Event, Line, Party, Route, Wires};
-use super::place::Process;
+use super::place::{Place, Process};
 use super::{ANSWER_TIME, FANOUT, MAX_RANKS, Refusal};
 
 pub(super) struct Host {
     meeting: Meeting,
     process: Process,
+    /// That of the first rank to come by the Unix socket.
+    place: Option<Place>,
     allowed: Option<Vec<IpAddr>>,
     stage: Stage,
     /// When the present stage gives up, once all ranks have applied.
@@ -48,6 +50,7 @@ impl Host {
         Self {
             meeting,
             process,
+            place: None,
             allowed,
             stage: Stage::Gathering,
             until: None,
@@ -91,7 +94,11 @@ impl Host {
             Message::Apply(_) if !matches!(self.stage, Stage::Gathering) => {
                 turn_away(Refusal::Stale)
             }
-            Message::Apply(it) if it.terms.rank < it.terms.ranks && it.terms.ranks <= MAX_RANKS => {
+            Message::Apply(mut it) if it.terms.rank < it.terms.ranks && it.terms.ranks <= MAX_RANKS => {
+                if route.is_none() {
+                    // Having come this way settles it, even in a container that fakes its boot id.
+                    it.place = *self.place.get_or_insert(it.place);
+                }
                 self.ranks.insert(line, it.terms.rank);
                 let seat = self.seat(line, route, &it);
                 self.meeting.admit(*it, now);

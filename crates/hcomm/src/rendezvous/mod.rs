@@ -4,7 +4,7 @@
 //! So nobody holds many sockets, yet somebody sees every death at once. Those on the host's server
 //! and those on others form a tree each, which keeps a job on one server off the network.
 //!
-//! [`host`] and [`guest`] are the logic, without sockets or clocks. [`sockets`] runs them.
+//! `host` and `guest` are the logic, without sockets or clocks, and `sockets` runs them.
 
 mod channel;
 mod guest;
@@ -131,5 +131,6 @@ pub(crate) fn join(
     let mut guest = Guest::new(application, search);
     sockets.run(&mut guest)?;
     let roster = Roster::unpack(&guest.into_verdict()?, &invitation.key, terms)?;
-    Ok((roster, sockets.into_link_listener()))
+    let listener = sockets.into_link_listener().filter(|_| !roster.network.is_empty());
+    Ok((roster, listener))
 }

@@ -78,7 +78,11 @@ impl Search {
             Door::Near(_) => (now / 50).clamp(Duration::from_millis(2), Duration::from_secs(1)),
             Door::Far(_) => (now / 8).clamp(Duration::from_millis(100), Duration::from_secs(2)),
         };
-        (lead.line, lead.miss, lead.not_before) = (None, Some(miss), now + pause);
+        (lead.line, lead.not_before) = (None, now + pause);
+        // It says more than the absence of that host, once it has given up.
+        if lead.miss != Some(Miss::WrongSecret) {
+            lead.miss = Some(miss);
+        }
         self.next_dial = now;
         let misses =
             || self.leads.iter().map(|lead| lead.miss.as_ref().filter(|_| lead.line.is_none()));
