@@ -169,10 +169,15 @@ impl<'a> Claims<'a> {
         locked.collect::<Result<_>>().map(Self)
     }
 
-    /// The unfinished tasks of other streams that this one must follow.
+    /// The tasks of other streams that this one must follow: those that are unfinished, and those
+    /// that may have spoilt a buffer.
     pub fn conflicts(&self, queue: &Arc<Queue>) -> impl Iterator<Item = Place> {
         let all = self.0.iter().flat_map(|((_, access), users)| users.in_the_way_of(*access));
-        all.filter(|place| !Arc::ptr_eq(&place.queue, queue))
+        let claims = self.0.iter().flat_map(|(_, users)| &users.streams);
+        let spoilt = claims.filter(|claim| claim.queue.failure_by(claim.last.written).is_some());
+        let spoilt =
+            spoilt.map(|claim| Place { queue: claim.queue.clone(), ticket: claim.last.written });
+        all.chain(spoilt).filter(|place| !Arc::ptr_eq(&place.queue, queue))
     }
 
     /// Claims the buffers until the task with `ticket` is over, and adds them to those it `keeps`.

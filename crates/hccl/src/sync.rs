@@ -71,3 +71,20 @@ impl Signal {
         self.count.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
+
+/// The process that made something. A forked child inherits the memory but not the threads, and
+/// shares the links with its parent, so it must let go of such things without touching them.
+#[derive(Clone, Copy)]
+pub(crate) struct Maker(u32);
+
+impl Default for Maker {
+    fn default() -> Self {
+        Self(std::process::id())
+    }
+}
+
+impl Maker {
+    pub fn is_this_process(self) -> bool {
+        self.0 == std::process::id()
+    }
+}

@@ -7,6 +7,7 @@ use std::sync::Mutex;
 
 use hccl::Event;
 
+use super::context;
 use super::device::Device;
 use super::stream::STREAMS;
 use crate::address_map::Span;
@@ -14,6 +15,8 @@ use crate::lock;
 
 struct Retired {
     span: Span,
+    /// The device of the thread that let go of it.
+    device: Option<Device>,
     /// The end of each stream that was busy.
     fences: Vec<(Device, Event)>,
     _memory: Box<dyn Send>,
@@ -31,7 +34,12 @@ pub fn add(span: Span, memory: impl Send + 'static) {
             fences.extend(queue.record(&fence).ok().map(|()| (stream.device, fence)));
         }
     }
-    lock(&RETIRED).push(Retired { span, fences, _memory: Box::new(memory) });
+    lock(&RETIRED).push(Retired {
+        span,
+        device: context::device().ok(),
+        fences,
+        _memory: Box::new(memory),
+    });
     sweep();
 }
 
@@ -45,12 +53,17 @@ pub fn sweep() -> usize {
     retired.iter().map(|retired| retired.span.len()).sum()
 }
 
-/// Frees the addresses of `span` for a new mapping. It waits only for `device`, since the streams
-/// of other ranks in this process may be waiting for the caller.
+/// Frees the addresses of `span` for a new mapping. It waits only for `device` and for the one
+/// that unmapped them, since the streams of other ranks in this process may be waiting for the caller.
 pub fn evict(span: Span, device: Device) {
     let in_the_way: Vec<_> =
         lock(&RETIRED).extract_if(.., |retired| retired.span.overlaps(span)).collect();
-    let fences = in_the_way.iter().flat_map(|retired| &retired.fences);
-    // A failure stays with its stream, which reports it.
-    fences.filter(|(owner, _)| *owner == device).for_each(|(_, fence)| _ = fence.synchronize());
+    for retired in in_the_way {
+        for (owner, fence) in &retired.fences {
+            if *owner == device || Some(*owner) == retired.device {
+                // A failure stays with its stream, which reports it.
+                _ = fence.synchronize();
+            }
+        }
+    }
 }

@@ -175,6 +175,9 @@ impl Communicator {
 
 impl Drop for Member {
     fn drop(&mut self) {
+        if !self.runtime.maker.is_this_process() {
+            return std::mem::forget(self.runtime.clone());
+        }
         if thread::panicking() {
             self.runtime.engine.lock().abort(self.group, "panicked");
         }

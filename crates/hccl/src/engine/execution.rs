@@ -133,6 +133,11 @@ impl Execution {
         std::mem::take(&mut self.scratch)
     }
 
+    /// Whether it has all that it needs, and waits only to tell its lenders so.
+    pub fn is_only_repaying(&self) -> bool {
+        self.pass == self.passes && self.loans.is_empty()
+    }
+
     /// The size of the larger buffer.
     pub fn bytes(&self) -> usize {
         self.input.total().max(self.output.total())

@@ -13,7 +13,7 @@ use super::state::State;
 use super::{Effort, Engine, Progress};
 use crate::error::{Error, Result};
 use crate::stream::Queue;
-use crate::sync::{Lock, Signal};
+use crate::sync::{Lock, Maker, Signal};
 
 /// Less than a caller's: this thread takes its time from the user's computation.
 const SLEEP_AFTER: Duration = Duration::from_micros(100);
@@ -21,6 +21,7 @@ const SLEEP_AFTER: Duration = Duration::from_micros(100);
 /// An engine and its progress thread, which ends when this is dropped.
 pub(crate) struct Runtime {
     pub engine: Arc<Engine>,
+    pub maker: Maker,
     stop: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
 }
@@ -36,7 +37,7 @@ impl Runtime {
             .name("hccl-progress".into())
             .spawn(move || run(&shared.0, &shared.1))
             .map_err(Error::no_thread)?;
-        Ok(Self { engine, stop, thread: Some(thread) })
+        Ok(Self { engine, maker: Maker::default(), stop, thread: Some(thread) })
     }
 }
 

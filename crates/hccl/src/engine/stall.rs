@@ -83,7 +83,10 @@ impl Job {
     #[cold]
     pub(super) fn review(&mut self, state: &mut State) -> Duration {
         let closed_by = &state.groups.get(self.group).closed_by;
-        if let Some(peer) = { self.awaited().find(|peer| closed_by.contains(peer)) } {
+        let needy = self.calls[..self.live].iter().filter(|call| !call.is_only_repaying());
+        if let Some(&peer) =
+            needy.flat_map(|call| &call.awaited).find(|peer| closed_by.contains(peer))
+        {
             self.lose(peer, state);
         }
         if let Hope::Lost(lost) = &self.hope {

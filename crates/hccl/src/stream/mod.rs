@@ -22,7 +22,7 @@ use self::worker::Servant;
 use crate::data::{Form, Operands};
 use crate::error::{Error, Result};
 use crate::storage::{Access, Use};
-use crate::sync::Lock;
+use crate::sync::{Lock, Maker};
 use crate::{Buffer, Element};
 
 /// A queue of calls that run in order, while the caller does other things.
@@ -49,6 +49,7 @@ use crate::{Buffer, Element};
 pub struct Stream {
     pub(crate) queue: Arc<Queue>,
     callbacks: Lock<Option<Servant<Invocation>>>,
+    maker: Maker,
 }
 
 impl Stream {
@@ -160,6 +161,9 @@ impl Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
+        if !self.maker.is_this_process() {
+            return std::mem::forget((self.queue.clone(), std::mem::take(&mut self.callbacks)));
+        }
         self.queue.is_abandoned.store(true, Ordering::Relaxed);
         let callbacks = self.callbacks.lock().take();
         if callbacks.as_ref().is_some_and(Servant::is_current_thread) {

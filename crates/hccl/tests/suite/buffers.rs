@@ -91,6 +91,11 @@ fn a_failure_follows_its_buffer_to_another_stream() {
         streams[1].copy(&spoilt, &copy).unwrap();
         worlds[1].abort();
         assert_error(copy.read(), ErrorKind::Aborted, &["rank 1"]);
+
+        // The same when the call has failed before the copy is queued.
+        let late = Stream::new();
+        late.copy(&spoilt, &filled(0, LEN)).unwrap();
+        assert_error(late.synchronize(), ErrorKind::Aborted, &["rank 1"]);
     });
 }
 

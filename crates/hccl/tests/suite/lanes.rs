@@ -111,3 +111,20 @@ fn threads_share_a_rank_with_a_lane_each() {
         });
     }
 }
+
+#[test]
+fn credit_comes_back_even_behind_another_lanes_message() {
+    hccl::Communicator::for_threads(
+        2,
+        &hccl::Config::new().timeout(std::time::Duration::from_secs(20)),
+    )
+    .and_then(|ranks| {
+        let mut data = [0_u8; 1024];
+        (0..16).try_for_each(|_| ranks[0].send(&data, 1))?;
+        ranks[1].lane(1).send(&[7_u8], 0)?;
+        (0..16).try_for_each(|_| ranks[1].recv(&mut data, 0))?;
+        // Nobody receives this, so it ends only if it has credit.
+        ranks[0].send(&data, 1)
+    })
+    .unwrap();
+}

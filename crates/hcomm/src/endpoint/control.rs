@@ -117,22 +117,24 @@ impl Endpoint {
                 }
             }
         }
+        // One failure must not skip the rest, which the poller would then report for ever.
+        let mut result = Ok(());
         for token in tokens.filter(|&token| !Network::owns(token)) {
-            match token {
-                LISTENER => self.accept()?,
-                FIRST_STRANGER.. => self.greet(token)?,
-                rank => self.read(rank as usize, notices)?,
-            }
+            result = result.and(match token {
+                LISTENER => self.accept(),
+                FIRST_STRANGER.. => self.greet(token),
+                rank => self.read(rank as usize, notices),
+            });
         }
         for index in 0..self.linked.len() {
             let rank = self.linked[index];
-            match self.peer(rank)?.presence {
-                Presence::Leaving => self.see_off(rank, notices)?,
+            result = result.and(match self.peer(rank)?.presence {
+                Presence::Leaving => self.see_off(rank, notices),
                 // An earlier attempt may have found the peer busy.
-                _ => drop(self.connect(rank)?),
-            }
+                _ => self.connect(rank).map(drop),
+            });
         }
-        Ok(())
+        result
     }
 
     /// Opens our half of the link to `rank`, and tells whether what we write now reaches it.
@@ -255,16 +257,19 @@ impl Endpoint {
 
     /// Picks up all that `rank` sent before it went, even if its connection is not yet accepted.
     fn see_off(&mut self, rank: usize, notices: &mut Vec<Notice>) -> Result<()> {
-        self.accept()?;
-        for token in self.strangers.keys().copied().collect::<Vec<_>>() {
-            self.greet(token)?;
+        let mut result = Ok(());
+        if !self.peer(rank)?.link.is_attached() {
+            result = self.accept();
+            for token in self.strangers.keys().copied().collect::<Vec<_>>() {
+                result = result.and(self.greet(token));
+            }
         }
-        self.read(rank, notices)?;
+        result = result.and(self.read(rank, notices));
         let peer = self.peer(rank)?;
         peer.presence = Presence::Gone;
         for socket in [peer.incoming.take(), peer.outgoing.take()].into_iter().flatten() {
             self.poller.forget(socket);
         }
-        Ok(())
+        result
     }
 }

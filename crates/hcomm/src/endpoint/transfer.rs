@@ -244,9 +244,9 @@ impl Endpoint {
     #[inline]
     pub fn repay(&mut self, rank: usize) -> Result<Outcome> {
         let Some(peer) = &self.peers[rank] else { return Ok(Outcome::Done) };
-        let settled = !peer.link.owes()
-            || peer.presence == Presence::Gone
-            || self.with_link(rank, |link, _| Ok(link.repay()))?;
+        let settled = (!peer.link.owes() && peer.outgoing.is_some())
+            || peer.presence != Presence::Here
+            || (self.connect(rank)? && self.with_link(rank, |link, _| Ok(link.repay()))?);
         Ok(if settled { Outcome::Done } else { Outcome::Waiting(rank) })
     }
 

@@ -123,7 +123,11 @@ impl Link {
         while let Some(frame @ Frame::Return(_)) = self.peek()? {
             self.absorb(frame, around)?;
         }
-        Ok(self.loans.len() <= STAGED_CREDIT && self.staged_bytes <= STAGED_CREDIT_BYTES)
+        let is_within = |link: &Self| {
+            link.loans.len() <= STAGED_CREDIT && link.staged_bytes <= STAGED_CREDIT_BYTES
+        };
+        // More returns may be waiting behind a message.
+        Ok(is_within(self) || self.drain(around).map(|()| is_within(self))?)
     }
 
     #[inline]
