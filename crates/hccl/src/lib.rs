@@ -1,4 +1,4 @@
-//! Collective communication among the processes or threads of one Linux machine.
+//! Collective communication among processes or threads, on one Linux machine or many.
 //!
 //! Start this program with `hccl run -n 4`, `torchrun`, `mpirun` or `srun`:
 //!
