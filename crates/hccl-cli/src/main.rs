@@ -1,5 +1,6 @@
 //! The `hccl` program.
 
+mod plan;
 mod run;
 mod test;
 
@@ -16,6 +17,8 @@ enum Command {
     Test(Box<test::Arguments>),
     /// Start a program's ranks on this machine
     Run(run::Arguments),
+    /// Predict and verify what a call would do on a cluster
+    Plan(Box<plan::Arguments>),
 }
 
 fn main() -> ExitCode {
@@ -24,6 +27,7 @@ fn main() -> ExitCode {
         None => match Command::parse() {
             Command::Test(arguments) => test::main(&arguments),
             Command::Run(arguments) => run::main(&arguments),
+            Command::Plan(arguments) => plan::main(&arguments),
         },
     };
     outcome.unwrap_or_else(|error| {

@@ -5,18 +5,23 @@
 #![forbid(unsafe_code)]
 
 mod algorithms;
+mod ensemble;
 mod levels;
 mod links;
 mod plan;
+mod player;
 mod schedule;
 mod select;
+mod simulate;
 mod slicing;
 mod topology;
 mod verify;
 
+pub use ensemble::{Ensemble, Progress};
 pub use links::{Link, Links};
 pub use plan::{Algorithm, Plan};
 pub use schedule::{Buffer, Collective, Fold, Operand, Round, Schedule, Send, Span};
 pub use select::{Policy, Preference, Selector, estimate, reason, select};
+pub use simulate::{Prediction, draw, simulate};
 pub use topology::Topology;
-pub use verify::{Block, Counterexample, Fault, Proof, Site, verify};
+pub use verify::{Block, Counterexample, Fault, Proof, Site, verify, verify_streaming};

@@ -131,6 +131,11 @@ impl Span {
         self.first + k * self.stride
     }
 
+    /// All but the first `skipped` blocks.
+    pub(crate) fn after(self, skipped: usize) -> Self {
+        Self { first: self.nth(skipped), count: self.count - skipped, ..self }
+    }
+
     /// The blocks with the same numbers in another buffer.
     pub fn within(self, buffer: Buffer) -> Self {
         Self { buffer, ..self }
@@ -154,6 +159,15 @@ pub enum Operand {
     Local(Span),
     /// The next blocks that this peer sends.
     Peer(usize),
+}
+
+impl Operand {
+    pub(crate) fn peer(self) -> Option<usize> {
+        match self {
+            Self::Local(_) => None,
+            Self::Peer(peer) => Some(peer),
+        }
+    }
 }
 
 /// Writes each block of `into` with its operands reduced from left to right and rounded once.

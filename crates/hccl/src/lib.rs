@@ -35,6 +35,7 @@ mod element;
 mod engine;
 mod error;
 mod grouping;
+pub mod plan;
 mod rank_table;
 mod root_info;
 mod storage;

@@ -20,10 +20,12 @@ use anyhow::{Context, Result, ensure};
 use hccl::Communicator;
 
 use crate::run;
-use operator::Operator;
+pub use operator::Operator;
 use options::Options;
+pub use options::{ALGORITHMS, Named, one_of};
 use report::{Format, Report};
 use sweep::Sweep;
+pub use sweep::parse_size;
 use trial::{Trial, Verdict};
 
 #[derive(clap::Args)]

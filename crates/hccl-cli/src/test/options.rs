@@ -41,7 +41,7 @@ const REDUCTIONS: &[(&str, Reduction)] = &[
     ("avg", Reduction::Average),
 ];
 
-const ALGORITHMS: &[(&str, Algorithm)] = &[
+pub const ALGORITHMS: &[(&str, Algorithm)] = &[
     ("mesh", Algorithm::Mesh),
     ("ring", Algorithm::Ring),
     ("rhd", Algorithm::Rhd),
@@ -139,7 +139,7 @@ pub struct Named<T> {
     pub value: T,
 }
 
-fn one_of<T: Copy + Send + Sync>(
+pub fn one_of<T: Copy + Send + Sync>(
     table: &'static [(&'static str, T)],
 ) -> impl TypedValueParser<Value = Named<T>> {
     PossibleValuesParser::new(table.iter().map(|&(name, _)| name)).try_map(move |given| {

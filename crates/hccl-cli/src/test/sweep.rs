@@ -28,7 +28,7 @@ pub struct SizeOptions {
     factor: Option<f64>,
 }
 
-fn parse_size(text: &str) -> Result<usize, &'static str> {
+pub fn parse_size(text: &str) -> Result<usize, &'static str> {
     let units = [(['K', 'k'], 1 << 10), (['M', 'm'], 1 << 20), (['G', 'g'], 1 << 30)];
     let with_unit =
         units.iter().find_map(|&(suffix, unit)| Some((text.strip_suffix(suffix)?, unit)));

@@ -18,11 +18,15 @@ pub(super) fn schedule(collective: Collective, cut: Cut, me: Seat) -> Schedule {
     }
 }
 
-/// A round robin: in round `sum`, the ranks that add up to it meet. Sending ahead while receiving
-/// from behind would, in place, overwrite blocks that have yet to leave.
-pub(crate) fn all_to_all(me: Seat) -> impl Iterator<Item = Round> {
-    let opposite = Seat { rank: (me.ranks - me.rank) % me.ranks, ..me };
-    (0..me.ranks).map(move |sum| Round::swap(me, opposite.ahead(sum)))
+/// A round robin. Sending ahead while receiving from behind would, in place, overwrite blocks that
+/// have yet to leave.
+pub(super) fn all_to_all(me: Seat) -> impl Iterator<Item = Round> {
+    (0..me.ranks).map(move |sum| meeting(me, sum))
+}
+
+/// The round in which the ranks that add up to `sum` meet.
+pub(crate) fn meeting(me: Seat, sum: usize) -> Round {
+    Round::swap(me, Seat { rank: sum, ..me }.behind(me.rank))
 }
 
 fn reduce_scatter(me: Seat) -> impl Iterator<Item = Round> {

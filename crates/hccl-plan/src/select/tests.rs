@@ -3,7 +3,8 @@
 use super::{Policy, Preference, candidates};
 use crate::Collective::{self, *};
 use crate::algorithms::Cut;
-use crate::{Algorithm, Plan, Topology, verify};
+use crate::verify::verify_in_windows;
+use crate::{Algorithm, Ensemble, Plan, Topology, verify};
 
 /// Pods of servers of these sizes, with ranks dealt in order or scrambled.
 fn layout(pods: &[&[usize]], scrambled: bool) -> Topology {
@@ -26,7 +27,10 @@ fn collectives(roots: impl IntoIterator<Item = usize>) -> impl Iterator<Item = C
 
 fn prove(plan: Plan, collective: Collective, topology: &Topology) {
     let schedule = |rank| plan.schedule(collective, topology, rank);
-    if let Err(counterexample) = verify(collective, topology.ranks(), schedule) {
+    let ranks = topology.ranks();
+    let ensemble = Ensemble::of_plan(plan, collective, topology, &mut |_| {}).unwrap();
+    let streamed = |_| verify_in_windows(&ensemble, ranks * (ranks / 2 + 1), &mut |_| {});
+    if let Err(counterexample) = verify(collective, ranks, schedule).and_then(streamed) {
         panic!("{plan:?}, {collective:?}, {topology:?}: {counterexample}");
     }
 }

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use super::{Block, Fault};
+use super::{Block, Fault, Site};
 use crate::schedule::Buffer::{Input, Output, Scratch};
 use crate::schedule::Collective::{self, *};
-use crate::schedule::Schedule;
+use crate::schedule::{Fold, Operand, Span};
 
 /// The most blocks, over all ranks, that the verifier holds in memory.
 const MAX_BLOCKS: usize = 1 << 20;
@@ -23,22 +23,33 @@ impl Contract {
         match collective.root() {
             _ if ranks == 0 => Err(Fault::NoRanks),
             Some(root) if root >= ranks => Err(Fault::NoSuchRoot { root, ranks }),
-            _ => check_size(ranks, ranks),
+            _ => Ok(()),
         }
     }
 
-    pub fn new(collective: Collective, schedules: &[Schedule]) -> Result<Self, Fault> {
-        let ranks = schedules.len();
+    pub fn new(
+        collective: Collective,
+        ranks: usize,
+        blocks_of: impl Fn(usize) -> usize,
+    ) -> Result<Self, Fault> {
         let expected = match collective {
-            AllReduce | Broadcast { .. } | Reduce { .. } => schedules[0].blocks.max(1),
+            AllReduce | Broadcast { .. } | Reduce { .. } => blocks_of(0).max(1),
             Barrier => 1,
             AllGather | ReduceScatter | Scatter { .. } | Gather { .. } | AllToAll => ranks,
         };
-        if let Some(rank) = schedules.iter().position(|schedule| schedule.blocks != expected) {
-            return Err(Fault::BlockCount { rank, blocks: schedules[rank].blocks, expected });
+        if let Some(rank) = (0..ranks).find(|&rank| blocks_of(rank) != expected) {
+            return Err(Fault::BlockCount { rank, blocks: blocks_of(rank), expected });
         }
-        check_size(ranks, expected)?;
         Ok(Self { collective, ranks, blocks: expected })
+    }
+
+    /// The output blocks of `rank`.
+    pub fn outputs(self, rank: usize) -> Range<usize> {
+        match self.collective {
+            ReduceScatter | Scatter { .. } => rank..rank + 1,
+            Reduce { root } | Gather { root } if rank != root => 0..0,
+            _ => 0..self.blocks,
+        }
     }
 
     /// Whether `rank` has the memory for `block`.
@@ -46,8 +57,7 @@ impl Contract {
         match (block.buffer, self.collective) {
             (Input, AllGather | Gather { .. }) => block.index == rank,
             (Input, Broadcast { root } | Scatter { root }) => rank == root,
-            (Output, ReduceScatter | Scatter { .. }) => block.index == rank,
-            (Output, Reduce { root } | Gather { root }) => rank == root,
+            (Output, _) => self.outputs(rank).contains(&block.index),
             // No rank knows the length of a block between two others.
             (Scratch, AllToAll) => false,
             _ => true,
@@ -85,9 +95,61 @@ impl Contract {
     pub fn needs_same_bits(self) -> bool {
         self.collective == AllReduce
     }
+
+    pub fn check_fold(self, at: Site, Fold { into, operands, .. }: &Fold) -> Result<(), Fault> {
+        self.check_span(at, *into)?;
+        if let Some(block) = ends(*into).find(|&block| !self.may_write(at.rank, block)) {
+            return Err(Fault::InputWritten { at, block });
+        }
+        if operands.is_empty() {
+            return Err(Fault::NoOperands { at });
+        }
+        operands.iter().try_for_each(|operand| match *operand {
+            Operand::Peer(peer) => self.check_peer(at, peer),
+            Operand::Local(span) if span.count == into.count => self.check_span(at, span),
+            Operand::Local(span) => {
+                Err(Fault::SpanMismatch { at, into: into.count, operand: span.count })
+            }
+        })
+    }
+
+    pub fn check_peer(self, at: Site, peer: usize) -> Result<(), Fault> {
+        if peer == at.rank || peer >= self.ranks {
+            return Err(Fault::NoSuchPeer { at, peer });
+        }
+        Ok(())
+    }
+
+    pub fn check_span(self, at: Site, span: Span) -> Result<(), Fault> {
+        let limit = self.blocks;
+        let fits = |k: usize| k.saturating_mul(span.stride).saturating_add(span.first) < limit;
+        if span.count > limit || !span.count.checked_sub(1).is_none_or(fits) {
+            return Err(Fault::OutOfRange { at, span, blocks: limit });
+        }
+        match ends(span).find(|&block| !self.has(at.rank, block)) {
+            Some(block) => Err(Fault::Absent { at, block }),
+            None => Ok(()),
+        }
+    }
+
+    pub fn check_move(self, from: Site, block: Block, at: Site, into: Block) -> Result<(), Fault> {
+        if !self.may_move(from.rank, block, at.rank, into) {
+            return Err(Fault::WrongBlock { at, into, from, block });
+        }
+        Ok(())
+    }
 }
 
-fn check_size(ranks: usize, blocks: usize) -> Result<(), Fault> {
+/// A rank has all of a buffer, one block of it or none, so a span's ends stand for all its blocks.
+fn ends(span: Span) -> impl Iterator<Item = Block> {
+    span.count
+        .checked_sub(1)
+        .into_iter()
+        .flat_map(move |last| [0, last].map(|k| Block::of(span, k)))
+}
+
+/// Refuses what a proof has no room for.
+pub(super) fn check_size(ranks: usize, blocks: usize) -> Result<(), Fault> {
     if ranks.saturating_mul(blocks) > MAX_BLOCKS {
         return Err(Fault::TooLarge { ranks, blocks });
     }

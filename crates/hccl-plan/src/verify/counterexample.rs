@@ -67,6 +67,10 @@ pub enum Fault {
     NeverWritten { rank: usize, block: Block },
     #[error("rank {rank} ends without the input of rank {share} in {block}")]
     MissingShare { rank: usize, block: Block, share: usize },
+    #[error("rank {rank} ends with some input missing from {block}, or counted twice")]
+    WrongSum { rank: usize, block: Block },
+    #[error("{at}: reads {block} after its output is written")]
+    Overwritten { at: Site, block: Block },
     #[error("ranks 0 and {rank} reduce {block} in different orders, so their bits may differ")]
     DifferentBits { rank: usize, block: Block },
 }
@@ -99,6 +103,13 @@ pub struct Block {
     pub buffer: Buffer,
     /// Its number.
     pub index: usize,
+}
+
+impl Block {
+    /// The `k`th block of `span`.
+    pub(super) fn of(span: Span, k: usize) -> Self {
+        Self { buffer: span.buffer, index: span.nth(k) }
+    }
 }
 
 impl fmt::Display for Block {

@@ -9,10 +9,14 @@ mod counterexample;
 mod expression;
 mod order;
 mod replay;
+mod stream;
 mod unroll;
 
-use contract::Contract;
+use contract::{Contract, check_size};
 pub use counterexample::{Block, Counterexample, Fault, Site};
+#[cfg(test)]
+pub(crate) use stream::verify_in_windows;
+pub use stream::verify_streaming;
 
 use crate::schedule::{Collective, Schedule};
 
@@ -42,8 +46,10 @@ pub fn verify(
     schedule_of: impl Fn(usize) -> Schedule,
 ) -> Result<Proof, Counterexample> {
     Contract::check_call(collective, ranks)?;
+    check_size(ranks, ranks)?;
     let schedules: Vec<Schedule> = (0..ranks).map(schedule_of).collect();
-    let contract = Contract::new(collective, &schedules)?;
+    let contract = Contract::new(collective, ranks, |rank| schedules[rank].blocks)?;
+    check_size(ranks, contract.blocks)?;
     let events = unroll::unroll(contract, &schedules)?;
     let order = order::order(&events)?;
     let replay = |in_place| {

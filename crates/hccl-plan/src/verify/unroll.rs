@@ -90,8 +90,8 @@ impl Unroller {
         let round = Bounds { begin: self.events.len(), end: self.events.len() + 1 };
         let mut sent = Vec::new();
         for send in sends {
-            self.check_peer(at, send.to)?;
-            self.check_span(at, send.blocks)?;
+            self.contract.check_peer(at, send.to)?;
+            self.contract.check_span(at, send.blocks)?;
             for block in blocks(send.blocks) {
                 let message = Message { round, nth: sent.len(), block };
                 self.link(at.rank, send.to).untaken.push_back(message);
@@ -106,13 +106,13 @@ impl Unroller {
 
     fn add_fold(&mut self, round: Bounds, fold: &Fold) -> Result<(), Fault> {
         let at = self.events[round.begin].at;
-        self.check_fold(at, fold)?;
+        self.contract.check_fold(at, fold)?;
         for (k, into) in blocks(fold.into).enumerate() {
             let mut waits_for = vec![round.begin];
             let source = |operand: &Operand| match *operand {
                 Operand::Local(span) => {
-                    let block = Block { buffer: span.buffer, index: span.nth(k) };
-                    self.check_move(at, block, at, into).map(|()| Source::Local(block))
+                    let block = Block::of(span, k);
+                    self.contract.check_move(at, block, at, into).map(|()| Source::Local(block))
                 }
                 Operand::Peer(peer) => self.take(at, peer, into, &mut waits_for),
             };
@@ -142,7 +142,7 @@ impl Unroller {
         let Some(Message { round, nth, block }) = link.untaken.pop_front() else {
             return Err(Fault::NeverSent { at, block: into, peer });
         };
-        self.check_move(self.events[round.begin].at, block, at, into)?;
+        self.contract.check_move(self.events[round.begin].at, block, at, into)?;
         // A link holds nothing and keeps its order: the sender waits, and so do later messages.
         self.events[round.end].waits_for.push(taker);
         waits_for.push(round.begin);
@@ -163,51 +163,8 @@ impl Unroller {
     fn link(&mut self, from: usize, to: usize) -> &mut Link {
         &mut self.links[from * self.contract.ranks + to]
     }
-
-    fn check_fold(&self, at: Site, Fold { into, operands, .. }: &Fold) -> Result<(), Fault> {
-        self.check_span(at, *into)?;
-        if let Some(block) = blocks(*into).find(|&block| !self.contract.may_write(at.rank, block)) {
-            return Err(Fault::InputWritten { at, block });
-        }
-        if operands.is_empty() {
-            return Err(Fault::NoOperands { at });
-        }
-        operands.iter().try_for_each(|operand| match *operand {
-            Operand::Peer(peer) => self.check_peer(at, peer),
-            Operand::Local(span) if span.count == into.count => self.check_span(at, span),
-            Operand::Local(span) => {
-                Err(Fault::SpanMismatch { at, into: into.count, operand: span.count })
-            }
-        })
-    }
-
-    fn check_peer(&self, at: Site, peer: usize) -> Result<(), Fault> {
-        if peer == at.rank || peer >= self.contract.ranks {
-            return Err(Fault::NoSuchPeer { at, peer });
-        }
-        Ok(())
-    }
-
-    fn check_span(&self, at: Site, span: Span) -> Result<(), Fault> {
-        let limit = self.contract.blocks;
-        let fits = |k: usize| k.saturating_mul(span.stride).saturating_add(span.first) < limit;
-        if span.count > limit || !span.count.checked_sub(1).is_none_or(fits) {
-            return Err(Fault::OutOfRange { at, span, blocks: limit });
-        }
-        match blocks(span).find(|&block| !self.contract.has(at.rank, block)) {
-            Some(block) => Err(Fault::Absent { at, block }),
-            None => Ok(()),
-        }
-    }
-
-    fn check_move(&self, from: Site, block: Block, at: Site, into: Block) -> Result<(), Fault> {
-        if !self.contract.may_move(from.rank, block, at.rank, into) {
-            return Err(Fault::WrongBlock { at, into, from, block });
-        }
-        Ok(())
-    }
 }
 
 fn blocks(span: Span) -> impl Iterator<Item = Block> {
-    (0..span.count).map(move |k| Block { buffer: span.buffer, index: span.nth(k) })
+    (0..span.count).map(move |k| Block::of(span, k))
 }

@@ -1,0 +1,125 @@
+//! The simulator against arithmetic, and selection against the simulator.
+
+use hccl_plan::Collective::{self, *};
+use hccl_plan::{
+    Algorithm, Ensemble, Link, Links, Policy, Prediction, Selector, Topology, select, simulate,
+};
+
+const MIB: usize = 1 << 20;
+
+fn gigabit() -> Links {
+    Links { network: Link { bandwidth: 125e6, ..Links::ASSUMED.network }, ..Links::ASSUMED }
+}
+
+fn predict(
+    collective: Collective,
+    topology: &Topology,
+    bytes: usize,
+    forced: Option<Algorithm>,
+    links: &Links,
+) -> Prediction {
+    let plan = select(collective, topology, bytes, &Policy::new(false, forced));
+    let ensemble = Ensemble::of_plan(plan, collective, topology, &mut |_| {}).unwrap();
+    simulate(&ensemble, topology, bytes, links, &mut |_| {})
+}
+
+#[track_caller]
+fn assert_close(actual: f64, expected: f64) {
+    assert!((actual / expected - 1.0).abs() < 1e-6, "{actual} is not {expected}");
+}
+
+#[test]
+fn a_ring_takes_its_textbook_time_however_many_passes_are_extrapolated() {
+    let free = Link { bandwidth: f64::INFINITY, latency: 0.0, overhead: 0.0 };
+    let links =
+        Links { memory: free, network: Link { bandwidth: 1e8, latency: 1e-3, ..free }, pod: free };
+    for passes in [1, 3, 1000] {
+        let ring = predict(
+            AllGather,
+            &Topology::uniform(4, 1),
+            passes * MIB,
+            Some(Algorithm::Ring),
+            &links,
+        );
+        assert_close(ring.seconds, passes as f64 * 3.0 * (1e-3 + (MIB / 4) as f64 / 1e8));
+    }
+}
+
+#[test]
+fn a_servers_ranks_share_its_link() {
+    let seconds =
+        |size| predict(AllToAll, &Topology::uniform(2, size), 8 * MIB, None, &gigabit()).seconds;
+    assert!((3.8..4.1).contains(&(seconds(4) / seconds(1))), "{} and {}", seconds(4), seconds(1));
+}
+
+#[test]
+fn servers_send_no_more_than_they_must_however_ranks_are_dealt() {
+    let (dealt, bytes) = (Topology::new((0..12).map(|rank| (rank % 4, 0))), 48 * MIB);
+    for topology in [Topology::uniform(4, 3), dealt] {
+        for (collective, times) in [
+            (AllReduce, 1.5),
+            (AllGather, 0.75),
+            (ReduceScatter, 0.75),
+            (Broadcast { root: 5 }, 1.0),
+            (Scatter { root: 5 }, 0.75),
+        ] {
+            let sent = predict(collective, &topology, bytes, None, &gigabit()).network_bytes;
+            assert_close(sent, times * bytes as f64);
+        }
+    }
+}
+
+#[test]
+fn a_large_all_reduce_keeps_gigabit_links_busy() {
+    let chosen = predict(AllReduce, &Topology::uniform(4, 2), 64 * MIB, None, &gigabit());
+    let least = 1.5 * (64 * MIB) as f64 / 125e6;
+    assert!((0.95..=1.0).contains(&(least / chosen.seconds)), "{chosen:?}");
+}
+
+#[test]
+fn the_choice_is_never_far_from_the_best() {
+    let pods = Topology::new((0..48).map(|rank| (rank / 4, rank / 16)));
+    let unequal = Topology::new([0, 1, 1, 2, 2, 2, 2, 0, 1].map(|server| (server, 0)));
+    let uniform =
+        [(2, 1), (4, 2), (7, 4), (16, 1)].map(|(servers, size)| Topology::uniform(servers, size));
+    let mut poor = Vec::new();
+    for topology in uniform.into_iter().chain([pods, unequal]) {
+        for collective in [
+            AllReduce,
+            AllGather,
+            ReduceScatter,
+            Broadcast { root: 0 },
+            Reduce { root: 0 },
+            Gather { root: 0 },
+        ] {
+            for bytes in [256, 64 << 10, MIB, 16 * MIB] {
+                let seconds =
+                    |forced| predict(collective, &topology, bytes, forced, &Links::ASSUMED).seconds;
+                let best = Algorithm::ALL
+                    .iter()
+                    .map(|&forced| seconds(Some(forced)))
+                    .fold(f64::MAX, f64::min);
+                let ratio = seconds(None) / best;
+                poor.extend(
+                    (ratio > 1.4)
+                        .then(|| format!("{collective:?}, {topology}, {bytes} bytes: {ratio:.2}")),
+                );
+            }
+        }
+    }
+    assert!(poor.is_empty(), "{poor:#?}");
+}
+
+#[test]
+fn a_selector_answers_as_select_does_in_any_order() {
+    let (topology, policy) = (Topology::uniform(6, 4), Policy::default());
+    let mut selector = Selector::new(topology.clone(), policy);
+    for bytes in [3 * MIB, 0, 1, 2 * MIB, 5000, usize::MAX, 4096, 4 * MIB - 1] {
+        for collective in [AllReduce, Reduce { root: 7 }, Reduce { root: 0 }, AllGather, Barrier] {
+            assert_eq!(
+                selector.select(collective, bytes),
+                select(collective, &topology, bytes, &policy)
+            );
+        }
+    }
+}
