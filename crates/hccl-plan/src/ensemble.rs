@@ -25,7 +25,9 @@ pub struct Ensemble {
 enum Parts {
     Held(Vec<Schedule>),
     /// An all-to-all's rounds grow with the square of the ranks, so they are made as they are played.
-    RoundRobin,
+    RoundRobin {
+        rounds: usize,
+    },
 }
 
 impl Ensemble {
@@ -43,7 +45,7 @@ impl Ensemble {
     ) -> Option<Self> {
         let ranks = topology.ranks();
         if collective == Collective::AllToAll && plan.algorithm() == Algorithm::Pairwise {
-            return Some(Self { collective, ranks, parts: Parts::RoundRobin });
+            return Some(Self { collective, ranks, parts: Parts::RoundRobin { rounds: ranks } });
         }
         // One rank that is neither root nor leader shows most hopeless cases at once.
         let sample = plan.schedule(collective, topology, ranks.checked_sub(1)?);
@@ -59,11 +61,17 @@ impl Ensemble {
         Some(Self::new(collective, schedules))
     }
 
+    /// The first `most` rounds of a longer round robin, all of whose rounds are alike.
+    pub(crate) fn opening(&self, most: usize) -> Option<Self> {
+        let is_longer = matches!(self.parts, Parts::RoundRobin { rounds } if rounds > most);
+        is_longer.then_some(Self { parts: Parts::RoundRobin { rounds: most }, ..*self })
+    }
+
     /// How many blocks `rank` cuts the data into.
     pub(crate) fn blocks(&self, rank: usize) -> usize {
         match &self.parts {
             Parts::Held(schedules) => schedules[rank].blocks,
-            Parts::RoundRobin => self.ranks,
+            Parts::RoundRobin { .. } => self.ranks,
         }
     }
 
@@ -71,7 +79,7 @@ impl Ensemble {
     pub(crate) fn rounds(&self) -> usize {
         match &self.parts {
             Parts::Held(schedules) => schedules.iter().map(|schedule| schedule.rounds.len()).sum(),
-            Parts::RoundRobin => self.ranks * self.ranks,
+            Parts::RoundRobin { rounds } => self.ranks * rounds,
         }
     }
 
@@ -79,14 +87,14 @@ impl Ensemble {
     pub(crate) fn size(&self) -> usize {
         match &self.parts {
             Parts::Held(schedules) => schedules.iter().map(size).sum(),
-            Parts::RoundRobin => 3 * self.rounds(),
+            Parts::RoundRobin { .. } => 3 * self.rounds(),
         }
     }
 
     pub(crate) fn round(&self, rank: usize, index: usize) -> Option<Cow<'_, Round>> {
         match &self.parts {
             Parts::Held(schedules) => schedules[rank].rounds.get(index).map(Cow::Borrowed),
-            Parts::RoundRobin => (index < self.ranks)
+            Parts::RoundRobin { rounds } => (index < *rounds)
                 .then(|| Cow::Owned(pairwise::meeting(Seat { rank, ranks: self.ranks }, index))),
         }
     }

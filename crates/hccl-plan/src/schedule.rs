@@ -131,6 +131,11 @@ impl Span {
         self.first + k * self.stride
     }
 
+    /// The numbers of its blocks.
+    pub(crate) fn numbers(self) -> impl Iterator<Item = usize> {
+        (0..self.count).map(move |k| self.nth(k))
+    }
+
     /// All but the first `skipped` blocks.
     pub(crate) fn after(self, skipped: usize) -> Self {
         Self { first: self.nth(skipped), count: self.count - skipped, ..self }

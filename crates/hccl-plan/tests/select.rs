@@ -80,3 +80,11 @@ fn algorithms_have_lower_case_names() {
             .eq(["mesh", "ring", "rhd", "nhr", "nb", "pairwise", "star", "pipeline", "ahc"])
     );
 }
+
+#[test]
+fn blocks_of_many_servers_are_not_relayed_down_a_chain() {
+    for collective in [Scatter { root: 0 }, Gather { root: 0 }] {
+        let plan = select(collective, &Topology::uniform(4000, 8), 64 << 20, &Policy::default());
+        assert_eq!(plan.algorithm(), Algorithm::Rhd);
+    }
+}

@@ -66,7 +66,8 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
     let candidates = Progress::of("simulating", |tell| forecast.candidates(tell));
     let mut out = io::stdout();
     writeln!(out, "{operation:?} of {bytes} bytes on {servers} x {ranks_per_server} ranks")?;
-    writeln!(out, "chosen: {}, since {}\n", candidates[0].name, forecast.reason())?;
+    writeln!(out, "chosen: {}, since {}", candidates[0].name, forecast.reason())?;
+    writeln!(out, "The choice assumes the default links. The times below are for those given.\n")?;
     table::write(&mut out, &candidates, bytes)?;
     if arguments.verify {
         let method = match Progress::of("verifying", |tell| forecast.verify(tell))? {

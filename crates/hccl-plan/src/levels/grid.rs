@@ -6,7 +6,7 @@ use super::lift::Lot;
 use super::tiers::{Place, Tiers};
 use crate::algorithms;
 use crate::plan::{Algorithm, Plan};
-use crate::schedule::Collective;
+use crate::schedule::{Buffer, Collective, Span};
 
 /// Past this multiple of the largest group, equal shares are not worth their many small blocks.
 const MAX_PIECES_PER_MEMBER: usize = 4;
@@ -57,14 +57,19 @@ impl<'a> Grid<'a> {
         }
     }
 
+    /// Adds the blocks of one column and lane, in some rows.
+    pub(super) fn add_rows(self, rows: Span, column: usize, lane: usize, lot: &mut Lot) {
+        if self.owners.is_some() {
+            return rows.numbers().for_each(|row| self.add_cell(Place { row, column, lane }, lot));
+        }
+        let per_row = self.columns * self.lanes;
+        let first = rows.first * per_row + column * self.lanes + lane;
+        lot.add_every(first, rows.stride * per_row, rows.count);
+    }
+
     /// Adds the blocks of one column and lane, in all rows.
     pub(super) fn add_column(self, column: usize, lane: usize, lot: &mut Lot) {
-        match self.owners {
-            None => lot.add_every(column * self.lanes + lane, self.columns * self.lanes, self.rows),
-            Some(_) => {
-                (0..self.rows).for_each(|row| self.add_cell(Place { row, column, lane }, lot))
-            }
-        }
+        self.add_rows(Buffer::Input.blocks(0..self.rows), column, lane, lot);
     }
 
     /// Adds all blocks of one lane.

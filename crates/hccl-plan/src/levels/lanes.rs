@@ -11,7 +11,7 @@ use crate::algorithms::{cut_into, flat};
 use crate::plan::Plan;
 use crate::schedule::Buffer::{Input, Output, Scratch};
 use crate::schedule::Collective::{self, AllGather, AllReduce, ReduceScatter};
-use crate::schedule::{Round, Schedule};
+use crate::schedule::{Round, Schedule, Span};
 use crate::topology::Topology;
 
 /// For `AllReduce`, `ReduceScatter` and `AllGather`.
@@ -64,22 +64,26 @@ impl Lanes<'_> {
     pub fn lifted(self, level: Level, flat: &Round, roles: Roles) -> Round {
         let Self { tiers, grid, me } = self;
         let mut round = Round::new();
-        let mut play = |track, lot: &dyn Fn(usize, &mut Lot)| {
+        let mut play = |track, lot: &dyn Fn(Span, &mut Lot)| {
             round.lift(flat, roles, |seat| tiers.member(level, me, track, seat), lot);
         };
         match level {
-            Level::Server => play(me, &|seat, lot| {
-                self.lanes_of(seat).for_each(|lane| grid.add_lane(lane, lot));
+            Level::Server => play(me, &|seats, lot| {
+                seats
+                    .numbers()
+                    .flat_map(|seat| self.lanes_of(seat))
+                    .for_each(|lane| grid.add_lane(lane, lot));
             }),
             Level::Row => self.lanes_of(me.lane).for_each(|lane| {
-                play(Place { lane, ..me }, &|seat, lot| {
-                    self.columns_of(seat).for_each(|column| grid.add_column(column, lane, lot));
+                play(Place { lane, ..me }, &|seats, lot| {
+                    let columns = seats.numbers().flat_map(|seat| self.columns_of(seat));
+                    columns.for_each(|column| grid.add_column(column, lane, lot));
                 });
             }),
             Level::Top => self.lanes_of(me.lane).for_each(|lane| {
                 for column in self.columns_of(me.column) {
                     let track = Place { column, lane, ..me };
-                    play(track, &|row, lot| grid.add_cell(Place { row, ..track }, lot));
+                    play(track, &|rows, lot| grid.add_rows(rows, column, lane, lot));
                 }
             }),
         }

@@ -8,7 +8,7 @@ use crate::algorithms::{self, Cut, cut_into, flat};
 use crate::plan::Plan;
 use crate::schedule::Buffer::{Input, Output, Scratch};
 use crate::schedule::Collective::{self, AllReduce, Barrier, Broadcast, Gather, Reduce, Scatter};
-use crate::schedule::{Round, Schedule};
+use crate::schedule::{Round, Schedule, Span};
 use crate::topology::Topology;
 
 /// For the collectives that have a root, `AllReduce` and `Barrier`.
@@ -101,7 +101,7 @@ impl Chain<'_> {
         let seat = tiers.seat(level, me);
         let cut = if level == Level::Top { plan.cut } else { Cut::Whole };
         let add_all = |ranks: &[usize], lot: &mut Lot| ranks.iter().for_each(|&rank| lot.add(rank));
-        let lot = |index: usize, lot: &mut Lot| match (collective.has_block_per_rank(), level) {
+        let add = |index: usize, lot: &mut Lot| match (collective.has_block_per_rank(), level) {
             (false, Level::Top) => lot.add(index),
             (false, _) => lot.add_every(0, 1, blocks),
             (true, Level::Server) => lot.add(tiers.server(me.row, me.column)[index]),
@@ -111,6 +111,7 @@ impl Chain<'_> {
                     .for_each(|column| add_all(tiers.server(index, column), lot));
             }
         };
+        let lot = |span: Span, lot: &mut Lot| span.numbers().for_each(|index| add(index, lot));
         for step in flat(level.algorithm(plan, seat.ranks), collective, cut, seat).rounds {
             let mut round = Round::new();
             round.lift(&step, roles, |seat| tiers.member(level, me, track, seat), lot);

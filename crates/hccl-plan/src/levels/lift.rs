@@ -56,17 +56,17 @@ impl Roles {
 }
 
 impl Round {
-    /// Adds what `flat` does, with `member` giving each seat's rank and `lot` each block's blocks.
+    /// Adds what `flat` does, with `member` giving each seat's rank and `lot` each span's blocks.
     pub(super) fn lift(
         &mut self,
         flat: &Round,
         roles: Roles,
         member: impl Fn(usize) -> usize,
-        lot: impl Fn(usize, &mut Lot),
+        lot: impl Fn(Span, &mut Lot),
     ) {
         let real = |span: Span| {
             let mut blocks = Lot::default();
-            (0..span.count).for_each(|k| lot(span.nth(k), &mut blocks));
+            lot(span, &mut blocks);
             blocks.0.into_iter().map(move |blocks| blocks.within(roles.of(span.buffer)))
         };
         self.sends.reserve(flat.sends.len());

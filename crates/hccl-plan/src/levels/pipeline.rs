@@ -5,13 +5,13 @@
 
 use super::grid::Grid;
 use super::lanes::Lanes;
-use super::lift::Roles;
+use super::lift::{Lot, Roles};
 use super::tiers::{Level, Place, Tiers};
 use crate::algorithms::{Cut, cut_into, flat};
 use crate::plan::{Algorithm, Plan};
 use crate::schedule::Buffer::{Input, Output, Scratch};
 use crate::schedule::Collective::{self, AllGather, AllReduce, ReduceScatter};
-use crate::schedule::{Round, Schedule};
+use crate::schedule::{Operand, Round, Schedule, Span};
 use crate::topology::Topology;
 
 /// For `AllReduce`, `ReduceScatter` and `AllGather`.
@@ -26,7 +26,7 @@ pub(crate) fn schedule(collective: Collective, topology: &Topology, rank: usize)
     let mut rounds = Vec::with_capacity(2 * server.ranks);
     if collective != AllGather {
         let mesh = Mesh::new(lanes, ReduceScatter, Roles::partial(Input, partials));
-        let input = if mesh.round.is_some() { partials } else { Input };
+        let input = if topology.ranks_on(server.rank).len() > 1 { partials } else { Input };
         let roles = Roles { input, scratch: partials, output: Output, completes: true };
         // The first hop sends one server's blocks and adds to another's, so the mesh starts two ahead.
         rounds.push(mesh.beside(mesh.beside(Round::new(), server.behind(1)), server.behind(2)));
@@ -45,7 +45,7 @@ pub(crate) fn schedule(collective: Collective, topology: &Topology, rank: usize)
         for (hops, hop) in ring(AllGather).iter().enumerate() {
             let hop = lanes.lifted(Level::Top, hop, own);
             rounds.push(match hops {
-                0 => mesh.first_beside(hop, server.rank, own),
+                0 => Mesh::new(lanes, AllGather, own).beside(hop, server.rank),
                 _ => mesh.beside(hop, server.behind(hops)),
             });
         }
@@ -54,54 +54,32 @@ pub(crate) fn schedule(collective: Collective, topology: &Topology, rank: usize)
     cut_into(grid.blocks(), rounds)
 }
 
-/// The one round of a mesh inside this server, unless the server has a single rank.
+/// The one round of a mesh inside this server, which is idle if the server has a single rank.
 struct Mesh<'a> {
     lanes: Lanes<'a>,
-    round: Option<Round>,
+    round: Round,
     roles: Roles,
 }
 
 impl<'a> Mesh<'a> {
     fn new(lanes: Lanes<'a>, collective: Collective, roles: Roles) -> Self {
         let seat = lanes.tiers.seat(Level::Server, lanes.me);
-        let round = flat(Algorithm::Mesh, collective, Cut::Split, seat).rounds.pop();
-        Self { lanes, round: round.filter(|_| seat.ranks > 1), roles }
+        let rounds = flat(Algorithm::Mesh, collective, Cut::Split, seat).rounds;
+        let mut round = rounds.into_iter().next().unwrap_or_default();
+        // The ring puts a rank's own blocks in place.
+        round.folds.retain(|fold| !matches!(fold.operands[..], [Operand::Local(_)]));
+        Self { lanes, round, roles }
     }
 
-    /// Adds to `hop` the mesh's round for the blocks of `row`.
-    fn beside(&self, hop: Round, row: usize) -> Round {
-        Self::add(self.lanes, self.round.as_ref(), self.roles, hop, row)
-    }
-
-    /// As `beside`, for blocks that `hop` itself is still copying to the output.
-    fn first_beside(&self, hop: Round, row: usize, roles: Roles) -> Round {
-        let without_copy = self.round.clone().map(|mut round| {
-            round.folds.retain(|fold| fold.into.first != self.lanes.me.lane);
-            round
-        });
-        Self::add(self.lanes, without_copy.as_ref(), roles, hop, row)
-    }
-
-    fn add(
-        lanes: Lanes<'_>,
-        mesh: Option<&Round>,
-        roles: Roles,
-        mut hop: Round,
-        row: usize,
-    ) -> Round {
-        let neighbours = lanes.tiers.server(lanes.me.row, 0);
-        if let Some(mesh) = mesh {
-            hop.lift(
-                mesh,
-                roles,
-                |seat| neighbours[seat],
-                |seat, lot| {
-                    lanes
-                        .lanes_of(seat)
-                        .for_each(|lane| lanes.grid.add_cell(Place { row, column: 0, lane }, lot));
-                },
-            );
-        }
+    /// Adds to `hop` the mesh's round for the blocks of server `row`.
+    fn beside(&self, mut hop: Round, row: usize) -> Round {
+        let Lanes { tiers, grid, me } = self.lanes;
+        let neighbours = tiers.server(me.row, 0);
+        let lot = |seats: Span, lot: &mut Lot| {
+            let lanes = seats.numbers().flat_map(|seat| self.lanes.lanes_of(seat));
+            lanes.for_each(|lane| grid.add_cell(Place { row, column: 0, lane }, lot));
+        };
+        hop.lift(&self.round, self.roles, |seat| neighbours[seat], lot);
         hop
     }
 }

@@ -2,13 +2,15 @@
 
 use super::Policy;
 use crate::algorithms::Cut;
-use crate::plan::Algorithm::{self, Ahc, Mesh, Pairwise, Pipeline, Star};
+use crate::plan::Algorithm::{self, Ahc, Mesh, Pairwise, Pipeline, Ring, Star};
 use crate::plan::{Plan, Route};
-use crate::schedule::Collective::{self, AllGather, AllReduce, AllToAll, ReduceScatter};
+use crate::schedule::Collective::{
+    self, AllGather, AllReduce, AllToAll, Gather, ReduceScatter, Scatter,
+};
 use crate::topology::Topology;
 
 /// The cost model knows nothing of sockets or of bursts that overflow a switch. So unless it is
-/// asked for, no team this large talks to all of its members.
+/// asked for, no larger team talks to all of its members, or relays each one's blocks down a chain.
 const MAX_DIRECT_SEATS: usize = 64;
 
 /// An all-to-all needs every link anyway. Up to here it also uses them all at once.
@@ -53,22 +55,34 @@ fn pairs(
 ) -> Vec<(Algorithm, Algorithm)> {
     let asked = policy.preference(collective);
     let mut pairs = Vec::new();
-    for algorithm in choices(asked.between_servers, *topology.pod_sizes().end()) {
+    for algorithm in choices(collective, asked.between_servers, *topology.pod_sizes().end()) {
         // These two span the levels, so each is its own top.
         let spans_levels = matches!(algorithm, Pipeline | Ahc);
         let may_span = asked.between_servers.is_some() || asked.between_pods.is_none();
         if topology.pods() == 1 || (spans_levels && may_span) {
             pairs.push((algorithm, algorithm));
         } else if !spans_levels {
-            pairs.extend(choices(asked.between_pods, topology.pods()).map(|top| (algorithm, top)));
+            pairs.extend(
+                choices(collective, asked.between_pods, topology.pods())
+                    .map(|top| (algorithm, top)),
+            );
         }
     }
     pairs
 }
 
-fn choices(asked: Option<Algorithm>, seats: usize) -> impl Iterator<Item = Algorithm> {
+fn choices(
+    collective: Collective,
+    asked: Option<Algorithm>,
+    seats: usize,
+) -> impl Iterator<Item = Algorithm> {
+    let scales = move |algorithm| match algorithm {
+        Mesh | Pairwise | Star => false,
+        Ring | Pipeline => !matches!(collective, Scatter { .. } | Gather { .. }),
+        _ => true,
+    };
     Algorithm::ALL.iter().copied().filter(move |&algorithm| match asked {
         Some(asked) => algorithm == asked,
-        None => seats <= MAX_DIRECT_SEATS || !matches!(algorithm, Mesh | Pairwise | Star),
+        None => seats <= MAX_DIRECT_SEATS || scales(algorithm),
     })
 }

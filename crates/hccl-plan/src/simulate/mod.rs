@@ -18,6 +18,9 @@ const BUDGET: usize = 6 << 20;
 /// By then, passes follow one another at a steady pace.
 const WARM_PASSES: usize = 32;
 
+/// The same for the rounds of an all-to-all.
+const WARM_ROUNDS: usize = 1024;
+
 /// What a simulation finds.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Prediction {
@@ -28,7 +31,7 @@ pub struct Prediction {
 }
 
 /// Simulates a call whose blocks add up to `bytes`, cut into passes as the executor does. Of a long
-/// call only the first passes are played, and the rest are taken to keep their pace.
+/// call only the first passes or rounds are played, and the rest are taken to keep their pace.
 ///
 /// # Panics
 /// If the schedules name ranks that the topology lacks.
@@ -39,6 +42,12 @@ pub fn simulate(
     links: &Links,
     progress: Progress<'_>,
 ) -> Prediction {
+    if let Some(opening) = ensemble.opening(WARM_ROUNDS) {
+        let Prediction { seconds, network_bytes } =
+            simulate(&opening, topology, bytes, links, progress);
+        let times = ensemble.rounds() as f64 / opening.rounds() as f64;
+        return Prediction { seconds: seconds * times, network_bytes: network_bytes * times };
+    }
     let Slicing { passes, slice } =
         Slicing::new(ensemble.collective, ensemble.ranks, ensemble.blocks(0), bytes);
     let warm = (BUDGET / (3 * ensemble.size().max(1))).min(WARM_PASSES);

@@ -14,7 +14,7 @@ use crate::player::Source;
 use crate::schedule::{Collective, Send, Span};
 
 /// How many blocks, over all ranks, are followed at once.
-const WINDOW_CELLS: usize = 48 << 20;
+const WINDOW_CELLS: usize = 96 << 20;
 
 /// Keeps track of what ranks hold.
 trait Ledger {
@@ -58,7 +58,7 @@ pub(crate) fn verify_in_windows(
         Contract::new(ensemble.collective, ensemble.ranks, |rank| ensemble.blocks(rank))?;
     if ensemble.collective == Collective::AllToAll {
         let mut deliveries = Deliveries::new(contract);
-        Rounds::new(ensemble, contract).play(&mut deliveries, progress)?;
+        Rounds::new(ensemble, contract, true).play(&mut deliveries, progress)?;
         return Ok(deliveries.judge()?);
     }
     let width = (cells / contract.ranks).clamp(1, contract.blocks);
@@ -67,7 +67,7 @@ pub(crate) fn verify_in_windows(
         sums.restart(first..contract.blocks.min(first + width));
         let (before, share) =
             (first as f64 / contract.blocks as f64, width as f64 / contract.blocks as f64);
-        Rounds::new(ensemble, contract)
+        Rounds::new(ensemble, contract, first == 0)
             .play(&mut sums, &mut |done| progress((before + done * share).min(1.0)))?;
         sums.judge()?;
     }

@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 
+use smallvec::SmallVec;
+
 use super::{Ledger, Receipt};
 use crate::ensemble::{Ensemble, Progress};
 use crate::player::{Next, Player, Source};
@@ -18,6 +20,8 @@ struct Rank<'a> {
 pub(super) struct Rounds<'a> {
     ensemble: &'a Ensemble,
     contract: Contract,
+    /// Off when the same rounds have been played before.
+    checks_form: bool,
     ranks: Vec<Rank<'a>>,
     /// Ranks that may be able to go on.
     woken: VecDeque<usize>,
@@ -25,13 +29,14 @@ pub(super) struct Rounds<'a> {
 }
 
 impl<'a> Rounds<'a> {
-    pub fn new(ensemble: &'a Ensemble, contract: Contract) -> Self {
+    pub fn new(ensemble: &'a Ensemble, contract: Contract, checks_form: bool) -> Self {
         let idle =
             |_| Rank { player: Player::new(), rounds_begun: 0, blocks_untaken: 0, finished: false };
         let ranks = (0..contract.ranks).map(idle).collect();
         Self {
             ensemble,
             contract,
+            checks_form,
             ranks,
             woken: (0..contract.ranks).collect(),
             sources: Vec::new(),
@@ -73,7 +78,9 @@ impl<'a> Rounds<'a> {
             self.ranks[rank].finished = true;
             return Ok(false);
         };
-        self.check(at, &round)?;
+        if self.checks_form {
+            self.check(at, &round)?;
+        }
         ledger.begin(rank);
         for &send in round.sends.iter().filter(|send| send.blocks.count > 0) {
             let receipt = Receipt { round: at.round, number: ledger.send(at, send)? };
@@ -95,7 +102,7 @@ impl<'a> Rounds<'a> {
         for fold in &round.folds {
             self.contract.check_fold(at, fold)?;
             if fold.operands.len() > 1 {
-                let mut peers: Vec<_> =
+                let mut peers: SmallVec<[_; 16]> =
                     fold.operands.iter().filter_map(|operand| operand.peer()).collect();
                 peers.sort_unstable();
                 if let Some(pair) = peers.windows(2).find(|pair| pair[0] == pair[1]) {
@@ -130,7 +137,7 @@ impl<'a> Rounds<'a> {
                     }
                 };
                 // Spans that agree in their first two blocks agree in all.
-                for k in 0..into.count.min(2) {
+                for k in (0..into.count.min(2)).filter(|_| self.checks_form) {
                     self.contract.check_move(from, Block::of(blocks, k), at, Block::of(into, k))?;
                 }
             }

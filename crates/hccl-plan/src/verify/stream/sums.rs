@@ -46,7 +46,8 @@ impl Sums {
 
     pub fn restart(&mut self, window: Range<usize>) {
         for (rank, memory) in self.ranks.iter_mut().enumerate() {
-            (memory.output, memory.scratch) = (Vec::new(), Vec::new());
+            memory.output.clear();
+            memory.scratch.clear();
             // A broadcast's root has its input in its output.
             if !self.contract.may_write(rank, Block { buffer: Output, index: 0 }) {
                 memory.output.resize(window.len(), input_of(rank));
@@ -59,6 +60,9 @@ impl Sums {
     fn clip(&self, span: Span) -> Option<(Span, usize)> {
         if span.first >= self.window.end || span.nth(span.count - 1) < self.window.start {
             return None;
+        }
+        if span.count == 1 {
+            return Some((span, 0));
         }
         let stride = span.stride.max(1);
         let before =
