@@ -1,5 +1,6 @@
 //! The `hccl` program.
 
+mod plan;
 mod run;
 mod test;
 mod topo;
@@ -19,6 +20,8 @@ enum Command {
     Run(run::Arguments),
     /// Show a job's servers, and the link between each pair of ranks
     Topo(topo::Arguments),
+    /// Predict and verify what a call would do on a cluster
+    Plan(Box<plan::Arguments>),
 }
 
 fn main() -> ExitCode {
@@ -28,6 +31,7 @@ fn main() -> ExitCode {
             Command::Test(arguments) => test::main(&arguments),
             Command::Run(arguments) => run::main(&arguments),
             Command::Topo(arguments) => topo::main(&arguments),
+            Command::Plan(arguments) => plan::main(&arguments),
         },
     };
     outcome.unwrap_or_else(|error| {

@@ -3,6 +3,7 @@
 mod cluster_launchers;
 mod clusters;
 mod launchers;
+mod plan;
 mod process;
 mod run;
 mod scale;
