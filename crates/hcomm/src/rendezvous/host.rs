@@ -11,6 +11,9 @@ use super::party::{Event, Line, Party, Route, Wires};
 use super::place::{Place, Process};
 use super::{ANSWER_TIME, FANOUT, MAX_RANKS, Refusal};
 
+/// How long a refusal is kept from this process, for ranks that are between two tries at its door.
+const LAST_CALL: Duration = Duration::from_secs(3);
+
 pub(super) struct Host {
     meeting: Meeting,
     process: Process,
@@ -20,6 +23,8 @@ pub(super) struct Host {
     stage: Stage,
     /// When the present stage gives up, once all ranks have applied.
     until: Option<Duration>,
+    /// When this process hears of a refusal that came before all had applied.
+    last_call: Option<Duration>,
     lobby: Lobby,
     /// The rank on each line.
     ranks: BTreeMap<Line, usize>,
@@ -54,6 +59,7 @@ impl Host {
             allowed,
             stage: Stage::Gathering,
             until: None,
+            last_call: None,
             lobby: Lobby::default(),
             ranks: BTreeMap::new(),
             housemates: BTreeSet::new(),
@@ -67,7 +73,7 @@ impl Host {
     pub fn fail(&mut self, reason: String, wires: &mut impl Wires) {
         self.meeting.refuse(Refusal::Host(reason));
         wires.stop_accepting();
-        self.pass_on_refusal(wires);
+        self.pass_on_refusal(true, wires);
     }
 
     /// Takes a line's first message.
@@ -94,7 +100,9 @@ impl Host {
             Message::Apply(_) if !matches!(self.stage, Stage::Gathering) => {
                 turn_away(Refusal::Stale)
             }
-            Message::Apply(mut it) if it.terms.rank < it.terms.ranks && it.terms.ranks <= MAX_RANKS => {
+            Message::Apply(mut it)
+                if it.terms.rank < it.terms.ranks && it.terms.ranks <= MAX_RANKS =>
+            {
                 if route.is_none() {
                     // Having come this way settles it, even in a container that fakes its boot id.
                     it.place = *self.place.get_or_insert(it.place);
@@ -222,10 +230,18 @@ impl Host {
         self.meeting.refuse(Refusal::Missing { ranks, timeout: 4 * ANSWER_TIME });
     }
 
-    fn pass_on_refusal(&mut self, wires: &mut impl Wires) {
+    /// A death is urgent, and ranks of this server try often enough without it.
+    fn last_call(&mut self, now: Duration) -> Option<Duration> {
+        let is_urgent = matches!(self.meeting.refusal()?, Refusal::Left { .. });
+        (!is_urgent && self.reached_at.is_some())
+            .then(|| *self.last_call.get_or_insert(now + LAST_CALL))
+    }
+
+    fn pass_on_refusal(&mut self, to_housemates: bool, wires: &mut impl Wires) {
         let Some(refusal) = self.meeting.refusal() else { return };
         let verdict = Message::Verdict(Err(refusal.clone()));
         let mut lines: Vec<_> = self.ranks.keys().copied().collect();
+        lines.retain(|line| to_housemates || !self.housemates.contains(line));
         lines.sort_by_key(|line| self.housemates.contains(line));
         for line in lines {
             wires.send(line, &verdict);
@@ -253,8 +269,11 @@ impl Party for Host {
     fn advance(&mut self, now: Duration, wires: &mut impl Wires) -> Option<Duration> {
         let eviction = self.lobby.make_room(now, wires);
         if let Some(left) = self.meeting.time_left(now) {
-            self.pass_on_refusal(wires);
-            return Some(eviction.min(now.saturating_add(left)));
+            let last_call = self.last_call(now).filter(|&time| now < time);
+            self.pass_on_refusal(last_call.is_none(), wires);
+            return Some(
+                eviction.min(last_call.unwrap_or(Duration::MAX)).min(now.saturating_add(left)),
+            );
         }
         if self.meeting.refusal().is_none() {
             self.proceed(now, wires);
@@ -264,7 +283,7 @@ impl Party for Host {
         match &self.stage {
             _ if self.meeting.refusal().is_some() => {
                 wires.stop_accepting();
-                self.pass_on_refusal(wires);
+                self.pass_on_refusal(true, wires);
                 None
             }
             Stage::Spreading { roster, awaited } if awaited.is_empty() || now >= until => {
