@@ -37,10 +37,11 @@ fn open_mpi() {
 fn mpich() {
     let Some(mpirun) = installed("mpirun.mpich") else { return };
     let Some(servers) = Servers::for_test(2) else { return };
-    let flags = "-n 5 -hosts server1:3,server0:2 -genv MASTER_ADDR server1 -launcher rsh";
-    let mut launcher = command(mpirun, flags);
-    launcher.arg("-launcher-exec").arg(servers.remote_shell());
-    assert_ran([start(servers.place(0, &mut launcher))], "server 0: 0-2\nserver 1: 3, 4\n");
+    for hosts in ["server0:3,server1:2", "server1:3,server0:2 -genv MASTER_ADDR server1"] {
+        let mut launcher = command(&mpirun, &format!("-n 5 -hosts {hosts} -launcher rsh"));
+        launcher.arg("-launcher-exec").arg(servers.remote_shell());
+        assert_ran([start(servers.place(0, &mut launcher))], "server 0: 0-2\nserver 1: 3, 4\n");
+    }
 }
 
 #[test]

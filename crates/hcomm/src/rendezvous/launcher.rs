@@ -28,6 +28,8 @@ struct Launcher {
 enum Venue {
     /// The step's first node, which runs rank 0.
     SlurmNode,
+    /// As for Slurm, or else the server of MPICH's `mpirun`, if it runs rank 0.
+    Pmi,
     /// The server of `mpirun` itself, whichever ranks it runs.
     OpenMpiLauncher,
 }
@@ -40,6 +42,8 @@ enum Spread {
 }
 
 const OPEN_MPI_LAUNCHER: &str = "OMPI_MCA_orte_hnp_uri";
+/// Not a variable, but read like one: the `host:port` of MPICH's `mpirun`.
+const MPICH_LAUNCHER: &str = "--control-port";
 
 /// Innermost first, since launchers start one another: `srun torchrun` sets both kinds.
 const LAUNCHERS: [Launcher; 5] = [
@@ -80,9 +84,9 @@ const LAUNCHERS: [Launcher; 5] = [
         rank: "PMI_RANK",
         ranks: "PMI_SIZE",
         spread: &[Spread::LocalRanks("MPI_LOCALNRANKS"), Spread::Servers("SLURM_STEP_NUM_NODES")],
-        job: &["PMI_JOBID"],
+        job: &["PMI_JOBID", MPICH_LAUNCHER],
         local_job: &["PMI_FD"],
-        venue: Some(Venue::SlurmNode),
+        venue: Some(Venue::Pmi),
     },
     // srun. Job ids repeat across clusters, but two live sruns of one host never share a port.
     Launcher {
@@ -112,7 +116,10 @@ pub struct Launch {
 impl Launch {
     /// Reads the environment. `None` means that no launcher started this process.
     pub fn from_env() -> Result<Option<Self>, Refusal> {
-        Self::read(|name| std::env::var(name).ok())
+        Self::read(|name| match name {
+            MPICH_LAUNCHER => mpich_launcher(),
+            _ => std::env::var(name).ok(),
+        })
     }
 
     /// The place of `rank` in the job of all who hold this `table`.
@@ -206,7 +213,14 @@ impl Launcher {
         variable: &impl Fn(&str) -> Option<String>,
     ) -> Result<(Root, bool), Refusal> {
         let offered = || match self.venue.as_ref()? {
-            Venue::SlurmNode => {
+            Venue::Pmi if variable("SLURM_STEP_NODELIST").is_none() => {
+                let contact = variable(MPICH_LAUNCHER)?;
+                let (host, _) = contact.rsplit_once(':')?;
+                let origin =
+                    format!("without MASTER_ADDR, rank 0 must be on mpirun's own server, {host}");
+                Some((Root::at(host, origin), rank == 0))
+            }
+            Venue::SlurmNode | Venue::Pmi => {
                 let node = first_slurm_node(&variable("SLURM_STEP_NODELIST")?);
                 Some((
                     Root::at(&node, format!("SLURM_STEP_NODELIST starts with {node:?}")),
@@ -230,6 +244,14 @@ impl Launcher {
             Refusal::Launcher(advice.into())
         })
     }
+}
+
+/// MPICH tells its ranks nothing of `mpirun`, but the proxy at the other end of their descriptor has
+/// it among its arguments. Asking through PMI would take the descriptor from the program's own MPI.
+fn mpich_launcher() -> Option<String> {
+    let proxy = peer_of(std::env::var("PMI_FD").ok()?.parse().ok()?)?.pid;
+    let arguments = std::fs::read_to_string(format!("/proc/{proxy}/cmdline")).ok()?;
+    arguments.split('\0').skip_while(|&argument| argument != MPICH_LAUNCHER).nth(1).map(Into::into)
 }
 
 fn master(variable: &impl Fn(&str) -> Option<String>) -> Option<Root> {
