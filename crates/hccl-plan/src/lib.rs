@@ -13,7 +13,7 @@ mod player;
 mod schedule;
 mod select;
 mod simulate;
-mod slicing;
+pub mod slicing;
 mod topology;
 mod verify;
 

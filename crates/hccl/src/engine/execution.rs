@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 
+use hccl_plan::slicing::{LARGEST_SLICE, SMALLEST_SLICE, WINDOW, slice_bytes};
 use hcomm::kernel::{Reducer, Store};
 use hcomm::{Context, Endpoint, Envelope, Loan, MAX_MESSAGE, Operand, Outcome};
 
@@ -13,27 +14,7 @@ use super::lower::{Block, FoldTask, Program, SendTask, Source};
 use super::region::Region;
 use crate::call::{Pattern, Request};
 
-/// What one pass may move on one rank. Slices shrink with more ranks to keep to it.
-const PASS_BYTES: usize = 4 << 20;
-const SMALLEST_SLICE: usize = 4 << 10;
-/// Below this, the overlap of two slices saves less than the second one costs.
-const SMALLEST_OVERLAP: usize = 32 << 10;
-
-/// How many passes a rank may run ahead of the readers of its loans.
-const WINDOW: usize = 4;
-
-/// The most of a block that one pass handles. It depends only on what all ranks share.
-#[inline(never)]
-fn slice_bytes(pattern: Pattern, longest_block: usize, group: &Group) -> usize {
-    let peers = if let Pattern::Collective(_) = pattern { group.position.ranks } else { 1 };
-    let pass = PASS_BYTES.min(1 << (group.settings.buffer_bytes / (2 * WINDOW)).ilog2());
-    let most = (pass / peers.next_power_of_two()).clamp(SMALLEST_SLICE, MAX_MESSAGE);
-    match pattern {
-        Pattern::Collective(collective) if collective.root().is_none() => most,
-        // Data that flows one way is cut finer, so that its receiver starts while it is staged.
-        _ => most.min((longest_block / WINDOW).next_power_of_two().max(SMALLEST_OVERLAP)),
-    }
-}
+const _: () = assert!(LARGEST_SLICE <= MAX_MESSAGE);
 
 /// What a call runs on.
 pub(super) struct Means<'a> {
@@ -102,7 +83,11 @@ impl Execution {
         let longest = self.input.longest().max(self.output.longest());
         (self.slice, self.passes) = (longest, 1);
         if longest > SMALLEST_SLICE {
-            let most = slice_bytes(request.pattern, longest, group);
+            let collective = match request.pattern {
+                Pattern::Collective(collective) => Some(collective),
+                Pattern::Send { .. } | Pattern::Recv { .. } => None,
+            };
+            let most = slice_bytes(collective, ranks, longest, group.settings.buffer_bytes);
             (self.slice, self.passes) = (longest.min(most), longest.div_ceil(most));
         }
         self.scratch_bytes = program.scratch_slots * self.slice;
