@@ -49,6 +49,8 @@ pub(super) enum Frame {
     Credit(u64),
     /// The receiver is waiting for this message, which may come without credit.
     Want(Key),
+    /// A wanted message has come, perhaps having crossed the request for it.
+    Got(Key),
 }
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -70,6 +72,7 @@ impl Frame {
             Self::Control { len } => Header { kind: 1, len: len as u32, ..blank },
             Self::Credit(freed) => Header { kind: 2, words: [freed, 0], ..blank },
             Self::Want(key) => Header { kind: 3, key, ..blank },
+            Self::Got(key) => Header { kind: 4, key, ..blank },
         })
     }
 
@@ -81,6 +84,7 @@ impl Frame {
             (1, len @ ..=MAX_CONTROL) => Some(Self::Control { len }),
             (2, 0) => Some(Self::Credit(words[0])),
             (3, 0) => Some(Self::Want(key)),
+            (4, 0) => Some(Self::Got(key)),
             _ => None,
         }
     }
@@ -88,7 +92,7 @@ impl Frame {
     pub fn payload_len(self) -> usize {
         match self {
             Self::Message { len, .. } | Self::Control { len } => len,
-            Self::Credit(_) | Self::Want(_) => 0,
+            Self::Credit(_) | Self::Want(_) | Self::Got(_) => 0,
         }
     }
 }
@@ -101,9 +105,13 @@ mod tests {
     fn frames_survive_the_wire_and_lengths_are_bounded() {
         let key = Key { context: 1, lane: 2, sequence: 3, step: 4 };
         let message = |len| Frame::Message { key, fingerprint: [5, 6], len };
-        for frame in
-            [message(MAX_MESSAGE), Frame::Control { len: 9 }, Frame::Credit(7), Frame::Want(key)]
-        {
+        for frame in [
+            message(MAX_MESSAGE),
+            Frame::Control { len: 9 },
+            Frame::Credit(7),
+            Frame::Want(key),
+            Frame::Got(key),
+        ] {
             assert_eq!(Frame::decode(&frame.encode()), Some(frame));
         }
         assert_eq!(Frame::decode(&message(MAX_MESSAGE + 1).encode()), None);

@@ -226,7 +226,9 @@ impl Link {
                 if common.closed.contains(&{ key.context }) {
                     return self.free(payload, common);
                 }
-                self.asked.remove(&key);
+                if self.asked.remove(&key) {
+                    self.writer.signal(Frame::Got(key), Payload::default());
+                }
                 self.arrived.insert(key, (fingerprint, payload));
                 return self.report_credit();
             }
@@ -234,6 +236,7 @@ impl Link {
             Frame::Credit(freed) => self.writer.credit(freed),
             Frame::Want(key) if common.closed.contains(&{ key.context }) => {}
             Frame::Want(key) => self.writer.want(key),
+            Frame::Got(key) => self.writer.forget_want(key),
         }
         common.pool.give(payload);
     }

@@ -122,6 +122,11 @@ impl Writer {
         }
     }
 
+    /// A request that crossed its message would otherwise be kept for as long as its context.
+    pub fn forget_want(&mut self, key: Key) {
+        self.wanted.remove(&key);
+    }
+
     /// Stops using a context's memory. What has been charged is still written, from a copy, so
     /// that the stream and the credit stay whole.
     pub fn withdraw(&mut self, context: u64, pool: &mut Pool) {
