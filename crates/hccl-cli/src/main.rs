@@ -2,6 +2,7 @@
 
 mod run;
 mod test;
+mod topo;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -16,6 +17,8 @@ enum Command {
     Test(Box<test::Arguments>),
     /// Start a program's ranks on this machine
     Run(run::Arguments),
+    /// Show a job's servers, and the link between each pair of ranks
+    Topo(topo::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -24,6 +27,7 @@ fn main() -> ExitCode {
         None => match Command::parse() {
             Command::Test(arguments) => test::main(&arguments),
             Command::Run(arguments) => run::main(&arguments),
+            Command::Topo(arguments) => topo::main(&arguments),
         },
     };
     outcome.unwrap_or_else(|error| {

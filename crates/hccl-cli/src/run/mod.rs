@@ -3,6 +3,7 @@
 mod cores;
 mod descendants;
 mod job;
+pub mod own_ranks;
 mod spawn;
 
 use std::ffi::OsString;
@@ -32,10 +33,6 @@ pub struct Arguments {
 
 pub fn rank_count() -> RangedU64ValueParser<usize> {
     (1..=MAX_RANKS).into()
-}
-
-pub fn started_this_process() -> bool {
-    std::env::var_os(spawn::RANK_VARIABLE).is_some()
 }
 
 pub fn main(arguments: &Arguments) -> Result<ExitCode> {

@@ -12,11 +12,9 @@ pub mod tester;
 mod trial;
 mod values;
 
-use std::num::NonZero;
 use std::process::ExitCode;
-use std::{env, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use hccl::Communicator;
 
 use crate::run;
@@ -45,27 +43,14 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
     let &Arguments { operator, ranks, json, ref options } = arguments;
     let sweep = Sweep::of_hccl_test(&options.sizes)?;
     let world = Communicator::from_env_with_config(&options.config())?;
-    if world.size() == 1 && !run::started_this_process() {
+    if run::own_ranks::are_needed(&world, ranks)? {
         drop(world);
-        return start_ranks(arguments);
+        let ranks = run::own_ranks::count(ranks);
+        options.validate(operator, ranks)?;
+        return run::own_ranks::start(ranks);
     }
-    let size = world.size();
-    ensure!(
-        ranks.is_none_or(|ranks| ranks == size),
-        "the launcher started {size} ranks, which is not what --ranks says; leave --ranks out"
-    );
-    options.validate(operator, size)?;
+    options.validate(operator, world.size())?;
     run_sweep(&world, operator, options, sweep, if json { Format::Json } else { Format::Table })
-}
-
-/// Runs this same command line once for each rank.
-fn start_ranks(arguments: &Arguments) -> Result<ExitCode> {
-    let cores = thread::available_parallelism().map_or(1, NonZero::get);
-    let ranks = arguments.ranks.unwrap_or(cores.clamp(2, 8));
-    arguments.options.validate(arguments.operator, ranks)?;
-    let this = env::current_exe().context("cannot find this program; start it with `hccl run`")?;
-    let program = [this.into_os_string()].into_iter().chain(env::args_os().skip(1)).collect();
-    run::main(&run::Arguments { ranks, bind: ranks <= cores, program })
 }
 
 fn run_sweep(

@@ -101,6 +101,14 @@ impl Communicator {
         self.member.position.ranks
     }
 
+    /// Each rank's server, numbered from 0 in order of first appearance.
+    ///
+    /// Ranks of one server use shared memory, and all other pairs TCP. So with `HCCL_LINK=tcp`,
+    /// each rank counts as a server.
+    pub fn servers(&self) -> Vec<usize> {
+        self.member.runtime.engine.lock().servers(self.member.group)
+    }
+
     /// This communicator, with its calls on another lane than the default, 0.
     ///
     /// A call meets only the calls on its own lane, and lanes never hold one another up. So a lane

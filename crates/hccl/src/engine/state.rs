@@ -122,6 +122,16 @@ impl State {
         trace::flush();
     }
 
+    /// Each member's server, numbered within the group.
+    pub fn servers(&mut self, id: GroupId) -> Vec<usize> {
+        let (all, mut numbers) = (self.endpoint.servers(), rustc_hash::FxHashMap::default());
+        let renumber = |&member: &usize| {
+            let next = numbers.len();
+            *numbers.entry(all[member]).or_insert(next)
+        };
+        self.groups.get(id).members.iter().map(renumber).collect()
+    }
+
     /// The error that has failed a group, if any has.
     pub fn health(&mut self, id: GroupId) -> Result<()> {
         self.group(id).health.as_ref().map(drop).map_err(Error::clone)

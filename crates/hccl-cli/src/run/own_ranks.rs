@@ -1,0 +1,38 @@
+//! For commands that start their own ranks when no launcher has.
+
+use std::num::NonZero;
+use std::process::ExitCode;
+use std::{env, thread};
+
+use anyhow::{Context, Result, ensure};
+use hccl::Communicator;
+
+use super::{Arguments, spawn};
+
+/// Fails if a launcher started another number of ranks than `--ranks` has `asked` for.
+pub fn are_needed(world: &Communicator, asked: Option<usize>) -> Result<bool> {
+    let size = world.size();
+    if size == 1 && env::var_os(spawn::RANK_VARIABLE).is_none() {
+        return Ok(true);
+    }
+    ensure!(
+        asked.is_none_or(|ranks| ranks == size),
+        "the launcher started {size} ranks, which is not what --ranks says; leave --ranks out"
+    );
+    Ok(false)
+}
+
+pub fn count(asked: Option<usize>) -> usize {
+    asked.unwrap_or(cores().clamp(2, 8))
+}
+
+/// Runs this same command line once for each rank.
+pub fn start(ranks: usize) -> Result<ExitCode> {
+    let this = env::current_exe().context("cannot find this program; start it with `hccl run`")?;
+    let program = [this.into_os_string()].into_iter().chain(env::args_os().skip(1)).collect();
+    super::main(&Arguments { ranks, bind: ranks <= cores(), program })
+}
+
+fn cores() -> usize {
+    thread::available_parallelism().map_or(1, NonZero::get)
+}
