@@ -1,6 +1,7 @@
 //! `cargo xtask`: the jobs that take more than one Cargo command.
 
 mod packages;
+mod shaped;
 mod test;
 
 use std::process::ExitCode;
@@ -21,6 +22,8 @@ enum Task {
         #[arg(long, value_name = "NAME", default_value = "release")]
         profile: String,
     },
+    /// Run `hccl test --json` on network namespaces whose links have a given speed
+    Shaped(shaped::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -41,8 +44,10 @@ fn run(task: Task) -> Result<()> {
         Task::Test => {
             packages::install_missing(&shell)?;
             test::workspace(&shell)?;
+            test::other_links(&shell)?;
             test::loom_models(&shell)
         }
+        Task::Shaped(arguments) => shaped::run(&shell, &arguments),
         Task::Sdk { profile } => {
             sdk::build(&profile, "sdk").map(|sdk| println!("{}", sdk.display()))
         }

@@ -6,12 +6,15 @@ use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
 /// Each program, and the Debian package that has it.
-const NEEDED: [(&str, &str); 12] = [
+const NEEDED: [(&str, &str); 15] = [
     ("gcc", "gcc"),
     ("g++", "g++"),
     ("make", "make"),
     ("cmake", "cmake"),
     ("pkg-config", "pkgconf"),
+    ("ip", "iproute2"),
+    ("unshare", "util-linux"),
+    ("hostname", "hostname"),
     ("mpirun.openmpi", "openmpi-bin"),
     ("mpirun.mpich", "mpich"),
     ("torchrun", "python3-torch"),

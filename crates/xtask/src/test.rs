@@ -3,8 +3,42 @@
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
+/// The tests of the `hccl` crate's suite whose outcome depends on the link.
+const OVER_TCP: &[&str] = &[
+    "collectives::",
+    "failures::",
+    "lanes::",
+    "mismatches::",
+    "point_to_point::",
+    "repeatability::",
+    "streams::",
+    "timeouts::",
+];
+
+/// Those that also run with both links at once. Only processes can be dealt to servers.
+const ACROSS_SERVERS: &[&str] = &[
+    "collectives::processes_match",
+    "collectives::sixty_four_processes",
+    "collectives::buffers_that_outgrow",
+    "collectives::subsets",
+    "failures::",
+];
+
 pub fn workspace(shell: &Shell) -> Result<()> {
     Ok(cmd!(shell, "cargo test --workspace --locked").run()?)
+}
+
+pub fn other_links(shell: &Shell) -> Result<()> {
+    // With the whole workspace, so that features are the same and nothing is built again.
+    let suite = || cmd!(shell, "cargo test --workspace --locked --test suite --");
+    let listing = suite().arg("--list").read()?;
+    for filter in OVER_TCP.iter().chain(ACROSS_SERVERS) {
+        ensure!(listing.lines().any(|line| line.starts_with(filter)), "no test matches {filter}");
+    }
+    eprintln!("Over TCP:");
+    suite().args(OVER_TCP).env("HCCL_LINK", "tcp").run()?;
+    eprintln!("Across servers:");
+    Ok(suite().args(ACROSS_SERVERS).env("SUITE_SPREAD", "1").run()?)
 }
 
 pub fn loom_models(shell: &Shell) -> Result<()> {

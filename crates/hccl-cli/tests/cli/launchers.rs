@@ -7,7 +7,7 @@ use crate::process::{HCCL, Running, command, installed};
 use crate::slurm::Cluster;
 
 /// Distinct loopback ports that were free a moment ago.
-pub fn free_ports<const N: usize>() -> [u16; N] {
+fn free_ports<const N: usize>() -> [u16; N] {
     let listeners = [(); N].map(|()| TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap());
     listeners.map(|listener| listener.local_addr().unwrap().port())
 }
@@ -68,7 +68,7 @@ fn torchrun() {
 
 #[test]
 fn srun() {
-    let Some(cluster) = Cluster::start() else { return };
+    let Some(cluster) = Cluster::start(1) else { return };
     for mpi in ["none", "pmi2"] {
         two_jobs_stay_apart("SLURM_PROCID", |n| cluster.srun(&format!("--mpi={mpi} -n {n}")));
     }

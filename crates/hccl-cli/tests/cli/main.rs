@@ -1,8 +1,12 @@
 //! The `hccl` program, run as users run it.
 
+mod cluster_launchers;
+mod clusters;
 mod launchers;
 mod process;
 mod run;
+mod scale;
 mod slurm;
 mod test;
 mod tester;
+mod topo;

@@ -1,52 +1,64 @@
-//! A private Slurm cluster of one node, run by the current user.
+//! A private Slurm cluster. Its daemons listen on every interface, so it gets servers of its own.
 
 use std::fs::{self, Permissions};
 use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use tempfile::TempDir;
+use test_servers::Servers;
 
-use crate::launchers::free_ports;
 use crate::process::{Running, command, installed, wait_until};
+
+/// Not root, or Slurm would change its groups, which a user namespace forbids.
+const USER: &str = "daemon";
 
 /// Fields drop in order: each daemon before the one it needs, and their files last.
 pub struct Cluster {
+    daemons: Vec<Running>,
     srun: PathBuf,
-    config: PathBuf,
-    _daemons: [Running; 3],
-    _folder: TempDir,
+    servers: Servers,
+    folder: TempDir,
 }
 
 impl Cluster {
-    /// Returns `None` if Slurm is not installed.
-    pub fn start() -> Option<Self> {
+    /// Returns `None` if the calling test must be skipped.
+    pub fn start(nodes: usize) -> Option<Self> {
         let (srun, munged) = (installed("srun")?, installed("munged")?);
         let (slurmctld, slurmd) = (installed("slurmctld")?, installed("slurmd")?);
-        let folder = tempfile::tempdir().unwrap();
-        let (config, at) = (folder.path().join("slurm.conf"), folder.path().to_str().unwrap());
-        fs::write(&config, configuration(at)).unwrap();
-        write_key(folder.path().join("key"));
+        let (servers, folder) = (Servers::for_test(nodes)?, tempfile::tempdir().unwrap());
+        let path = folder.path().to_owned();
+        let at = path.to_str().unwrap();
+        fs::write(path.join("slurm.conf"), configuration(at, nodes)).unwrap();
+        write_key(path.join("key"));
 
+        let mut cluster = Self { daemons: Vec::new(), srun, servers, folder };
         let flags = format!(
             "--foreground --force --origin=127.0.0.1 --key-file={at}/key --socket={at}/munge \
              --pid-file={at}/munge.pid --seed-file={at}/seed"
         );
-        let munged = Running::start(&mut command(munged, &flags));
-        wait_until("munged listens", || folder.path().join("munge").exists());
-
-        let daemon =
-            |program, flags| Running::start(command(program, flags).env("SLURM_CONF", &config));
-        let (controller, node) = (daemon(slurmctld, "-D -i"), daemon(slurmd, "-D -N node"));
-        Some(Self { srun, config, _daemons: [node, controller, munged], _folder: folder })
+        cluster.start_daemon(0, &munged, &flags);
+        wait_until("munged listens", || path.join("munge").exists());
+        cluster.start_daemon(0, &slurmctld, "-D -i");
+        (0..nodes).for_each(|node| cluster.start_daemon(node, &slurmd, "-D"));
+        Some(cluster)
     }
 
-    /// It waits for the node to come up.
+    /// It waits for the nodes to come up.
     pub fn srun(&self, flags: &str) -> Command {
-        let mut srun = command(&self.srun, &format!("--overcommit --oversubscribe {flags}"));
-        srun.env("SLURM_CONF", &self.config);
-        srun
+        self.command(0, &self.srun, &format!("--overcommit --oversubscribe {flags}"))
+    }
+
+    fn start_daemon(&mut self, node: usize, program: &Path, flags: &str) {
+        self.daemons.insert(0, Running::start(&mut self.command(node, program, flags)));
+    }
+
+    fn command(&self, node: usize, program: &Path, flags: &str) -> Command {
+        let mut as_user = command("unshare", &format!("--map-user={USER} --map-group={USER}"));
+        as_user.arg(program).args(flags.split_whitespace());
+        self.servers.place(node, as_user.env("SLURM_CONF", self.folder.path().join("slurm.conf")));
+        as_user
     }
 }
 
@@ -57,28 +69,25 @@ fn write_key(path: PathBuf) {
     fs::set_permissions(path, Permissions::from_mode(0o600)).unwrap();
 }
 
-fn configuration(folder: &str) -> String {
-    let user = Running::start(&mut command("id", "-un")).finish().stdout;
-    let (user, [controller_port, node_port]) = (user.trim(), free_ports());
+fn configuration(folder: &str, nodes: usize) -> String {
+    let last = nodes - 1;
     format!(
         "ClusterName=test
-SlurmctldHost=localhost(127.0.0.1)
-SlurmctldPort={controller_port}
-SlurmdPort={node_port}
-SlurmUser={user}
-SlurmdUser={user}
+SlurmctldHost=server0
+SlurmUser={USER}
+SlurmdUser={USER}
 AuthInfo=socket={folder}/munge
 StateSaveLocation={folder}
-SlurmdSpoolDir={folder}
+SlurmdSpoolDir={folder}/%n
 SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
+SlurmdPidFile={folder}/%n.pid
 PlugStackConfig={folder}/no-plugins
 MailProg=/bin/true
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 SlurmdParameters=config_overrides
-NodeName=node NodeHostname=localhost NodeAddr=127.0.0.1 CPUs=1
-PartitionName=all Nodes=node Default=YES OverSubscribe=FORCE:4
+NodeName=server[0-{last}] CPUs=1
+PartitionName=all Nodes=ALL Default=YES OverSubscribe=FORCE:4
 "
     )
 }

@@ -18,13 +18,13 @@ pub fn check_in_any_style(world: &Communicator, case: &Case) {
     check(world, case, Style::random(&mut Random::new(&[case.seed, world.rank()]), case));
 }
 
-fn check_every_operation(world: &Communicator, random: &mut Random, most_bytes: usize) {
+pub fn check_every_operation(world: &Communicator, random: &mut Random, most_bytes: usize) {
     for op in Op::all() {
         check_in_any_style(world, &Case::random(random, op, world.size(), most_bytes));
     }
 }
 
-fn check_every_algorithm(job: Job, rounds: usize, most_bytes: usize) {
+pub fn check_every_algorithm(job: Job, rounds: usize, most_bytes: usize) {
     job.run(move |rank| {
         let mut random = Random::new(&[rank.size, rounds]);
         for world in with_every_algorithm(&rank.join()) {

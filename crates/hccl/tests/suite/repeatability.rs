@@ -8,7 +8,7 @@ use crate::collectives::{check_in_any_style, with_every_algorithm};
 use crate::harness::{Job, Random, Rank};
 use crate::model::{Case, Op, Style, Values, outcome};
 
-fn rounding_case(random: &mut Random, op: Op, ranks: usize) -> Case {
+pub fn rounding_case(random: &mut Random, op: Op, ranks: usize) -> Case {
     let any = Case::random(random, op, ranks, 600 << 10);
     let data_type = random.pick(&[DataType::F16, DataType::Bf16, DataType::F32, DataType::F64]);
     Case {

@@ -10,14 +10,19 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use super::Rank;
+use test_servers::Servers;
+
 use super::board::Board;
+use super::{Random, Rank};
 
 /// Only a hang takes this long.
 pub(super) const DEADLINE: Duration = Duration::from_secs(150);
 
 /// Holds the job's number within its test, the rank, and the board's path.
 const ROLE: &str = "SUITE_ROLE";
+
+/// If set, every job of processes is dealt to servers at random.
+const SPREAD: &str = "SUITE_SPREAD";
 
 pub(super) fn is_rank_process() -> bool {
     env::var_os(ROLE).is_some()
@@ -28,15 +33,29 @@ pub struct Job {
     size: usize,
     processes: bool,
     lost: Option<usize>,
+    /// Each rank's server.
+    layout: Option<&'static [usize]>,
+    prepare: fn(&Servers),
 }
 
 impl Job {
     pub fn threads(size: usize) -> Self {
-        Self { size, processes: false, lost: None }
+        Self { size, processes: false, lost: None, layout: None, prepare: |_| {} }
     }
 
     pub fn processes(size: usize) -> Self {
         Self { processes: true, ..Self::threads(size) }
+    }
+
+    /// A process for each entry, on the server of that number. A machine that cannot make servers
+    /// skips the job, which then has no reports.
+    pub fn on_servers(layout: &'static [usize]) -> Self {
+        Self { layout: Some(layout), ..Self::processes(layout.len()) }
+    }
+
+    /// Changes the servers before the ranks start.
+    pub fn after(self, prepare: fn(&Servers)) -> Self {
+        Self { prepare, ..self }
     }
 
     /// Lets one rank be killed, exit or hang. It still must not panic.
@@ -68,7 +87,26 @@ impl Job {
         process::exit(0)
     }
 
+    fn layout(self, number: usize) -> Option<Vec<usize>> {
+        let deal = || {
+            let (mut random, servers) = (Random::new(&[self.size, number]), self.size.isqrt() + 1);
+            // No server stays empty.
+            let order = random.permutation(self.size).into_iter();
+            order.map(|turn| if turn < servers { turn } else { random.below(servers) }).collect()
+        };
+        let is_spread = self.processes && env::var_os(SPREAD).is_some();
+        self.layout.map(Vec::from).or_else(|| is_spread.then(deal))
+    }
+
     fn supervise(self, number: usize, body: Arc<dyn Fn(&Rank) + Send + Sync>) -> Vec<String> {
+        let mut homes = None;
+        if let Some(layout) = self.layout(number) {
+            let Some(servers) = Servers::for_test(layout.iter().max().unwrap() + 1) else {
+                return Vec::new();
+            };
+            (self.prepare)(&servers);
+            homes = Some((servers, layout));
+        }
         let test = thread::current().name().unwrap().to_owned();
         let path = env::temp_dir().join(format!("hccl-{}-{test}-{number}", process::id()));
         fs::create_dir(&path).unwrap();
@@ -76,7 +114,11 @@ impl Job {
         let mut threads = Vec::new();
         for index in 0..self.size {
             if self.processes {
-                running.spawn(&test, number, index);
+                let mut command = running.command(&test, number, index);
+                if let Some((servers, layout)) = &homes {
+                    servers.place(layout[index], &mut command);
+                }
+                running.children.push(command.spawn().unwrap());
                 continue;
             }
             let (rank, body) = (Rank::new(index, self.size, running.board.clone()), body.clone());
@@ -125,17 +167,17 @@ struct Running {
 }
 
 impl Running {
-    fn spawn(&mut self, test: &str, number: usize, index: usize) {
+    fn command(&self, test: &str, number: usize, index: usize) -> Command {
         let log = File::create(self.board.0.join(format!("log-{index}"))).unwrap();
         // Not `current_exe`, whose file a rebuild may have replaced.
-        let child = Command::new("/proc/self/exe")
+        let mut command = Command::new("/proc/self/exe");
+        command
             .args([test, "--exact", "--nocapture", "--include-ignored"])
             .env(ROLE, format!("{number} {index} {}", self.board.0.display()))
             .stdin(Stdio::null())
             .stdout(Stdio::null())
-            .stderr(log)
-            .spawn();
-        self.children.push(child.unwrap());
+            .stderr(log);
+        command
     }
 
     fn note(&self, name: &str, index: usize) -> Option<String> {

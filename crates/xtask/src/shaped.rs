@@ -1,0 +1,85 @@
+//! Running `hccl test` on made-up servers whose links have a given speed.
+
+use std::process::{Child, Command, Stdio};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use clap::builder::RangedU64ValueParser;
+use test_servers::{MAX_SERVERS, Servers};
+use xshell::{Shell, cmd};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// How many servers to make
+    #[arg(long, value_name = "S", value_parser = count_up_to(MAX_SERVERS))]
+    servers: usize,
+    /// How many ranks to start on each
+    #[arg(long, value_name = "M", value_parser = count_up_to(256))]
+    ranks_per_server: usize,
+    /// Each server's speed in each direction, as `tc` spells it: 1gbit, 100mbit [default: no limit]
+    #[arg(long)]
+    rate: Option<String>,
+    /// The Cargo profile to build with
+    #[arg(long, value_name = "NAME", default_value = "release")]
+    profile: String,
+    /// When to give up
+    #[arg(long, value_name = "SECONDS", default_value_t = 600)]
+    timeout: u64,
+    /// Arguments for `hccl test --json`
+    #[arg(last = true)]
+    test: Vec<String>,
+}
+
+fn count_up_to(most: usize) -> RangedU64ValueParser<usize> {
+    (1..=most as u64).into()
+}
+
+struct Rank(Child);
+
+impl Drop for Rank {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+pub fn run(shell: &Shell, arguments: &Arguments) -> Result<()> {
+    let Arguments { servers: count, ranks_per_server, rate, profile, timeout, test } = arguments;
+    cmd!(shell, "cargo build --locked --profile {profile} -p hccl-cli").run()?;
+    let target =
+        shell.current_dir().join(shell.var_os("CARGO_TARGET_DIR").unwrap_or("target".into()));
+    let program = target.join(if profile == "dev" { "debug" } else { profile }).join("hccl");
+
+    let servers = Servers::make(*count).context("this needs user namespaces and iproute2")?;
+    if let Some(rate) = rate {
+        servers.shape(rate).with_context(|| format!("cannot shape the links to {rate:?}"))?;
+    }
+    let size = count * ranks_per_server;
+    let start = |rank: usize| {
+        let mut command = Command::new(&program);
+        command.args(["test", "--json"]).args(test).stdin(Stdio::null());
+        command.env("RANK", rank.to_string()).env("WORLD_SIZE", size.to_string());
+        command.env("MASTER_ADDR", "server0");
+        servers.place(rank / ranks_per_server, &mut command).spawn().map(Rank)
+    };
+    supervise((0..size).map(start).collect::<Result<_, _>>()?, Duration::from_secs(*timeout))
+}
+
+fn supervise(mut ranks: Vec<Rank>, timeout: Duration) -> Result<()> {
+    let start = Instant::now();
+    while start.elapsed() < timeout {
+        let mut are_done = true;
+        for (index, Rank(child)) in ranks.iter_mut().enumerate() {
+            match child.try_wait()? {
+                Some(status) => ensure!(status.success(), "rank {index} ended with {status}"),
+                None => are_done = false,
+            }
+        }
+        if are_done {
+            return Ok(());
+        }
+        thread::sleep(Duration::from_millis(100));
+    }
+    anyhow::bail!("the ranks did not finish within {timeout:?}; raise --timeout")
+}
