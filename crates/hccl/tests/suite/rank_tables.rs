@@ -169,7 +169,8 @@ fn ranks_whose_tokens_differ_do_not_meet() {
     Job::threads(3).run(|rank| {
         let config = Config::new().variable("HCCL_TOKEN", rank.index / 2);
         let config = config.connect_timeout(Duration::from_secs(2));
-        let joined = Communicator::from_rank_table(&read(rank, PLAIN).unwrap(), rank.index, &config);
+        let joined =
+            Communicator::from_rank_table(&read(rank, PLAIN).unwrap(), rank.index, &config);
         assert_error(joined, Timeout, &[["did not join", "HCCL_TOKEN"][rank.index / 2]]);
     });
 }

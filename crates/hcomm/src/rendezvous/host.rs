@@ -94,7 +94,9 @@ impl Host {
             Message::Apply(_) if !matches!(self.stage, Stage::Gathering) => {
                 turn_away(Refusal::Stale)
             }
-            Message::Apply(mut it) if it.terms.rank < it.terms.ranks && it.terms.ranks <= MAX_RANKS => {
+            Message::Apply(mut it)
+                if it.terms.rank < it.terms.ranks && it.terms.ranks <= MAX_RANKS =>
+            {
                 if route.is_none() {
                     // Having come this way settles it, even in a container that fakes its boot id.
                     it.place = *self.place.get_or_insert(it.place);
