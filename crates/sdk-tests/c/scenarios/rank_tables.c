@@ -97,11 +97,12 @@ TEST(a_bad_table_says_what_is_wrong) {
     FAILS(HcclCommInitClusterInfo(before_guard_page(endless, sizeof endless), 0, &comm), "");
 }
 
-TEST(a_table_of_two_servers_is_not_supported) {
+TEST(a_table_of_two_servers_waits_for_the_other) {
     HcclComm comm;
     write_table(
         "{'status': 'completed', 'version': '1.0', 'server_list': ["
         "{'server_id': '127.0.0.1', 'device': [{'device_id': '0', 'rank_id': '0'}]},"
         "{'server_id': '127.0.0.2', 'device': [{'device_id': '0', 'rank_id': '1'}]}]}");
-    FAILS_WITH(HCCL_E_NOT_SUPPORT, HcclCommInitClusterInfo(TABLE, 0, &comm), "server");
+    OK(setenv("HCCL_CONNECT_TIMEOUT", "1", 1));
+    FAILS_WITH(HCCL_E_TIMEOUT, HcclCommInitClusterInfo(TABLE, 0, &comm), "rank 1 did not join");
 }
