@@ -127,6 +127,11 @@ impl Endpoint {
         &self.roster.servers
     }
 
+    /// The host name of `rank`'s server: at most 64 printable ASCII characters.
+    pub fn host(&self, rank: usize) -> &str {
+        self.roster.host(rank)
+    }
+
     /// Each rank's super pod, numbered in order of first appearance.
     pub fn pods(&self) -> &[u32] {
         &self.roster.pods

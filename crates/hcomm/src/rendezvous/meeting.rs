@@ -165,6 +165,22 @@ mod tests {
     }
 
     #[test]
+    fn each_host_name_travels_once_and_is_safe_to_print() {
+        for only_tcp in [false, true] {
+            let mut all = [0, 1, 2, 3].map(|rank| application(rank, 4, rank % 2));
+            for (rank, application) in all.iter_mut().enumerate() {
+                application.terms.only_tcp = only_tcp;
+                application.host = ["west".into(), "a\n".repeat(99)][rank % 2].clone().into();
+            }
+            let (terms, network) = (all[0].terms.clone(), vec!["192.0.2.1:1".parse().unwrap(); 4]);
+            let packed = meeting_with(all).roster(network).unwrap();
+            assert_eq!(packed.0.windows(4).filter(|it| it == b"west").count(), 1);
+            let (roster, long) = (Roster::unpack(&packed, &KEY, &terms).unwrap(), "a?".repeat(32));
+            assert_eq!([0, 1, 2, 3].map(|rank| roster.host(rank)), ["west", &long, "west", &long]);
+        }
+    }
+
+    #[test]
     fn two_servers_can_use_neither_loopback_nor_shared_memory() {
         let mut both = [0, 1].map(|rank| application(rank, 2, rank));
         let network = ["192.0.2.1:1", "[::1]:1"].map(|text| text.parse().unwrap());

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::place::{Place, Process};
+use super::place::{HostName, Place, Process};
 use super::{Refusal, Terms};
 use crate::socket::Address;
 
@@ -52,6 +52,7 @@ pub(super) struct Application {
     /// Why it cannot take part after all.
     pub failure: Option<String>,
     pub place: Place,
+    pub host: HostName,
     pub process: Process,
     pub cores: Vec<u16>,
 }

@@ -42,14 +42,14 @@ pub use table::Table;
 
 use self::guest::Guest;
 use self::message::Application;
-use self::place::{Place, Process};
+use self::place::{HostName, Place, Process};
 use self::sockets::Sockets;
 use crate::error::Result;
 use crate::machine;
 use crate::socket::Address;
 
 /// Changes with every change to what ranks send one another, here or on a link.
-const PROTOCOL: u16 = 2;
+const PROTOCOL: u16 = 3;
 
 /// The most ranks in a job.
 pub const MAX_RANKS: usize = 32_768;
@@ -125,6 +125,7 @@ pub(crate) fn join(
         network: None,
         failure: None,
         place,
+        host: HostName::here(),
         process: Process::this(),
         cores: machine::allowed_cores(),
     };

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::channel::Key;
 use super::message::{Application, PackedRoster};
+use super::place::HostName;
 use super::{Refusal, Secret, Terms};
 use crate::socket::Address;
 
@@ -29,6 +30,7 @@ pub(crate) struct Roster {
     pub cores: Vec<u16>,
     /// How many ranks share those cores.
     pub ranks_on_machine: usize,
+    hosts: Hosts,
 }
 
 /// The same for every rank.
@@ -43,9 +45,34 @@ struct Contents {
     machines: Vec<u32>,
     /// For each machine, a bit for each core.
     core_masks: Vec<Vec<u8>>,
+    hosts: Hosts,
+}
+
+/// A server has the host name of its first rank.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Hosts {
+    /// Each once, however many servers have it.
+    names: Vec<HostName>,
+    of_server: Vec<u32>,
+}
+
+impl Hosts {
+    fn new(all: &[&Application], servers: &[u32]) -> Self {
+        let by_server = firsts(all.iter().map(|it| &it.host), servers);
+        let of_server = number(by_server.iter());
+        Self { names: firsts(by_server.into_iter().cloned(), &of_server), of_server }
+    }
+
+    fn get(&self, server: u32) -> Option<&HostName> {
+        self.names.get(*self.of_server.get(server as usize)? as usize)
+    }
 }
 
 impl Roster {
+    pub fn host(&self, rank: usize) -> &str {
+        self.hosts.get(self.servers[rank]).map_or("", HostName::as_str)
+    }
+
     /// `all` is in rank order.
     pub(super) fn pack(
         all: &[&Application],
@@ -71,18 +98,21 @@ impl Roster {
             }
         }
         let addresses = all.iter().map(|it| it.address).collect();
-        let contents = Contents { salt, addresses, servers, pods, network, machines, core_masks };
+        let hosts = Hosts::new(all, &servers);
+        let contents =
+            Contents { salt, addresses, servers, pods, network, machines, core_masks, hosts };
         postcard::to_stdvec(&contents).unwrap_or_default().into()
     }
 
     pub(super) fn unpack(packed: &PackedRoster, key: &Key, terms: &Terms) -> Result<Self, Refusal> {
         let roster = || {
-            let Contents { salt, addresses, servers, pods, network, machines, core_masks } =
+            let Contents { salt, addresses, servers, pods, network, machines, core_masks, hosts } =
                 postcard::from_bytes(&packed.0).ok()?;
             let lengths = [addresses.len(), servers.len(), pods.len(), machines.len()];
             let has_one_server = servers.iter().all(|&server| server == 0);
             let is_sound = lengths == [terms.ranks; 4]
                 && network.len() == if has_one_server { 0 } else { terms.ranks }
+                && servers.iter().all(|&server| hosts.get(server).is_some())
                 && servers.iter().chain(&pods).all(|&number| (number as usize) < terms.ranks);
             let machine = *machines.get(terms.rank)?;
             let mask = core_masks.get(machine as usize)?;
@@ -96,6 +126,7 @@ impl Roster {
                 network,
                 cores: cores.map(|core| core as u16).collect(),
                 ranks_on_machine: machines.iter().filter(|&&other| other == machine).count(),
+                hosts,
             })
         };
         roster().ok_or_else(|| Refusal::Host("it sent a damaged roster".into()))
@@ -110,4 +141,15 @@ fn number<T: Eq + Hash>(items: impl Iterator<Item = T>) -> Vec<u32> {
         *numbers.entry(item).or_insert(next)
     };
     items.map(number).collect()
+}
+
+/// The first item to have each of the `numbers` that [`number`] gave.
+fn firsts<T>(items: impl Iterator<Item = T>, numbers: &[u32]) -> Vec<T> {
+    let mut firsts = Vec::new();
+    for (item, &number) in items.zip(numbers) {
+        if number as usize == firsts.len() {
+            firsts.push(item);
+        }
+    }
+    firsts
 }

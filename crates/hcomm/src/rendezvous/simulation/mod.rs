@@ -28,6 +28,7 @@ pub(super) fn application(rank: usize, ranks: usize, server: usize) -> Applicati
         network: None,
         failure: None,
         place: Place { machine: (server as u128).to_le_bytes(), ..Place::default() },
+        host: format!("node-{server:05}.cluster.example").into(),
         process: Process { namespace: 0, id: rank as u32 },
         cores: vec![0],
     }
