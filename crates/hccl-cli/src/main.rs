@@ -1,47 +1,10 @@
 //! The `hccl` program.
 
-mod plan;
-mod run;
-mod test;
-mod topo;
-
-use std::fmt::Display;
-use std::io::{self, Write};
+use std::env;
 use std::process::ExitCode;
 
-use clap::Parser;
-
-#[derive(Parser)]
-#[command(name = "hccl", version, about, args_override_self = true)]
-enum Command {
-    /// Time an operation over a range of sizes, and check its results
-    Test(Box<test::Arguments>),
-    /// Start a program's ranks on this machine
-    Run(run::Arguments),
-    /// Show a job's servers, and the link between each pair of ranks
-    Topo(topo::Arguments),
-    /// Predict and verify what a call would do on a cluster
-    Plan(Box<plan::Arguments>),
-}
-
 fn main() -> ExitCode {
-    let outcome = match test::tester::operator_of_this_program() {
-        Some(operator) => test::tester::main(operator),
-        None => match Command::parse() {
-            Command::Test(arguments) => test::main(&arguments),
-            Command::Run(arguments) => run::main(&arguments),
-            Command::Topo(arguments) => topo::main(&arguments),
-            Command::Plan(arguments) => plan::main(&arguments),
-        },
-    };
-    outcome.unwrap_or_else(|error| {
-        say(format_args!("{error:#}"));
-        ExitCode::FAILURE
-    })
-}
-
-/// Writes to standard error in one piece, since ranks share it.
-fn say(message: impl Display) {
-    // With the terminal gone there is nobody to tell, and there may be ranks left to end.
-    let _ = io::stderr().write_all(format!("hccl: {message}\n").as_bytes());
+    let this = env::current_exe().unwrap_or_else(|_| "hccl".into());
+    let copy: Vec<_> = [this.into_os_string()].into_iter().chain(env::args_os().skip(1)).collect();
+    hccl_cli::main(&copy[1..], &copy)
 }

@@ -1,5 +1,6 @@
 //! `hccl topo`: showing a job's servers, and the link between each pair of ranks.
 
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -18,11 +19,11 @@ pub struct Arguments {
     ranks: Option<usize>,
 }
 
-pub fn main(&Arguments { ranks }: &Arguments) -> Result<ExitCode> {
+pub fn main(&Arguments { ranks }: &Arguments, copy: &[OsString]) -> Result<ExitCode> {
     let world = Communicator::from_env()?;
     if run::own_ranks::are_needed(&world, ranks)? {
         drop(world);
-        return run::own_ranks::start(run::own_ranks::count(ranks));
+        return run::own_ranks::start(run::own_ranks::count(ranks), copy);
     }
     world.barrier()?;
     if world.rank() == 0 {

@@ -1,6 +1,7 @@
 //! `cargo xtask`: the jobs that take more than one Cargo command.
 
 mod packages;
+mod python;
 mod shaped;
 mod test;
 
@@ -11,11 +12,21 @@ use clap::Parser;
 use xshell::Shell;
 use xtask::sdk;
 
+use crate::python::Environment;
+
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about)]
 enum Task {
     /// Install what the tests need, then run all of them
     Test,
+    /// Set up target/python, then run the Python tests
+    Python {
+        /// Arguments for pytest
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
+    /// Set up target/python, then run ruff and mypy
+    LintPython,
     /// Build the C headers, the libraries and the programs into target/sdk
     Sdk {
         /// The Cargo profile to build with
@@ -43,10 +54,14 @@ fn run(task: Task) -> Result<()> {
     match task {
         Task::Test => {
             packages::install_missing(&shell)?;
+            let python = Environment::prepare(&shell)?;
             test::workspace(&shell)?;
             test::other_links(&shell)?;
+            python.test(&[])?;
             test::loom_models(&shell)
         }
+        Task::Python { arguments } => Environment::prepare(&shell)?.test(&arguments),
+        Task::LintPython => Environment::prepare(&shell)?.lint(),
         Task::Shaped(arguments) => shaped::run(&shell, &arguments),
         Task::Sdk { profile } => {
             sdk::build(&profile, "sdk").map(|sdk| println!("{}", sdk.display()))

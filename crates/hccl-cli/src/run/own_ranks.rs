@@ -1,10 +1,11 @@
 //! For commands that start their own ranks when no launcher has.
 
+use std::ffi::OsString;
 use std::num::NonZero;
 use std::process::ExitCode;
 use std::{env, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use hccl::Communicator;
 
 use super::{Arguments, spawn};
@@ -26,11 +27,9 @@ pub fn count(asked: Option<usize>) -> usize {
     asked.unwrap_or(cores().clamp(2, 8))
 }
 
-/// Runs this same command line once for each rank.
-pub fn start(ranks: usize) -> Result<ExitCode> {
-    let this = env::current_exe().context("cannot find this program; start it with `hccl run`")?;
-    let program = [this.into_os_string()].into_iter().chain(env::args_os().skip(1)).collect();
-    super::main(&Arguments { ranks, bind: ranks <= cores(), program })
+/// Runs `copy`, which is this same command line, once for each rank.
+pub fn start(ranks: usize, copy: &[OsString]) -> Result<ExitCode> {
+    super::main(&Arguments { ranks, bind: ranks <= cores(), program: copy.to_vec() })
 }
 
 fn cores() -> usize {

@@ -12,6 +12,7 @@ pub mod tester;
 mod trial;
 mod values;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -41,7 +42,7 @@ pub struct Arguments {
     options: Options,
 }
 
-pub fn main(arguments: &Arguments) -> Result<ExitCode> {
+pub fn main(arguments: &Arguments, copy: &[OsString]) -> Result<ExitCode> {
     let &Arguments { operator, ranks, json, ref options } = arguments;
     let sweep = Sweep::of_hccl_test(&options.sizes)?;
     let world = Communicator::from_env_with_config(&options.config())?;
@@ -49,7 +50,7 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
         drop(world);
         let ranks = run::own_ranks::count(ranks);
         options.validate(operator, ranks)?;
-        return run::own_ranks::start(ranks);
+        return run::own_ranks::start(ranks, copy);
     }
     options.validate(operator, world.size())?;
     run_sweep(&world, operator, options, sweep, if json { Format::Json } else { Format::Table })

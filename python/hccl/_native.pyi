@@ -1,0 +1,3 @@
+__version__: str
+
+def run_program(words: list[str], copy: list[str]) -> int: ...
