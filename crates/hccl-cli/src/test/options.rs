@@ -39,6 +39,9 @@ const REDUCTIONS: &[(&str, Reduction)] = &[
     ("max", Reduction::Max),
     ("min", Reduction::Min),
     ("avg", Reduction::Average),
+    ("band", Reduction::And),
+    ("bor", Reduction::Or),
+    ("bxor", Reduction::Xor),
 ];
 
 pub const ALGORITHMS: &[(&str, Algorithm)] = &[
@@ -165,6 +168,13 @@ impl Options {
             !operator.reduces() || values::can_reduce(data_type),
             "{name} cannot be reduced; pick another --datatype, or an operation that only moves data"
         );
+        if let Some(op) = self.op.filter(|_| operator.reduces()) {
+            ensure!(
+                op.value.applies_to(data_type),
+                "{} needs integers, not {name}; pick another --datatype or --op",
+                op.name
+            );
+        }
         ensure!(
             !(self.in_place && operator == Operator::SendRecv),
             "send-recv needs two buffers; leave out --in-place"

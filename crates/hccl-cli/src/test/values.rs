@@ -67,6 +67,9 @@ impl Values {
                     Reduction::Product => inputs.fold(1, i128::wrapping_mul),
                     Reduction::Min => inputs.fold(i128::MAX, i128::min),
                     Reduction::Max => inputs.fold(i128::MIN, i128::max),
+                    Reduction::And => inputs.fold(-1, |a, b| a & b),
+                    Reduction::Or => inputs.fold(0, |a, b| a | b),
+                    Reduction::Xor => inputs.fold(0, |a, b| a ^ b),
                     Reduction::Average => self.wrap(signed, inputs.sum()) / self.ranks as i128,
                     _ => inputs.sum(),
                 }) as u128
@@ -91,9 +94,18 @@ impl Values {
     }
 
     fn integer(&self, signed: bool, reduction: Reduction, rank: usize, index: usize) -> i128 {
-        // Even factors would soon make every product 0.
-        let odd = u64::from(reduction == Reduction::Product);
-        self.wrap(signed, (self.random(rank, index) | odd).into())
+        let random = self.random(rank, index);
+        // Each rank has a say in its own bits, or all results would soon be alike.
+        let own = (0..64).filter(|bit| (bit + index) % self.ranks == rank);
+        let own = || own.fold(0_u64, |mask, bit| mask | 1 << bit);
+        let bits = match reduction {
+            // Even factors would soon make every product 0.
+            Reduction::Product => random | 1,
+            Reduction::And => random | !own(),
+            Reduction::Or => random & own(),
+            _ => random,
+        };
+        self.wrap(signed, bits.into())
     }
 
     fn wrap(&self, signed: bool, value: i128) -> i128 {
@@ -188,7 +200,7 @@ mod tests {
     #[test]
     fn results_vary_with_the_index_and_are_no_one_ranks_input() {
         for &data_type in DataType::ALL.iter().filter(|&&data_type| can_reduce(data_type)) {
-            for &reduction in Reduction::ALL {
+            for &reduction in Reduction::ALL.iter().filter(|r| r.applies_to(data_type)) {
                 let values = Values { data_type, reduction: Some(reduction), ranks: 8, seed: 1 };
                 let low = |bits: u128| bits << (128 - 8 * data_type.size());
                 let results: Vec<_> = (0..200).map(|index| low(values.reduced(index))).collect();

@@ -137,9 +137,10 @@ impl<'a> Arguments<'a> {
         let Self { op, pattern, reduction, lane, .. } = *self;
         let data_type = self.operands.data_type;
         let reducer = match reduction {
-            Some(reduction) => {
-                Some(Reducer::new(data_type, reduction).ok_or_else(|| irreducible(data_type))?)
-            }
+            Some(reduction) => Some(
+                Reducer::new(data_type, reduction)
+                    .ok_or_else(|| irreducible(data_type, reduction))?,
+            ),
             None => None,
         };
         let root = match pattern {
@@ -169,8 +170,11 @@ impl<'a> Arguments<'a> {
 }
 
 #[cold]
-fn irreducible(data_type: DataType) -> Error {
-    let message = format!("data type {data_type} can be moved but not reduced; convert it first");
+fn irreducible(data_type: DataType, reduction: Reduction) -> Error {
+    let message = match Reduction::Sum.applies_to(data_type) {
+        true => format!("bitwise {reduction} needs integers, not {data_type}; convert them first"),
+        false => format!("data type {data_type} can be moved but not reduced; convert it first"),
+    };
     Error::new(ErrorKind::Unsupported, message)
 }
 

@@ -43,6 +43,10 @@ impl Op {
         Self::SendRecv,
     ];
 
+    fn reduces(self) -> bool {
+        matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter | Self::ReduceScatterV)
+    }
+
     /// Whether a message's count is the bytes of its own pair of ranks.
     #[inline]
     pub fn counts_by_pair(self) -> bool {
@@ -71,19 +75,18 @@ impl Signature {
     /// a hash of whatever else must agree.
     #[inline]
     pub fn fingerprint(&self, digest: u32) -> Fingerprint {
-        let reduction = self.reduction.map_or(0, |reduction| reduction as u64 + 1);
+        let reduction = self.reduction.map_or(0, |reduction| reduction as u64);
         let kinds = self.op as u64 | (self.data_type as u64) << 4 | reduction << 9;
         [self.count, kinds | (self.root as u64) << 12 | u64::from(digest) << 32]
     }
 
     pub fn from_fingerprint([count, rest]: Fingerprint) -> Option<Self> {
         let bits = |first: u32, width: u32| (rest >> first) as usize & ((1 << width) - 1);
+        let op = *Op::ALL.get(bits(0, 4))?;
         Some(Self {
-            op: *Op::ALL.get(bits(0, 4))?,
+            op,
             data_type: *DataType::ALL.get(bits(4, 5))?,
-            reduction: bits(9, 3)
-                .checked_sub(1)
-                .and_then(|index| Reduction::ALL.get(index).copied()),
+            reduction: Reduction::ALL.get(bits(9, 3)).copied().filter(|_| op.reduces()),
             root: bits(12, 20),
             count,
         })
@@ -128,8 +131,8 @@ mod tests {
 
     #[test]
     fn a_fingerprint_holds_every_signature() {
-        let reductions = Reduction::ALL.iter().copied().map(Some).chain([None]);
-        for (op, reduction) in reductions.flat_map(|r| Op::ALL.map(|op| (op, r))) {
+        for (op, &reduction) in Reduction::ALL.iter().flat_map(|r| Op::ALL.map(|op| (op, r))) {
+            let reduction = op.reduces().then_some(reduction);
             for &data_type in DataType::ALL {
                 let call =
                     Signature { op, data_type, reduction, root: (1 << 20) - 1, count: 1 << 62 };

@@ -224,3 +224,13 @@ fn a_type_that_cannot_be_reduced_is_named() {
         }
     });
 }
+
+#[test]
+fn floats_have_no_bitwise_reductions() {
+    Job::threads(2).run(|rank| {
+        let world = rank.join();
+        let result = world.all_reduce(&mut [1.0_f32], hccl::Reduction::Xor);
+        assert_error(result, Unsupported, &["bitwise xor needs integers, not f32"]);
+        world.barrier().unwrap();
+    });
+}

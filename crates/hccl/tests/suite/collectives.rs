@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use hccl::{Algorithm, Communicator, Config, Reduction, Stream};
+use hccl::{Algorithm, Communicator, Config, Stream};
 
 use crate::harness::{Job, Random};
 use crate::model::{Case, Op, Style, check};
@@ -60,7 +60,7 @@ fn every_type_works_with_every_reduction_and_algorithm() {
     Job::threads(5).run(|rank| {
         let (worlds, mut random) = (with_every_algorithm(&rank.join()), Random::new(&[1]));
         for &data_type in Case::REDUCIBLE {
-            for (world, &reduction) in pairs(&worlds, Reduction::ALL) {
+            for (world, &reduction) in pairs(&worlds, &Case::reductions(data_type)) {
                 for (&op, &count) in pairs(&Op::REDUCING, &[67, 4201]) {
                     let any = Case::random(&mut random, op, rank.size, 0);
                     check_in_any_style(world, &Case { data_type, reduction, count, ..any });

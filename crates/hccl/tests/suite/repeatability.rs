@@ -83,7 +83,7 @@ fn strict_mode_rounds_16_bit_floats_only_once() {
 fn any_nan_gives_the_same_nan_on_every_rank() {
     Job::threads(6).run(|rank| {
         for world in with_every_algorithm(&rank.join()) {
-            for &reduction in Reduction::ALL {
+            for reduction in Case::reductions(DataType::F32) {
                 let mut data = [1.0_f32; 6];
                 data[rank.index] = f32::from_bits(0xffc0_0001 + rank.index as u32);
                 world.all_reduce(&mut data, reduction).unwrap();

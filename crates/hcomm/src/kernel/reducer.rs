@@ -16,7 +16,7 @@ pub struct Reducer {
 }
 
 impl Reducer {
-    /// Returns `None` for the types that can only be moved.
+    /// Returns `None` unless the reduction [applies to](Reduction::applies_to) the type.
     #[inline]
     pub fn new(data_type: DataType, reduction: Reduction) -> Option<Self> {
         Self::with_isa(Isa::best(), data_type, reduction)
@@ -97,6 +97,9 @@ impl Reducer {
 /// The kernel for a type and reduction on the instruction set of `V`.
 pub(super) fn select<V: Vector>(data_type: DataType, reduction: Reduction) -> Option<FoldKernel> {
     use DataType::*;
+    if !reduction.applies_to(data_type) {
+        return None;
+    }
     Some(match data_type {
         I8 => select_operator::<V, i8, u8>(reduction),
         U8 => select_operator::<V, u8, u8>(reduction),
@@ -115,6 +118,7 @@ pub(super) fn select<V: Vector>(data_type: DataType, reduction: Reduction) -> Op
 }
 
 /// Wrapping sums and products ignore signedness, so signed integers share those of `Unsigned`.
+/// Bits ignore width too.
 fn select_operator<V: Vector, E: Element, Unsigned: Element>(reduction: Reduction) -> FoldKernel {
     use Reduction::*;
     match reduction {
@@ -123,5 +127,8 @@ fn select_operator<V: Vector, E: Element, Unsigned: Element>(reduction: Reductio
         Min => V::fold::<E, Reduce<{ Min as u8 }>>,
         Max => V::fold::<E, Reduce<{ Max as u8 }>>,
         Average => V::fold::<E, Reduce<{ Average as u8 }>>,
+        And => V::fold::<u8, Reduce<{ And as u8 }>>,
+        Or => V::fold::<u8, Reduce<{ Or as u8 }>>,
+        Xor => V::fold::<u8, Reduce<{ Xor as u8 }>>,
     }
 }

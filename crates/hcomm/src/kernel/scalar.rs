@@ -53,6 +53,9 @@ macro_rules! integer {
                     Reduction::Product => self.wrapping_mul(other),
                     Reduction::Min => self.min(other),
                     Reduction::Max => self.max(other),
+                    Reduction::And => self & other,
+                    Reduction::Or => self | other,
+                    Reduction::Xor => self ^ other,
                 }
             }
 
@@ -94,6 +97,7 @@ macro_rules! float {
                     Reduction::Product => self * other,
                     Reduction::Min => min(self, other),
                     Reduction::Max => -min(-self, -other),
+                    Reduction::And | Reduction::Or | Reduction::Xor => unreachable!("for integers"),
                 }
             }
 

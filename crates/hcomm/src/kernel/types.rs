@@ -123,11 +123,37 @@ pub enum Reduction {
     /// The sum divided by the number of ranks. An integer sum wraps first, and its quotient is
     /// truncated toward zero.
     Average,
+    /// The bits that are set on every rank. For integers only.
+    And,
+    /// The bits that are set on any rank. For integers only.
+    Or,
+    /// The bits that are set on an odd number of ranks. For integers only.
+    Xor,
 }
 
 impl Reduction {
     /// Every reduction, in the order of their discriminants.
-    pub const ALL: &[Reduction] = &[Self::Sum, Self::Product, Self::Min, Self::Max, Self::Average];
+    pub const ALL: &[Reduction] = &[
+        Self::Sum,
+        Self::Product,
+        Self::Min,
+        Self::Max,
+        Self::Average,
+        Self::And,
+        Self::Or,
+        Self::Xor,
+    ];
+
+    /// Whether elements of this type can be reduced in this way.
+    #[inline]
+    pub const fn applies_to(self, data_type: DataType) -> bool {
+        use DataType::*;
+        match data_type {
+            I8 | U8 | I16 | U16 | I32 | U32 | I64 | U64 => true,
+            F16 | Bf16 | F32 | F64 => !matches!(self, Self::And | Self::Or | Self::Xor),
+            I128 | HiF8 | F8E4M3 | F8E5M2 | F8E8M0 => false,
+        }
+    }
 }
 
 impl fmt::Display for Reduction {
@@ -138,6 +164,9 @@ impl fmt::Display for Reduction {
             Self::Min => "min",
             Self::Max => "max",
             Self::Average => "average",
+            Self::And => "and",
+            Self::Or => "or",
+            Self::Xor => "xor",
         })
     }
 }

@@ -68,6 +68,10 @@ impl Case {
     /// The reducible types come first in [`DataType::ALL`].
     pub const REDUCIBLE: &[DataType] = DataType::ALL.split_at(12).0;
 
+    pub fn reductions(data_type: DataType) -> Vec<Reduction> {
+        Reduction::ALL.iter().copied().filter(|reduction| reduction.applies_to(data_type)).collect()
+    }
+
     /// Any call of `op` in which no rank's buffer has many more than `most_bytes`.
     pub fn random(random: &mut Random, op: Op, ranks: usize, most_bytes: usize) -> Self {
         let reduces = Op::REDUCING.contains(&op);
@@ -81,7 +85,11 @@ impl Case {
         Self {
             op,
             data_type,
-            reduction: random.pick(Reduction::ALL),
+            reduction: random.pick(&Self::reductions(if reduces {
+                data_type
+            } else {
+                DataType::U8
+            })),
             values: Values::Exact,
             ranks,
             root: random.below(ranks),

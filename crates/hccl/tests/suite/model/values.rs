@@ -97,6 +97,9 @@ impl Case {
         let total = inputs.map(wrap).reduce(|a, b| match self.reduction {
             Reduction::Min => a.min(b),
             Reduction::Max => a.max(b),
+            Reduction::And => a & b,
+            Reduction::Or => a | b,
+            Reduction::Xor => a ^ b,
             Reduction::Product => wrap(a.wrapping_mul(b)),
             _ => wrap(a + b),
         });

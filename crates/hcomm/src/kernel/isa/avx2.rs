@@ -111,6 +111,9 @@ unsafe impl Vector for Avx2 {
             (Max, U16) => _mm256_max_epu16(a, b),
             (Max, I32) => _mm256_max_epi32(a, b),
             (Max, U32) => _mm256_max_epu32(a, b),
+            (And, _) => _mm256_and_si256(a, b),
+            (Or, _) => _mm256_or_si256(a, b),
+            (Xor, _) => _mm256_xor_si256(a, b),
             _ => a.combine_lanes::<T, O>(b),
         }
     }
@@ -197,6 +200,7 @@ fn combine_f32<O: Operator>(a: __m256, b: __m256) -> __m256 {
             let max = _mm256_and_ps(_mm256_max_ps(a, b), _mm256_max_ps(b, a));
             _mm256_or_ps(max, _mm256_cmp_ps::<_CMP_UNORD_Q>(a, b))
         }
+        And | Or | Xor => unreachable!("for integers"),
     }
 }
 
@@ -211,5 +215,6 @@ fn combine_f64<O: Operator>(a: __m256d, b: __m256d) -> __m256d {
             let max = _mm256_and_pd(_mm256_max_pd(a, b), _mm256_max_pd(b, a));
             _mm256_or_pd(max, _mm256_cmp_pd::<_CMP_UNORD_Q>(a, b))
         }
+        And | Or | Xor => unreachable!("for integers"),
     }
 }

@@ -98,6 +98,9 @@ unsafe impl Vector for Avx512 {
             (Max, U32) => _mm512_max_epu32(a, b),
             (Max, I64) => _mm512_max_epi64(a, b),
             (Max, U64) => _mm512_max_epu64(a, b),
+            (And, _) => _mm512_and_si512(a, b),
+            (Or, _) => _mm512_or_si512(a, b),
+            (Xor, _) => _mm512_xor_si512(a, b),
             _ => a.combine_lanes::<T, O>(b),
         }
     }
@@ -187,6 +190,7 @@ fn combine_f32<O: Operator>(a: __m512, b: __m512) -> __m512 {
             let has_nan = _mm512_cmp_ps_mask::<_CMP_UNORD_Q>(a, b);
             _mm512_mask_mov_ps(max, has_nan, _mm512_set1_ps(F32_NAN))
         }
+        And | Or | Xor => unreachable!("for integers"),
     }
 }
 
@@ -202,5 +206,6 @@ fn combine_f64<O: Operator>(a: __m512d, b: __m512d) -> __m512d {
             let has_nan = _mm512_cmp_pd_mask::<_CMP_UNORD_Q>(a, b);
             _mm512_mask_mov_pd(max, has_nan, _mm512_set1_pd(F64_NAN))
         }
+        And | Or | Xor => unreachable!("for integers"),
     }
 }

@@ -111,6 +111,9 @@ unsafe impl Vector for Neon {
                 (Max, U32) => apply(vmaxq_u32, self, other),
                 (Max, F32) => apply(vmaxq_f32, self, other),
                 (Max, F64) => apply(vmaxq_f64, self, other),
+                (And, _) => apply(vandq_u8, self, other),
+                (Or, _) => apply(vorrq_u8, self, other),
+                (Xor, _) => apply(veorq_u8, self, other),
                 _ => self.combine_lanes::<T, O>(other),
             }
         }

@@ -35,7 +35,7 @@ fn cases() -> impl Iterator<Item = (Case, Format)> {
     let reducible =
         DataType::ALL.iter().filter_map(|&data_type| Some((data_type, Format::of(data_type)?)));
     reducible.flat_map(|(data_type, format)| {
-        Reduction::ALL.iter().map(move |&reduction| {
+        Reduction::ALL.iter().filter(move |r| r.applies_to(data_type)).map(move |&reduction| {
             let case = Case {
                 data_type,
                 reduction,
@@ -291,5 +291,15 @@ fn types_that_only_move_have_no_reducer() {
         assert!(
             Reduction::ALL.iter().all(|&reduction| Reducer::new(data_type, reduction).is_none())
         );
+    }
+}
+
+#[test]
+fn only_integers_have_bitwise_reducers() {
+    for &data_type in DataType::ALL {
+        let is_integer = matches!(Format::of(data_type), Some(Format::Integer { .. }));
+        for reduction in [Reduction::And, Reduction::Or, Reduction::Xor] {
+            assert_eq!(Reducer::new(data_type, reduction).is_some(), is_integer, "{data_type}");
+        }
     }
 }

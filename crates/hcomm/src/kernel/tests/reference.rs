@@ -45,6 +45,9 @@ impl Format {
                     Reduction::Product => wrap(a.wrapping_mul(b)),
                     Reduction::Min => a.min(b),
                     Reduction::Max => a.max(b),
+                    Reduction::And => a & b,
+                    Reduction::Or => a | b,
+                    Reduction::Xor => a ^ b,
                 });
                 (total.unwrap() / i128::from(divisor)) as u64 & u64::MAX >> (64 - bits)
             }
@@ -56,6 +59,7 @@ impl Format {
                     Reduction::Product => round(a * b),
                     Reduction::Min => std::cmp::min_by(a, b, f64::total_cmp),
                     Reduction::Max => std::cmp::max_by(a, b, f64::total_cmp),
+                    Reduction::And | Reduction::Or | Reduction::Xor => panic!("for integers"),
                 });
                 float.encode(round(total.unwrap() / round(divisor.into())))
             }
