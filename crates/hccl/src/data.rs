@@ -103,6 +103,26 @@ impl<'a> Operands<'a> {
             stream,
         )
     }
+
+    /// As [`raw`](Self::raw), for memory whose lengths are known. Each side is a start and a number
+    /// of elements, and is checked as a slice would be. Without an `input` the call is in place.
+    ///
+    /// # Safety
+    /// As for [`raw`](Self::raw).
+    #[inline]
+    pub unsafe fn raw_parts(
+        input: Option<(*const u8, usize)>,
+        output: (*mut u8, usize),
+        data_type: DataType,
+        stream: Option<&'a Stream>,
+    ) -> Self {
+        let memory = |(start, len)| Memory { start, len, storage: None };
+        let (from, form) = match input {
+            Some((start, len)) => ((start.cast_mut(), len), Form::Separate),
+            None => (output, Form::InPlace),
+        };
+        Self::new(data_type, (memory(from), memory(output)), form, stream)
+    }
 }
 
 pub(crate) mod sealed {

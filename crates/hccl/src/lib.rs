@@ -44,7 +44,7 @@ mod sync;
 pub mod trace;
 
 pub use buffer::{Buffer, ReadGuard, WriteGuard};
-pub use call::Blocks;
+pub use call::{Blocks, Sender};
 pub use communicator::{Communicator, Joining, Transfer};
 pub use config::Config;
 pub use data::{Data, DataMut, Elements, Operands};
@@ -56,4 +56,4 @@ pub use hccl_plan::Algorithm;
 pub use hcomm::kernel::{DataType, Reduction};
 pub use rank_table::RankTable;
 pub use root_info::RootInfo;
-pub use stream::{Event, Stream};
+pub use stream::{Event, Pending, Stream};

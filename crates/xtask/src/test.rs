@@ -5,6 +5,7 @@ use xshell::{Shell, cmd};
 
 /// The tests of the `hccl` crate's suite whose outcome depends on the link.
 const OVER_TCP: &[&str] = &[
+    "any_source::",
     "collectives::",
     "failures::",
     "lanes::",

@@ -27,6 +27,7 @@ impl<'a> Arguments<'a> {
             Pattern::Recv { from } => {
                 self.position.check("source", from).map(|()| (false, true))?
             }
+            Pattern::RecvAny => (false, true),
         };
         let blocks = if per_rank { self.position.ranks } else { 1 };
         let (read, written) = self.pattern.shares(rank);

@@ -1,6 +1,7 @@
 //! From a caller's arguments to a checked request. Nothing here has any effect.
 
 mod even;
+mod sender;
 mod signature;
 mod uneven;
 
@@ -8,6 +9,7 @@ use hccl_plan::Collective;
 use hcomm::kernel::Reducer;
 use smallvec::SmallVec;
 
+pub use sender::Sender;
 pub(crate) use signature::{Op, Signature};
 pub use uneven::Blocks;
 
@@ -40,6 +42,7 @@ pub(crate) enum Pattern {
     Collective(Collective),
     Send { to: usize },
     Recv { from: usize },
+    RecvAny,
 }
 
 /// How much of the data a rank has in one of its buffers.
@@ -60,7 +63,9 @@ impl Pattern {
         match self {
             Self::Collective(AllReduce | AllToAll | Barrier) => (All, All),
             Self::Collective(Broadcast { root }) if rank == root => (All, Nothing),
-            Self::Collective(Broadcast { .. }) | Self::Recv { .. } => (Nothing, All),
+            Self::Collective(Broadcast { .. }) | Self::Recv { .. } | Self::RecvAny => {
+                (Nothing, All)
+            }
             Self::Collective(Reduce { root }) => (All, on(root)),
             Self::Collective(AllGather) => (OwnBlock, All),
             Self::Collective(ReduceScatter) => (All, OwnBlock),
@@ -105,6 +110,8 @@ pub(crate) struct Request<'a> {
     pub output: Layout<'a>,
     pub in_place: bool,
     pub storage: [Option<Use<'a>>; 2],
+    /// Where a receive from any rank says which it was.
+    pub sender: Option<&'a Sender>,
 }
 
 impl Request<'_> {
@@ -165,6 +172,7 @@ impl<'a> Arguments<'a> {
                 claim(&self.operands.input, read, Access::Read),
                 claim(&self.operands.output, written, Access::Write),
             ],
+            sender: None,
         })
     }
 }

@@ -144,6 +144,15 @@ impl Communicator {
         Ok(())
     }
 
+    /// As [`close`](Self::close), but unfinished calls fail here alone. To the others, this rank
+    /// has exited, which matters only if they still need it.
+    pub fn leave(&self) -> Result<()> {
+        grouping::admit(Kind::Management, false)
+            .map_err(|error| error.met_by(self.rank(), "closing"))?;
+        self.member.runtime.engine.lock().leave(self.member.group);
+        Ok(())
+    }
+
     /// The error that has failed this communicator, on any rank, if one has.
     pub fn check(&self) -> Result<()> {
         self.member.runtime.engine.lock().health(self.member.group)

@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use super::Communicator;
-use crate::call::{Arguments, Op, Pattern, Request, check_apart};
+use crate::call::{Arguments, Op, Pattern, Request, Sender, check_apart};
 use crate::data::{Data, DataMut, Operands};
 use crate::error::{Error, Result};
 use crate::grouping;
@@ -46,6 +46,30 @@ impl Communicator {
     /// Fills a buffer from the matching [`send`](Self::send).
     pub fn recv<'a>(&self, data: impl DataMut<'a>, source: usize) -> Result<()> {
         self.single(Transfer::recv(data, source))
+    }
+
+    /// Fills a buffer from the next [`send`](Self::send) of any rank on this lane. It takes its
+    /// place among that rank's receives when the message comes, so one that names the rank and is
+    /// queued before then goes first.
+    ///
+    /// ```
+    /// # let world = hccl::Communicator::from_env()?;
+    /// world.send(&[7_u8], 0)?;
+    /// for _ in (0..world.size()).filter(|_| world.rank() == 0) {
+    ///     println!("rank {:?} is ready", world.recv_any(&mut [0_u8])?.rank());
+    /// }
+    /// # Ok::<(), hccl::Error>(())
+    /// ```
+    pub fn recv_any<'a>(&self, data: impl DataMut<'a>) -> Result<Sender> {
+        let refused = |error| self.refused(Pattern::RecvAny, error);
+        if grouping::is_open() {
+            let message = "a receive in a group must name its source; make it outside the group";
+            return Err(refused(Error::invalid(message)));
+        }
+        let (call, sender) =
+            (self.transfer(Pattern::RecvAny, self.lane, data.operands()), Sender::unknown());
+        let request = Request { sender: Some(&sender), ..call.even().map_err(refused)? };
+        self.submit(call.operands.stream, &[request]).map(|()| sender)
     }
 
     /// Runs sends and receives together, so that none waits for another. Either all are on one

@@ -85,7 +85,7 @@ impl Execution {
         if longest > SMALLEST_SLICE {
             let collective = match request.pattern {
                 Pattern::Collective(collective) => Some(collective),
-                Pattern::Send { .. } | Pattern::Recv { .. } => None,
+                Pattern::Send { .. } | Pattern::Recv { .. } | Pattern::RecvAny => None,
             };
             let most = slice_bytes(collective, ranks, longest, group.settings.buffer_bytes);
             (self.slice, self.passes) = (longest.min(most), longest.div_ceil(most));

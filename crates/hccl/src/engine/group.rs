@@ -139,6 +139,8 @@ impl Group {
             (Pattern::Collective(_), None) => unreachable!("every collective gets a plan"),
             (Pattern::Send { to }, _) => single(Round::new().send(to, Buffer::Input.block(0))),
             (Pattern::Recv { from }, _) => single(Round::new().recv(from, Buffer::Output.block(0))),
+            // It only gives the call its shape. The search replaces it.
+            (Pattern::RecvAny, _) => single(Round::new().recv(rank, Buffer::Output.block(0))),
         };
         let program = lower(&schedule, &self.members, in_place);
         let (op, bytes, diagnostics) =
@@ -178,6 +180,15 @@ impl Group {
         };
         let key = Key { context: self.id, lane: request.lane, sequence, step: 0 };
         Envelope { key, fingerprint }
+    }
+
+    /// The envelope that a send or a receive would get if it were numbered now.
+    pub fn foresee(&mut self, request: &Request<'_>) -> Envelope {
+        let key = (request.lane, Some(request.pattern));
+        let before = *other_series(&mut self.series, key);
+        let envelope = self.number(request);
+        self.series.insert(key, before);
+        envelope
     }
 
     #[inline]

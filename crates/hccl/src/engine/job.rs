@@ -1,6 +1,7 @@
 //! Calls that run together and end together.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use hcomm::machine;
 
@@ -8,6 +9,7 @@ use super::execution::{Execution, Means};
 use super::group::Group;
 use super::lower::Program;
 use super::report::CallName;
+use super::search::Search;
 use super::stall::{Hope, Stall};
 use super::state::{GroupId, State};
 use super::{Effort, Nap, Progress};
@@ -29,6 +31,9 @@ pub(crate) struct Job {
     pub bytes: usize,
     /// The buffers that it keeps alive.
     pub storage: Vec<Arc<Storage>>,
+    /// What replaces its communicator's timeout.
+    pub timeout: Option<Duration>,
+    pub(super) search: Option<Box<Search>>,
     /// The first `live` are not over. The rest are spare.
     pub(super) calls: Vec<Execution>,
     pub(super) live: usize,
@@ -60,7 +65,9 @@ impl Job {
             self.start(state);
         }
         let seen = (effort == Effort::BeforeSleep).then(|| state.announce_nap());
+        let is_searching = self.search.is_some();
         let moved = match self.span {
+            _ if is_searching => self.find_sender(state, effort),
             None => self.attempt(state, effort, effort == Effort::Quick),
             Some(_) => self.attempt_traced(state, effort),
         };

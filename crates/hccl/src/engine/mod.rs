@@ -14,6 +14,7 @@ mod patience;
 mod progress;
 mod region;
 mod report;
+mod search;
 mod stall;
 mod state;
 

@@ -95,6 +95,7 @@ impl Display for CallName<'_> {
         match (self.1, Signature::from_fingerprint(self.0.fingerprint).map(|call| call.op)) {
             (Some(Pattern::Send { to }), _) => write!(f, "Send #{number} to rank {to}")?,
             (Some(Pattern::Recv { from }), _) => write!(f, "Recv #{number} from rank {from}")?,
+            (Some(Pattern::RecvAny), _) => write!(f, "Recv #{number} from any rank")?,
             (_, Some(Op::SendRecv)) => write!(f, "Send/Recv #{number}")?,
             (_, Some(op)) => write!(f, "{op} #{number}")?,
             (_, None) => write!(f, "call #{number}")?,

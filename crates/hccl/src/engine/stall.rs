@@ -102,7 +102,8 @@ impl Job {
         let stall =
             self.stall.get_or_insert(Stall { since: Instant::now(), next_inquiry, wait: None });
         let (waited, group) = (stall.since.elapsed(), state.groups.get(self.group));
-        let (timeout, calls) = (group.settings.timeout, &self.calls[..self.live]);
+        let (timeout, calls) =
+            (self.timeout.unwrap_or(group.settings.timeout), &self.calls[..self.live]);
         let Some(first) = calls.iter().find(|call| !call.awaited.is_empty()) else {
             return next_inquiry;
         };

@@ -7,6 +7,7 @@ use hcomm::{Endpoint, machine};
 use super::group::{Group, topology_of};
 use super::inquiry::Inquiries;
 use super::job::Job;
+use super::search::Search;
 use super::stall::Hope;
 use super::{Effort, Progress};
 use crate::call::Request;
@@ -143,6 +144,7 @@ impl State {
         let group = self.groups.get(id);
         let mut job = self.spare.pop().unwrap_or_default();
         (job.group, job.bytes, job.live, job.has_started) = (id, 0, requests.len(), false);
+        (job.timeout, job.search) = (None, Search::of(requests));
         if job.calls.len() < requests.len() {
             job.calls.resize_with(requests.len(), Default::default);
         }
@@ -203,6 +205,11 @@ impl State {
         if self.group(id).streams.iter().any(is_unfinished) {
             self.abort(id, "closed the communicator with calls unfinished");
         }
+        self.leave(id);
+    }
+
+    /// Ends a group here alone.
+    pub fn leave(&mut self, id: GroupId) {
         self.shut(id, Error::new(ErrorKind::Aborted, "the communicator is closed; make a new one"));
     }
 

@@ -2,6 +2,7 @@
 
 mod callback;
 mod event;
+mod pending;
 mod queue;
 mod sides;
 mod task;
@@ -13,6 +14,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 pub use event::Event;
+pub use pending::Pending;
 pub(crate) use queue::{Place, Queue, Ticket};
 pub(crate) use sides::Batch;
 

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::task::{Finished, Handoff, Task};
 use super::worker::Worker;
@@ -52,6 +52,8 @@ struct Tasks {
     entries: VecDeque<Entry>,
     /// How many threads are waiting for tasks here, and so driving them.
     drivers: usize,
+    /// What replaces its communicator's timeout for each new call.
+    timeout: Option<Duration>,
 }
 
 enum Entry {
@@ -80,6 +82,7 @@ impl Queue {
         let ticket = self.last_ticket(&tasks) + 1;
         let mut state = engine.lock();
         let mut job = state.begin(group, requests)?;
+        job.timeout = tasks.timeout;
         if let Some(claims) = claims {
             claims.grant(self, ticket, &mut job.storage);
         }
@@ -242,6 +245,10 @@ impl Queue {
     /// Has what is queued go on without being waited for.
     pub fn leave_to_background(self: &Arc<Self>) {
         self.hand_over(&self.tasks.lock());
+    }
+
+    pub(super) fn set_timeout(&self, timeout: Option<Duration>) {
+        self.tasks.lock().timeout = timeout;
     }
 
     /// The unreported failure, if it happened no later than the task with `ticket`.

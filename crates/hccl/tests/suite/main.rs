@@ -4,6 +4,7 @@ mod harness;
 mod model;
 
 mod allocations;
+mod any_source;
 mod bad_input;
 mod buffers;
 mod callbacks;
@@ -17,6 +18,7 @@ mod lanes;
 mod logging;
 mod mismatches;
 mod networks;
+mod pending;
 mod point_to_point;
 mod rank_tables;
 mod rendezvous;

@@ -1,0 +1,65 @@
+//! Waiting for one call of a stream, rather than for all of them.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use super::{Place, Stream};
+use crate::error::Result;
+
+/// All that a stream held when [`Stream::pending`] was called. Unlike an [`Event`](super::Event),
+/// it adds nothing to the stream, so it is cheap enough to take after every call.
+///
+/// ```
+/// # let world = hccl::Communicator::from_env()?;
+/// let stream = hccl::Stream::new();
+/// world.barrier_on(&stream)?;
+/// let barrier = stream.pending();
+/// while !barrier.wait_within(std::time::Duration::from_secs(1))? {
+///     println!("still waiting");
+/// }
+/// # Ok::<(), hccl::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Pending(Place);
+
+impl Stream {
+    /// A handle to all that is queued so far.
+    pub fn pending(&self) -> Pending {
+        Pending(self.queue.end())
+    }
+
+    /// Has what is queued go on in the background now. Otherwise a small call does so only once a
+    /// peer is waiting for it.
+    pub fn start(&self) {
+        self.queue.leave_to_background();
+    }
+
+    /// Replaces the [timeout](crate::Config::timeout) of the calls that are queued from now on.
+    /// With `None`, each has its communicator's again.
+    pub fn set_timeout(&self, timeout: Option<Duration>) {
+        self.queue.set_timeout(timeout);
+    }
+}
+
+impl Pending {
+    /// Whether it is over, with or without a failure. This only looks.
+    pub fn is_finished(&self) -> bool {
+        self.0.queue.has_finished(self.0.ticket)
+    }
+
+    /// Waits for at most `timeout`, and tells whether it is over. Fails if any of it has failed,
+    /// unless [`Stream::synchronize`] has reported that.
+    pub fn wait_within(&self, timeout: Duration) -> Result<bool> {
+        let Place { queue, ticket } = &self.0;
+        if !self.is_finished() && !queue.wait_until(*ticket, Instant::now().checked_add(timeout)) {
+            return Ok(false);
+        }
+        queue.failure_by(*ticket).map_or(Ok(true), Err)
+    }
+}
+
+impl fmt::Debug for Pending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pending").field("is_finished", &self.is_finished()).finish()
+    }
+}
