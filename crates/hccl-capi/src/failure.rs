@@ -66,6 +66,10 @@ impl Failure {
         Self(Box::new((code, message.to_string(), Printed::Always)))
     }
 
+    pub fn message(&self) -> &str {
+        &self.0.1
+    }
+
     pub fn printed(mut self, printed: Printed) -> Self {
         self.0.2 = printed;
         self

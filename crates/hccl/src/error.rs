@@ -67,6 +67,12 @@ impl Error {
         self
     }
 
+    /// An error that a peer has sent may blame anybody.
+    pub(crate) fn among(mut self, ranks: usize) -> Self {
+        self.0.ranks.retain(|&rank| rank < ranks);
+        self
+    }
+
     /// Says who met the error, and in what.
     #[cold]
     pub(crate) fn met_by(mut self, rank: usize, activity: impl Display) -> Self {
@@ -100,15 +106,19 @@ impl Error {
                 Refusal::Unsupported(_) => (ErrorKind::Unsupported, vec![]),
                 Refusal::Host(_) => (ErrorKind::System, vec![]),
                 Refusal::Protocol { .. } => (ErrorKind::Mismatch, vec![]),
-                Refusal::Duplicate { rank } => (ErrorKind::Mismatch, vec![*rank]),
+                Refusal::Duplicate { rank, .. } => (ErrorKind::Mismatch, vec![*rank]),
                 Refusal::Disagreement { ranks, .. } => {
                     (ErrorKind::Mismatch, vec![ranks.0, ranks.1])
                 }
-                Refusal::Left { rank } => (ErrorKind::PeerLost, vec![*rank]),
+                Refusal::Left(member) | Refusal::Failed { member, .. } => {
+                    (ErrorKind::PeerLost, vec![member.rank])
+                }
+                Refusal::Unresponsive(members) => {
+                    (ErrorKind::Timeout, members.iter().map(|member| member.rank).collect())
+                }
                 Refusal::Missing { ranks, .. } => (ErrorKind::Timeout, ranks.clone()),
                 Refusal::Silent { .. } | Refusal::NoRoot { .. } => (ErrorKind::Timeout, vec![]),
                 Refusal::Unreachable { ranks, .. } => (ErrorKind::PeerLost, vec![ranks.0, ranks.1]),
-                Refusal::Failed { rank, .. } => (ErrorKind::System, vec![*rank]),
             },
         };
         Self::new(kind, error).blaming(ranks)

@@ -33,12 +33,16 @@ impl RootInfo {
     /// Starts waiting for ranks, in the background. The first must join within the connect
     /// timeout, and this process must live until all have. It need not be one of them.
     ///
-    /// Until then it listens on a TCP port, for ranks on other servers.
+    /// Until then it listens on a TCP port, for ranks on other servers, unless `HCCL_LINK` is `shm`.
     pub fn new() -> Result<Self> {
-        let settings = Config::new().settle()?;
-        Invitation::host(settings.connect_timeout, Some(&settings.network))
-            .map(Self)
-            .map_err(Error::from_hcomm)
+        Self::with_config(&Config::new())
+    }
+
+    /// As [`new`](Self::new), with the connect timeout and the network's variables from `config`.
+    pub fn with_config(config: &Config) -> Result<Self> {
+        let settings = config.settle()?;
+        let network = (!settings.only_shm).then_some(&settings.network);
+        Invitation::host(settings.connect_timeout, network).map(Self).map_err(Error::from_hcomm)
     }
 
     /// The bytes to carry.

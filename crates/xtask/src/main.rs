@@ -1,5 +1,6 @@
 //! `cargo xtask`: the jobs that take more than one Cargo command.
 
+mod fuzz;
 mod packages;
 mod python;
 mod shaped;
@@ -33,6 +34,15 @@ enum Task {
         #[arg(long, value_name = "NAME", default_value = "release")]
         profile: String,
     },
+    /// Run the fuzz tests under libFuzzer, which keeps its cases in target/fuzz
+    Fuzz {
+        /// How long to run each
+        #[arg(long, default_value_t = 10)]
+        seconds: u32,
+        /// Part of a test's name
+        #[arg(default_value = "")]
+        filter: String,
+    },
     /// Run `hccl test --json` on network namespaces whose links have a given speed
     Shaped(shaped::Arguments),
 }
@@ -62,6 +72,7 @@ fn run(task: Task) -> Result<()> {
         }
         Task::Python { arguments } => Environment::prepare(&shell)?.test(&arguments),
         Task::LintPython => Environment::prepare(&shell)?.lint(),
+        Task::Fuzz { seconds, filter } => fuzz::run(&shell, seconds, &filter),
         Task::Shaped(arguments) => shaped::run(&shell, &arguments),
         Task::Sdk { profile } => {
             sdk::build(&profile, "sdk").map(|sdk| println!("{}", sdk.display()))

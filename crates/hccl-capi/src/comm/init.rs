@@ -43,21 +43,6 @@ impl Newcomer {
         self.options.config(&self.identity.name)
     }
 
-    /// Waits for the other ranks, or leaves that to the end of the thread's group.
-    fn join(
-        self,
-        now: impl FnOnce(&Config) -> hccl::Result<Communicator>,
-        in_background: impl FnOnce(&Config) -> hccl::Result<Joining>,
-    ) -> Result {
-        let config = self.config();
-        if group::is_open() {
-            self.comm.set(Handle::NULL);
-            group::defer(self, in_background(&config)?);
-            return Ok(());
-        }
-        self.admit(now(&config)?)
-    }
-
     /// Gives the caller its handle.
     pub fn admit(self, communicator: Communicator) -> Result {
         let Self { identity, options, comm } = self;
@@ -65,6 +50,27 @@ impl Newcomer {
             Member { communicator, identity, window_gibibytes: options.window_gibibytes() };
         COMMUNICATORS.insert(member).map(|handle| comm.set(handle))
     }
+}
+
+/// Waits for the other ranks, or leaves that to the end of the thread's group. If there is no
+/// `newcomer`, they are told why.
+fn join(
+    newcomer: Result<Newcomer>,
+    now: impl FnOnce(&Config) -> hccl::Result<Communicator>,
+    in_background: impl FnOnce(&Config) -> hccl::Result<Joining>,
+) -> Result {
+    let config = match &newcomer {
+        Ok(newcomer) => newcomer.config(),
+        Err(failure) => Config::new().withdraw(failure.message()),
+    };
+    if group::is_open() {
+        let (joining, newcomer) = (in_background(&config), newcomer?);
+        newcomer.comm.set(Handle::NULL);
+        group::defer(newcomer, joining?);
+        return Ok(());
+    }
+    let (communicator, newcomer) = (now(&config), newcomer?);
+    newcomer.admit(communicator?)
 }
 
 /// A rank of the communicator `id`, which is named after that unless `options` say otherwise.
@@ -82,18 +88,20 @@ fn from_root_info(
     ranks: u32,
     root: In<RootBytes>,
     rank: u32,
-    options: Options,
+    options: Result<Options>,
     comm: Out<Handle>,
 ) -> Result {
     let (comm, root) = (comm.target("comm")?, RootInfo::from_bytes(root.get("rootInfo")?)?);
     let (rank, ranks) = (rank as usize, ranks as usize);
-    newcomer(hash(root.to_bytes()), (context::device()?, rank), options, comm)?.join(
+    let prepare = || newcomer(hash(root.to_bytes()), (context::device()?, rank), options?, comm);
+    join(
+        prepare(),
         |config| Communicator::with_config(&root, rank, ranks, config),
         |config| Joining::start(&root, rank, ranks, config),
     )
 }
 
-fn from_rank_table(path: In<u8>, rank: u32, options: Options, comm: Out<Handle>) -> Result {
+fn from_rank_table(path: In<u8>, rank: u32, options: Result<Options>, comm: Out<Handle>) -> Result {
     let (comm, rank) = (comm.target("comm")?, rank as usize);
     let path = Path::new(OsStr::from_bytes(path.text("clusterInfo", libc::PATH_MAX as usize)?));
     let file = path.canonicalize().map_err(|error| {
@@ -102,12 +110,16 @@ fn from_rank_table(path: In<u8>, rank: u32, options: Options, comm: Out<Handle>)
     let table = RankTable::read(path)?;
     // The table gives physical ids, and only to a thread that has not chosen for itself.
     let listed = table.device(rank).filter(|_| !context::is_set());
-    let device = match device::visible()?.iter().position(|&id| Some(id) == listed) {
-        Some(device) => device as Device,
-        None => context::device()?,
+    let prepare = || {
+        let device = match device::visible()?.iter().position(|&id| Some(id) == listed) {
+            Some(device) => device as Device,
+            None => context::device()?,
+        };
+        let seat = Seat { device, origin: Origin::RankTable(hash(file)), rank };
+        Newcomer::new(seat, options?, (b"hccl_world_group", ""), comm)
     };
-    let seat = Seat { device, origin: Origin::RankTable(hash(file)), rank };
-    Newcomer::new(seat, options, (b"hccl_world_group", ""), comm)?.join(
+    join(
+        prepare(),
         |config| Communicator::from_rank_table(&table, rank, config),
         |config| Joining::from_rank_table(&table, rank, config),
     )
@@ -126,7 +138,7 @@ pub extern "C" fn HcclCommInitRootInfo(
     comm: Out<Handle>,
 ) -> c_int {
     hccl_call("HcclCommInitRootInfo", || {
-        from_root_info(ranks, root, rank, Options::of_process(), comm)
+        from_root_info(ranks, root, rank, Ok(Options::of_process()), comm)
     })
 }
 
@@ -139,14 +151,14 @@ pub extern "C" fn HcclCommInitRootInfoConfig(
     comm: Out<Handle>,
 ) -> c_int {
     hccl_call("HcclCommInitRootInfoConfig", || {
-        from_root_info(ranks, root, rank, Options::of_process().with(&config)?, comm)
+        from_root_info(ranks, root, rank, Options::of_process().with(&config), comm)
     })
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn HcclCommInitClusterInfo(path: In<u8>, rank: u32, comm: Out<Handle>) -> c_int {
     hccl_call("HcclCommInitClusterInfo", || {
-        from_rank_table(path, rank, Options::of_process(), comm)
+        from_rank_table(path, rank, Ok(Options::of_process()), comm)
     })
 }
 
@@ -158,7 +170,7 @@ pub extern "C" fn HcclCommInitClusterInfoConfig(
     comm: Out<Handle>,
 ) -> c_int {
     hccl_call("HcclCommInitClusterInfoConfig", || {
-        from_rank_table(path, rank, Options::of_process().with(&config)?, comm)
+        from_rank_table(path, rank, Options::of_process().with(&config), comm)
     })
 }
 

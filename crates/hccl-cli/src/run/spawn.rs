@@ -3,10 +3,10 @@
 use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
-use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result};
 use rustix::process::{Pid, Signal, getpid, getppid, set_parent_process_death_signal};
+use rustix::rand::{GetRandomFlags, getrandom};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
 use super::{Arguments, cores};
@@ -21,9 +21,10 @@ pub struct Spawner<'a> {
 
 impl<'a> Spawner<'a> {
     pub fn new(arguments: &'a Arguments) -> Result<Self> {
-        // Process ids repeat, over time and across containers that share a network.
-        let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
-        let job = format!("{}-{now:x}", std::process::id());
+        // The ranks make their secret from the job's name.
+        let mut name = [0; 16];
+        getrandom(&mut name, GetRandomFlags::empty()).context("cannot get random bytes")?;
+        let job = format!("{:032x}", u128::from_ne_bytes(name));
         Ok(Self { arguments, job, cores: arguments.bind.then(cores::allowed).transpose()? })
     }
 

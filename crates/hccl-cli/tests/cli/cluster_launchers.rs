@@ -24,20 +24,28 @@ fn assert_ran(launchers: impl IntoIterator<Item = Running>, layout: &str) {
 #[test]
 fn open_mpi() {
     let Some(mpirun) = installed("mpirun.openmpi") else { return };
-    let Some(servers) = Servers::for_test(2) else { return };
+    let Some(servers) = Servers::for_test(3) else { return };
     let (shell, scratch) = (servers.remote_shell(), tempfile::tempdir().unwrap());
     let flags = "--allow-run-as-root --bind-to none -n 5 -H server0:3,server1:2 --map-by node";
-    let mut launcher = command(mpirun, flags);
-    launcher.args(["--mca", "plm_rsh_agent"]).arg(shell);
-    launcher.args(["--mca", "orte_tmpdir_base"]).arg(scratch.path());
-    assert_ran([start(servers.place(0, &mut launcher))], "server 0: 0-4 by 2\nserver 1: 1, 3\n");
+    // The last has no ranks.
+    for (home, more) in [(0, ""), (2, "-x MASTER_ADDR=server0")] {
+        let mut launcher = command(&mpirun, format!("{flags} {more}").trim_end());
+        launcher.args(["--mca", "plm_rsh_agent"]).arg(&shell);
+        launcher.args(["--mca", "orte_tmpdir_base"]).arg(scratch.path());
+        let layout = "server 0: 0-4 by 2\nserver 1: 1, 3\n";
+        assert_ran([start(servers.place(home, &mut launcher))], layout);
+    }
 }
 
 #[test]
 fn mpich() {
     let Some(mpirun) = installed("mpirun.mpich") else { return };
-    let Some(servers) = Servers::for_test(2) else { return };
-    for hosts in ["server0:3,server1:2", "server1:3,server0:2 -genv MASTER_ADDR server1"] {
+    let Some(servers) = Servers::for_test(3) else { return };
+    for hosts in [
+        "server0:3,server1:2",
+        "server1:3,server0:2",
+        "server1:3,server2:2 -genv MASTER_ADDR server1",
+    ] {
         let mut launcher = command(&mpirun, &format!("-n 5 -hosts {hosts} -launcher rsh"));
         launcher.arg("-launcher-exec").arg(servers.remote_shell());
         assert_ran([start(servers.place(0, &mut launcher))], "server 0: 0-2\nserver 1: 3, 4\n");

@@ -134,6 +134,20 @@ fn the_allow_list_turns_other_servers_away() {
 }
 
 #[test]
+fn a_rank_obeys_its_own_allow_list() {
+    let Some(servers) = Servers::for_test(3) else { return };
+    let list = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&list, format!("\u{feff}{}\r\n", json!({ "host_ip": [ipv4(0)] }))).unwrap();
+    let mut ranks = [0, 1, 2].map(|rank| scripted_rank(&servers, &[0, 1, 2], rank, TEST));
+    ranks[1].env("HCCL_WHITELIST_DISABLE", "0").env("HCCL_WHITELIST_FILE", list.path());
+    let [first, strict, last] = ranks.each_mut().map(Running::start);
+    strict.finish().exited_with(1).said("rank 2 on server2").said(&format!("add {}", ipv4(2)));
+    for other in [first, last] {
+        other.finish().exited_with(1).said("rank 1");
+    }
+}
+
+#[test]
 fn a_rank_table_of_two_servers_is_enough() {
     let Some(servers) = Servers::for_test(2) else { return };
     let server = |server: usize| {

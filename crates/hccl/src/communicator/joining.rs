@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use hcomm::Endpoint;
-use hcomm::rendezvous::{Invitation, Launch, MAX_RANKS, Terms};
+use hcomm::rendezvous::{self, Invitation, Launch, MAX_RANKS, Terms};
 
 use super::Communicator;
 use crate::call::Position;
@@ -95,7 +95,7 @@ impl Joining {
         Applicant::in_table(table, rank, config, Manner::Background)?.start()
     }
 
-    /// Waits for the other ranks.
+    /// Waits for the other ranks. A bad setting shows here, once they have been told of it.
     pub fn wait(self) -> Result<Communicator> {
         self.0.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
@@ -112,7 +112,8 @@ struct Applicant {
     invitation: Invitation,
     terms: Terms,
     config: Config,
-    settings: Settings,
+    /// Or why it cannot start, which the others are to be told.
+    settings: Result<Settings>,
 }
 
 impl Applicant {
@@ -126,9 +127,11 @@ impl Applicant {
         let prepare = || {
             check_size(ranks)?;
             position.check("rank", rank)?;
-            let settings = config.settle()?;
             grouping::admit(Kind::Management, manner == Manner::Blocking)?;
-            trace::start_if_asked()?;
+            let outcome = config.settle().and_then(|it| trace::start_if_asked().map(|()| it));
+            let first_error = |error| outcome.clone().err().unwrap_or(error);
+            let settings =
+                outcome.clone().or_else(|_| config.settle_leniently()).map_err(first_error)?;
             let (timeout, grace) = (settings.connect_timeout, settings.grace);
             let mut terms = Terms {
                 rank,
@@ -140,9 +143,12 @@ impl Applicant {
                 only_shm: settings.only_shm,
                 pod: settings.super_pod.clone(),
                 network: settings.network.clone(),
+                ..Terms::default()
             };
-            let invitation = invite(&mut terms, &settings.token).map_err(Error::from_hcomm)?;
-            Ok(Self { invitation, terms, config: config.clone(), settings })
+            let invitation = invite(&mut terms, &settings.token)
+                .map_err(Error::from_hcomm)
+                .map_err(first_error)?;
+            Ok(Self { invitation, terms, config: config.clone(), settings: outcome })
         };
         prepare().map_err(|error: Error| error.met_by(rank, "joining"))
     }
@@ -157,10 +163,17 @@ impl Applicant {
     fn join(self) -> Result<Communicator> {
         let Terms { rank, ranks, .. } = self.terms;
         let join = || {
-            let endpoint =
-                Endpoint::join(&self.invitation, &self.terms).map_err(Error::from_hcomm)?;
+            let withdraw =
+                |reason: String| rendezvous::withdraw(&self.invitation, &self.terms, &reason);
+            let settings = self.settings.inspect_err(|error| withdraw(error.to_string()))?;
+            let endpoint = Endpoint::join(&self.invitation, &self.terms).map_err(|error| {
+                if !matches!(*error, hcomm::Error::Rendezvous(_)) {
+                    withdraw(error.to_string());
+                }
+                Error::from_hcomm(error)
+            })?;
             let runtime = Arc::new(Runtime::start(endpoint, rank, ranks)?);
-            let group = runtime.engine.lock().open(0, rank, (0..ranks).collect(), self.settings)?;
+            let group = runtime.engine.lock().open(0, rank, (0..ranks).collect(), settings)?;
             Ok(Communicator::of(runtime, group, Position { rank, ranks }, self.config))
         };
         join().map_err(|error: Error| error.met_by(rank, "joining"))

@@ -30,6 +30,7 @@ pub struct Config {
     connect_timeout: Option<Duration>,
     variables: BTreeMap<String, String>,
     agreed: BTreeMap<String, String>,
+    failure: Option<String>,
 }
 
 impl Config {
@@ -81,6 +82,13 @@ impl Config {
     /// for a short value that must not differ, such as the hash of a model's settings.
     pub fn agree_on(mut self, name: impl Into<String>, value: impl ToString) -> Self {
         self.agreed.insert(name.into(), value.to_string());
+        self
+    }
+
+    /// Makes joining fail, and gives every other rank this `reason` in place of a timeout. It is
+    /// for a rank that has failed in a set-up of its own, as in loading its data.
+    pub fn withdraw(mut self, reason: impl ToString) -> Self {
+        self.failure = Some(reason.to_string());
         self
     }
 

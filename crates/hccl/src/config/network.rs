@@ -1,7 +1,7 @@
 //! The variables that say how to use the network.
 
 use std::fs::File;
-use std::io::{BufReader, Read};
+use std::io::Read;
 use std::net::IpAddr;
 
 use hcomm::rendezvous::{Family, Network};
@@ -46,10 +46,11 @@ fn allow_list(path: Option<String>) -> Result<Vec<IpAddr>> {
     }
     let unset = "HCCL_WHITELIST_DISABLE is 0; set HCCL_WHITELIST_FILE to the list's path";
     let path = path.filter(|path| !path.is_empty()).ok_or_else(|| Error::invalid(unset))?;
-    let file = File::open(&path).map_err(serde_json::Error::io);
-    let list = file.and_then(|file| {
-        serde_json::from_reader::<_, List>(BufReader::new(file.take(MAX_ALLOW_LIST_BYTES)))
-    });
+    let mut bytes = Vec::new();
+    let list = File::open(&path)
+        .and_then(|file| file.take(MAX_ALLOW_LIST_BYTES).read_to_end(&mut bytes))
+        .map_err(serde_json::Error::io)
+        .and_then(|_| serde_json::from_str::<List>(&encoding_rs::UTF_8.decode(&bytes).0));
     list.map(|list| list.host_ip.iter().map(IpAddr::to_canonical).collect()).map_err(|error| {
         let form = r#"{"host_ip": ["192.0.2.1"]}"#;
         Error::invalid(format!(

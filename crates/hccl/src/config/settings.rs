@@ -52,7 +52,20 @@ pub(crate) struct Diagnostics {
 
 impl Config {
     pub(crate) fn settle(&self) -> Result<Settings> {
-        self.settle_in(|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()))
+        self.failure
+            .as_ref()
+            .map_or_else(|| self.settle_in(environment), |it| Err(Error::invalid(it)))
+    }
+
+    /// Leaves out whatever is wrong, so that a rank that cannot start still finds the others.
+    pub(crate) fn settle_leniently(&self) -> Result<Settings> {
+        let sound = |name: &str| {
+            let value = self.variables.get(name).cloned().or_else(|| environment(name))?;
+            let alone = Variables::read(|other| (other == name).then(|| value.clone()));
+            // The allow-list may be the fault, and a meeting that is bound to fail needs none.
+            (alone.is_ok() && name != "HCCL_WHITELIST_DISABLE").then_some(value)
+        };
+        Self { connect_timeout: self.connect_timeout, ..Self::new() }.settle_in(sound)
     }
 
     fn settle_in(&self, environment: impl Fn(&str) -> Option<String>) -> Result<Settings> {
@@ -99,11 +112,15 @@ impl Config {
             super_pod: as_given("HCCL_LOGIC_SUPERPOD_ID")
                 .map(|name| name.trim().to_owned())
                 .filter(|name| !name.is_empty()),
-            token: as_given("HCCL_TOKEN").unwrap_or_default(),
+            token: as_given("HCCL_TOKEN").unwrap_or_default().trim().to_owned(),
             agreed: Agreed(agreed),
             diagnostics: Diagnostics::new(&variables),
         })
     }
+}
+
+fn environment(name: &str) -> Option<String> {
+    Some(std::env::var_os(name)?.to_string_lossy().into_owned())
 }
 
 impl Diagnostics {
@@ -124,6 +141,9 @@ impl Diagnostics {
         }
     }
 }
+
+#[cfg(test)]
+mod fuzz;
 
 #[cfg(test)]
 mod tests {

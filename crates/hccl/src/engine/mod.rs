@@ -6,6 +6,8 @@
 
 mod blame;
 mod execution;
+#[cfg(test)]
+mod fuzz;
 mod group;
 mod inquiry;
 mod job;

@@ -232,6 +232,7 @@ impl State {
         if group.health.is_err() {
             return;
         }
+        let error = error.among(group.position.ranks);
         if group.settings.diagnostics.logs_history_on_failure {
             group
                 .recent_calls()

@@ -11,7 +11,7 @@ use crate::harness::{Job, Rank, eventually, set_variable};
 const LAYOUT: &[usize] = &[0, 1, 2, 1, 0];
 
 /// Where this process listens on TCP.
-fn listeners() -> Vec<SocketAddr> {
+pub fn listeners() -> Vec<SocketAddr> {
     let table = String::from_utf8(Command::new("ss").arg("-Hltnp").output().unwrap().stdout);
     let (table, owner) = (table.unwrap(), format!("pid={},", process::id()));
     let rows = table.lines().filter(|row| row.contains(&owner));

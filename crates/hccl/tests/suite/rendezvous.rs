@@ -1,4 +1,4 @@
-//! How ranks meet, and what they are told when they cannot.
+//! How ranks meet, and what they are told when they do not fit together.
 
 use std::time::Duration;
 
@@ -60,30 +60,6 @@ fn variables_set_strict_mode_and_the_timeout() {
         if rank.index == 0 {
             assert_error(world.barrier(), ErrorKind::Timeout, &["for 2s"]);
         }
-        rank.meet();
-    });
-}
-
-#[test]
-fn missing_ranks_are_named() {
-    Job::processes(2).run(|rank| {
-        let (root, config) =
-            (rank.root_info(), Config::new().connect_timeout(Duration::from_secs(2)));
-        rank.meet();
-        let result = Communicator::with_config(&root, 2 * rank.index, 4, &config);
-        let words = ["ranks 1, 3 did not join", "HCCL_CONNECT_TIMEOUT"];
-        assert_eq!(assert_error(result, ErrorKind::Timeout, &words).ranks(), [1, 3]);
-    });
-}
-
-#[test]
-fn a_rank_number_used_twice_is_named_to_all() {
-    Job::processes(3).run(|rank| {
-        let result = Communicator::new(&rank.root_info(), rank.index.min(1), 3);
-        assert_eq!(
-            assert_error(result, ErrorKind::Mismatch, &["rank 1 joined twice"]).ranks(),
-            [1]
-        );
         rank.meet();
     });
 }

@@ -273,3 +273,6 @@ impl Endpoint {
         result
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod fuzz;

@@ -6,25 +6,32 @@ use std::time::Duration;
 
 use super::lobby::Lobby;
 use super::meeting::Meeting;
-use super::message::{Application, Door, Message, PackedRoster, Report};
+use super::message::{Application, Door, Message, PackedRoster, Pass, Report};
 use super::party::{Event, Line, Party, Route, Wires};
 use super::place::{Place, Process};
-use super::{ANSWER_TIME, FANOUT, MAX_RANKS, Refusal};
+use super::refusal::SHOWN;
+use super::{ANSWER_TIME, FANOUT, MAX_RANKS, Member, Refusal};
 
-/// How long a refusal is kept from this process, for ranks that are between two tries at its door.
+/// How long a refusal is kept from this process once as many have applied as were expected. With a
+/// number used twice or a wrong size, more may be about to.
 const LAST_CALL: Duration = Duration::from_secs(3);
 
 pub(super) struct Host {
     meeting: Meeting,
     process: Process,
+    /// A rank of this process.
+    root: Option<Member>,
+    pass: Pass,
     /// That of the first rank to come by the Unix socket.
     place: Option<Place>,
     allowed: Option<Vec<IpAddr>>,
     stage: Stage,
     /// When the present stage gives up, once all ranks have applied.
     until: Option<Duration>,
+    /// How long this process's ranks will wait, so that the rest can come and hear of a refusal.
+    grace: Option<Duration>,
     /// When this process hears of a refusal that came before all had applied.
-    last_call: Option<Duration>,
+    last_call: Duration,
     lobby: Lobby,
     /// The rank on each line.
     ranks: BTreeMap<Line, usize>,
@@ -51,15 +58,24 @@ enum Stage {
 }
 
 impl Host {
-    pub fn new(meeting: Meeting, process: Process, allowed: Option<Vec<IpAddr>>) -> Self {
+    pub fn new(
+        meeting: Meeting,
+        process: Process,
+        root: Option<Member>,
+        pass: Pass,
+        allowed: Option<Vec<IpAddr>>,
+    ) -> Self {
         Self {
             meeting,
             process,
+            root,
+            pass,
             place: None,
             allowed,
             stage: Stage::Gathering,
             until: None,
-            last_call: None,
+            grace: None,
+            last_call: Duration::MAX,
             lobby: Lobby::default(),
             ranks: BTreeMap::new(),
             housemates: BTreeSet::new(),
@@ -92,6 +108,7 @@ impl Host {
         if let (Some(Route { remote, .. }), Some(allowed)) = (route, &self.allowed)
             && !allowed.contains(&remote)
         {
+            self.meeting.turned_away = Some(format!("{remote}: it is not in HCCL_WHITELIST_FILE"));
             return turn_away(Refusal::Network(format!(
                 "the root admits only listed addresses; add {remote} to its HCCL_WHITELIST_FILE"
             )));
@@ -111,6 +128,8 @@ impl Host {
                 let seat = self.seat(line, route, &it);
                 self.meeting.admit(*it, now);
                 if self.meeting.refusal().is_none() {
+                    wires
+                        .send(line, &Message::Welcome { pass: self.pass, root: self.root.clone() });
                     wires.send(line, &seat);
                 }
             }
@@ -130,6 +149,8 @@ impl Host {
     fn seat(&mut self, line: Line, route: Option<Route>, application: &Application) -> Message {
         if route.is_none() && application.process == self.process {
             self.housemates.insert(line);
+            self.root.get_or_insert_with(|| application.member());
+            self.grace = Some(application.terms.grace);
             return Message::Stay;
         }
         if self.reached_at.is_none_or(|ip| ip.is_loopback()) {
@@ -142,7 +163,7 @@ impl Host {
         self.children.entry(parent).or_default().push(rank);
         // The line stays open until the parent has taken over, so that no death goes unseen.
         self.lobby.visitors.insert(line);
-        Message::Follow { parent, door }
+        Message::Follow { parent: self.meeting.member(parent), door }
     }
 
     fn hear(&mut self, line: Line, message: Message, wires: &mut impl Wires) {
@@ -155,6 +176,7 @@ impl Host {
             {
                 network.insert(rank, at);
             }
+            (Message::Probe, _) => wires.send(line, &Message::Stay),
             (Message::Moved, _) => drop(self.hang_up(line, wires)),
             (Message::Done, Stage::Spreading { awaited, .. }) => {
                 awaited.remove(&self.ranks[&line]);
@@ -180,7 +202,7 @@ impl Host {
                 awaited.remove(&rank);
                 awaited.extend(self.children.remove(&rank).unwrap_or_default());
             }
-            _ => self.meeting.refuse(Refusal::Left { rank }),
+            _ => self.meeting.refuse(Refusal::Left(self.meeting.member(rank))),
         }
     }
 
@@ -226,15 +248,18 @@ impl Host {
     fn miss(&mut self, silent: Option<BTreeSet<usize>>) {
         let Some(silent) = silent else { return };
         let below = silent.iter().filter_map(|rank| self.children.get(rank));
-        let ranks = silent.difference(&below.flatten().copied().collect()).copied().collect();
-        self.meeting.refuse(Refusal::Missing { ranks, timeout: 4 * ANSWER_TIME });
+        let below = below.flatten().copied().collect();
+        let members = silent.difference(&below).take(SHOWN).map(|&rank| self.meeting.member(rank));
+        self.meeting.refuse(Refusal::Unresponsive(members.collect()));
     }
 
-    /// A death is urgent, and ranks of this server try often enough without it.
+    /// Until when a refusal is kept from this process. A death is too urgent for that.
     fn last_call(&mut self, now: Duration) -> Option<Duration> {
-        let is_urgent = matches!(self.meeting.refusal()?, Refusal::Left { .. });
-        (!is_urgent && self.reached_at.is_some())
-            .then(|| *self.last_call.get_or_insert(now + LAST_CALL))
+        let is_urgent = matches!(self.meeting.refusal()?, Refusal::Left(_));
+        let grace = self.grace.filter(|_| !is_urgent)?;
+        let wait = if self.meeting.awaits_more() { grace } else { grace.min(LAST_CALL) };
+        self.last_call = self.last_call.min(now.saturating_add(wait));
+        Some(self.last_call)
     }
 
     fn pass_on_refusal(&mut self, to_housemates: bool, wires: &mut impl Wires) {
@@ -261,6 +286,11 @@ impl Party for Host {
             },
             Event::Closed(line, _) => {
                 self.hang_up(line, wires).into_iter().for_each(|rank| self.lose(rank))
+            }
+            Event::Misfit(route, miss) => {
+                let who =
+                    route.map_or("a process on its server".into(), |it| it.remote.to_string());
+                self.meeting.turned_away = Some(format!("{who}: {miss}"));
             }
             Event::Found(_) | Event::Opened(..) => {}
         }

@@ -12,12 +12,12 @@ use super::host::Host;
 use super::meeting::Meeting;
 use super::message::Door;
 use super::network::{self, Network};
-use super::place::{Place, Process};
+use super::place::{HostName, Place, Process};
 use super::root::Root;
 use super::search::Search;
 use super::sockets::Sockets;
-use super::{PROTOCOL, Refusal, Terms};
-use crate::error::{Result, failed_to};
+use super::{Member, PROTOCOL, Refusal, Terms};
+use crate::error::{Error, Result, failed_to};
 use crate::log::{self, Level};
 use crate::socket::{Address, random};
 
@@ -43,6 +43,15 @@ enum Whereabouts {
     Running(Maker),
     /// It may not have started yet. It will be on this server, or else on the root's.
     Expected(Option<Root>),
+}
+
+/// Whether a rank starts the host of a meeting that has no root info.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Duty {
+    Guest,
+    Host,
+    /// Several ranks may take themselves for the first on the root's server.
+    HostIfFirst,
 }
 
 /// The process that made a root info.
@@ -74,7 +83,7 @@ impl Invitation {
             }
             _ => {}
         }
-        start_host(sockets, timeout, network.and_then(|network| network.allowed.clone()))?;
+        start_host(sockets, timeout, None, network.and_then(|network| network.allowed.clone()))?;
         Ok(Self { key, whereabouts: Whereabouts::Running(maker) })
     }
 
@@ -82,17 +91,27 @@ impl Invitation {
     pub(super) fn agreed(
         key: Key,
         root: Option<Root>,
-        is_host: bool,
-        terms: &Terms,
+        duty: Duty,
+        terms: &mut Terms,
     ) -> Result<Self> {
+        let mut sockets = Sockets::new(key, Network::default());
+        let is_taken = |error: &Error| matches!(error, Error::Rendezvous(Refusal::Taken));
+        let is_host = duty != Duty::Guest
+            && match sockets.listen_nearby(nearby(&key)) {
+                Err(error) if duty == Duty::HostIfFirst && is_taken(&error) => false,
+                outcome => outcome.map(|()| true)?,
+            };
         if is_host {
-            let mut sockets = Sockets::new(key, Network::default());
-            sockets.listen_nearby(nearby(&key))?;
             if let Some(root) = &root {
-                let ports = terms.network.meeting_ports(root.port);
-                sockets.add_listener(network::listen(None, ports).map_err(Refusal::Network)?.0);
+                sockets.admit_only_this_user();
+                match network::listen(None, terms.network.meeting_ports(root.port)) {
+                    Ok((listener, _)) => sockets.add_listener(listener),
+                    // The ranks of this server can still be told.
+                    Err(reason) => terms.failure = Some(reason),
+                }
             }
-            start_host(sockets, terms.timeout, terms.network.allowed.clone())?;
+            let member = Member { rank: terms.rank, host: HostName::here() };
+            start_host(sockets, terms.timeout, Some(member), terms.network.allowed.clone())?;
         }
         Ok(Self { key, whereabouts: Whereabouts::Expected(root.filter(|_| !is_host)) })
     }
@@ -167,7 +186,8 @@ impl Maker {
         if ips.is_empty() {
             return Err(Refusal::Network(format!(
                 "the root info was made on another server, and none of its addresses {:?} leads \
-                 there; check that server's interfaces, HCCL_IF_IP, HCCL_SOCKET_IFNAME and ports",
+                 there; check that server's interfaces, HCCL_IF_IP, HCCL_SOCKET_IFNAME and ports, \
+                 and that HCCL_LINK is not shm",
                 self.addresses
             )));
         }
@@ -182,8 +202,14 @@ fn nearby(key: &Key) -> Address {
 }
 
 /// Holds one meeting, on a thread that ends with it.
-fn start_host(mut sockets: Sockets, timeout: Duration, allowed: Option<Vec<IpAddr>>) -> Result<()> {
-    let mut host = Host::new(Meeting::new(random()?, timeout), Process::this(), allowed);
+fn start_host(
+    mut sockets: Sockets,
+    timeout: Duration,
+    root: Option<Member>,
+    allowed: Option<Vec<IpAddr>>,
+) -> Result<()> {
+    let meeting = Meeting::new(random()?, timeout);
+    let mut host = Host::new(meeting, Process::this(), root, random()?, allowed);
     let hold = move || {
         if let Err(error) = sockets.run(&mut host) {
             host.fail(error.to_string(), &mut sockets);
@@ -254,6 +280,26 @@ mod tests {
                 (rosters[0].0.secret, &rosters[0].0.network)
             );
         }
+    }
+
+    #[test]
+    fn a_guessable_secret_opens_no_way_over_tcp_from_the_hosts_own_server() {
+        let key = Key { meeting: random().unwrap(), ..KEY };
+        let (listener, at) = network::listen(Some(Ipv4Addr::LOCALHOST.into()), [0]).unwrap();
+        let mut sockets = Sockets::new(key, Network::default());
+        sockets.add_listener(listener);
+        sockets.listen_nearby(nearby(&key)).unwrap();
+        sockets.admit_only_this_user();
+        start_host(sockets, Duration::from_secs(120), None, None).unwrap();
+
+        let place = Place { user: Place::here().user ^ 1, ..Place::here() };
+        let maker = Maker { place, port: at.port(), addresses: vec![at.ip()] };
+        let mut invitation = Invitation { key, whereabouts: Whereabouts::Running(maker) };
+        let mut terms = Terms { timeout: Duration::from_secs(1), ..application(0, 1, 0).terms };
+        let message = join(&invitation, &terms, Address([0; 16])).unwrap_err().to_string();
+        assert!(message.contains("cannot be reached"), "{message}");
+        (invitation.whereabouts, terms.timeout) = (Whereabouts::Expected(None), Duration::MAX);
+        join(&invitation, &terms, Address([0; 16])).unwrap();
     }
 
     #[test]

@@ -6,6 +6,7 @@ use std::sync::{Mutex, PoisonError};
 use sha2::{Digest, Sha256};
 
 use super::channel::Key;
+use super::invitation::Duty;
 use super::node_list::{first_slurm_node, open_mpi_addresses};
 use super::root::Root;
 use super::{Invitation, Refusal, Table, Terms};
@@ -28,10 +29,11 @@ struct Launcher {
 enum Venue {
     /// The step's first node, which runs rank 0.
     SlurmNode,
-    /// As for Slurm, or else the server of MPICH's `mpirun`, if it runs rank 0.
+    /// As for Slurm, or else the server of MPICH's `mpirun`, which must run some rank.
     Pmi,
-    /// The server of `mpirun` itself, whichever ranks it runs.
-    OpenMpiLauncher,
+    /// The server of `mpirun`, which must run some rank. PMIx knows where rank 0 is, but once it
+    /// has been used in a rank's name, that rank's later `MPI_Init` can fail.
+    OpenMpi,
 }
 
 /// A variable that counts the ranks on this server or the job's servers, or names rank 0's server.
@@ -77,7 +79,7 @@ const LAUNCHERS: [Launcher; 5] = [
             "OMPI_MCA_orte_precondition_transports",
         ],
         local_job: &["PMIX_SERVER_URI2"],
-        venue: Some(Venue::OpenMpiLauncher),
+        venue: Some(Venue::OpenMpi),
     },
     // MPICH's and Intel's mpirun, and srun --mpi=pmi2
     Launcher {
@@ -109,7 +111,7 @@ pub struct Launch {
     job: Vec<String>,
     /// Where the job meets, if it may span servers.
     root: Option<Root>,
-    is_host: bool,
+    duty: Duty,
     super_pod: Option<String>,
 }
 
@@ -130,12 +132,12 @@ impl Launch {
             ranks: table.ranks(),
             job: vec![table.meaning.clone()],
             root,
-            is_host: rank == 0,
+            duty: by_rank(rank),
             super_pod: table.super_pod(rank).map(Into::into),
         }
     }
 
-    fn read(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>, Refusal> {
+    pub(super) fn read(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>, Refusal> {
         let is_ours = |l: &&Launcher| variable(l.rank).is_some() && variable(l.ranks).is_some();
         let launcher = LAUNCHERS.iter().find(is_ours);
         // A table yields to `hccl run`, and to any launcher if nothing says which rank this is.
@@ -169,15 +171,15 @@ impl Launch {
             ("PMI_FD", fd) => fd.parse().ok().and_then(peer_of).map_or(0, |p| p.pid).to_string(),
             (_, value) => value,
         };
-        let (more, root, is_host) = match on_one_server == Some(false) && ranks > 1 {
+        let (more, root, duty) = match on_one_server == Some(false) && ranks > 1 {
             true => {
-                let (root, is_host) = launcher.root(rank, &variable)?;
-                (&["MASTER_ADDR", "MASTER_PORT"][..], Some(root), is_host)
+                let (root, duty) = launcher.root(rank, &variable)?;
+                (&["MASTER_ADDR", "MASTER_PORT"][..], Some(root), duty)
             }
-            false => (launcher.local_job, None, rank == 0),
+            false => (launcher.local_job, None, by_rank(rank)),
         };
         let job = launcher.job.iter().chain(more).map(identify).collect();
-        Ok(Some(Self { rank, ranks, job, root, is_host, super_pod: None }))
+        Ok(Some(Self { rank, ranks, job, root, duty, super_pod: None }))
     }
 
     /// Where this job's next communicator meets. One rank starts the host. A table's super pod
@@ -192,7 +194,7 @@ impl Launch {
             meeting: std::array::from_fn(|index| name[index]),
             secret: Sha256::digest(format!("secret {meeting} {token}")).into(),
         };
-        Invitation::agreed(key, self.root.clone(), self.is_host, terms)
+        Invitation::agreed(key, self.root.clone(), self.duty, terms)
     }
 
     /// Counted for each rank, since several may be threads of this process.
@@ -211,43 +213,51 @@ impl Launcher {
         &self,
         rank: usize,
         variable: &impl Fn(&str) -> Option<String>,
-    ) -> Result<(Root, bool), Refusal> {
+    ) -> Result<(Root, Duty), Refusal> {
+        let is_first = |local_rank| variable(local_rank).as_deref() == Some("0");
+        let if_first = |is_so| if is_so { Duty::HostIfFirst } else { Duty::Guest };
         let offered = || match self.venue.as_ref()? {
             Venue::Pmi if variable("SLURM_STEP_NODELIST").is_none() => {
                 let contact = variable(MPICH_LAUNCHER)?;
                 let (host, _) = contact.rsplit_once(':')?;
-                let origin =
-                    format!("without MASTER_ADDR, rank 0 must be on mpirun's own server, {host}");
-                Some((Root::at(host, origin), rank == 0))
+                let root = Root::at(host, on_launchers_server(host));
+                let duty = if_first(is_first("MPI_LOCALRANKID") && root.is_here());
+                Some((root, duty))
             }
             Venue::SlurmNode | Venue::Pmi => {
                 let node = first_slurm_node(&variable("SLURM_STEP_NODELIST")?);
                 Some((
                     Root::at(&node, format!("SLURM_STEP_NODELIST starts with {node:?}")),
-                    rank == 0,
+                    by_rank(rank),
                 ))
             }
-            Venue::OpenMpiLauncher => {
+            Venue::OpenMpi => {
                 let contact = variable(OPEN_MPI_LAUNCHER)?;
                 let hosts = open_mpi_addresses(&contact);
-                let origin = format!(
-                    "without MASTER_ADDR the root is a rank on mpirun's own server, {}",
-                    hosts.join(" or ")
-                );
-                let is_host = variable("OMPI_MCA_orte_local_daemon_uri") == Some(contact)
-                    && variable("OMPI_COMM_WORLD_LOCAL_RANK").as_deref() == Some("0");
-                Some((Root { hosts, port: None, origin }, is_host))
+                let is_there = variable("OMPI_MCA_orte_local_daemon_uri") == Some(contact);
+                let origin = on_launchers_server(&hosts.join(" or "));
+                let duty = if_first(is_there && is_first("OMPI_COMM_WORLD_LOCAL_RANK"));
+                Some((Root { hosts, port: None, origin }, duty))
             }
         };
-        master(variable).map(|root| (root, rank == 0)).or_else(offered).ok_or_else(|| {
+        master(variable).map(|root| (root, by_rank(rank))).or_else(offered).ok_or_else(|| {
             let advice = "this job spans several servers; set MASTER_ADDR to that of rank 0";
             Refusal::Launcher(advice.into())
         })
     }
 }
 
+fn by_rank(rank: usize) -> Duty {
+    if rank == 0 { Duty::Host } else { Duty::Guest }
+}
+
+fn on_launchers_server(name: &str) -> String {
+    format!("without MASTER_ADDR, some rank must be on mpirun's own server, {name}")
+}
+
 /// MPICH tells its ranks nothing of `mpirun`, but the proxy at the other end of their descriptor has
-/// it among its arguments. Asking through PMI would take the descriptor from the program's own MPI.
+/// it among its arguments. PMI itself is no use: after one word of it the proxy kills the job unless
+/// the rank signs off, and signing off closes the descriptor to the program's own MPI.
 fn mpich_launcher() -> Option<String> {
     let proxy = peer_of(std::env::var("PMI_FD").ok()?.parse().ok()?)?.pid;
     let arguments = std::fs::read_to_string(format!("/proc/{proxy}/cmdline")).ok()?;
@@ -318,6 +328,7 @@ mod tests {
     fn each_launcher_leads_to_the_root_and_its_host() {
         let open_mpi = "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_SIZE=1 \
                         OMPI_COMM_WORLD_LOCAL_RANK=0 OMPI_MCA_orte_hnp_uri=7.0;tcp://a:1";
+        let mpich = "PMI_RANK=1 PMI_SIZE=2 MPI_LOCALNRANKS=1 MPI_LOCALRANKID=0";
         let slurm = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=2";
         for (environment, host, is_host) in [
             ("RANK=1 WORLD_SIZE=2 MASTER_ADDR=[2001:db8::1]".into(), Some("2001:db8::1"), false),
@@ -327,10 +338,11 @@ mod tests {
             (format!("{slurm} SLURM_STEP_NODELIST=n[03-04] MASTER_ADDR=b"), Some("b"), true),
             (format!("{open_mpi} OMPI_MCA_orte_local_daemon_uri=7.0;tcp://a:1"), Some("a"), true),
             (format!("{open_mpi} OMPI_MCA_orte_local_daemon_uri=7.1;tcp://b:1"), Some("a"), false),
+            (format!("{mpich} {MPICH_LAUNCHER}=127.0.0.1:1"), Some("127.0.0.1"), true),
         ] {
             let launch = read(&environment).unwrap().unwrap();
             let found = launch.root.as_ref().map(|root| &*root.hosts[0]);
-            assert_eq!((found, launch.is_host), (host, is_host), "{environment}");
+            assert_eq!((found, launch.duty != Duty::Guest), (host, is_host), "{environment}");
         }
     }
 

@@ -5,13 +5,18 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::message::{Application, PackedRoster};
-use super::{Refusal, Roster, Secret, Terms};
+use super::{Member, Refusal, Roster, Secret, Terms};
 
 pub(super) struct Meeting {
     salt: Secret,
     joined: BTreeMap<usize, Application>,
     /// The most ranks that anybody expects.
     expected: usize,
+    /// The fewest that anybody expects, and how many applications there have been.
+    fewest: usize,
+    applications: usize,
+    /// The last who tried to join and could not, and why. It may be one of the missing.
+    pub turned_away: Option<String>,
     /// When the least patient rank gives up, counted from the meeting's start, and its timeout.
     deadline: (Duration, Duration),
     refusal: Option<Refusal>,
@@ -19,8 +24,16 @@ pub(super) struct Meeting {
 
 impl Meeting {
     pub fn new(salt: Secret, timeout: Duration) -> Self {
-        let deadline = (timeout, timeout);
-        Self { salt, joined: BTreeMap::new(), expected: 1, deadline, refusal: None }
+        Self {
+            salt,
+            joined: BTreeMap::new(),
+            expected: 1,
+            fewest: usize::MAX,
+            applications: 0,
+            turned_away: None,
+            deadline: (timeout, timeout),
+            refusal: None,
+        }
     }
 
     pub fn admit(&mut self, application: Application, now: Duration) {
@@ -30,8 +43,9 @@ impl Meeting {
             self.deadline = deadline;
         }
         self.expected = self.expected.max(ranks);
-        if let Some(reason) = application.failure.clone() {
-            self.refuse(Refusal::Failed { rank, reason });
+        (self.fewest, self.applications) = (self.fewest.min(ranks), self.applications + 1);
+        if let Some(reason) = application.terms.failure.clone() {
+            self.refuse(Refusal::Failed { member: application.member(), reason });
         }
         let refusal = self.joined.values().next().and_then(|earlier| {
             let is_apart = only_shm && earlier.place != application.place;
@@ -43,9 +57,20 @@ impl Meeting {
             })
         });
         self.refusal = self.refusal.take().or(refusal);
-        if self.joined.insert(rank, application).is_some() {
-            self.refuse(Refusal::Duplicate { rank });
+        let host = application.host.clone();
+        if let Some(first) = self.joined.insert(rank, application) {
+            self.refuse(Refusal::Duplicate { rank, hosts: (first.host, host) });
         }
+    }
+
+    pub fn member(&self, rank: usize) -> Member {
+        let unknown = || Member { rank, host: String::from("?").into() };
+        self.joined.get(&rank).map_or_else(unknown, Application::member)
+    }
+
+    /// Whether some process has surely not applied yet, whatever number it will give.
+    pub fn awaits_more(&self) -> bool {
+        self.applications < self.fewest
     }
 
     /// The first refusal stands.
@@ -69,7 +94,7 @@ impl Meeting {
         }
         if now >= deadline {
             let ranks = (0..self.expected).filter(|rank| !self.joined.contains_key(rank)).collect();
-            self.refuse(Refusal::Missing { ranks, timeout });
+            self.refuse(Refusal::Missing { ranks, timeout, turned_away: self.turned_away.clone() });
         }
         (now < deadline).then(|| deadline - now)
     }

@@ -7,19 +7,26 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::place::{HostName, Place, Process};
-use super::{Refusal, Terms};
+use super::{Member, Refusal, Terms};
 use crate::socket::Address;
+
+/// Shows a parent that the host has admitted the bearer.
+pub(super) type Pass = [u8; 16];
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Message {
-    /// To the host, which answers with `Stay`, `Follow` or a refusal.
+    /// To the host, which answers with a refusal, or with `Welcome` and then `Stay` or `Follow`.
     Apply(Box<Application>),
+    /// The `root` is the rank in whose process the host runs, if one is known.
+    Welcome { pass: Pass, root: Option<Member> },
     /// Wait on this line.
     Stay,
     /// Wait at this rank.
-    Follow { parent: usize, door: Door },
+    Follow { parent: Member, door: Door },
     /// To the parent, which answers with `Stay`.
-    Attach { rank: usize },
+    Attach { rank: usize, pass: Pass },
+    /// Up the tree, from a rank whose time is up. Whoever still runs answers with `Stay`.
+    Probe,
     /// To the host: the parent has taken over.
     Moved,
     /// To the host, from a rank whose parent has gone.
@@ -49,12 +56,16 @@ pub(super) struct Application {
     pub address: Address,
     /// Where it listens, if it came over TCP.
     pub network: Option<SocketAddr>,
-    /// Why it cannot take part after all.
-    pub failure: Option<String>,
     pub place: Place,
     pub host: HostName,
     pub process: Process,
     pub cores: Vec<u16>,
+}
+
+impl Application {
+    pub fn member(&self) -> Member {
+        Member { rank: self.terms.rank, host: self.host.clone() }
+    }
 }
 
 /// Where somebody listens.

@@ -7,6 +7,8 @@
 //! `host` and `guest` are the logic, without sockets or clocks, and `sockets` runs them.
 
 mod channel;
+#[cfg(test)]
+mod fuzz;
 mod guest;
 mod host;
 mod invitation;
@@ -29,6 +31,8 @@ mod table;
 
 use std::collections::BTreeMap;
 use std::net::TcpListener;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -36,12 +40,12 @@ use serde::{Deserialize, Serialize};
 pub use invitation::{INVITATION_BYTES, Invitation};
 pub use launcher::Launch;
 pub use network::{Family, Network};
-pub use refusal::Refusal;
+pub use refusal::{Member, Refusal};
 pub(crate) use roster::Roster;
 pub use table::Table;
 
 use self::guest::Guest;
-use self::message::Application;
+use self::message::{Application, PackedRoster};
 use self::place::{HostName, Place, Process};
 use self::sockets::Sockets;
 use crate::error::Result;
@@ -49,7 +53,7 @@ use crate::machine;
 use crate::socket::Address;
 
 /// Changes with every change to what ranks send one another, here or on a link.
-const PROTOCOL: u16 = 3;
+const PROTOCOL: u16 = 4;
 
 /// The most ranks in a job.
 pub const MAX_RANKS: usize = 32_768;
@@ -59,6 +63,9 @@ const FANOUT: usize = 32;
 
 /// How long a step may take that needs only an answer from ranks that are known to be waiting.
 const ANSWER_TIME: Duration = Duration::from_secs(10);
+
+/// How many characters of a rank's own error the others get.
+const MAX_REASON: usize = 2000;
 
 pub(crate) type Secret = [u8; 32];
 
@@ -73,7 +80,8 @@ pub struct Terms {
     pub settings: Agreed,
     /// How long it waits for the others.
     pub timeout: Duration,
-    /// How much longer it waits for the host, which knows who is missing.
+    /// How much longer it waits for the host, which knows who is missing. Also how long it tries to
+    /// let the others know of a failure.
     pub grace: Duration,
     /// Whether every pair uses TCP, as if each rank had a server of its own.
     pub only_tcp: bool,
@@ -84,6 +92,17 @@ pub struct Terms {
     /// How it may use the network.
     #[serde(skip)]
     pub network: Network,
+    /// Why it cannot take part after all.
+    pub failure: Option<String>,
+    /// Whether the host has heard from it.
+    #[serde(skip)]
+    pub has_applied: Arc<AtomicBool>,
+}
+
+impl Terms {
+    fn time_to_search(&self) -> Duration {
+        if self.failure.is_some() { self.timeout.min(self.grace) } else { self.timeout }
+    }
 }
 
 /// Settings by name, which must be the same on every rank.
@@ -113,25 +132,54 @@ pub(crate) fn join(
     terms: &Terms,
     address: Address,
 ) -> Result<(Roster, Option<TcpListener>)> {
-    let place = Place::here();
     let mut sockets = Sockets::new(invitation.key, terms.network.clone());
     if terms.ranks > FANOUT {
         sockets.listen_nearby(address)?;
     }
-    let search = invitation.search(place, terms, &mut sockets)?;
+    let packed = attend(invitation, terms, address, &mut sockets)?;
+    let roster = Roster::unpack(&packed, &invitation.key, terms)?;
+    roster.check_allow_list(terms)?;
+    let listener = sockets.into_link_listener().filter(|_| !roster.network.is_empty());
+    Ok((roster, listener))
+}
+
+/// Fails the meeting for every rank with this `reason`, unless this one has already applied. It
+/// takes one descriptor, and at most about twice the `terms`' grace.
+pub fn withdraw(invitation: &Invitation, terms: &Terms, reason: &str) {
+    if terms.ranks > 1 && !terms.has_applied.load(Ordering::Relaxed) {
+        let failure = Some(reason.chars().take(MAX_REASON).collect());
+        let terms = Terms { failure, settings: Agreed::default(), pod: None, ..terms.clone() };
+        let mut sockets = Sockets::new(invitation.key, terms.network.clone());
+        // The caller has the better error. If nobody hears it, this rank counts as missing.
+        let _ = attend(invitation, &terms, Address([0; 16]), &mut sockets);
+    }
+}
+
+fn attend(
+    invitation: &Invitation,
+    terms: &Terms,
+    address: Address,
+    sockets: &mut Sockets,
+) -> Result<PackedRoster> {
+    let place = Place::here();
+    let search = invitation.search(place, terms, sockets)?;
     let application = Application {
         terms: terms.clone(),
         address,
         network: None,
-        failure: None,
         place,
         host: HostName::here(),
         process: Process::this(),
         cores: machine::allowed_cores(),
     };
     let mut guest = Guest::new(application, search);
-    sockets.run(&mut guest)?;
-    let roster = Roster::unpack(&guest.into_verdict()?, &invitation.key, terms)?;
-    let listener = sockets.into_link_listener().filter(|_| !roster.network.is_empty());
-    Ok((roster, listener))
+    let outcome = sockets.run(&mut guest);
+    terms.has_applied.store(guest.has_applied(), Ordering::Relaxed);
+    outcome.inspect_err(|error| guest.fail(error.to_string(), sockets))?;
+    guest.into_verdict().map_err(|refusal| match refusal {
+        Refusal::Failed { member, reason } if member.rank == terms.rank => {
+            Refusal::Network(reason).into()
+        }
+        _ => refusal.into(),
+    })
 }

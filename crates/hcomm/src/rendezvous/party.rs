@@ -19,13 +19,15 @@ pub(super) struct Route {
 pub(super) enum Event {
     /// More doors at which the host may be.
     Found(Vec<Door>),
-    /// Somebody has connected, who may be anybody.
+    /// Somebody who knows the meeting's name has connected, and has proved nothing yet.
     Accepted(Line, Option<Route>),
     /// The one who was dialled holds the secret.
     Opened(Line, Option<Route>),
     /// Only from those who hold the secret.
     Heard(Line, Message),
     Closed(Line, Miss),
+    /// Somebody who knows the meeting's name has another secret or protocol.
+    Misfit(Option<Route>, Miss),
 }
 
 /// Why a line ended, or never opened.
@@ -41,7 +43,7 @@ pub(super) enum Miss {
     Unreachable(String),
     #[error("it holds another secret, so give every rank the same HCCL_TOKEN")]
     WrongSecret,
-    #[error("it speaks protocol {0}")]
+    #[error("it speaks protocol {0}, so use the same version of hccl on every rank")]
     Protocol(u16),
 }
 

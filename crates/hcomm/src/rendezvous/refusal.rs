@@ -1,10 +1,29 @@
 //! The ways in which a meeting fails.
 
+use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::PROTOCOL;
+use super::place::HostName;
+
+/// How many ranks a message names.
+pub(super) const SHOWN: usize = 16;
+
+/// A rank, with the name of its server.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Member {
+    pub rank: usize,
+    pub host: HostName,
+}
+
+impl fmt::Display for Member {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rank {} on {}", self.rank, self.host)
+    }
+}
 
 /// Why the ranks did not meet. Each message says what to do next.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
@@ -35,21 +54,30 @@ pub enum Refusal {
          give each job its own port or server_id"
     )]
     Taken,
-    #[error("rank {rank} joined twice; give every rank its own number")]
-    Duplicate { rank: usize },
+    #[error(
+        "rank {rank} joined twice, from {} and from {}; give every rank its own number",
+        hosts.0, hosts.1
+    )]
+    Duplicate { rank: usize, hosts: (HostName, HostName) },
     #[error(
         "{name} is {} on rank {} but {} on rank {}; use the same on every rank",
         values.0, ranks.0, values.1, ranks.1
     )]
     Disagreement { name: String, ranks: (usize, usize), values: (String, String) },
-    #[error("rank {rank} went away before all had joined; see its own output")]
-    Left { rank: usize },
+    #[error("{0} went away before all had joined; see its own output")]
+    Left(Member),
+    #[error(
+        "{} joined and then stopped answering; check for a stopped process or a cut network",
+        .0.iter().map(Member::to_string).collect::<Vec<_>>().join(", ")
+    )]
+    Unresponsive(Vec<Member>),
     #[error(
         "{} did not join within {timeout:?}; check that all ranks start, \
-         or raise HCCL_CONNECT_TIMEOUT",
-        name_ranks(ranks)
+         or raise HCCL_CONNECT_TIMEOUT{}",
+        name_ranks(ranks),
+        turned_away.as_ref().map_or_else(String::new, |who| format!("; the root turned away {who}"))
     )]
-    Missing { ranks: Vec<usize>, timeout: Duration },
+    Missing { ranks: Vec<usize>, timeout: Duration, turned_away: Option<String> },
     #[error("the root did not answer within {timeout:?}; check that its process is running")]
     Silent { timeout: Duration },
     #[error("the root has not started within {timeout:?}, or cannot be reached: {details}")]
@@ -60,14 +88,13 @@ pub enum Refusal {
         ranks.0, ranks.1
     )]
     Unreachable { ranks: (usize, usize), details: String },
-    #[error("rank {rank} cannot start: {reason}")]
-    Failed { rank: usize, reason: String },
+    #[error("{member} cannot start: {reason}")]
+    Failed { member: Member, reason: String },
     #[error("{0}")]
     Network(String),
 }
 
 fn name_ranks(ranks: &[usize]) -> String {
-    const SHOWN: usize = 16;
     let shown: Vec<_> = ranks.iter().take(SHOWN).map(usize::to_string).collect();
     match ranks.len() {
         1 => format!("rank {}", shown[0]),

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::message::Door;
 use super::network::{Network, interfaces};
+use super::place::HostName;
 use crate::error::{Result, failed_to};
 
 const LOOKUP_PAUSE: Duration = Duration::from_millis(500);
@@ -34,6 +35,18 @@ impl Root {
         self.hosts.iter().all(is_loopback)
     }
 
+    /// Whether this server is meant.
+    pub fn is_here(&self) -> bool {
+        let own = interfaces();
+        self.hosts.iter().any(|host| host == HostName::here().as_str())
+            || self.resolve().any(|ip| ip.is_loopback() || own.iter().any(|it| it.1 == ip))
+    }
+
+    fn resolve(&self) -> impl Iterator<Item = IpAddr> {
+        let resolve = |host: &String| (host.as_str(), 0).to_socket_addrs().into_iter().flatten();
+        self.hosts.iter().flat_map(resolve).map(|it| it.ip().to_canonical())
+    }
+
     pub fn advice(&self, ports: &[u16]) -> String {
         let (first, last) = (ports.first().unwrap_or(&0), ports.last().unwrap_or(&0));
         format!(
@@ -57,9 +70,7 @@ impl Root {
     }
 
     fn doors(&self, network: &Network) -> Vec<Door> {
-        let resolve = |host: &String| (host.as_str(), 0).to_socket_addrs().into_iter().flatten();
-        let mut ips: Vec<_> =
-            self.hosts.iter().flat_map(resolve).map(|it| it.ip().to_canonical()).collect();
+        let mut ips: Vec<_> = self.resolve().collect();
         // A root on this server is found at its Unix socket.
         let own = interfaces();
         ips.retain(|ip| {

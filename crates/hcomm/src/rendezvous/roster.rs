@@ -1,6 +1,6 @@
 //! What every rank learns about the others.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
 use std::net::SocketAddr;
 
@@ -71,6 +71,25 @@ impl Hosts {
 impl Roster {
     pub fn host(&self, rank: usize) -> &str {
         self.hosts.get(self.servers[rank]).map_or("", HostName::as_str)
+    }
+
+    /// The host has applied its own list, but a rank's may be stricter.
+    pub(super) fn check_allow_list(&self, terms: &Terms) -> Result<(), Refusal> {
+        let (Some(allowed), Some(own)) = (&terms.network.allowed, self.network.get(terms.rank))
+        else {
+            return Ok(());
+        };
+        let allowed: HashSet<_> = allowed.iter().copied().chain([own.ip()]).collect();
+        let is_unlisted = |&rank: &usize| {
+            self.servers[rank] != self.servers[terms.rank]
+                && !allowed.contains(&self.network[rank].ip())
+        };
+        (0..terms.ranks).find(is_unlisted).map_or(Ok(()), |rank| {
+            let (host, ip) = (self.host(rank), self.network[rank].ip());
+            Err(Refusal::Network(format!(
+                "rank {rank} on {host} has an unlisted address; add {ip} to HCCL_WHITELIST_FILE"
+            )))
+        })
     }
 
     /// `all` is in rank order.

@@ -106,7 +106,9 @@ impl Search {
             }
         }
         match (&self.origin, &findings[..]) {
-            (None, [(_, Miss::Absent)]) => Refusal::Missing { ranks: vec![0], timeout },
+            (None, [(_, Miss::Absent)]) => {
+                Refusal::Missing { ranks: vec![0], timeout, turned_away: None }
+            }
             (None, [(_, Miss::Silent | Miss::Dropped)]) => Refusal::Silent { timeout },
             (origin, _) => {
                 let findings = findings.iter().map(|(door, miss)| format!("{door}, {miss}"));

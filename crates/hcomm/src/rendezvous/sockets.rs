@@ -12,6 +12,7 @@ use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::channel::{Channel, Input, Key};
 use super::message::{Door, Message};
+use super::network::interfaces;
 use super::party::{Event, Line, Miss, Party, Route, Wires};
 use super::{ANSWER_TIME, Network, Refusal};
 use crate::error::{Error, Result, failed_to};
@@ -19,6 +20,13 @@ use crate::socket::{Address, peer_of, random};
 
 /// How often to look for what a name has resolved to.
 const LOOKUP_INTERVAL: Duration = Duration::from_millis(10);
+
+/// How many accepted connections may have said nothing. The oldest makes way for the next at once,
+/// so no crowd of them delays a rank, which speaks as soon as it has connected, or else tries again.
+const MAX_MUTE: usize = 48;
+
+/// So that a flood of new connections does not starve the open ones.
+const ACCEPTS_PER_TURN: usize = 64;
 
 pub(super) struct Sockets {
     key: Key,
@@ -28,6 +36,8 @@ pub(super) struct Sockets {
     /// It serves the tree first, and the links afterwards.
     link_listener: Option<Socket>,
     is_accepting: bool,
+    /// This server's addresses, if its processes must come by the Unix socket.
+    own_addresses: Option<Vec<IpAddr>>,
     connections: BTreeMap<Line, Connection>,
     lines_made: Line,
     events: VecDeque<Event>,
@@ -39,6 +49,8 @@ pub(super) struct Sockets {
 struct Connection {
     socket: Socket,
     channel: Channel,
+    /// For one that was accepted over TCP.
+    route: Option<Route>,
     /// For one that was dialled, when it must be open.
     due: Option<Instant>,
     /// It stays only until its output is written.
@@ -53,6 +65,7 @@ impl Sockets {
             listeners: Vec::new(),
             link_listener: None,
             is_accepting: true,
+            own_addresses: None,
             connections: BTreeMap::new(),
             lines_made: 0,
             events: VecDeque::new(),
@@ -79,6 +92,11 @@ impl Sockets {
         self.listeners.push(listener);
     }
 
+    /// Closes the way over TCP to this server's processes, since it does not show their user.
+    pub fn admit_only_this_user(&mut self) {
+        self.own_addresses = Some(interfaces().into_iter().map(|(_, ip)| ip).collect());
+    }
+
     pub fn into_link_listener(self) -> Option<TcpListener> {
         self.link_listener.map(Into::into)
     }
@@ -89,14 +107,15 @@ impl Sockets {
         while let Some(next) = party.advance(start.elapsed(), self) {
             let is_accepting = self.is_accepting && party.has_room();
             let has_callers = self.exchange(next.saturating_sub(start.elapsed()), is_accepting);
-            loop {
+            for turn in 0.. {
                 while let Some(event) = self.events.pop_front() {
                     if let Event::Opened(..) = event {
                         self.lookups = None;
                     }
                     party.handle(event, start.elapsed(), self);
                 }
-                if !(has_callers && self.is_accepting && party.has_room() && self.accept()) {
+                let may_accept = self.is_accepting && party.has_room() && turn < ACCEPTS_PER_TURN;
+                if !(has_callers && may_accept && self.accept()) {
                     break;
                 }
             }
@@ -166,21 +185,45 @@ impl Sockets {
         match connection.and_then(|socket| Ok((socket, Channel::accepting(self.key, random()?)))) {
             Ok((socket, channel)) => {
                 let route = route_of(&socket);
-                if route.is_some() || is_this_user(&socket) {
+                if route.map_or_else(|| is_this_user(&socket), |route| self.is_open_to(route)) {
                     // Fails only for a Unix socket, which has no delay.
                     let _ = socket.set_tcp_nodelay(true);
                     self.lines_made += 1;
-                    let connection = Connection { socket, channel, due: None, is_closing: false };
-                    self.connections.insert(self.lines_made, connection);
-                    self.events.push_back(Event::Accepted(self.lines_made, route));
+                    let connection =
+                        Connection { socket, channel, route, due: None, is_closing: false };
+                    self.take_in(self.lines_made, connection);
+                    self.drop_a_mute(MAX_MUTE);
                 }
                 true
             }
+            Err(_) if self.drop_a_mute(0) => true,
             Err(error) => {
                 self.failure = Some(error);
                 false
             }
         }
+    }
+
+    fn is_open_to(&self, Route { local, remote }: Route) -> bool {
+        let is_link_local = matches!(remote, IpAddr::V6(ip) if ip.is_unicast_link_local());
+        self.own_addresses.as_ref().is_none_or(|own| {
+            !(remote == local || remote.is_loopback() || is_link_local || own.contains(&remote))
+        })
+    }
+
+    /// Reads at once, since a rank that has waited in the backlog has already spoken.
+    fn take_in(&mut self, line: Line, mut connection: Connection) {
+        match connection.serve(line, &mut self.events) {
+            Ok(()) => drop(self.connections.insert(line, connection)),
+            Err(miss) => self.events.push_back(Event::Closed(line, miss)),
+        }
+    }
+
+    /// Drops the oldest connection that has said nothing, if there are more than `most`.
+    fn drop_a_mute(&mut self, most: usize) -> bool {
+        let mutes = || self.connections.iter().filter(|(_, it)| it.channel.is_mute());
+        let oldest = mutes().next().map(|(&line, _)| line).filter(|_| mutes().count() > most);
+        oldest.and_then(|line| self.connections.remove(&line)).is_some()
     }
 
     fn connect(&self, door: Door) -> io::Result<Socket> {
@@ -215,8 +258,9 @@ impl Wires for Sockets {
             (Ok(socket), Ok(nonce)) => {
                 let (channel, due) =
                     (Channel::dialling(self.key, nonce), Some(Instant::now() + ANSWER_TIME));
-                self.connections
-                    .insert(line, Connection { socket, channel, due, is_closing: false });
+                let connection =
+                    Connection { socket, channel, route: None, due, is_closing: false };
+                self.connections.insert(line, connection);
             }
             (_, Err(error)) => self.failure = Some(error),
             (Err(error), _) if is_exhaustion(&error) => {
@@ -262,6 +306,9 @@ impl Connection {
     fn serve(&mut self, line: Line, events: &mut VecDeque<Event>) -> Result<(), Miss> {
         let outcome = self.read(line, events);
         self.write();
+        if let (Err(miss @ (Miss::WrongSecret | Miss::Protocol(_))), None) = (&outcome, self.due) {
+            events.push_back(Event::Misfit(self.route, miss.clone()));
+        }
         outcome
     }
 
@@ -277,6 +324,7 @@ impl Connection {
         while let Some(input) = self.channel.receive()? {
             self.due = None;
             events.push_back(match input {
+                Input::Hailed => Event::Accepted(line, self.route),
                 Input::Opened => Event::Opened(line, route_of(&self.socket)),
                 Input::Message(message) => Event::Heard(line, message),
             });

@@ -393,3 +393,6 @@ pub(crate) struct Around<'a> {
     pub outbox: &'a mut Outbox,
     pub closed: &'a FxHashSet<u64>,
 }
+
+#[cfg(all(test, not(loom)))]
+mod fuzz;

@@ -5,6 +5,8 @@
 //! written survives the sender's exit. Nor need two ranks that dial at once agree on anything.
 
 mod frame;
+#[cfg(test)]
+mod fuzz;
 mod link;
 mod pool;
 mod reader;

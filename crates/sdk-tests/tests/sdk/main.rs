@@ -5,6 +5,7 @@ mod interface;
 mod layout;
 mod logs;
 mod scenarios;
+mod start_up;
 mod support;
 mod tester;
 mod traces;

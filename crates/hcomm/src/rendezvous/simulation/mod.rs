@@ -14,11 +14,14 @@ use super::message::{Application, Door, Message, PackedRoster};
 use super::party::{Event, Party};
 use super::place::{Place, Process};
 use super::search::Search;
-use super::{Refusal, Terms};
+use super::{Member, Refusal, Terms};
 use crate::socket::Address;
 
 pub(super) const KEY: Key = Key { meeting: [3; 16], secret: [5; 32] };
 const TIMEOUT: Duration = Duration::from_secs(120);
+
+/// When a simulation stops, whoever is still waiting.
+const HORIZON: Duration = Duration::from_secs(600);
 
 pub(super) fn application(rank: usize, ranks: usize, server: usize) -> Application {
     let grace = Duration::from_secs(20);
@@ -26,7 +29,6 @@ pub(super) fn application(rank: usize, ranks: usize, server: usize) -> Applicati
         terms: Terms { rank, ranks, timeout: TIMEOUT, grace, ..Terms::default() },
         address: Address((rank as u128).to_le_bytes()),
         network: None,
-        failure: None,
         place: Place { machine: (server as u128).to_le_bytes(), ..Place::default() },
         host: format!("node-{server:05}.cluster.example").into(),
         process: Process { namespace: 0, id: rank as u32 },
@@ -34,24 +36,30 @@ pub(super) fn application(rank: usize, ranks: usize, server: usize) -> Applicati
     }
 }
 
+/// With 8 ranks a server.
+fn member(rank: usize) -> Member {
+    application(rank, rank + 1, rank / 8).member()
+}
+
 /// The ranks are nodes 0 and up. The host is the node after them, in rank 0's process.
-struct Job {
+pub(super) struct Job {
     net: Net,
     guests: Vec<Guest>,
     host: Host,
 }
 
 /// What becomes of a rank that is about to hear a message.
-#[derive(PartialEq)]
-enum Fate {
+pub(super) enum Fate {
     Lives,
     Dies,
     Freezes,
+    /// It hears this one instead.
+    Mishears(Message),
 }
 
 impl Job {
     /// All start at once.
-    fn new(ranks: usize, per_server: usize) -> Self {
+    pub fn new(ranks: usize, per_server: usize) -> Self {
         let servers = (0..ranks).map(|rank| rank / per_server).chain([0]);
         let net = Net::new(servers.collect());
         let guest = |rank| {
@@ -64,26 +72,37 @@ impl Job {
                 Search::new(vec![door], true, None),
             )
         };
-        let host = Host::new(Meeting::new([7; 32], TIMEOUT), Process::default(), None);
+        let meeting = Meeting::new([7; 32], TIMEOUT);
+        let host = Host::new(meeting, Process::default(), Some(member(0)), [9; 16], None);
         Self { guests: (0..ranks).map(guest).collect(), host, net }
     }
 
-    fn run(&mut self, mut fate: impl FnMut(usize, &Message) -> Fate) {
-        while let Some((node, event)) = self.net.next() {
-            let fate = match &event {
-                Some(Event::Heard(_, message)) => fate(node, message),
+    pub fn run(&mut self, mut fate: impl FnMut(usize, &Message) -> Fate) {
+        while let Some((node, mut event)) = self.net.next().filter(|_| self.net.now < HORIZON) {
+            let fate = match &mut event {
+                Some(Event::Heard(_, message)) => match fate(node, message) {
+                    Fate::Mishears(other) => {
+                        *message = other;
+                        Fate::Lives
+                    }
+                    fate => fate,
+                },
                 _ => Fate::Lives,
             };
             match (fate, self.guests.get_mut(node)) {
                 (Fate::Dies, _) => self.net.end(node),
                 (Fate::Freezes, _) => self.net.freeze(node),
-                (Fate::Lives, Some(guest)) => step(guest, event, self.net.node(node)),
-                (Fate::Lives, None) => step(&mut self.host, event, self.net.node(node)),
+                (_, Some(guest)) => step(guest, event, self.net.node(node)),
+                (_, None) => step(&mut self.host, event, self.net.node(node)),
             }
         }
     }
 
-    fn verdicts(self) -> Vec<Result<PackedRoster, Refusal>> {
+    pub fn have_all_ranks_ended(&self) -> bool {
+        self.net.nodes[..self.guests.len()].iter().all(|node| node.is_stopped)
+    }
+
+    pub fn verdicts(self) -> Vec<Result<PackedRoster, Refusal>> {
         self.guests.into_iter().map(Guest::into_verdict).collect()
     }
 }

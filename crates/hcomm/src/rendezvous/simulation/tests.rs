@@ -1,6 +1,7 @@
 use super::*;
 use crate::rendezvous::message::Report;
-use crate::rendezvous::{ANSWER_TIME, Roster};
+use crate::rendezvous::party::Wires;
+use crate::rendezvous::{ANSWER_TIME, FANOUT, Roster};
 
 /// Deep enough for ranks that have both a parent and children.
 const THREE_LEVELS: usize = 1200;
@@ -78,17 +79,58 @@ fn an_earlier_death_is_named_to_all_at_once() {
         let (time, verdicts) =
             meet_without(victim, |it| if is_time(it) { Fate::Dies } else { Fate::Lives });
         assert!(time < ANSWER_TIME, "{victim}");
-        verdicts.into_iter().for_each(|it| assert_eq!(it, Err(Refusal::Left { rank: victim })));
+        verdicts.into_iter().for_each(|it| assert_eq!(it, Err(Refusal::Left(member(victim)))));
     }
 }
 
 #[test]
-fn a_frozen_rank_is_named_without_those_below_it() {
+fn a_frozen_rank_is_named_by_all_and_without_those_below_it() {
     let freezes =
         |it: &Message| if matches!(it, Message::Listen(_)) { Fate::Freezes } else { Fate::Lives };
-    let (_, verdicts) = meet_without(40, freezes);
-    assert!(matches!(&verdicts[0], Err(Refusal::Missing { ranks, .. }) if ranks == &[40]));
-    assert!(verdicts.iter().all(Result::is_err));
+    for victim in VICTIMS {
+        let expected = Err(Refusal::Unresponsive(vec![member(victim)]));
+        meet_without(victim, freezes).1.into_iter().for_each(|it| assert_eq!(it, expected));
+    }
+}
+
+#[test]
+fn ranks_that_a_frozen_one_keeps_from_the_roster_name_it() {
+    let freezes =
+        |it: &Message| if matches!(it, Message::Verdict(_)) { Fate::Freezes } else { Fate::Lives };
+    let refusals: Vec<_> = meet_without(8, freezes).1.into_iter().filter_map(Result::err).collect();
+    assert!(refusals.len() > FANOUT, "there must be two levels below it");
+    refusals.into_iter().for_each(|it| assert_eq!(it, Refusal::Unresponsive(vec![member(8)])));
+}
+
+#[test]
+fn a_frozen_host_is_named_by_all() {
+    let mut job = Job::new(THREE_LEVELS, 8);
+    job.run(|node, message| match message {
+        Message::Report(Report::Listening { .. }) if node == THREE_LEVELS => Fate::Freezes,
+        _ => Fate::Lives,
+    });
+    let expected = Err(Refusal::Unresponsive(vec![member(0)]));
+    job.verdicts().into_iter().for_each(|it| assert_eq!(it, expected));
+}
+
+#[test]
+fn a_rank_that_the_host_has_not_admitted_cannot_wait_at_another() {
+    let mut job = Job::new(16, 8);
+    job.net.end(15);
+    let mut intruder = None;
+    while let Some((node, event)) = job.net.next() {
+        assert!(!matches!(event, Some(Event::Heard(line, _)) if Some(line) == intruder));
+        if node == 14 && matches!(event, Some(Event::Heard(_, Message::Stay))) {
+            let door = Door::Far(job.net.address(8));
+            let line = *intruder.insert(job.net.node(node).dial(door));
+            job.net.node(node).send(line, &Message::Attach { rank: 15, pass: [0; 16] });
+        }
+        match job.guests.get_mut(node) {
+            Some(guest) => step(guest, event, job.net.node(node)),
+            None => step(&mut job.host, event, job.net.node(node)),
+        }
+    }
+    assert!(intruder.is_some());
 }
 
 #[test]
@@ -99,7 +141,7 @@ fn the_hosts_death_reaches_every_rank() {
         _ => Fate::Lives,
     });
     assert!(job.net.now < ANSWER_TIME);
-    job.verdicts().into_iter().for_each(|it| assert_eq!(it, Err(Refusal::Left { rank: 0 })));
+    job.verdicts().into_iter().for_each(|it| assert_eq!(it, Err(Refusal::Left(member(0)))));
 }
 
 #[test]
@@ -109,6 +151,6 @@ fn a_rank_that_never_starts_is_named_to_all() {
     job.run(|_, _| Fate::Lives);
     let mut verdicts = job.verdicts();
     drop(verdicts.remove(777));
-    let missing = Err(Refusal::Missing { ranks: vec![777], timeout: TIMEOUT });
+    let missing = Err(Refusal::Missing { ranks: vec![777], timeout: TIMEOUT, turned_away: None });
     assert!(verdicts.iter().all(|verdict| *verdict == missing));
 }

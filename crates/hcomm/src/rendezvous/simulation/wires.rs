@@ -31,7 +31,7 @@ pub(super) struct State {
     backlog: VecDeque<(Line, Option<Route>)>,
     alarm: Duration,
     is_deaf: bool,
-    is_stopped: bool,
+    pub is_stopped: bool,
     pub has_used_tcp: bool,
     pub most_lines: usize,
     /// Sent and received.
@@ -148,12 +148,14 @@ impl Wires for Node<'_> {
                 Some(Route { local: at.ip(), remote: net.address(self.node).ip() }),
             ),
         };
-        assert!(route.is_some() || net.nodes[peer].server == net.nodes[self.node].server);
+        let server = net.nodes[self.node].server;
+        let is_there = |it: &State| !it.is_deaf && (route.is_some() || it.server == server);
+        let is_there = net.nodes.get(peer).is_some_and(is_there);
         net.nodes[self.node].has_used_tcp |= route.is_some();
-        net.ends.extend([self.node, peer]);
+        net.ends.extend([self.node, if is_there { peer } else { self.node }]);
         net.early.extend([None, Some(Vec::new())]);
         net.hold(self.node, line);
-        if net.nodes[peer].is_deaf {
+        if !is_there {
             net.post(line, Event::Closed(line, Miss::Absent));
         } else {
             net.nodes[peer].backlog.push_back((line ^ 1, route));

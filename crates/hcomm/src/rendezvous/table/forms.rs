@@ -13,6 +13,9 @@ const FOREIGN: [(&str, &str); 3] = [
     ("decode_device_list", "vllm-ascend's table"),
 ];
 
+/// The name travels with each rank's application, which is bounded.
+const MAX_SUPER_POD_BYTES: usize = 1024;
+
 /// What a table says about one rank.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
 pub(super) struct Seat {
@@ -104,7 +107,11 @@ impl<'a> Listing<'a> {
         // Generators leave the list empty where there are no super pods.
         for pod in pods.entries()? {
             let pod = pod?;
-            let name = pod.required("super_pod_id")?.string()?;
+            let id = pod.required("super_pod_id")?;
+            let name = id.string()?;
+            if name.len() > MAX_SUPER_POD_BYTES {
+                return Err(id.flaw(format!("keep it to {MAX_SUPER_POD_BYTES} bytes")));
+            }
             for server in pod.required("server_list")?.objects()? {
                 let id = server?.required("server_id")?;
                 let Some(&index) = self.indices.get(&id.string()?) else {

@@ -106,12 +106,10 @@ impl<'a> Object<'a> {
     }
 }
 
-/// Keeps a message short, whatever the file holds.
+/// Keeps a message short and printable, whatever the file holds.
 fn shorten(text: &str) -> String {
-    match text.char_indices().nth(70) {
-        Some((end, _)) => format!("{}...", &text[..end]),
-        None => text.into(),
-    }
+    let end = text.char_indices().nth(70).map_or(text.len(), |(end, _)| end);
+    text[..end].replace(char::is_control, "?") + if end < text.len() { "..." } else { "" }
 }
 
 /// Collects an object's fields, the repeated ones too.

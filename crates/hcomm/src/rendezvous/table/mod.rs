@@ -37,6 +37,15 @@ enum Fault {
     Unsupported(Flaw),
 }
 
+impl Fault {
+    fn of(self, path: &Path) -> Refusal {
+        match self {
+            Self::Wrong(flaw) => Refusal::Table(format!("rank table {path:?}: {flaw}")),
+            Self::Unsupported(why) => Refusal::Unsupported(format!("rank table {path:?}: {why}")),
+        }
+    }
+}
+
 impl From<Flaw> for Fault {
     fn from(flaw: Flaw) -> Self {
         Self::Wrong(flaw)
@@ -46,11 +55,11 @@ impl From<Flaw> for Fault {
 impl Table {
     /// Reads and checks the file at `path`.
     pub fn read(path: &Path) -> Result<Self, Refusal> {
-        let table = || Self::parse(&encoding_rs::UTF_8.decode(&load(path)?).0);
-        table().map_err(|fault| match fault {
-            Fault::Wrong(flaw) => Refusal::Table(format!("rank table {path:?}: {flaw}")),
-            Fault::Unsupported(why) => Refusal::Unsupported(format!("rank table {path:?}: {why}")),
-        })
+        Self::from_bytes(path, &load(path).map_err(|flaw| Fault::Wrong(flaw).of(path))?)
+    }
+
+    pub(super) fn from_bytes(path: &Path, bytes: &[u8]) -> Result<Self, Refusal> {
+        Self::parse(&encoding_rs::UTF_8.decode(bytes).0).map_err(|fault| fault.of(path))
     }
 
     fn parse(text: &str) -> Result<Self, Fault> {
