@@ -18,6 +18,8 @@ pub type Progress<'a> = &'a mut dyn FnMut(f64);
 pub struct Ensemble {
     pub(crate) collective: Collective,
     pub(crate) ranks: usize,
+    /// For an all-to-all among neighbours, the ranks that each one receives from.
+    sources: Option<Vec<Vec<usize>>>,
     parts: Parts,
 }
 
@@ -33,7 +35,31 @@ enum Parts {
 impl Ensemble {
     /// From any schedules, in rank order.
     pub fn new(collective: Collective, schedules: Vec<Schedule>) -> Self {
-        Self { collective, ranks: schedules.len(), parts: Parts::Held(schedules) }
+        Self { collective, ranks: schedules.len(), sources: None, parts: Parts::Held(schedules) }
+    }
+
+    /// From what `schedule_of` returns, once, for each rank, unless that is too long to hold.
+    pub fn from_fn(
+        collective: Collective,
+        ranks: usize,
+        schedule_of: impl Fn(usize) -> Schedule,
+        progress: Progress<'_>,
+    ) -> Option<Self> {
+        let (mut schedules, mut room) = (Vec::new(), MAX_HELD);
+        for rank in 0..ranks {
+            let mut schedule = schedule_of(rank);
+            schedule.rounds.shrink_to_fit();
+            room = room.checked_sub(size(&schedule))?;
+            schedules.push(schedule);
+            progress(rank as f64 / ranks as f64);
+        }
+        Some(Self::new(collective, schedules))
+    }
+
+    /// Narrows an all-to-all, so that each rank must get only the blocks of its `sources`.
+    pub fn among_neighbours(self, sources: Vec<Vec<usize>>) -> Self {
+        assert!(self.collective == Collective::AllToAll && sources.len() == self.ranks);
+        Self { sources: Some(sources), ..self }
     }
 
     /// The schedules of a plan, unless they are too long to hold.
@@ -45,26 +71,37 @@ impl Ensemble {
     ) -> Option<Self> {
         let ranks = topology.ranks();
         if collective == Collective::AllToAll && plan.algorithm() == Algorithm::Pairwise {
-            return Some(Self { collective, ranks, parts: Parts::RoundRobin { rounds: ranks } });
+            let parts = Parts::RoundRobin { rounds: ranks };
+            return Some(Self { collective, ranks, sources: None, parts });
         }
         // One rank that is neither root nor leader shows most hopeless cases at once.
         let sample = plan.schedule(collective, topology, ranks.checked_sub(1)?);
-        let mut room = (size(&sample) * ranks <= MAX_HELD).then_some(MAX_HELD)?;
-        let mut schedules = Vec::with_capacity(ranks);
-        for rank in 0..ranks {
-            let mut schedule = plan.schedule(collective, topology, rank);
-            schedule.rounds.shrink_to_fit();
-            room = room.checked_sub(size(&schedule))?;
-            schedules.push(schedule);
-            progress(rank as f64 / ranks as f64);
+        if size(&sample) * ranks > MAX_HELD {
+            return None;
         }
-        Some(Self::new(collective, schedules))
+        Self::from_fn(collective, ranks, |rank| plan.schedule(collective, topology, rank), progress)
+    }
+
+    /// Every rank's schedule, in rank order.
+    pub fn schedules(&self) -> Cow<'_, [Schedule]> {
+        let round_robin = |rank| {
+            Schedule::new(self.ranks, pairwise::all_to_all(Seat { rank, ranks: self.ranks }))
+        };
+        match &self.parts {
+            Parts::Held(schedules) => Cow::Borrowed(schedules),
+            Parts::RoundRobin { .. } => (0..self.ranks).map(round_robin).collect(),
+        }
+    }
+
+    /// For an all-to-all among neighbours, the ranks that each one receives from.
+    pub fn sources(&self) -> Option<&[Vec<usize>]> {
+        self.sources.as_deref()
     }
 
     /// The first `most` rounds of a longer round robin, all of whose rounds are alike.
     pub(crate) fn opening(&self, most: usize) -> Option<Self> {
         let is_longer = matches!(self.parts, Parts::RoundRobin { rounds } if rounds > most);
-        is_longer.then_some(Self { parts: Parts::RoundRobin { rounds: most }, ..*self })
+        is_longer.then(|| Self { parts: Parts::RoundRobin { rounds: most }, ..self.clone() })
     }
 
     /// How many blocks `rank` cuts the data into.

@@ -17,6 +17,7 @@ pub mod slicing;
 mod topology;
 mod verify;
 
+pub use algorithms::{Seat, shares};
 pub use ensemble::{Ensemble, Progress};
 pub use links::{Link, Links};
 pub use plan::{Algorithm, Plan};
@@ -24,4 +25,4 @@ pub use schedule::{Buffer, Collective, Fold, Operand, Round, Schedule, Send, Spa
 pub use select::{Policy, Preference, Selector, estimate, reason, select};
 pub use simulate::{Prediction, draw, simulate};
 pub use topology::Topology;
-pub use verify::{Block, Counterexample, Fault, Proof, Site, verify, verify_streaming};
+pub use verify::{Block, Counterexample, Fault, Proof, Site, prove, verify, verify_streaming};

@@ -4,9 +4,12 @@
 //! every rank (all-to-all aside), and a call is in place when input block `i` and output block `i`
 //! are the same memory. Schedules know neither lengths nor addresses.
 
+use std::fmt;
+
 use smallvec::SmallVec;
 
 /// What a schedule must achieve. Uneven ("V") forms differ only in the lengths of their blocks.
+#[non_exhaustive]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Collective {
     /// Every output block is the reduction of that input block of all ranks.
@@ -89,6 +92,23 @@ impl Collective {
     }
 }
 
+/// The name, without the root.
+impl fmt::Display for Collective {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::AllReduce => "AllReduce",
+            Self::Broadcast { .. } => "Broadcast",
+            Self::Reduce { .. } => "Reduce",
+            Self::AllGather => "AllGather",
+            Self::ReduceScatter => "ReduceScatter",
+            Self::Scatter { .. } => "Scatter",
+            Self::Gather { .. } => "Gather",
+            Self::AllToAll => "AlltoAll",
+            Self::Barrier => "Barrier",
+        })
+    }
+}
+
 /// The memory that a block lies in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Buffer {
@@ -103,7 +123,7 @@ pub enum Buffer {
 impl Buffer {
     /// Block `index` of this buffer.
     pub fn block(self, index: usize) -> Span {
-        self.blocks(index..index + 1)
+        Span { buffer: self, first: index, count: 1, stride: 1 }
     }
 
     /// Adjacent blocks of this buffer.
@@ -113,7 +133,7 @@ impl Buffer {
 }
 
 /// Evenly spaced blocks of one buffer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Span {
     /// Where the blocks lie.
     pub buffer: Buffer,
@@ -149,7 +169,7 @@ impl Span {
 
 /// Blocks on their way to a peer. The blocks that one rank sends another arrive in order: each
 /// meets the next block that the receiver's schedule takes from that rank.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Send {
     /// The receiving rank.
     pub to: usize,
@@ -157,8 +177,8 @@ pub struct Send {
     pub blocks: Span,
 }
 
-/// One source of a [`Fold`], with as many blocks as the fold writes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// One source of a [fold](Round::fold), with as many blocks as the fold writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Operand {
     /// This rank's own blocks.
     Local(Span),
@@ -177,7 +197,7 @@ impl Operand {
 
 /// Writes each block of `into` with its operands reduced from left to right and rounded once.
 /// With one operand it is a copy or a plain receive.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Fold {
     /// The blocks to write.
     pub into: Span,
@@ -187,14 +207,15 @@ pub struct Fold {
     pub completes: bool,
 }
 
-/// Transfers that run together. All of them read blocks as they were when the round began.
-///
-/// A ring has a round or two for every rank, so a round of that shape allocates nothing.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+/// Transfers that run together. All of them read blocks as they were when the round began, and no
+/// fold may read or write a block that another one writes.
+// A ring has a round or two for every rank, so a round of that shape allocates nothing.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[must_use]
 pub struct Round {
-    /// What this rank gives.
+    #[doc(hidden)]
     pub sends: SmallVec<[Send; 1]>,
-    /// What this rank writes. No fold reads or writes a block that another one writes.
+    #[doc(hidden)]
     pub folds: SmallVec<[Fold; 1]>,
 }
 
@@ -204,7 +225,7 @@ impl Round {
         Self::default()
     }
 
-    /// Sends `blocks` to rank `to`.
+    /// Sends `blocks` to rank `to`, which takes them in the order in which they are sent.
     pub fn send(mut self, to: usize, blocks: Span) -> Self {
         self.sends.push(Send { to, blocks });
         self
@@ -225,7 +246,8 @@ impl Round {
         self.fold(into, operands, false)
     }
 
-    /// Stores a reduction, which `completes` if it now holds every rank's share.
+    /// Stores `operands` reduced from left to right and rounded once. It `completes` if that brings
+    /// in the last rank's share, which is where an average divides.
     pub fn fold(
         mut self,
         into: Span,
@@ -238,11 +260,19 @@ impl Round {
 }
 
 /// One rank's part in a collective.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Schedule {
     /// How many blocks the data is cut into: any number for `AllReduce`, `Broadcast` and `Reduce`,
     /// 1 for `Barrier`, and the number of ranks for the rest.
     pub blocks: usize,
     /// What to do, in order. A round may last until its peers have taken all that it sends.
     pub rounds: Vec<Round>,
+}
+
+impl Schedule {
+    /// These rounds, over data that is cut into this many blocks.
+    pub fn new(blocks: usize, rounds: impl IntoIterator<Item = Round>) -> Self {
+        Self { blocks, rounds: rounds.into_iter().collect() }
+    }
 }

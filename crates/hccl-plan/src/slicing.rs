@@ -11,6 +11,9 @@ pub const LARGEST_SLICE: usize = 256 << 10;
 /// Below this, the overlap of two slices saves less than the second one costs.
 const SMALLEST_OVERLAP: usize = 32 << 10;
 
+/// The bits that number the messages of one pass from one rank to another.
+pub const MESSAGE_BITS: u32 = 18;
+
 /// How many passes a rank may run ahead of the readers of its data.
 pub const WINDOW: usize = 4;
 

@@ -24,11 +24,11 @@ fn spoiled(collective: Collective, spoil: impl FnOnce(&mut Round)) -> String {
 }
 
 fn whole(rounds: impl Into<Vec<Round>>) -> Schedule {
-    Schedule { blocks: 1, rounds: rounds.into() }
+    Schedule::new(1, rounds.into())
 }
 
 fn idle(blocks: usize) -> Schedule {
-    Schedule { blocks, rounds: Vec::new() }
+    Schedule::new(blocks, [])
 }
 
 #[test]
@@ -245,12 +245,44 @@ fn a_shifting_all_to_all_overwrites_what_it_has_yet_to_send() {
             Round::new().send(to, Input.block(to)).recv(from, Output.block(from))
         };
         let own = Round::new().copy(Input.block(rank), Output.block(rank));
-        Schedule { blocks: 3, rounds: vec![own, shift(1), shift(2)] }
+        Schedule::new(3, [own, shift(1), shift(2)])
     };
     assert_eq!(
         refusal(AllToAll, 3, schedule),
-        "in place, rank 0 ends without the input of rank 1 in output block 1"
+        "in place, rank 0 in round 2: reads input block 2 after its output is written"
     );
+}
+
+/// The sum is right if both ranks are in place, and if neither is.
+#[test]
+fn reads_of_overwritten_inputs_that_cancel_out() {
+    let (input, output) = (Input.block(0), Output.block(0));
+    let schedule = |rank: usize| {
+        let swap = Round::new().send(1 - rank, input).recv(1 - rank, output);
+        let add = match rank {
+            0 => Round::new().fold(output, [Local(input), Peer(1)], true),
+            _ => Round::new().send(0, input),
+        };
+        whole([swap, add])
+    };
+    let refusal = refusal(AllReduce, 2, |rank| {
+        let share = [Round::new().send(1, output), Round::new().recv(0, output)];
+        whole([schedule(rank).rounds, vec![share[rank].clone()]].concat())
+    });
+    assert!(refusal.ends_with("reads input block 0 after its output is written"), "{refusal}");
+}
+
+#[test]
+fn more_transfers_than_can_be_numbered_or_unrolled() {
+    let repeated = |times| {
+        let round = Round::new().send_each(vec![(1, Input.blocks(0..1 << 10)); times]);
+        refusal(AllReduce, 2, |_| Schedule::new(1 << 10, [round.clone()]))
+    };
+    assert_eq!(
+        repeated(257),
+        "rank 0 in round 0: sends rank 1 more than the 262144 blocks that one call can number"
+    );
+    assert!(repeated(1 << 14).ends_with("rounds and transfers, too many to verify"));
 }
 
 #[test]

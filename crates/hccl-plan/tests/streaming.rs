@@ -75,10 +75,7 @@ fn it_finds_a_deadlock_that_buffers_would_hide() {
         let give = Round::new()
             .send(1 - rank, Input.block(rank))
             .copy(Input.block(rank), Output.block(rank));
-        Schedule {
-            blocks: 2,
-            rounds: vec![give, Round::new().recv(1 - rank, Output.block(1 - rank))],
-        }
+        Schedule::new(2, [give, Round::new().recv(1 - rank, Output.block(1 - rank))])
     };
     assert_eq!(
         stream(AllGather, vec![part(0), part(1)]).unwrap_err().to_string(),
@@ -89,8 +86,7 @@ fn it_finds_a_deadlock_that_buffers_would_hide() {
 #[test]
 fn it_tells_a_repeated_input_from_the_missing_one() {
     let twice = [Operand::Local(Input.block(0)); 2];
-    let part =
-        Schedule { blocks: 1, rounds: vec![Round::new().fold(Output.block(0), twice, true)] };
+    let part = Schedule::new(1, [Round::new().fold(Output.block(0), twice, true)]);
     let fault = stream(AllReduce, vec![part; 2]).unwrap_err().fault;
     assert!(matches!(fault, Fault::WrongSum { rank: 0, .. }), "{fault}");
 }

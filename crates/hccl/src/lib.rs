@@ -38,6 +38,7 @@ mod grouping;
 pub mod plan;
 mod rank_table;
 mod root_info;
+pub mod schedule;
 mod storage;
 mod stream;
 mod sync;

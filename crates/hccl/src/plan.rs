@@ -1,11 +1,12 @@
 //! What a call would do on a cluster that need not exist: the algorithm, its time and its proof.
 //!
 //! ```
-//! use hccl::plan::{Cluster, Forecast, Operation, Tier};
+//! use hccl::plan::{Cluster, Forecast, Tier};
+//! use hccl::schedule::Collective;
 //!
 //! let cluster = Cluster::new(4, 2).bandwidth(Tier::Network, 125e6);
 //! let config = hccl::Config::new();
-//! let forecast = Forecast::new(&cluster, Operation::AllReduce, 64 << 20, &config, |_| {})?;
+//! let forecast = Forecast::new(&cluster, Collective::AllReduce, 64 << 20, &config, |_| {})?;
 //! let chosen = &forecast.candidates(|_| {})[0];
 //! assert!(chosen.is_simulated && chosen.seconds < 0.9);
 //! forecast.verify(|_| {})?;
@@ -14,48 +15,23 @@
 //!
 //! Methods that can take long tell their `progress` argument what fraction is done.
 
+use std::fmt;
 use std::time::Duration;
 
-use hccl_plan::{Algorithm, Collective, Ensemble, Link, Links, Plan, Policy, Topology, select};
+use hccl_plan::{
+    Algorithm, Collective, Counterexample, Ensemble, Link, Links, Plan, Policy, Prediction,
+    Progress, Topology, draw, estimate, prove, reason, select, simulate, verify_streaming,
+};
 
 use crate::Config;
+use crate::call::Position;
 use crate::error::{Error, ErrorKind, Result};
+use crate::schedule::{Operator, REASON};
 
 const MAX_RANKS: usize = 1 << 16;
 /// Up to here every candidate is simulated, and verification is a proof.
 const MAX_EXHAUSTIVE_RANKS: usize = 256;
 const MAX_DRAWN_RANKS: usize = 32;
-
-/// A collective. Rank 0 is the root, and the uneven forms run as the even ones do.
-#[non_exhaustive]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs, reason = "each is the method of `Communicator` with the same name")]
-pub enum Operation {
-    AllReduce,
-    Broadcast,
-    Reduce,
-    AllGather,
-    ReduceScatter,
-    Scatter,
-    Gather,
-    AllToAll,
-}
-
-impl Operation {
-    fn collective(self) -> Collective {
-        let root = 0;
-        match self {
-            Self::AllReduce => Collective::AllReduce,
-            Self::Broadcast => Collective::Broadcast { root },
-            Self::Reduce => Collective::Reduce { root },
-            Self::AllGather => Collective::AllGather,
-            Self::ReduceScatter => Collective::ReduceScatter,
-            Self::Scatter => Collective::Scatter { root },
-            Self::Gather => Collective::Gather { root },
-            Self::AllToAll => Collective::AllToAll,
-        }
-    }
-}
 
 /// A kind of link.
 #[non_exhaustive]
@@ -162,16 +138,32 @@ pub enum Evidence {
     Hashes,
 }
 
-/// The plan that the library would choose for one call.
+/// What runs a call.
+#[derive(Debug)]
+enum Chosen {
+    Plan(Plan),
+    Operator { name: String, evidence: Evidence },
+}
+
+impl fmt::Display for Chosen {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Plan(plan) => plan.fmt(f),
+            Self::Operator { name, .. } => name.fmt(f),
+        }
+    }
+}
+
+/// The plan that one call would follow. The uneven forms run as the even ones do.
 #[derive(Debug)]
 pub struct Forecast {
-    operation: Operation,
+    collective: Collective,
     topology: Topology,
     links: Links,
     bytes: usize,
     policy: Policy,
-    plan: Plan,
-    /// Missing if the schedules are too long to hold.
+    chosen: Chosen,
+    /// Missing if a built-in plan's schedules are too long to hold.
     ensemble: Option<Ensemble>,
 }
 
@@ -180,107 +172,143 @@ impl Forecast {
     /// the longer of a rank's input and output.
     pub fn new(
         cluster: &Cluster,
-        operation: Operation,
+        collective: Collective,
         bytes: usize,
         config: &Config,
         mut progress: impl FnMut(f64),
     ) -> Result<Self> {
         let (topology, policy) = (cluster.topology()?, config.settle()?.policy);
-        let collective = operation.collective();
-        let plan = select(collective, &topology, shared_bytes(operation, bytes), &policy);
+        Position { rank: 0, ranks: topology.ranks() }
+            .check("root", collective.root().unwrap_or(0))?;
+        let plan = select(collective, &topology, shared_bytes(collective, bytes), &policy);
         let ensemble = Ensemble::of_plan(plan, collective, &topology, &mut progress);
-        Ok(Self { operation, topology, links: cluster.links, bytes, policy, plan, ensemble })
+        let (links, chosen) = (cluster.links, Chosen::Plan(plan));
+        Ok(Self { collective, topology, links, bytes, policy, chosen, ensemble })
+    }
+
+    /// As [`new`](Self::new), for a call that runs `operator`. Only schedules that are right can be
+    /// simulated, so this verifies them. All blocks count as equally long.
+    pub fn of_operator(
+        cluster: &Cluster,
+        operator: &Operator,
+        bytes: usize,
+        mut progress: impl FnMut(f64),
+    ) -> Result<Self> {
+        let topology = cluster.topology()?;
+        let ranks = topology.ranks();
+        let ensemble = operator.ensemble(ranks, &mut |done| progress(done / 2.0))?;
+        let evidence = examine(&ensemble, ranks, &mut |done| progress(0.5 + done / 2.0))
+            .map_err(|counterexample| operator.refusal(ranks, counterexample))?;
+        Ok(Self {
+            collective: operator.collective,
+            topology,
+            links: cluster.links,
+            bytes,
+            policy: Policy::default(),
+            chosen: Chosen::Operator { name: operator.name.clone(), evidence },
+            ensemble: Some(ensemble),
+        })
     }
 
     /// Why the plan was chosen, as the log would say.
     pub fn reason(&self) -> String {
-        let bytes = shared_bytes(self.operation, self.bytes);
-        hccl_plan::reason(self.operation.collective(), &self.topology, bytes, &self.policy)
+        let Self { collective, ref topology, bytes, ref policy, .. } = *self;
+        match self.chosen {
+            Chosen::Plan(_) => {
+                reason(collective, topology, shared_bytes(collective, bytes), policy)
+            }
+            Chosen::Operator { .. } => REASON.into(),
+        }
     }
 
     /// The chosen plan, and then the best of each other algorithm, the fastest first. Past 256 ranks
     /// the others are priced by formula.
     pub fn candidates(&self, mut progress: impl FnMut(f64)) -> Vec<Candidate> {
-        let Self { topology, policy, .. } = self;
-        let collective = self.operation.collective();
-        let mut candidates = vec![self.price(self.plan, self.ensemble.as_ref(), &mut progress)];
+        let Self { collective, ref topology, bytes, policy, .. } = *self;
+        let mut candidates = vec![match (&self.ensemble, &self.chosen) {
+            (None, &Chosen::Plan(plan)) => self.estimated(plan),
+            (ensemble, chosen) => {
+                let ensemble = ensemble.as_ref().expect("an operator's schedules are held");
+                self.simulated(chosen, ensemble, &mut progress)
+            }
+        }];
         for &algorithm in Algorithm::ALL {
             let policy = Policy::new(policy.strict, Some(algorithm));
-            let plan =
-                select(collective, topology, shared_bytes(self.operation, self.bytes), &policy);
-            if plan != self.plan {
+            let plan = select(collective, topology, shared_bytes(collective, bytes), &policy);
+            if !matches!(self.chosen, Chosen::Plan(chosen) if chosen == plan) {
                 let is_small = topology.ranks() <= MAX_EXHAUSTIVE_RANKS;
                 let ensemble =
                     is_small.then(|| Ensemble::of_plan(plan, collective, topology, &mut |_| {}));
-                candidates.push(self.price(plan, ensemble.flatten().as_ref(), &mut |_| {}));
+                candidates.push(match ensemble.flatten() {
+                    Some(ensemble) => self.simulated(plan, &ensemble, &mut |_| {}),
+                    None => self.estimated(plan),
+                });
             }
         }
         candidates[1..].sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
         candidates
     }
 
-    fn price(
-        &self,
-        plan: Plan,
-        ensemble: Option<&Ensemble>,
-        progress: &mut dyn FnMut(f64),
-    ) -> Candidate {
-        let Self { topology, links, bytes, .. } = self;
-        let prediction =
-            ensemble.map(|all| hccl_plan::simulate(all, topology, *bytes, links, progress));
-        let by_formula =
-            || hccl_plan::estimate(plan, self.operation.collective(), topology, *bytes, links);
-        Candidate {
-            name: plan.to_string(),
-            seconds: prediction.map_or_else(by_formula, |prediction| prediction.seconds),
-            is_simulated: prediction.is_some(),
-            network_bytes: prediction.map(|prediction| prediction.network_bytes.round() as u64),
-        }
+    fn simulated(&self, name: impl ToString, all: &Ensemble, progress: Progress<'_>) -> Candidate {
+        let Prediction { seconds, network_bytes } =
+            simulate(all, &self.topology, self.bytes, &self.links, progress);
+        let network_bytes = Some(network_bytes.round() as u64);
+        Candidate { name: name.to_string(), seconds, is_simulated: true, network_bytes }
+    }
+
+    fn estimated(&self, plan: Plan) -> Candidate {
+        let seconds = estimate(plan, self.collective, &self.topology, self.bytes, &self.links);
+        Candidate { name: plan.to_string(), seconds, is_simulated: false, network_bytes: None }
     }
 
     /// Checks that the chosen plan brings every input where it belongs exactly once, in place or
     /// not, and cannot deadlock even on links that hold nothing.
     pub fn verify(&self, mut progress: impl FnMut(f64)) -> Result<Evidence> {
-        let (collective, ranks) = (self.operation.collective(), self.topology.ranks());
-        let outcome = if ranks <= MAX_EXHAUSTIVE_RANKS {
-            let schedule = |rank| self.plan.schedule(collective, &self.topology, rank);
-            hccl_plan::verify(collective, ranks, schedule).map(|_| Evidence::Proof)
-        } else {
-            hccl_plan::verify_streaming(self.ensemble()?, &mut progress).map(|()| Evidence::Hashes)
-        };
-        outcome.map_err(|fault| {
-            Error::new(ErrorKind::Mismatch, format!("{} is wrong: {fault}", self.plan))
+        if let Chosen::Operator { evidence, .. } = self.chosen {
+            return Ok(evidence);
+        }
+        examine(self.ensemble()?, self.topology.ranks(), &mut progress).map_err(|fault| {
+            Error::new(ErrorKind::Mismatch, format!("{} is wrong: {fault}", self.chosen))
         })
     }
 
     /// An SVG image of the chosen plan, for up to 32 ranks.
     pub fn svg(&self) -> Result<String> {
-        let Self { operation, topology, plan, .. } = self;
+        let Self { collective, topology, chosen, .. } = self;
         if topology.ranks() > MAX_DRAWN_RANKS {
             let message =
                 format!("{topology} are too many to draw; take at most {MAX_DRAWN_RANKS} ranks");
             return Err(Error::invalid(message));
         }
-        Ok(hccl_plan::draw(
-            self.ensemble()?,
-            topology,
-            &format!("{operation:?}: {plan}, {topology}"),
-        ))
+        Ok(draw(self.ensemble()?, topology, &format!("{collective}: {chosen}, {topology}")))
     }
 
     fn ensemble(&self) -> Result<&Ensemble> {
-        self.ensemble.as_ref().ok_or_else(|| {
-            let Self { plan, topology, .. } = self;
-            let message = format!(
-                "the schedules of {plan} for {topology} are too long to hold; \
-                 take fewer ranks, or an algorithm with fewer steps"
-            );
-            Error::new(ErrorKind::Unsupported, message)
-        })
+        self.ensemble.as_ref().ok_or_else(|| too_long_to_hold(&self.chosen, &self.topology))
     }
 }
 
+fn examine(
+    ensemble: &Ensemble,
+    ranks: usize,
+    progress: Progress<'_>,
+) -> Result<Evidence, Counterexample> {
+    if ranks <= MAX_EXHAUSTIVE_RANKS {
+        prove(ensemble).map(|_| Evidence::Proof)
+    } else {
+        verify_streaming(ensemble, progress).map(|()| Evidence::Hashes)
+    }
+}
+
+pub(crate) fn too_long_to_hold(name: impl fmt::Display, ranks: impl fmt::Display) -> Error {
+    let message = format!(
+        "the schedules of {name} for {ranks} are too long to hold; \
+         take fewer ranks, or an algorithm with fewer steps"
+    );
+    Error::new(ErrorKind::Unsupported, message)
+}
+
 /// The ranks of an all-to-all do not share its size, so selection never sees it.
-fn shared_bytes(operation: Operation, bytes: usize) -> usize {
-    if operation == Operation::AllToAll { 0 } else { bytes }
+fn shared_bytes(collective: Collective, bytes: usize) -> usize {
+    if collective == Collective::AllToAll { 0 } else { bytes }
 }

@@ -10,6 +10,7 @@ const OVER_TCP: &[&str] = &[
     "failures::",
     "lanes::",
     "mismatches::",
+    "operators::",
     "point_to_point::",
     "repeatability::",
     "streams::",
@@ -23,6 +24,7 @@ const ACROSS_SERVERS: &[&str] = &[
     "collectives::buffers_that_outgrow",
     "collectives::subsets",
     "failures::",
+    "operators::whatever_is_proven",
 ];
 
 pub fn workspace(shell: &Shell) -> Result<()> {

@@ -10,7 +10,8 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
-use hccl::plan::{Cluster, Evidence, Forecast, Operation};
+use hccl::plan::{Cluster, Evidence, Forecast};
+use hccl::schedule::Collective;
 use hccl::{Algorithm, Config};
 
 use crate::test::{ALGORITHMS, Named, Operator, one_of, parse_size};
@@ -54,10 +55,10 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
         .links
         .apply(cluster.servers_per_pod(arguments.servers_per_pod.unwrap_or(servers)));
     let config = algorithm.map_or_else(Config::new, |forced| Config::new().algorithm(forced.value));
-    let operation = operation(operator)?;
+    let collective = collective(operator)?;
 
     let forecast = Progress::of("making schedules", |tell| {
-        Forecast::new(&cluster, operation, bytes, &config, tell)
+        Forecast::new(&cluster, collective, bytes, &config, tell)
     })?;
     if let Some(path) = &arguments.svg {
         fs::write(path, forecast.svg()?)
@@ -65,7 +66,7 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
     }
     let candidates = Progress::of("simulating", |tell| forecast.candidates(tell));
     let mut out = io::stdout();
-    writeln!(out, "{operation:?} of {bytes} bytes on {servers} x {ranks_per_server} ranks")?;
+    writeln!(out, "{collective} of {bytes} bytes on {servers} x {ranks_per_server} ranks")?;
     writeln!(out, "chosen: {}, since {}", candidates[0].name, forecast.reason())?;
     writeln!(out, "The choice assumes the default links. The times below are for those given.\n")?;
     table::write(&mut out, &candidates, bytes)?;
@@ -82,16 +83,17 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn operation(operator: Operator) -> Result<Operation> {
+fn collective(operator: Operator) -> Result<Collective> {
+    let root = 0;
     Ok(match operator {
-        Operator::AllReduce => Operation::AllReduce,
-        Operator::AllGather | Operator::AllGatherV => Operation::AllGather,
-        Operator::ReduceScatter | Operator::ReduceScatterV => Operation::ReduceScatter,
-        Operator::Broadcast => Operation::Broadcast,
-        Operator::Reduce => Operation::Reduce,
-        Operator::Scatter => Operation::Scatter,
-        Operator::Gather => Operation::Gather,
-        Operator::AllToAll | Operator::AllToAllV | Operator::AllToAllVc => Operation::AllToAll,
+        Operator::AllReduce => Collective::AllReduce,
+        Operator::AllGather | Operator::AllGatherV => Collective::AllGather,
+        Operator::ReduceScatter | Operator::ReduceScatterV => Collective::ReduceScatter,
+        Operator::Broadcast => Collective::Broadcast { root },
+        Operator::Reduce => Collective::Reduce { root },
+        Operator::Scatter => Collective::Scatter { root },
+        Operator::Gather => Collective::Gather { root },
+        Operator::AllToAll | Operator::AllToAllV | Operator::AllToAllVc => Collective::AllToAll,
         Operator::SendRecv => {
             bail!("send-recv goes straight to its peer and has no plan; name a collective")
         }

@@ -2,6 +2,7 @@
 
 mod cluster_launchers;
 mod clusters;
+mod examples;
 mod launchers;
 mod plan;
 mod process;

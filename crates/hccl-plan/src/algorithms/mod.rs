@@ -65,21 +65,29 @@ pub(crate) enum Cut {
 }
 
 /// The rank that a schedule is for, among `ranks` that stand in a circle.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Seat {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Seat {
+    /// This rank's number.
     pub rank: usize,
+    /// How many ranks there are.
     pub ranks: usize,
 }
 
 impl Seat {
-    /// At most one lap, which spares the division.
+    /// The rank that is `hops` further round the circle.
     pub fn ahead(self, hops: usize) -> usize {
-        let place = self.rank + hops;
+        let place = self.rank + self.within_a_lap(hops);
         if place < self.ranks { place } else { place - self.ranks }
     }
 
+    /// The rank that is `hops` back round the circle.
     pub fn behind(self, hops: usize) -> usize {
-        self.ahead(self.ranks - hops)
+        self.ahead(self.ranks - self.within_a_lap(hops))
+    }
+
+    /// Long schedules would spend much of their time dividing.
+    fn within_a_lap(self, hops: usize) -> usize {
+        if hops <= self.ranks { hops } else { hops % self.ranks }
     }
 
     fn hops_from(self, origin: usize) -> usize {
@@ -87,7 +95,7 @@ impl Seat {
     }
 
     /// The other ranks, starting with the next, so that no two ranks begin with the same peer.
-    fn others(self) -> impl Iterator<Item = usize> {
+    pub fn others(self) -> impl Iterator<Item = usize> {
         (1..self.ranks).map(move |hops| self.ahead(hops))
     }
 
@@ -122,12 +130,14 @@ pub(crate) fn cut_into(blocks: usize, rounds: impl IntoIterator<Item = Round>) -
 }
 
 impl Round {
-    fn send_each(mut self, sends: impl IntoIterator<Item = (usize, Span)>) -> Self {
+    /// Sends each span to the rank beside it.
+    pub fn send_each(mut self, sends: impl IntoIterator<Item = (usize, Span)>) -> Self {
         self.sends.extend(sends.into_iter().map(|(to, blocks)| Send { to, blocks }));
         self
     }
 
-    fn recv_each(mut self, receives: impl IntoIterator<Item = (usize, Span)>) -> Self {
+    /// Stores in each span what the rank beside it sends.
+    pub fn recv_each(mut self, receives: impl IntoIterator<Item = (usize, Span)>) -> Self {
         let store = |(from, into)| Fold {
             into,
             operands: smallvec![Operand::Peer(from)],
@@ -138,7 +148,7 @@ impl Round {
     }
 
     /// Puts `blocks` in the output, unless that is where they are.
-    fn keep(self, blocks: Span) -> Self {
+    pub fn keep(self, blocks: Span) -> Self {
         match blocks.buffer {
             Buffer::Output => self,
             _ => self.copy(blocks, blocks.within(Buffer::Output)),
@@ -155,8 +165,8 @@ impl Round {
     }
 }
 
-/// The shares of `ranks` in the order given, this rank's being `own`.
-fn shares(
+/// The operands that are the shares of `ranks` in the order given, this rank's being `own`.
+pub fn shares(
     me: Seat,
     own: Span,
     ranks: impl IntoIterator<Item = usize>,

@@ -20,7 +20,7 @@ pub(super) fn schedule(collective: Collective, cut: Cut, me: Seat) -> Schedule {
 
 /// A round robin. Sending ahead while receiving from behind would, in place, overwrite blocks that
 /// have yet to leave.
-pub(super) fn all_to_all(me: Seat) -> impl Iterator<Item = Round> {
+pub(crate) fn all_to_all(me: Seat) -> impl Iterator<Item = Round> {
     (0..me.ranks).map(move |sum| meeting(me, sum))
 }
 

@@ -3,21 +3,26 @@
 use std::ops::Range;
 
 use super::{Block, Fault, Site};
+use crate::ensemble::Ensemble;
 use crate::schedule::Buffer::{Input, Output, Scratch};
 use crate::schedule::Collective::{self, *};
-use crate::schedule::{Fold, Operand, Span};
+use crate::schedule::{Fold, Operand, Round, Schedule, Span};
 
 /// The most blocks, over all ranks, that the verifier holds in memory.
 const MAX_BLOCKS: usize = 1 << 20;
 
+/// The most rounds, blocks sent and blocks folded, over all ranks, that it unrolls.
+const MAX_STEPS: usize = 1 << 24;
+
 #[derive(Clone, Copy)]
-pub(super) struct Contract {
+pub(super) struct Contract<'a> {
     collective: Collective,
+    sources: Option<&'a [Vec<usize>]>,
     pub ranks: usize,
     pub blocks: usize,
 }
 
-impl Contract {
+impl<'a> Contract<'a> {
     /// Refuses a call for which no schedules should even be asked for.
     pub fn check_call(collective: Collective, ranks: usize) -> Result<(), Fault> {
         match collective.root() {
@@ -27,11 +32,16 @@ impl Contract {
         }
     }
 
-    pub fn new(
-        collective: Collective,
-        ranks: usize,
-        blocks_of: impl Fn(usize) -> usize,
-    ) -> Result<Self, Fault> {
+    pub fn new(ensemble: &'a Ensemble) -> Result<Self, Fault> {
+        let (collective, ranks, sources) =
+            (ensemble.collective, ensemble.ranks, ensemble.sources());
+        Self::check_call(collective, ranks)?;
+        for (rank, sources) in sources.unwrap_or_default().iter().enumerate() {
+            if let Some(&peer) = sources.iter().find(|&&peer| peer >= ranks) {
+                return Err(Fault::NoSuchNeighbour { rank, peer });
+            }
+        }
+        let blocks_of = |rank| ensemble.blocks(rank);
         let expected = match collective {
             AllReduce | Broadcast { .. } | Reduce { .. } => blocks_of(0).max(1),
             Barrier => 1,
@@ -40,7 +50,7 @@ impl Contract {
         if let Some(rank) = (0..ranks).find(|&rank| blocks_of(rank) != expected) {
             return Err(Fault::BlockCount { rank, blocks: blocks_of(rank), expected });
         }
-        Ok(Self { collective, ranks, blocks: expected })
+        Ok(Self { collective, sources, ranks, blocks: expected })
     }
 
     /// The output blocks of `rank`.
@@ -50,6 +60,15 @@ impl Contract {
             Reduce { root } | Gather { root } if rank != root => 0..0,
             _ => 0..self.blocks,
         }
+    }
+
+    /// The output blocks that `rank` must write. Those of ranks that are no neighbours are empty.
+    pub fn due(self, rank: usize) -> impl Iterator<Item = usize> {
+        let (all, listed) = match self.sources {
+            None => (self.outputs(rank), &[][..]),
+            Some(sources) => (0..0, &sources[rank][..]),
+        };
+        all.chain(listed.iter().copied())
     }
 
     /// Whether `rank` has the memory for `block`.
@@ -154,4 +173,19 @@ pub(super) fn check_size(ranks: usize, blocks: usize) -> Result<(), Fault> {
         return Err(Fault::TooLarge { ranks, blocks });
     }
     Ok(())
+}
+
+/// Refuses what would take too long to unroll: a few short spans can name a great many blocks.
+pub(super) fn check_length(schedules: &[Schedule]) -> Result<(), Fault> {
+    let mut steps = schedules.iter().flat_map(|schedule| {
+        // A span that is longer still is out of range, which says more.
+        let length = |span: Span| span.count.min(schedule.blocks);
+        schedule.rounds.iter().flat_map(move |Round { sends, folds }| {
+            let sent = sends.iter().map(move |send| length(send.blocks));
+            let folded = folds.iter().map(move |fold| length(fold.into) * fold.operands.len());
+            sent.chain(folded).chain([1])
+        })
+    });
+    let room = steps.try_fold(MAX_STEPS, usize::checked_sub);
+    room.map(drop).ok_or(Fault::TooLong { limit: MAX_STEPS })
 }

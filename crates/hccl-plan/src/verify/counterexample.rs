@@ -31,6 +31,12 @@ pub enum Fault {
     NoSuchRoot { root: usize, ranks: usize },
     #[error("{ranks} ranks with {blocks} blocks each are too many to verify")]
     TooLarge { ranks: usize, blocks: usize },
+    #[error("the schedules have more than {limit} rounds and transfers, too many to verify")]
+    TooLong { limit: usize },
+    #[error("{at}: sends rank {peer} more than the {limit} blocks that one call can number")]
+    TooManyMessages { at: Site, peer: usize, limit: usize },
+    #[error("rank {rank} has {peer} as a neighbour, which is not the number of a rank")]
+    NoSuchNeighbour { rank: usize, peer: usize },
     #[error("rank {rank} cuts the data into {blocks} blocks, but must cut it into {expected}")]
     BlockCount { rank: usize, blocks: usize, expected: usize },
     #[error("{at}: {peer} is not the number of another rank")]

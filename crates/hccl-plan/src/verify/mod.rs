@@ -12,12 +12,13 @@ mod replay;
 mod stream;
 mod unroll;
 
-use contract::{Contract, check_size};
+use contract::{Contract, check_length, check_size};
 pub use counterexample::{Block, Counterexample, Fault, Site};
 #[cfg(test)]
 pub(crate) use stream::verify_in_windows;
 pub use stream::verify_streaming;
 
+use crate::ensemble::Ensemble;
 use crate::schedule::{Collective, Schedule};
 
 /// Evidence that schedules achieve their collective, in place and out of place.
@@ -28,18 +29,7 @@ pub struct Proof {
     pub strict: bool,
 }
 
-/// Checks that `ranks` ranks, each running `schedule_of(rank)`, achieve `collective`.
-///
-/// A proof means that:
-/// - every output block holds each input it should exactly once, in the same bits on all ranks;
-/// - only blocks that exist are touched, none is read while undefined, and no input is written;
-/// - data stays in blocks of its own length, and the folds of a round keep out of each other's way;
-/// - exactly the folds that finish a reduction are marked `completes`;
-/// - every block sent is taken, and nothing deadlocks even if links hold no data at all.
-///
-/// # Errors
-/// The first fault found. All ranks' blocks are held at once, so more than about a million of them
-/// (1,024 ranks) are refused as [`Fault::TooLarge`].
+/// As [`prove`], for `ranks` ranks that each run `schedule_of(rank)`.
 pub fn verify(
     collective: Collective,
     ranks: usize,
@@ -47,16 +37,36 @@ pub fn verify(
 ) -> Result<Proof, Counterexample> {
     Contract::check_call(collective, ranks)?;
     check_size(ranks, ranks)?;
-    let schedules: Vec<Schedule> = (0..ranks).map(schedule_of).collect();
-    let contract = Contract::new(collective, ranks, |rank| schedules[rank].blocks)?;
-    check_size(ranks, contract.blocks)?;
+    prove(&Ensemble::new(collective, (0..ranks).map(schedule_of).collect()))
+}
+
+/// Checks that all ranks' schedules together achieve their collective. The executor runs no schedule
+/// of a user's without a proof, and its `unsafe` code rests on what that means.
+///
+/// A proof means that:
+/// - every output block holds each input it should exactly once, in the same bits on all ranks;
+/// - only blocks that exist are touched, none is read while undefined, and no input is written;
+/// - no input is read after its output has changed, so each rank may be in place or not;
+/// - data stays in blocks of its own length, and the folds of a round keep out of each other's way;
+/// - exactly the folds that finish a reduction are marked `completes`;
+/// - a fold names no peer twice, and the executor can number the messages of every pair;
+/// - every block sent is taken, and nothing deadlocks even if links hold no data at all.
+///
+/// # Errors
+/// The first fault found. All ranks' blocks are held at once, so more than about a million of them
+/// (1,024 ranks) are refused as [`Fault::TooLarge`].
+pub fn prove(ensemble: &Ensemble) -> Result<Proof, Counterexample> {
+    let contract = Contract::new(ensemble)?;
+    check_size(contract.ranks, contract.ranks.max(contract.blocks))?;
+    let schedules = ensemble.schedules();
+    check_length(&schedules)?;
     let events = unroll::unroll(contract, &schedules)?;
     let order = order::order(&events)?;
     let replay = |in_place| {
         replay::replay(contract, &events, &order, in_place)
             .map_err(|fault| Counterexample { fault, in_place })
     };
-    if !matches!(collective, Collective::Broadcast { .. }) {
+    if !matches!(ensemble.collective, Collective::Broadcast { .. }) {
         replay(false)?;
     }
     replay(true)

@@ -6,7 +6,7 @@ use super::{Block, Contract, Fault, Proof, Site};
 use crate::schedule::Buffer;
 
 pub(super) fn replay(
-    contract: Contract,
+    contract: Contract<'_>,
     events: &[Event],
     order: &[EventId],
     in_place: bool,
@@ -33,8 +33,8 @@ struct Cell {
     written_in: Option<usize>,
 }
 
-struct Machine {
-    contract: Contract,
+struct Machine<'a> {
+    contract: Contract<'a>,
     in_place: bool,
     expressions: Expressions,
     /// The three buffers' cells, by rank and then by block.
@@ -43,8 +43,8 @@ struct Machine {
     sent: Vec<Vec<Expression>>,
 }
 
-impl Machine {
-    fn new(contract: Contract, events: usize, in_place: bool) -> Self {
+impl<'a> Machine<'a> {
+    fn new(contract: Contract<'a>, events: usize, in_place: bool) -> Self {
         let mut machine = Self {
             contract,
             in_place,
@@ -52,7 +52,7 @@ impl Machine {
             memory: vec![Default::default(); contract.ranks * contract.blocks],
             sent: vec![Vec::new(); events],
         };
-        for (rank, block) in present(contract, Buffer::Input) {
+        for (rank, block) in inputs(contract) {
             machine.cell(rank, block).value = Some(Expression::input_of(rank));
         }
         machine
@@ -73,7 +73,12 @@ impl Machine {
         if cell.written_in == Some(at.round) {
             return Err(Fault::Conflict { at, block });
         }
-        cell.value.ok_or(Fault::Undefined { at, block })
+        let value = cell.value.ok_or(Fault::Undefined { at, block })?;
+        // Such a read differs in place, and two of them could cancel out only while all ranks are.
+        if block.buffer == Buffer::Input && value != Expression::input_of(at.rank) {
+            return Err(Fault::Overwritten { at, block });
+        }
+        Ok(value)
     }
 
     fn write(&mut self, at: Site, block: Block, value: Expression) -> Result<(), Fault> {
@@ -127,7 +132,9 @@ impl Machine {
         let inputs: Vec<_> = (0..contract.ranks).map(Expression::input_of).collect();
         let in_rank_order = self.expressions.fold(&inputs);
         let mut strict = true;
-        for (rank, block) in present(contract, Buffer::Output) {
+        let due = |rank| contract.due(rank).map(move |index| (rank, index));
+        for (rank, index) in (0..contract.ranks).flat_map(due) {
+            let block = Block { buffer: Buffer::Output, index };
             let value = self.cell(rank, block).value.ok_or(Fault::NeverWritten { rank, block })?;
             let shares = contract.shares(block.index);
             if let Some(share) = shares.clone().find(|&of| !self.expressions.holds(value, of)) {
@@ -142,8 +149,9 @@ impl Machine {
     }
 }
 
-/// Every rank's blocks of `buffer`.
-fn present(contract: Contract, buffer: Buffer) -> impl Iterator<Item = (usize, Block)> {
+/// Every rank's input blocks.
+fn inputs(contract: Contract<'_>) -> impl Iterator<Item = (usize, Block)> {
+    let buffer = Buffer::Input;
     let blocks = move |rank| (0..contract.blocks).map(move |index| (rank, Block { buffer, index }));
     (0..contract.ranks).flat_map(blocks).filter(move |&(rank, block)| contract.has(rank, block))
 }

@@ -5,6 +5,9 @@ use std::collections::VecDeque;
 
 use super::{Block, Contract, Fault, Site};
 use crate::schedule::{Fold, Operand, Schedule, Send, Span};
+use crate::slicing::MESSAGE_BITS;
+
+const MAX_MESSAGES: usize = 1 << MESSAGE_BITS;
 
 /// An index into the list of events.
 pub(super) type EventId = usize;
@@ -54,7 +57,7 @@ struct Link {
     last_taker: Option<EventId>,
 }
 
-pub(super) fn unroll(contract: Contract, schedules: &[Schedule]) -> Result<Vec<Event>, Fault> {
+pub(super) fn unroll(contract: Contract<'_>, schedules: &[Schedule]) -> Result<Vec<Event>, Fault> {
     let links = (0..contract.ranks * contract.ranks).map(|_| Link::default()).collect();
     let mut unroller = Unroller { contract, events: Vec::new(), links };
     // All sends come first, so that every fold finds its messages.
@@ -73,14 +76,14 @@ pub(super) fn unroll(contract: Contract, schedules: &[Schedule]) -> Result<Vec<E
     unroller.finish()
 }
 
-struct Unroller {
-    contract: Contract,
+struct Unroller<'a> {
+    contract: Contract<'a>,
     events: Vec<Event>,
     /// By sender, then by receiver.
     links: Vec<Link>,
 }
 
-impl Unroller {
+impl Unroller<'_> {
     fn add_round(
         &mut self,
         at: Site,
@@ -96,6 +99,9 @@ impl Unroller {
                 let message = Message { round, nth: sent.len(), block };
                 self.link(at.rank, send.to).untaken.push_back(message);
                 sent.push(block);
+            }
+            if self.link(at.rank, send.to).untaken.len() > MAX_MESSAGES {
+                return Err(Fault::TooManyMessages { at, peer: send.to, limit: MAX_MESSAGES });
             }
         }
         let waits_for = Vec::from_iter(previous);

@@ -72,6 +72,7 @@ impl Pattern {
             Self::Collective(Scatter { root }) => (on(root), OwnBlock),
             Self::Collective(Gather { root }) => (OwnBlock, on(root)),
             Self::Send { .. } => (All, Nothing),
+            Self::Collective(other) => unreachable!("no method calls {other}"),
         }
     }
 }

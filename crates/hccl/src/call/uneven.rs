@@ -38,6 +38,11 @@ impl<'a> Blocks<'a> {
         })
     }
 
+    /// The ranks whose blocks are not empty.
+    pub(crate) fn holders(self) -> impl Iterator<Item = usize> + 'a {
+        (0..self.counts.len()).filter(move |&rank| self.counts[rank] > 0)
+    }
+
     fn check(self, name: &str, ranks: usize) -> Result<()> {
         let displacements = self.displacements.map_or(ranks, <[usize]>::len);
         for (what, len) in [("counts", self.counts.len()), ("displacements", displacements)] {

@@ -105,7 +105,8 @@ impl Communicator {
         output: Blocks<'a>,
     ) -> Result<()> {
         let call = self.arguments(Op::AlltoAllV, Collective::AllToAll, None, data.operands());
-        self.run(&call, call.pairwise((input, output), None))
+        let request = call.pairwise((input, output), None);
+        self.run(&call, request.and_then(|it| self.check_neighbours(input, output).map(|()| it)))
     }
 
     /// As [`all_to_all_v`](Self::all_to_all_v) with packed blocks, where rank `i` sends rank `j`

@@ -2,6 +2,7 @@
 
 mod collectives;
 mod joining;
+mod operators;
 mod point_to_point;
 
 use std::sync::Arc;

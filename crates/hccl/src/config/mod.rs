@@ -6,11 +6,14 @@ mod settings;
 mod variables;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use hccl_plan::Algorithm;
 
 pub(crate) use settings::Settings;
+
+use crate::schedule::Part;
 
 /// How a communicator behaves. What is set here beats its variable, which beats the default.
 ///
@@ -31,6 +34,8 @@ pub struct Config {
     variables: BTreeMap<String, String>,
     agreed: BTreeMap<String, String>,
     failure: Option<String>,
+    /// Proven for one communicator, so no subset inherits them.
+    pub(crate) operators: Vec<Arc<Part>>,
 }
 
 impl Config {

@@ -1,5 +1,6 @@
 //! A config with every value decided.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use hccl_plan::Policy;
@@ -9,6 +10,7 @@ use hcomm::rendezvous::{Agreed, Network};
 use super::variables::{Variables, title};
 use super::{Config, network, preferences};
 use crate::error::{Error, Result};
+use crate::schedule::Part;
 
 const DEFAULT_TIMEOUT: u64 = 1836;
 const DEFAULT_CONNECT_TIMEOUT: u64 = 120;
@@ -22,6 +24,7 @@ const MAX_AGREED_BYTES: usize = 8 << 10;
 pub(crate) struct Settings {
     pub name: Option<String>,
     pub policy: Policy,
+    pub operators: Vec<Arc<Part>>,
     pub timeout: Duration,
     pub connect_timeout: Duration,
     /// How much longer a joining rank waits to be told why it could not.
@@ -98,6 +101,7 @@ impl Config {
         Ok(Settings {
             name: self.name.clone(),
             policy,
+            operators: self.operators.clone(),
             timeout: self.timeout.unwrap_or(match seconds("HCCL_EXEC_TIMEOUT", DEFAULT_TIMEOUT) {
                 Duration::ZERO => Duration::MAX,
                 timeout => timeout,

@@ -3,7 +3,7 @@
 use std::hash::BuildHasher;
 use std::sync::{Arc, Weak};
 
-use hccl_plan::{Buffer, Plan, Round, Schedule, Selector, Topology, reason};
+use hccl_plan::{Buffer, Collective, Plan, Round, Schedule, Selector, Topology, reason};
 use hcomm::{Context, Envelope, Key};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use sha2::{Digest, Sha256};
@@ -12,6 +12,7 @@ use super::lower::{Program, lower};
 use crate::call::{Pattern, Position, Request, Signature};
 use crate::config::Settings;
 use crate::error::Error;
+use crate::schedule::REASON;
 use crate::stream::{Queue, Ticket};
 use crate::trace::Track;
 
@@ -22,8 +23,23 @@ pub(super) const PAIRWISE: u32 = 1 << 31;
 const HISTORY: usize = 64;
 const HISTORY_FOR_DIAGNOSIS: usize = 2048;
 
-/// A pattern, its plan unless it is a send or a receive, and whether it is in place.
-type ProgramKey = (Pattern, Option<Plan>, bool);
+/// Where a call's schedule comes from.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Choice {
+    Plan(Collective, Plan),
+    /// By its index in the settings.
+    Operator(usize),
+    Send {
+        to: usize,
+    },
+    Recv {
+        from: usize,
+    },
+    RecvAny,
+}
+
+/// A choice, and whether the call is in place.
+type ProgramKey = (Choice, bool);
 
 /// A lane, and for sends and receives their direction and peer.
 type SeriesKey = (u64, Option<Pattern>);
@@ -110,11 +126,19 @@ impl Group {
     /// The index of the request's program, which is made on first use.
     #[inline(always)]
     pub fn program_for(&mut self, request: &Request<'_>) -> usize {
-        let plan = match request.pattern {
-            Pattern::Collective(kind) => Some(self.selector.select(kind, request.shared_bytes)),
-            _ => None,
+        let choice = match request.pattern {
+            Pattern::Collective(kind) => {
+                let (operators, op) = (&self.settings.operators, request.signature.op);
+                match operators.iter().position(|part| part.serves(kind, op)) {
+                    Some(index) => Choice::Operator(index),
+                    None => Choice::Plan(kind, self.selector.select(kind, request.shared_bytes)),
+                }
+            }
+            Pattern::Send { to } => Choice::Send { to },
+            Pattern::Recv { from } => Choice::Recv { from },
+            Pattern::RecvAny => Choice::RecvAny,
         };
-        let key = (request.pattern, plan, request.in_place);
+        let key = (choice, request.in_place);
         match &self.last_program {
             Some((last, index)) if *last == key => *index,
             _ => self.find_program(key, request),
@@ -131,25 +155,24 @@ impl Group {
 
     #[cold]
     fn add_program(&mut self, key: ProgramKey, request: &Request<'_>) -> usize {
-        let (pattern, plan, in_place) = key;
+        let (choice, in_place) = key;
         let (rank, topology) = (self.position.rank, self.selector.topology());
-        let single = |round| Schedule { blocks: 1, rounds: vec![round] };
-        let schedule = match (pattern, plan) {
-            (Pattern::Collective(kind), Some(plan)) => plan.schedule(kind, topology, rank),
-            (Pattern::Collective(_), None) => unreachable!("every collective gets a plan"),
-            (Pattern::Send { to }, _) => single(Round::new().send(to, Buffer::Input.block(0))),
-            (Pattern::Recv { from }, _) => single(Round::new().recv(from, Buffer::Output.block(0))),
+        let single = |round| Schedule::new(1, [round]);
+        let schedule = match choice {
+            Choice::Plan(kind, plan) => plan.schedule(kind, topology, rank),
+            Choice::Operator(index) => self.settings.operators[index].schedule().clone(),
+            Choice::Send { to } => single(Round::new().send(to, Buffer::Input.block(0))),
+            Choice::Recv { from } => single(Round::new().recv(from, Buffer::Output.block(0))),
             // It only gives the call its shape. The search replaces it.
-            (Pattern::RecvAny, _) => single(Round::new().recv(rank, Buffer::Output.block(0))),
+            Choice::RecvAny => single(Round::new().recv(rank, Buffer::Output.block(0))),
         };
         let program = lower(&schedule, &self.members, in_place);
         let (op, bytes, diagnostics) =
             (request.signature.op, request.shared_bytes, self.settings.diagnostics);
-        if let (Pattern::Collective(kind), Some(plan)) = (pattern, plan)
-            && diagnostics.logs_algorithms
+        if diagnostics.logs_algorithms
+            && let Some((plan, why)) = self.explain(choice, bytes)
         {
             let (blocks, rounds) = (schedule.blocks, schedule.rounds.len());
-            let why = reason(kind, topology, bytes, &self.settings.policy);
             self.log(format_args!(
                 "{op} of {bytes} bytes uses {plan}: {blocks} blocks, {rounds} rounds; {why}"
             ));
@@ -160,6 +183,18 @@ impl Group {
         self.programs.push(program);
         self.program_of.insert(key, self.programs.len() - 1);
         self.programs.len() - 1
+    }
+
+    /// The name of a collective's plan, and the reason for it.
+    fn explain(&self, choice: Choice, bytes: usize) -> Option<(String, String)> {
+        let Settings { policy, operators, .. } = &self.settings;
+        match choice {
+            Choice::Plan(kind, plan) => {
+                Some((plan.to_string(), reason(kind, self.selector.topology(), bytes, policy)))
+            }
+            Choice::Operator(index) => Some((operators[index].name().into(), REASON.into())),
+            Choice::Send { .. } | Choice::Recv { .. } | Choice::RecvAny => None,
+        }
     }
 
     /// Gives the request its place in its series. It must run from here on, or the group fail.

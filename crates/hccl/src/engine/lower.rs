@@ -1,11 +1,9 @@
 //! From a schedule to the tasks that run it on links. A program serves every size and address.
 
+use hccl_plan::slicing::MESSAGE_BITS;
 use hccl_plan::{Buffer, Operand, Round, Schedule, Span};
 use hcomm::{Delivery, Target};
 use rustc_hash::{FxHashMap, FxHashSet};
-
-/// A step's low bits number a pair's messages within one pass, and the rest count the passes.
-const MESSAGE_BITS: u32 = 18;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Block {
@@ -26,6 +24,7 @@ pub(super) struct Message {
 }
 
 impl Message {
+    /// A step's low bits number a pair's messages within one pass, and the rest count the passes.
     #[inline]
     pub fn in_pass(self, pass: usize) -> Target {
         Target { rank: self.rank, step: (pass as u32) << MESSAGE_BITS | self.number }

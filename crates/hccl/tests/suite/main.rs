@@ -18,6 +18,7 @@ mod lanes;
 mod logging;
 mod mismatches;
 mod networks;
+mod operators;
 mod pending;
 mod point_to_point;
 mod rank_tables;

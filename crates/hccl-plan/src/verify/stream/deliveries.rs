@@ -12,7 +12,7 @@ pub(super) struct Deliveries {
 }
 
 impl Deliveries {
-    pub fn new(contract: Contract) -> Self {
+    pub fn new(contract: Contract<'_>) -> Self {
         Self {
             ranks: contract.ranks,
             written: vec![0; (contract.ranks * contract.ranks).div_ceil(64)],
@@ -30,9 +30,9 @@ impl Deliveries {
         self.written[word] & bit != 0
     }
 
-    pub fn judge(&self) -> Result<(), Fault> {
+    pub fn judge(&self, contract: Contract<'_>) -> Result<(), Fault> {
         for rank in 0..self.ranks {
-            if let Some(index) = (0..self.ranks).find(|&index| !self.is_written(rank, index)) {
+            if let Some(index) = contract.due(rank).find(|&index| !self.is_written(rank, index)) {
                 return Err(Fault::NeverWritten {
                     rank,
                     block: Block { buffer: Buffer::Output, index },

@@ -8,13 +8,16 @@ use deliveries::Deliveries;
 use rounds::Rounds;
 use sums::Sums;
 
-use super::{Contract, Counterexample, Site};
+use super::{Contract, Counterexample, Fault, Site};
 use crate::ensemble::{Ensemble, Progress};
 use crate::player::Source;
 use crate::schedule::{Collective, Send, Span};
 
 /// How many blocks, over all ranks, are followed at once.
 const WINDOW_CELLS: usize = 96 << 20;
+
+/// The most blocks of one rank. Each window of them plays every round again.
+const MAX_BLOCKS: usize = 1 << 20;
 
 /// Keeps track of what ranks hold.
 trait Ledger {
@@ -53,13 +56,14 @@ pub(crate) fn verify_in_windows(
     cells: usize,
     progress: Progress<'_>,
 ) -> Result<(), Counterexample> {
-    Contract::check_call(ensemble.collective, ensemble.ranks)?;
-    let contract =
-        Contract::new(ensemble.collective, ensemble.ranks, |rank| ensemble.blocks(rank))?;
+    let contract = Contract::new(ensemble)?;
+    if contract.blocks > MAX_BLOCKS {
+        return Err(Fault::TooLarge { ranks: contract.ranks, blocks: contract.blocks }.into());
+    }
     if ensemble.collective == Collective::AllToAll {
         let mut deliveries = Deliveries::new(contract);
         Rounds::new(ensemble, contract, true).play(&mut deliveries, progress)?;
-        return Ok(deliveries.judge()?);
+        return Ok(deliveries.judge(contract)?);
     }
     let width = (cells / contract.ranks).clamp(1, contract.blocks);
     let mut sums = Sums::new(contract);

@@ -19,7 +19,7 @@ struct Rank<'a> {
 
 pub(super) struct Rounds<'a> {
     ensemble: &'a Ensemble,
-    contract: Contract,
+    contract: Contract<'a>,
     /// Off when the same rounds have been played before.
     checks_form: bool,
     ranks: Vec<Rank<'a>>,
@@ -29,7 +29,7 @@ pub(super) struct Rounds<'a> {
 }
 
 impl<'a> Rounds<'a> {
-    pub fn new(ensemble: &'a Ensemble, contract: Contract, checks_form: bool) -> Self {
+    pub fn new(ensemble: &'a Ensemble, contract: Contract<'a>, checks_form: bool) -> Self {
         let idle =
             |_| Rank { player: Player::new(), rounds_begun: 0, blocks_untaken: 0, finished: false };
         let ranks = (0..contract.ranks).map(idle).collect();

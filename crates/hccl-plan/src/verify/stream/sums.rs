@@ -29,8 +29,8 @@ struct Memory {
     sent: Vec<u64>,
 }
 
-pub(super) struct Sums {
-    contract: Contract,
+pub(super) struct Sums<'a> {
+    contract: Contract<'a>,
     window: Range<usize>,
     ranks: Vec<Memory>,
     /// The sums of the fold in progress, and its latest local operand.
@@ -38,8 +38,8 @@ pub(super) struct Sums {
     operand: Vec<u64>,
 }
 
-impl Sums {
-    pub fn new(contract: Contract) -> Self {
+impl<'a> Sums<'a> {
+    pub fn new(contract: Contract<'a>) -> Self {
         let ranks = vec![Memory::default(); contract.ranks];
         Self { contract, window: 0..0, ranks, totals: Vec::new(), operand: Vec::new() }
     }
@@ -131,7 +131,7 @@ impl Sums {
     }
 }
 
-impl Ledger for Sums {
+impl Ledger for Sums<'_> {
     fn begin(&mut self, rank: usize) {
         self.ranks[rank].sent.clear();
     }

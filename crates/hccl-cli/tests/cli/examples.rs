@@ -1,0 +1,72 @@
+//! `examples/rust`, built outside the workspace and started by `hccl run`.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use crate::process::{Finished, HCCL, Running, command};
+
+/// Builds the package in a folder of its own, and returns where the programs are. With the
+/// workspace's versions, profile and target folder, most dependencies are built already.
+static PROGRAMS: LazyLock<PathBuf> = LazyLock::new(|| {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").canonicalize().unwrap();
+    let (package, temporary) = (root.join("examples/rust"), Path::new(env!("CARGO_TARGET_TMPDIR")));
+    let (copy, target) = (temporary.join("rust-examples"), temporary.parent().unwrap());
+    let _ = fs::remove_dir_all(&copy);
+    fs::create_dir_all(&copy).unwrap();
+    std::os::unix::fs::symlink(package.join("src"), copy.join("src")).unwrap();
+    fs::copy(root.join("Cargo.lock"), copy.join("Cargo.lock")).unwrap();
+    let manifest = fs::read_to_string(package.join("Cargo.toml")).unwrap();
+    let manifest = manifest.replace("../..", root.to_str().unwrap());
+    fs::write(copy.join("Cargo.toml"), manifest + UNOPTIMISED).unwrap();
+
+    // Not `Running`, whose deadline a build on a busy machine could pass.
+    let mut build = command(env!("CARGO"), "build --offline --target-dir");
+    build.arg(target).arg("--config").arg(root.join("Cargo.toml"));
+    let built = build.env("CARGO_INCREMENTAL", "0").current_dir(copy).output().unwrap();
+    let said = String::from_utf8_lossy(&built.stderr);
+    assert!(built.status.success() && !said.contains("warning"), "{said}");
+    target.join("debug")
+});
+
+/// Cargo builds the workspace's own crates again for another workspace, so that is made quick.
+const UNOPTIMISED: &str = r#"
+[profile.dev.package]
+hccl = { opt-level = 0, debug = false }
+hccl-plan = { opt-level = 0, debug = false }
+hcomm = { opt-level = 0, debug = false }
+"#;
+
+fn run(example: &str, ranks: usize, link: &str, arguments: &[&Path]) -> Finished {
+    let mut run = command(HCCL, &format!("run -n {ranks}"));
+    run.arg(PROGRAMS.join(example)).args(arguments).env("HCCL_LINK", link);
+    Running::start(&mut run).finish().exited_with(0)
+}
+
+/// A program in `src/bin` that checks itself, and prints `rank N WORDS`, needs no other test.
+fn every_rank_says(example: &str, words: &str) {
+    for (ranks, link) in [(1, "shm"), (4, "shm"), (3, "tcp")] {
+        let expected = (0..ranks).map(|rank| format!("rank {rank} {words}"));
+        assert_eq!(run(example, ranks, link, &[]).sorted_lines(), Vec::from_iter(expected));
+    }
+}
+
+#[test]
+fn the_halo_exchange_matches_a_serial_program() {
+    every_rank_says("halo", "agrees with the whole plate after 50 steps");
+}
+
+#[test]
+fn the_compressed_all_reduce_keeps_to_its_bound() {
+    every_rank_says("bf16_all_reduce", "has every mean to within 0.8%");
+}
+
+#[test]
+fn the_ring_is_simulated_drawn_and_timed() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("ring.svg");
+    let run = run("ring", 2, "shm", &[&file]);
+    assert!(run.stdout.starts_with("simulated on 4 x 2 ranks: my ring"), "{}", run.stdout);
+    assert_eq!(run.stdout.matches("measured for").count(), 2, "{}", run.stdout);
+    assert_eq!(fs::read_to_string(file).unwrap().matches("marker-end").count(), 8 * 14);
+}

@@ -1,0 +1,42 @@
+//! Communicators that run their users' schedules.
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+use rustc_hash::FxBuildHasher;
+
+use super::{Communicator, Member};
+use crate::call::Blocks;
+use crate::config::Config;
+use crate::error::Result;
+use crate::schedule::{Operator, Part};
+
+impl Communicator {
+    /// A communicator of the same ranks whose calls of `operator`'s collective run its schedule.
+    ///
+    /// The operator is [verified](Operator::verify) first. All ranks call this, and it does not
+    /// wait: if their schedules differ, their first call is a mismatch. The new communicator keeps
+    /// this one's operators for other collectives and roots. Otherwise it is a
+    /// [`subset`](Self::subset) of all ranks, and its own subsets have no operators.
+    pub fn with_operator(&self, operator: &Operator) -> Result<Self> {
+        let Member { position, config: inherited, .. } = &*self.member;
+        let part = inherited
+            .settle()
+            .and_then(|settings| Part::prove(operator, *position, settings.policy.strict))
+            .map_err(|error| error.met_by(position.rank, "adding an operator"))?;
+        let mut operators = inherited.operators.clone();
+        operators.retain(|earlier| earlier.collective() != part.collective());
+        operators.push(Arc::new(part));
+
+        let digest = FxBuildHasher.hash_one(Vec::from_iter(operators.iter().map(|it| it.digest())));
+        let title = format!("{:?} (hash {digest:016x})", operator.name);
+        let mut config = Config::new().agree_on("the operator", title);
+        config.operators = operators;
+        self.subset(&Vec::from_iter(0..position.ranks), &config)
+    }
+
+    pub(super) fn check_neighbours(&self, sent: Blocks<'_>, received: Blocks<'_>) -> Result<()> {
+        let operators = &self.member.config.operators;
+        operators.iter().try_for_each(|part| part.check_neighbours(sent, received))
+    }
+}

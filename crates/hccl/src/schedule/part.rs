@@ -1,0 +1,89 @@
+//! One rank's part in a proven operator. A user's schedule has no other way to the executor.
+
+use std::hash::BuildHasher;
+
+use hccl_plan::{Collective, Schedule};
+use rustc_hash::FxBuildHasher;
+
+use super::Operator;
+use crate::call::{Blocks, Op, Position};
+use crate::error::{Error, Result};
+
+#[derive(Debug)]
+pub(crate) struct Part {
+    name: String,
+    collective: Collective,
+    schedule: Schedule,
+    /// Of all ranks' schedules as this rank made them, so equal digests mean that the proof is
+    /// about what the peers run. Memory is safe without that: each schedule keeps to its own rank's
+    /// blocks, and a message of another length is refused.
+    digest: u64,
+    neighbours: Option<Neighbours>,
+}
+
+/// By rank, whether the operator carries this rank's block for it, and its block for this rank.
+#[derive(Debug)]
+struct Neighbours {
+    destinations: Vec<bool>,
+    sources: Vec<bool>,
+}
+
+impl Part {
+    pub fn prove(operator: &Operator, position: Position, strict: bool) -> Result<Self> {
+        let (Position { rank, ranks }, Operator { name, collective, .. }) = (position, operator);
+        let (ensemble, proof) = operator.proven(ranks)?;
+        if strict && collective.reduces() && !proof.strict {
+            return Err(Error::invalid(format!(
+                "the operator {name:?} does not reduce in one fold of all ranks in order, \
+                 as strict mode promises; use it on a communicator that is not strict"
+            )));
+        }
+        let schedules = ensemble.schedules();
+        let neighbours = ensemble.sources().map(|sources_of| Neighbours {
+            destinations: sources_of.iter().map(|sources| sources.contains(&rank)).collect(),
+            sources: (0..ranks).map(|peer| sources_of[rank].contains(&peer)).collect(),
+        });
+        Ok(Self {
+            name: name.clone(),
+            collective: *collective,
+            schedule: schedules[rank].clone(),
+            digest: FxBuildHasher.hash_one((collective, &schedules, ensemble.sources())),
+            neighbours,
+        })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn collective(&self) -> Collective {
+        self.collective
+    }
+
+    pub fn schedule(&self) -> &Schedule {
+        &self.schedule
+    }
+
+    pub fn digest(&self) -> u64 {
+        self.digest
+    }
+
+    #[inline]
+    pub fn serves(&self, collective: Collective, op: Op) -> bool {
+        collective == self.collective && (self.neighbours.is_none() || op == Op::AlltoAllV)
+    }
+
+    /// Refuses data that would be left behind. Both layouts have a block for each rank.
+    pub fn check_neighbours(&self, sent: Blocks<'_>, received: Blocks<'_>) -> Result<()> {
+        let Some(Neighbours { destinations, sources }) = &self.neighbours else { return Ok(()) };
+        for (way, blocks, carried) in [("to", sent, destinations), ("from", received, sources)] {
+            if let Some(peer) = blocks.holders().find(|&peer| !carried[peer]) {
+                return Err(Error::invalid(format!(
+                    "the operator {:?} carries nothing {way} rank {peer}; make that count 0",
+                    self.name
+                )));
+            }
+        }
+        Ok(())
+    }
+}
