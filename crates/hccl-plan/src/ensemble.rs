@@ -2,13 +2,13 @@
 
 use std::borrow::Cow;
 
-use crate::algorithms::{Seat, pairwise};
-use crate::plan::{Algorithm, Plan};
+use crate::levels::round_robin;
+use crate::plan::{Algorithm, Plan, Route};
 use crate::schedule::{Collective, Round, Schedule};
 use crate::topology::Topology;
 
-/// The most rounds, sends and operands to hold, which take about a gibibyte.
-const MAX_HELD: usize = 12 << 20;
+/// The most rounds, sends and operands to hold, which take some hundreds of mebibytes.
+const MAX_HELD: usize = 24 << 20;
 
 /// Told now and then what fraction of a long job is done.
 pub type Progress<'a> = &'a mut dyn FnMut(f64);
@@ -28,6 +28,7 @@ enum Parts {
     Held(Vec<Schedule>),
     /// An all-to-all's rounds grow with the square of the ranks, so they are made as they are played.
     RoundRobin {
+        topology: Topology,
         rounds: usize,
     },
 }
@@ -70,8 +71,15 @@ impl Ensemble {
         progress: Progress<'_>,
     ) -> Option<Self> {
         let ranks = topology.ranks();
-        if collective == Collective::AllToAll && plan.algorithm() == Algorithm::Pairwise {
-            let parts = Parts::RoundRobin { rounds: ranks };
+        let is_pairwise =
+            collective == Collective::AllToAll && plan.algorithm == Algorithm::Pairwise;
+        if is_pairwise || plan.route == Route::RoundRobin {
+            // The ranks of one server meet as servers of one rank each would.
+            let topology = match plan.route {
+                Route::RoundRobin => topology.clone(),
+                _ => Topology::uniform(ranks, 1),
+            };
+            let parts = Parts::RoundRobin { rounds: round_robin::rounds(&topology), topology };
             return Some(Self { collective, ranks, sources: None, parts });
         }
         // One rank that is neither root nor leader shows most hopeless cases at once.
@@ -84,12 +92,11 @@ impl Ensemble {
 
     /// Every rank's schedule, in rank order.
     pub fn schedules(&self) -> Cow<'_, [Schedule]> {
-        let round_robin = |rank| {
-            Schedule::new(self.ranks, pairwise::all_to_all(Seat { rank, ranks: self.ranks }))
-        };
         match &self.parts {
             Parts::Held(schedules) => Cow::Borrowed(schedules),
-            Parts::RoundRobin { .. } => (0..self.ranks).map(round_robin).collect(),
+            Parts::RoundRobin { topology, .. } => {
+                (0..self.ranks).map(|rank| round_robin::schedule(topology, rank)).collect()
+            }
         }
     }
 
@@ -100,8 +107,9 @@ impl Ensemble {
 
     /// The first `most` rounds of a longer round robin, all of whose rounds are alike.
     pub(crate) fn opening(&self, most: usize) -> Option<Self> {
-        let is_longer = matches!(self.parts, Parts::RoundRobin { rounds } if rounds > most);
-        is_longer.then(|| Self { parts: Parts::RoundRobin { rounds: most }, ..self.clone() })
+        let Parts::RoundRobin { topology, rounds } = &self.parts else { return None };
+        let parts = || Parts::RoundRobin { topology: topology.clone(), rounds: most };
+        (*rounds > most).then(|| Self { parts: parts(), sources: None, ..*self })
     }
 
     /// How many blocks `rank` cuts the data into.
@@ -116,7 +124,7 @@ impl Ensemble {
     pub(crate) fn rounds(&self) -> usize {
         match &self.parts {
             Parts::Held(schedules) => schedules.iter().map(|schedule| schedule.rounds.len()).sum(),
-            Parts::RoundRobin { rounds } => self.ranks * rounds,
+            Parts::RoundRobin { rounds, .. } => self.ranks * rounds,
         }
     }
 
@@ -131,14 +139,13 @@ impl Ensemble {
     pub(crate) fn round(&self, rank: usize, index: usize) -> Option<Cow<'_, Round>> {
         match &self.parts {
             Parts::Held(schedules) => schedules[rank].rounds.get(index).map(Cow::Borrowed),
-            Parts::RoundRobin { rounds } => (index < *rounds)
-                .then(|| Cow::Owned(pairwise::meeting(Seat { rank, ranks: self.ranks }, index))),
+            Parts::RoundRobin { topology, rounds } => {
+                (index < *rounds).then(|| Cow::Owned(round_robin::round(topology, rank, index)))
+            }
         }
     }
 }
 
 fn size(schedule: &Schedule) -> usize {
-    let operands =
-        |round: &Round| round.folds.iter().map(|fold| fold.operands.len()).sum::<usize>();
-    schedule.rounds.iter().map(|round| 1 + round.sends.len() + operands(round)).sum()
+    schedule.rounds.iter().map(Round::size).sum()
 }

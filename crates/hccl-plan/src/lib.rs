@@ -5,11 +5,13 @@
 #![forbid(unsafe_code)]
 
 mod algorithms;
+mod dice;
 mod ensemble;
 mod levels;
 mod links;
 mod plan;
 mod player;
+mod round;
 mod schedule;
 mod select;
 mod simulate;
@@ -21,6 +23,7 @@ pub use algorithms::{Seat, shares};
 pub use ensemble::{Ensemble, Progress};
 pub use links::{Link, Links};
 pub use plan::{Algorithm, Plan};
+pub use round::Transfers;
 pub use schedule::{Buffer, Collective, Fold, Operand, Round, Schedule, Send, Span};
 pub use select::{Policy, Preference, Selector, estimate, reason, select};
 pub use simulate::{Prediction, draw, simulate};

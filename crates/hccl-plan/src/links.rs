@@ -1,6 +1,6 @@
 //! How fast data moves.
 //!
-//! Times are computed with `+`, `*` and `/` alone, which round alike on every machine.
+//! Times are computed with `+`, `*`, `/` and square roots alone, which round alike on every machine.
 
 /// One kind of link.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -11,6 +11,8 @@ pub struct Link {
     pub latency: f64,
     /// Seconds of a rank's time to send a message, and again to receive one.
     pub overhead: f64,
+    /// Bytes that a token bucket lets through at once after a pause. Only the simulator heeds it.
+    pub burst: f64,
 }
 
 /// The links of a cluster.
@@ -27,8 +29,8 @@ pub struct Links {
 impl Links {
     /// What selection assumes, since ranks must choose alike without measuring: TCP over 10 Gbit/s.
     pub const ASSUMED: Self = Self {
-        memory: Link { bandwidth: 5e9, latency: 0.5e-6, overhead: 0.1e-6 },
-        network: Link { bandwidth: 1.25e9, latency: 15e-6, overhead: 5e-6 },
-        pod: Link { bandwidth: 5e9, latency: 50e-6, overhead: 5e-6 },
+        memory: Link { bandwidth: 5e9, latency: 0.5e-6, overhead: 0.1e-6, burst: 0.0 },
+        network: Link { bandwidth: 1.25e9, latency: 15e-6, overhead: 5e-6, burst: 0.0 },
+        pod: Link { bandwidth: 5e9, latency: 50e-6, overhead: 5e-6, burst: 0.0 },
     };
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::algorithms::{self, Cut, Seat};
-use crate::levels::{lanes, leaders, pipeline};
+use crate::levels::{lanes, leaders, pipeline, round_robin};
 use crate::schedule::{Collective, Schedule};
 use crate::topology::Topology;
 
@@ -79,6 +79,8 @@ pub(crate) enum Route {
     Leaders,
     /// Every rank, for its share of the blocks: the least work for each.
     Lanes,
+    /// Every rank, with those of one other server at a time. It is for an all-to-all.
+    RoundRobin,
 }
 
 /// How to run a call. With the collective and the topology, it fixes every rank's schedule.
@@ -114,6 +116,7 @@ impl Plan {
             Route::Leaders => leaders::schedule(self, collective, topology, rank),
             Route::Lanes if self.is_pipeline() => pipeline::schedule(collective, topology, rank),
             Route::Lanes => lanes::schedule(self, collective, topology, rank),
+            Route::RoundRobin => round_robin::schedule(topology, rank),
         }
     }
 
@@ -137,6 +140,7 @@ impl fmt::Display for Plan {
             Route::Flat => "",
             Route::Leaders => " by leaders",
             Route::Lanes => " in lanes",
+            Route::RoundRobin => " by servers",
         })
     }
 }

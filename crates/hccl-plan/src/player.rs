@@ -1,8 +1,8 @@
 //! Steps through one rank's folds as their messages come in, whole spans at a time.
 
-use std::borrow::Cow;
 use std::collections::VecDeque;
 
+use crate::round::Transfers;
 use crate::schedule::{Operand, Round, Span};
 
 /// Blocks that a peer has sent, with whatever the caller attaches to them.
@@ -33,8 +33,8 @@ pub(crate) enum Next {
 }
 
 /// Takes a round's folds in order, which asks more than the executor does and so hides no deadlock.
-pub(crate) struct Player<'a, Cargo> {
-    pub round: Cow<'a, Round>,
+pub(crate) struct Player<Cargo> {
+    pub round: Transfers,
     /// The peer that the current fold lacks a message from.
     pub awaited: Option<usize>,
     inbox: VecDeque<Letter<Cargo>>,
@@ -43,21 +43,19 @@ pub(crate) struct Player<'a, Cargo> {
     operands_ready: usize,
 }
 
-impl<'a, Cargo: Copy> Player<'a, Cargo> {
+impl<Cargo: Copy> Player<Cargo> {
     pub fn new() -> Self {
-        let (round, inbox) = (Cow::Owned(Round::new()), VecDeque::new());
+        let (round, inbox) = (Transfers::default(), VecDeque::new());
         Self { round, awaited: None, inbox, fold: 0, blocks_done: 0, operands_ready: 0 }
     }
 
-    pub fn begin(&mut self, round: Cow<'a, Round>) {
-        (self.round, self.fold) = (round, 0);
+    pub fn begin(&mut self, round: &Round) {
+        self.round.unpack(round);
+        self.fold = 0;
     }
 
     /// Tells whether this is the letter that the player waits for.
     pub fn deliver(&mut self, from: usize, blocks: Span, cargo: Cargo) -> bool {
-        if blocks.count == 0 {
-            return false;
-        }
         self.inbox.push_back(Letter { from, blocks, taken: 0, cargo });
         self.awaited.take_if(|peer| *peer == from).is_some()
     }
@@ -73,9 +71,6 @@ impl<'a, Cargo: Copy> Player<'a, Cargo> {
 
     /// Leaves a piece's operands in `sources`. No fold may name a peer twice.
     pub fn next(&mut self, sources: &mut Vec<Source<Cargo>>) -> Next {
-        while self.round.folds.get(self.fold).is_some_and(|fold| fold.into.count == 0) {
-            self.fold += 1;
-        }
         let Some(fold) = self.round.folds.get(self.fold) else { return Next::FoldsDone };
         for operand in &fold.operands[self.operands_ready..] {
             if let Operand::Peer(peer) = *operand

@@ -8,6 +8,8 @@ use std::fmt;
 
 use smallvec::SmallVec;
 
+pub use crate::round::Round;
+
 /// What a schedule must achieve. Uneven ("V") forms differ only in the lengths of their blocks.
 #[non_exhaustive]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -205,58 +207,6 @@ pub struct Fold {
     pub operands: SmallVec<[Operand; 2]>,
     /// Whether this fold brings in the last ranks' shares. An average divides here.
     pub completes: bool,
-}
-
-/// Transfers that run together. All of them read blocks as they were when the round began, and no
-/// fold may read or write a block that another one writes.
-// A ring has a round or two for every rank, so a round of that shape allocates nothing.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-#[must_use]
-pub struct Round {
-    #[doc(hidden)]
-    pub sends: SmallVec<[Send; 1]>,
-    #[doc(hidden)]
-    pub folds: SmallVec<[Fold; 1]>,
-}
-
-impl Round {
-    /// A round that does nothing yet.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// Sends `blocks` to rank `to`, which takes them in the order in which they are sent.
-    pub fn send(mut self, to: usize, blocks: Span) -> Self {
-        self.sends.push(Send { to, blocks });
-        self
-    }
-
-    /// Stores what rank `from` sends.
-    pub fn recv(self, from: usize, into: Span) -> Self {
-        self.reduce(into, [Operand::Peer(from)])
-    }
-
-    /// Copies blocks within this rank.
-    pub fn copy(self, from: Span, into: Span) -> Self {
-        self.reduce(into, [Operand::Local(from)])
-    }
-
-    /// Stores a partial reduction.
-    pub fn reduce(self, into: Span, operands: impl IntoIterator<Item = Operand>) -> Self {
-        self.fold(into, operands, false)
-    }
-
-    /// Stores `operands` reduced from left to right and rounded once. It `completes` if that brings
-    /// in the last rank's share, which is where an average divides.
-    pub fn fold(
-        mut self,
-        into: Span,
-        operands: impl IntoIterator<Item = Operand>,
-        completes: bool,
-    ) -> Self {
-        self.folds.push(Fold { into, operands: operands.into_iter().collect(), completes });
-        self
-    }
 }
 
 /// One rank's part in a collective.

@@ -3,7 +3,7 @@
 use hccl_plan::Buffer::{Input, Output, Scratch};
 use hccl_plan::Collective::{self, *};
 use hccl_plan::Operand::{Local, Peer};
-use hccl_plan::{Algorithm, Policy, Round, Schedule, Span, Topology, select, verify};
+use hccl_plan::{Algorithm, Policy, Round, Schedule, Span, Topology, Transfers, select, verify};
 
 fn built_in(algorithm: Algorithm, collective: Collective, ranks: usize) -> Vec<Schedule> {
     let policy = Policy::new(false, Some(algorithm));
@@ -17,9 +17,9 @@ fn refusal(collective: Collective, ranks: usize, schedule: impl Fn(usize) -> Sch
 }
 
 /// The refusal of a Mesh of two ranks once `spoil` has changed the only round of rank 1.
-fn spoiled(collective: Collective, spoil: impl FnOnce(&mut Round)) -> String {
+fn spoiled(collective: Collective, spoil: impl FnOnce(&mut Transfers)) -> String {
     let mut schedules = built_in(Algorithm::Mesh, collective, 2);
-    spoil(&mut schedules[1].rounds[0]);
+    Transfers::edit(&mut schedules[1].rounds[0], spoil);
     refusal(collective, 2, |rank| schedules[rank].clone())
 }
 
@@ -78,7 +78,9 @@ fn absent_blocks() {
         spoiled(AllGather, |round| round.sends[0].blocks = Input.block(0)),
         "rank 1 in round 0: this rank has no input block 0 in this collective"
     );
-    let write = |collective, into| spoiled(collective, |r| *r = r.clone().recv(0, into));
+    let write = |collective, into| {
+        spoiled(collective, |r| r.folds.extend(Round::new().recv(0, into).folds()))
+    };
     assert!(write(Reduce { root: 0 }, Output.block(0)).contains("has no output block 0"));
     assert!(write(ReduceScatter, Output.block(0)).contains("has no output block 0"));
     assert!(write(AllToAll, Scratch.block(0)).contains("has no scratch block 0"));
@@ -91,7 +93,9 @@ fn written_input() {
         "rank 1 in round 0: writes input block 0, which is the caller's input"
     );
     assert_eq!(
-        spoiled(Broadcast { root: 1 }, |r| *r = r.clone().recv(0, Output.block(0))),
+        spoiled(Broadcast { root: 1 }, |r| r
+            .folds
+            .extend(Round::new().recv(0, Output.block(0)).folds())),
         "rank 1 in round 0: writes output block 0, which is the caller's input"
     );
 }
@@ -193,7 +197,9 @@ fn undefined_reads() {
 
 #[test]
 fn folds_that_share_a_block() {
-    let also_copy = |into| spoiled(AllReduce, |r| *r = r.clone().copy(Input.block(0), into));
+    let also_copy = |into| {
+        spoiled(AllReduce, |r| r.folds.extend(Round::new().copy(Input.block(0), into).folds()))
+    };
     assert_eq!(
         also_copy(Output.block(0)),
         "rank 1 in round 0: one fold writes output block 0 while another uses it"
@@ -211,7 +217,7 @@ fn shares_counted_twice_or_lost() {
         "rank 1 in round 0: output block 0 gets the input of rank 1 twice"
     );
     assert_eq!(
-        spoiled(AllReduce, |r| *r = Round::new().send(0, Input.block(0)).recv(0, Output.block(0))),
+        spoiled(AllReduce, |r| r.folds = Round::new().recv(0, Output.block(0)).folds().collect()),
         "rank 1 ends without the input of rank 1 in output block 0"
     );
     assert_eq!(
@@ -305,7 +311,7 @@ fn no_round_of_a_built_in_can_be_dropped() {
             for (rank, schedule) in schedules.iter().enumerate() {
                 for round in 0..schedule.rounds.len() {
                     let mut broken = schedules.clone();
-                    broken[rank].rounds.remove(round);
+                    drop(broken[rank].rounds.remove(round));
                     let verdict = verify(collective, 6, |rank| broken[rank].clone());
                     assert!(
                         verdict.is_err(),

@@ -30,7 +30,7 @@ fn assert_close(actual: f64, expected: f64) {
 
 #[test]
 fn a_ring_takes_its_textbook_time_however_many_passes_are_extrapolated() {
-    let free = Link { bandwidth: f64::INFINITY, latency: 0.0, overhead: 0.0 };
+    let free = Link { bandwidth: f64::INFINITY, latency: 0.0, overhead: 0.0, burst: 0.0 };
     let links =
         Links { memory: free, network: Link { bandwidth: 1e8, latency: 1e-3, ..free }, pod: free };
     for passes in [1, 3, 1000] {
@@ -42,6 +42,21 @@ fn a_ring_takes_its_textbook_time_however_many_passes_are_extrapolated() {
             &links,
         );
         assert_close(ring.seconds, passes as f64 * 3.0 * (1e-3 + (MIB / 4) as f64 / 1e8));
+    }
+}
+
+#[test]
+fn a_token_bucket_lets_the_first_bytes_through_at_once() {
+    let free = Link { bandwidth: f64::INFINITY, latency: 0.0, overhead: 0.0, burst: 0.0 };
+    let network = Link { bandwidth: 1e8, burst: 100_000.0, ..free };
+    let links = Links { memory: free, network, pod: free };
+    let seconds = |collective, bytes| {
+        predict(collective, &Topology::uniform(3, 1), bytes, Some(Algorithm::Star), &links).seconds
+    };
+    assert_eq!(seconds(Broadcast { root: 0 }, 50_000), 0.0);
+    // The root's own bucket is the one that runs dry, whichever way the data flows.
+    for collective in [Broadcast { root: 0 }, Reduce { root: 0 }] {
+        assert_close(seconds(collective, MIB), (2 * MIB - 100_000) as f64 / 1e8);
     }
 }
 
@@ -77,6 +92,21 @@ fn a_large_all_reduce_keeps_gigabit_links_busy() {
 }
 
 #[test]
+fn a_mesh_is_slower_than_one_sender_at_a_time_and_is_not_chosen_for_large_data() {
+    for topology in [Topology::uniform(8, 1), Topology::uniform(4, 2)] {
+        for collective in [AllReduce, AllGather, ReduceScatter, AllToAll] {
+            let chosen =
+                |bytes| select(collective, &topology, bytes, &Policy::default()).algorithm();
+            assert_ne!(chosen(8 * MIB), Algorithm::Mesh, "{collective}, {topology}");
+            let [mesh, orderly] = [Some(Algorithm::Mesh), None]
+                .map(|forced| predict(collective, &topology, 8 * MIB, forced, &gigabit()));
+            assert!(mesh.seconds > 1.02 * orderly.seconds, "{collective}, {topology}: {mesh:?}");
+            assert!(orderly.seconds < 1.1 * orderly.network_bytes / 125e6, "{orderly:?}");
+        }
+    }
+}
+
+#[test]
 fn the_choice_is_never_far_from_the_best() {
     let pods = Topology::new((0..48).map(|rank| (rank / 4, rank / 16)));
     let unequal = Topology::new([0, 1, 1, 2, 2, 2, 2, 0, 1].map(|server| (server, 0)));
@@ -88,6 +118,7 @@ fn the_choice_is_never_far_from_the_best() {
             AllReduce,
             AllGather,
             ReduceScatter,
+            AllToAll,
             Broadcast { root: 0 },
             Reduce { root: 0 },
             Gather { root: 0 },
@@ -101,7 +132,7 @@ fn the_choice_is_never_far_from_the_best() {
                     .fold(f64::MAX, f64::min);
                 let ratio = seconds(None) / best;
                 poor.extend(
-                    (ratio > 1.4)
+                    (ratio > 1.35)
                         .then(|| format!("{collective:?}, {topology}, {bytes} bytes: {ratio:.2}")),
                 );
             }

@@ -3,8 +3,8 @@
 use hccl_plan::Buffer::{Input, Output, Scratch};
 use hccl_plan::Collective::{self, *};
 use hccl_plan::{
-    Algorithm, Counterexample, Ensemble, Fault, Operand, Policy, Round, Schedule, Topology, select,
-    verify, verify_streaming,
+    Algorithm, Counterexample, Ensemble, Fault, Operand, Policy, Round, Schedule, Topology,
+    Transfers, select, verify, verify_streaming,
 };
 
 fn schedules(algorithm: Algorithm, collective: Collective, topology: &Topology) -> Vec<Schedule> {
@@ -17,7 +17,7 @@ fn stream(collective: Collective, schedules: Vec<Schedule>) -> Result<(), Counte
 }
 
 /// Each changes a round's first send or fold, if it has one.
-const DAMAGE: &[fn(&mut Round)] = &[
+const DAMAGE: &[fn(&mut Transfers)] = &[
     |round| round.sends.clear(),
     |round| round.folds.clear(),
     |round| round.sends.extend(round.sends.first().copied()),
@@ -53,7 +53,7 @@ fn it_refuses_what_the_prover_refuses() {
             for (rank, round) in sites {
                 for (index, damage) in DAMAGE.iter().enumerate() {
                     let mut damaged = sound.clone();
-                    damage(&mut damaged[rank].rounds[round]);
+                    Transfers::edit(&mut damaged[rank].rounds[round], damage);
                     let proof = verify(collective, 6, |rank| damaged[rank].clone());
                     let streamed = stream(collective, damaged);
                     assert_eq!(
@@ -95,7 +95,7 @@ fn it_tells_a_repeated_input_from_the_missing_one() {
 fn it_finds_one_stale_send_among_two_thousand_ranks() {
     let mut parts = schedules(Algorithm::Nhr, AllReduce, &Topology::uniform(250, 8));
     assert_eq!(stream(AllReduce, parts.clone()), Ok(()));
-    parts[1234].rounds.last_mut().unwrap().sends[3].blocks.buffer = Input;
+    Transfers::edit(parts[1234].rounds.last_mut().unwrap(), |it| it.sends[3].blocks.buffer = Input);
     let counterexample = stream(AllReduce, parts).unwrap_err();
     assert!(counterexample.to_string().contains("rank 1234"), "{counterexample}");
 }

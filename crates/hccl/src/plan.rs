@@ -85,6 +85,12 @@ impl Cluster {
         self
     }
 
+    /// The bytes that a server's link carries at once after a pause, if a token bucket limits it.
+    pub fn network_burst(mut self, bytes: usize) -> Self {
+        self.links.network.burst = bytes as f64;
+        self
+    }
+
     fn link(&mut self, tier: Tier) -> &mut Link {
         match tier {
             Tier::Memory => &mut self.links.memory,
@@ -180,7 +186,7 @@ impl Forecast {
         let (topology, policy) = (cluster.topology()?, config.settle()?.policy);
         Position { rank: 0, ranks: topology.ranks() }
             .check("root", collective.root().unwrap_or(0))?;
-        let plan = select(collective, &topology, shared_bytes(collective, bytes), &policy);
+        let plan = select(collective, &topology, bytes, &policy);
         let ensemble = Ensemble::of_plan(plan, collective, &topology, &mut progress);
         let (links, chosen) = (cluster.links, Chosen::Plan(plan));
         Ok(Self { collective, topology, links, bytes, policy, chosen, ensemble })
@@ -214,9 +220,7 @@ impl Forecast {
     pub fn reason(&self) -> String {
         let Self { collective, ref topology, bytes, ref policy, .. } = *self;
         match self.chosen {
-            Chosen::Plan(_) => {
-                reason(collective, topology, shared_bytes(collective, bytes), policy)
-            }
+            Chosen::Plan(_) => reason(collective, topology, bytes, policy),
             Chosen::Operator { .. } => REASON.into(),
         }
     }
@@ -234,7 +238,7 @@ impl Forecast {
         }];
         for &algorithm in Algorithm::ALL {
             let policy = Policy::new(policy.strict, Some(algorithm));
-            let plan = select(collective, topology, shared_bytes(collective, bytes), &policy);
+            let plan = select(collective, topology, bytes, &policy);
             if !matches!(self.chosen, Chosen::Plan(chosen) if chosen == plan) {
                 let is_small = topology.ranks() <= MAX_EXHAUSTIVE_RANKS;
                 let ensemble =
@@ -306,9 +310,4 @@ pub(crate) fn too_long_to_hold(name: impl fmt::Display, ranks: impl fmt::Display
          take fewer ranks, or an algorithm with fewer steps"
     );
     Error::new(ErrorKind::Unsupported, message)
-}
-
-/// The ranks of an all-to-all do not share its size, so selection never sees it.
-fn shared_bytes(collective: Collective, bytes: usize) -> usize {
-    if collective == Collective::AllToAll { 0 } else { bytes }
 }

@@ -21,6 +21,9 @@ use namespaces::Namespaces;
 /// As many as have an address in one `/24`.
 pub const MAX_SERVERS: usize = 254;
 
+/// The bytes that a [shaped](Servers::shape) link carries at once after a pause.
+pub const BURST: usize = 256 << 10;
+
 /// A server's address on `eth0`.
 pub fn ipv4(server: usize) -> IpAddr {
     Ipv4Addr::new(192, 0, 2, server as u8 + 1).into()
@@ -106,7 +109,7 @@ impl Servers {
     /// Limits what each server sends, and what it receives, to a `tc` rate such as `1gbit`.
     pub fn shape(&self, rate: &str) -> io::Result<()> {
         let limit = |device: &str| {
-            format!("tc qdisc add dev {device} root tbf rate '{rate}' burst 256kb latency 100ms")
+            format!("tc qdisc add dev {device} root tbf rate '{rate}' burst {BURST} latency 100ms")
         };
         for (index, server) in self.servers.iter().enumerate() {
             server.run(&limit("eth0"))?;

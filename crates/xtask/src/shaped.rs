@@ -26,7 +26,10 @@ pub struct Arguments {
     /// When to give up
     #[arg(long, value_name = "SECONDS", default_value_t = 600)]
     timeout: u64,
-    /// Arguments for `hccl test --json`
+    /// Instead of `hccl test`, time several calls and print the simulator's error for each
+    #[arg(long, requires = "rate")]
+    simulator_error: bool,
+    /// Arguments for `hccl test --json`, or with `--simulator-error` the algorithms to force
     #[arg(last = true)]
     test: Vec<String>,
 }
@@ -45,11 +48,16 @@ impl Drop for Rank {
 }
 
 pub fn run(shell: &Shell, arguments: &Arguments) -> Result<()> {
-    let Arguments { servers: count, ranks_per_server, rate, profile, timeout, test } = arguments;
-    cmd!(shell, "cargo build --locked --profile {profile} -p hccl-cli").run()?;
+    let Arguments { servers: count, ranks_per_server, rate, profile, timeout, test, .. } =
+        arguments;
+    let (build, file, first) = match rate.as_deref().filter(|_| arguments.simulator_error) {
+        Some(rate) => ("--example=simulator_error", "examples/simulator_error", vec![rate]),
+        None => ("--bin=hccl", "hccl", vec!["test", "--json"]),
+    };
+    cmd!(shell, "cargo build --locked --profile {profile} {build}").run()?;
     let target =
         shell.current_dir().join(shell.var_os("CARGO_TARGET_DIR").unwrap_or("target".into()));
-    let program = target.join(if profile == "dev" { "debug" } else { profile }).join("hccl");
+    let program = target.join(if profile == "dev" { "debug" } else { profile }).join(file);
 
     let servers = Servers::make(*count).context("this needs user namespaces and iproute2")?;
     if let Some(rate) = rate {
@@ -58,7 +66,7 @@ pub fn run(shell: &Shell, arguments: &Arguments) -> Result<()> {
     let size = count * ranks_per_server;
     let start = |rank: usize| {
         let mut command = Command::new(&program);
-        command.args(["test", "--json"]).args(test).stdin(Stdio::null());
+        command.args(&first).args(test).stdin(Stdio::null());
         command.env("RANK", rank.to_string()).env("WORLD_SIZE", size.to_string());
         command.env("MASTER_ADDR", "server0");
         servers.place(rank / ranks_per_server, &mut command).spawn().map(Rank)

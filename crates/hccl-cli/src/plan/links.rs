@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use hccl::plan::{Cluster, Tier};
 
+use crate::test::parse_size;
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "Links, which change the times but not the choice")]
 pub struct LinkOptions {
@@ -13,6 +15,9 @@ pub struct LinkOptions {
     /// Microseconds from one server to another [default: 15]
     #[arg(long, value_name = "US", value_parser = parse_microseconds)]
     network_latency_us: Option<Duration>,
+    /// Bytes that a server's link carries at once after a pause, as under `tc tbf` [default: none]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    network_burst: Option<usize>,
     /// Microseconds of a rank's time to send or receive a network message [default: 5]
     #[arg(long, value_name = "US", value_parser = parse_microseconds)]
     message_us: Option<Duration>,
@@ -47,7 +52,7 @@ impl LinkOptions {
                 cluster = cluster.overhead(tier, overhead);
             }
         }
-        cluster
+        cluster.network_burst(self.network_burst.unwrap_or(0))
     }
 }
 

@@ -44,6 +44,13 @@ fn slower_links_take_longer() {
 }
 
 #[test]
+fn a_burst_saves_the_time_of_its_bytes() {
+    let flags = "plan broadcast --servers 2 --ranks-per-server 1 --bytes 8M --network-gbit 1 --message-us 0";
+    let saved = microseconds(flags) - microseconds(&format!("{flags} --network-burst 125000"));
+    assert!((990.0..=1010.0).contains(&saved), "{saved}");
+}
+
+#[test]
 fn the_variables_override_the_choice_and_are_named() {
     for (name, value, chosen, reason) in [
         ("HCCL_ALGO", "allreduce=level0:NA;level1:H-D_R", "chosen: rhd", "HCCL_ALGO"),

@@ -15,10 +15,8 @@ mod star;
 mod tests;
 mod tree;
 
-use smallvec::smallvec;
-
 use crate::plan::Algorithm;
-use crate::schedule::{Buffer, Collective, Fold, Operand, Round, Schedule, Send, Span};
+use crate::schedule::{Buffer, Collective, Operand, Round, Schedule, Span};
 
 /// One rank's part when all ranks are equally near.
 pub(crate) fn flat(algorithm: Algorithm, collective: Collective, cut: Cut, me: Seat) -> Schedule {
@@ -115,50 +113,18 @@ fn whole(rounds: impl IntoIterator<Item = Round>) -> Schedule {
     cut_into(1, rounds)
 }
 
-/// Drops empty spans and idle rounds, so that algorithms need no cases for leaves and ends.
+/// Drops idle rounds, so that algorithms need no cases for leaves and ends.
 pub(crate) fn cut_into(blocks: usize, rounds: impl IntoIterator<Item = Round>) -> Schedule {
-    let rounds = rounds.into_iter();
-    let mut busy = Vec::with_capacity(rounds.size_hint().0);
-    rounds.for_each(|mut round| {
-        round.sends.retain(|send| send.blocks.count > 0);
-        round.folds.retain(|fold| fold.into.count > 0);
-        if !(round.sends.is_empty() && round.folds.is_empty()) {
-            busy.push(round);
-        }
-    });
-    Schedule { blocks, rounds: busy }
+    let mut schedule = Schedule::new(blocks, rounds);
+    schedule.rounds.retain(|round| !round.is_idle());
+    schedule
 }
 
 impl Round {
-    /// Sends each span to the rank beside it.
-    pub fn send_each(mut self, sends: impl IntoIterator<Item = (usize, Span)>) -> Self {
-        self.sends.extend(sends.into_iter().map(|(to, blocks)| Send { to, blocks }));
-        self
-    }
-
-    /// Stores in each span what the rank beside it sends.
-    pub fn recv_each(mut self, receives: impl IntoIterator<Item = (usize, Span)>) -> Self {
-        let store = |(from, into)| Fold {
-            into,
-            operands: smallvec![Operand::Peer(from)],
-            completes: false,
-        };
-        self.folds.extend(receives.into_iter().map(store));
-        self
-    }
-
-    /// Puts `blocks` in the output, unless that is where they are.
-    pub fn keep(self, blocks: Span) -> Self {
-        match blocks.buffer {
-            Buffer::Output => self,
-            _ => self.copy(blocks, blocks.within(Buffer::Output)),
-        }
-    }
-
     /// Swaps all-to-all blocks with `peer`. The block that arrives replaces the one that leaves,
     /// which makes the exchange safe in place.
-    fn swap(me: Seat, peer: usize) -> Self {
-        if peer == me.rank {
+    pub(crate) fn swap(rank: usize, peer: usize) -> Self {
+        if peer == rank {
             return Self::new().keep(Buffer::Input.block(peer));
         }
         Self::new().send(peer, Buffer::Input.block(peer)).recv(peer, Buffer::Output.block(peer))

@@ -20,13 +20,23 @@ pub(super) fn schedule(collective: Collective, cut: Cut, me: Seat) -> Schedule {
 
 /// A round robin. Sending ahead while receiving from behind would, in place, overwrite blocks that
 /// have yet to leave.
-pub(crate) fn all_to_all(me: Seat) -> impl Iterator<Item = Round> {
-    (0..me.ranks).map(move |sum| meeting(me, sum))
+pub(super) fn all_to_all(me: Seat) -> impl Iterator<Item = Round> {
+    (0..me.ranks).map(move |round| Round::swap(me.rank, partner(me, round)))
 }
 
-/// The round in which the ranks that add up to `sum` meet.
-pub(crate) fn meeting(me: Seat, sum: usize) -> Round {
-    Round::swap(me, Seat { rank: sum, ..me }.behind(me.rank))
+/// Whom a seat meets in each of as many rounds as there are seats, itself included.
+///
+/// An odd number of seats meet if they add up to the round, which leaves one alone each time. With
+/// an even number, the last seat joins that one, and all are alone together in the last round.
+pub(crate) fn partner(me: Seat, round: usize) -> usize {
+    let circle = (me.ranks - 1) | 1;
+    let alone = (round + round % 2 * circle) / 2;
+    match me.rank {
+        rank if round == circle => rank,
+        rank if rank == circle => alone,
+        rank if rank == alone && circle < me.ranks => circle,
+        rank => Seat { rank: round, ranks: circle }.behind(rank),
+    }
 }
 
 fn reduce_scatter(me: Seat) -> impl Iterator<Item = Round> {

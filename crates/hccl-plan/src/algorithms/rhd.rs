@@ -143,7 +143,7 @@ fn all_gather(me: Seat, from: Buffer) -> Vec<Round> {
 /// In each round, the ranks whose numbers differ in the same bits meet.
 fn all_to_all(me: Seat) -> impl Iterator<Item = Round> {
     let peers = (0..me.ranks.next_power_of_two()).map(move |bits| me.rank ^ bits);
-    peers.filter(move |&peer| peer < me.ranks).map(move |peer| Round::swap(me, peer))
+    peers.filter(move |&peer| peer < me.ranks).map(move |peer| Round::swap(me.rank, peer))
 }
 
 fn between(first: Round, middle: impl Iterator<Item = Round>, last: Round) -> Vec<Round> {

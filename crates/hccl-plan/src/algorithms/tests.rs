@@ -54,6 +54,30 @@ fn nhr_is_right() {
 }
 
 #[test]
+fn nhr_takes_logarithmic_steps_and_sends_most_to_the_nearest_rank() {
+    for ranks in 2..=40_usize {
+        let (topology, depth) = (Topology::one_server(ranks), ranks.next_power_of_two().ilog2());
+        let of = |collective, cut, rank| {
+            Plan::flat(Algorithm::Nhr, cut).schedule(collective, &topology, rank).rounds
+        };
+        let steps = Vec::from_iter(of(ReduceScatter, Cut::Split, 0).iter().map(|round| {
+            assert!(
+                round.sends().all(|send| Some(send.to) == round.sends().next().map(|it| it.to))
+            );
+            let blocks: usize = round.sends().map(|send| send.blocks.count).sum();
+            (round.sends().next().unwrap().to, blocks)
+        }));
+        assert!(steps.iter().map(|step| step.0).eq((0..depth).map(|step| 1 << step)));
+        assert!(steps[0].1 == ranks / 2 && steps.is_sorted_by(|near, far| near.1 >= far.1));
+        assert_eq!(steps.iter().map(|step| step.1).sum::<usize>(), ranks - 1);
+
+        // Small data goes up and down each edge of one tree.
+        let all = (0..ranks).flat_map(|rank| of(AllReduce, Cut::Whole, rank));
+        assert_eq!(all.map(|round| round.sends().count()).sum::<usize>(), 2 * (ranks - 1));
+    }
+}
+
+#[test]
 fn nb_is_right() {
     prove(Algorithm::Nb);
 }
@@ -75,12 +99,12 @@ fn a_rank_copies_at_most_its_own_block() {
             collectives(ranks).into_iter().map(move |collective| (collective, rank))
         }) {
             let schedule = plan.schedule(collective, &Topology::one_server(ranks), rank);
-            let folds = schedule.rounds.iter().flat_map(|round| &round.folds);
+            let folds = schedule.rounds.iter().flat_map(|round| round.folds());
             let copies: Vec<_> =
                 folds.filter(|fold| matches!(fold.operands[..], [Operand::Local(_)])).collect();
             match copies[..] {
                 [] => {}
-                [copy] if !collective.reduces() => {
+                [ref copy] if !collective.reduces() => {
                     assert_eq!(copy.into, Buffer::Output.block(rank))
                 }
                 _ => panic!("{plan:?}, {collective:?}, rank {rank} of {ranks}: {copies:?}"),
@@ -94,8 +118,8 @@ fn mesh_staggers_its_peers_and_copies_first() {
     let plan = Plan::flat(Algorithm::Mesh, Cut::Split);
     let Schedule { rounds, .. } = plan.schedule(AllGather, &Topology::one_server(4), 2);
     let [round] = &rounds[..] else { panic!("{rounds:?}") };
-    assert!(round.sends.iter().map(|send| send.to).eq([3, 0, 1]));
-    assert!(round.folds.iter().map(|fold| fold.into.first).eq([2, 3, 0, 1]));
+    assert!(round.sends().map(|send| send.to).eq([3, 0, 1]));
+    assert!(round.folds().map(|fold| fold.into.first).eq([2, 3, 0, 1]));
 }
 
 #[test]
@@ -110,7 +134,7 @@ fn one_rank_of_a_huge_job_gets_a_small_schedule() {
             for rank in [0, 1, ranks - 1] {
                 let rounds = plan.schedule(collective, &topology, rank).rounds;
                 let size: usize =
-                    rounds.iter().map(|round| round.sends.len() + round.folds.len()).sum();
+                    rounds.iter().map(|round| round.sends().count() + round.folds().count()).sum();
                 assert!(size <= limit, "{plan:?}, {collective:?}, rank {rank}: {size}");
             }
         }

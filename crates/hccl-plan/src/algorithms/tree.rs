@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use super::{Seat, shares};
+use crate::round::Transfers;
 use crate::schedule::Buffer::{self, Input, Output};
 use crate::schedule::Round;
 
@@ -94,10 +95,10 @@ pub(super) fn split_broadcast(
     all_gather: impl IntoIterator<Item = Round>,
 ) -> impl Iterator<Item = Round> {
     let shared = all_gather.into_iter().map(move |mut round| {
-        round.sends.retain(|send| send.to != root);
-        if me.rank == root {
-            round.folds.clear();
-        }
+        Transfers::edit(&mut round, |Transfers { sends, folds }| {
+            sends.retain(|send| send.to != root);
+            folds.retain(|_| me.rank != root);
+        });
         round
     });
     scatter(me, root, Output, Output).into_iter().chain(shared)

@@ -46,6 +46,11 @@ impl<'a> Grid<'a> {
         self.owners.map_or(self.rows * self.columns * self.lanes, |tiers| tiers.topology.ranks())
     }
 
+    /// How far each row's blocks lie from those of the row before, if that is always the same.
+    pub(super) fn row_pitch(self) -> Option<usize> {
+        self.owners.is_none().then_some(self.columns * self.lanes)
+    }
+
     /// Adds the block at a place, if there is one.
     pub(super) fn add_cell(self, Place { row, column, lane }: Place, lot: &mut Lot) {
         match self.owners {

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use crate::schedule::{Buffer, Fold, Operand, Round, Send, Span};
+use crate::schedule::{Buffer, Operand, Round, Span};
 
 /// Block numbers in order, gathered into few spans. Their buffer means nothing.
 #[derive(Default)]
@@ -69,13 +69,11 @@ impl Round {
             lot(span, &mut blocks);
             blocks.0.into_iter().map(move |blocks| blocks.within(roles.of(span.buffer)))
         };
-        self.sends.reserve(flat.sends.len());
-        self.folds.reserve(flat.folds.len());
-        for send in &flat.sends {
+        for send in flat.sends() {
             let to = member(send.to);
-            real(send.blocks).for_each(|blocks| self.sends.push(Send { to, blocks }));
+            real(send.blocks).for_each(|blocks| self.push_send(to, blocks));
         }
-        for fold in &flat.folds {
+        for fold in flat.folds() {
             if let [Operand::Local(from)] = fold.operands[..]
                 && roles.of(from.buffer) == roles.of(fold.into.buffer)
             {
@@ -86,8 +84,7 @@ impl Round {
                     Operand::Local(own) => Operand::Local(into.within(roles.of(own.buffer))),
                     Operand::Peer(seat) => Operand::Peer(member(seat)),
                 });
-                let completes = fold.completes && roles.completes;
-                self.folds.push(Fold { into, operands: operands.collect(), completes });
+                self.push_fold(into, operands, fold.completes && roles.completes);
             }
         }
     }

@@ -9,4 +9,5 @@ pub(crate) mod lanes;
 pub(crate) mod leaders;
 mod lift;
 pub(crate) mod pipeline;
+pub(crate) mod round_robin;
 pub(crate) mod tiers;

@@ -9,6 +9,7 @@ use super::lift::{Lot, Roles};
 use super::tiers::{Level, Place, Tiers};
 use crate::algorithms::{Cut, cut_into, flat};
 use crate::plan::{Algorithm, Plan};
+use crate::round::Transfers;
 use crate::schedule::Buffer::{Input, Output, Scratch};
 use crate::schedule::Collective::{self, AllGather, AllReduce, ReduceScatter};
 use crate::schedule::{Operand, Round, Schedule, Span};
@@ -59,6 +60,8 @@ struct Mesh<'a> {
     lanes: Lanes<'a>,
     round: Round,
     roles: Roles,
+    /// The real round for the first server's blocks. It need only be shifted for the others'.
+    first: Round,
 }
 
 impl<'a> Mesh<'a> {
@@ -67,12 +70,21 @@ impl<'a> Mesh<'a> {
         let rounds = flat(Algorithm::Mesh, collective, Cut::Split, seat).rounds;
         let mut round = rounds.into_iter().next().unwrap_or_default();
         // The ring puts a rank's own blocks in place.
-        round.folds.retain(|fold| !matches!(fold.operands[..], [Operand::Local(_)]));
-        Self { lanes, round, roles }
+        Transfers::edit(&mut round, |all| {
+            all.folds.retain(|fold| !matches!(fold.operands[..], [Operand::Local(_)]));
+        });
+        let mesh = Self { lanes, round, roles, first: Round::new() };
+        Self { first: mesh.lifted(Round::new(), 0), ..mesh }
     }
 
     /// Adds to `hop` the mesh's round for the blocks of server `row`.
     fn beside(&self, mut hop: Round, row: usize) -> Round {
+        let Some(pitch) = self.lanes.grid.row_pitch() else { return self.lifted(hop, row) };
+        hop.push_shifted(&self.first, row * pitch);
+        hop
+    }
+
+    fn lifted(&self, mut hop: Round, row: usize) -> Round {
         let Lanes { tiers, grid, me } = self.lanes;
         let neighbours = tiers.server(me.row, 0);
         let lot = |seats: Span, lot: &mut Lot| {

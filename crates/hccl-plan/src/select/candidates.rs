@@ -2,19 +2,19 @@
 
 use super::Policy;
 use crate::algorithms::Cut;
-use crate::plan::Algorithm::{self, Ahc, Mesh, Pairwise, Pipeline, Ring, Star};
+use crate::plan::Algorithm::{self, Ahc, Mesh, Pairwise, Pipeline, Rhd, Ring, Star};
 use crate::plan::{Plan, Route};
 use crate::schedule::Collective::{
     self, AllGather, AllReduce, AllToAll, Gather, ReduceScatter, Scatter,
 };
 use crate::topology::Topology;
 
-/// The cost model knows nothing of sockets or of bursts that overflow a switch. So unless it is
+/// The cost model knows nothing of sockets, or of bursts that overflow a switch. So unless it is
 /// asked for, no larger team talks to all of its members, or relays each one's blocks down a chain.
 const MAX_DIRECT_SEATS: usize = 64;
 
-/// An all-to-all needs every link anyway. Up to here it also uses them all at once.
-const MAX_BURST_RANKS: usize = 256;
+/// An all-to-all needs every link anyway. Up to here it may also use them all at once.
+const MAX_MESH_RANKS: usize = 256;
 
 /// At least one plan, in the order that breaks ties.
 pub(super) fn candidates(
@@ -28,11 +28,7 @@ pub(super) fn candidates(
         return cuts.iter().map(|&cut| Plan::flat(Mesh, cut)).collect();
     }
     let routes: &[Route] = match collective {
-        AllToAll => {
-            let default = if topology.ranks() <= MAX_BURST_RANKS { Mesh } else { Pairwise };
-            let algorithm = policy.preference(collective).between_servers.unwrap_or(default);
-            return vec![Plan::flat(algorithm, Cut::Split)];
-        }
+        AllToAll => return all_to_alls(topology, policy),
         AllReduce => &[Route::Leaders, Route::Lanes],
         AllGather | ReduceScatter => &[Route::Lanes],
         _ => &[Route::Leaders],
@@ -45,6 +41,19 @@ pub(super) fn candidates(
     }
     plans.retain(|plan| !plan.is_pipeline() || plan.cut == Cut::Split);
     plans
+}
+
+/// These send the same messages, so that ranks that choose differently still work together.
+fn all_to_alls(topology: &Topology, policy: &Policy) -> Vec<Plan> {
+    let plan = |algorithm| match algorithm {
+        Mesh | Star | Rhd => Plan::flat(algorithm, Cut::Split),
+        _ => Plan { route: Route::RoundRobin, ..Plan::flat(algorithm, Cut::Split) },
+    };
+    match policy.preference(AllToAll).between_servers {
+        Some(asked) => vec![plan(asked)],
+        None if topology.ranks() <= MAX_MESH_RANKS => vec![plan(Mesh), plan(Pairwise)],
+        None => vec![plan(Pairwise)],
+    }
 }
 
 /// The algorithms between servers, each with one for the top level.

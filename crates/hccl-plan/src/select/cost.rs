@@ -23,7 +23,9 @@ pub fn estimate(
         if plan.is_pipeline() { Tiers::row_per_server(topology) } else { Tiers::new(topology) };
     let ranks = topology.ranks();
     let blocks = match plan.route {
-        Route::Flat => algorithms::blocks(plan.algorithm, collective, plan.cut, ranks),
+        Route::Flat | Route::RoundRobin => {
+            algorithms::blocks(plan.algorithm, collective, plan.cut, ranks)
+        }
         Route::Leaders => leaders::blocks(plan, collective, tiers),
         Route::Lanes => Grid::new(plan, collective, tiers).blocks(),
     };
@@ -31,7 +33,7 @@ pub fn estimate(
     let call = Call { plan, collective, tiers, links, slicing, blocks: blocks as f64 };
     match plan.route {
         _ if ranks == 1 => bytes as f64 / links.memory.bandwidth,
-        Route::Flat => call.flat(),
+        Route::Flat | Route::RoundRobin => call.flat(),
         Route::Leaders => call.leaders(),
         Route::Lanes => call.lanes(),
     }
@@ -53,6 +55,17 @@ struct Traffic {
     per_link: f64,
 }
 
+impl Traffic {
+    /// The traffic that takes as long as this does among `servers` that each send these `messages`
+    /// in a round. They reach each link in random order, and so leave it idle for a number of
+    /// messages' times that grows as a random walk does. With two servers, there is only one order.
+    fn crowded(self, load: Load, servers: usize, messages: f64) -> Self {
+        let disorder =
+            if load.is_incast { (servers - 2) as f64 / (servers - 1) as f64 } else { 0.0 };
+        Self { per_link: self.per_link * (1.0 + (2.0 * disorder / messages).sqrt()), ..self }
+    }
+}
+
 impl Call<'_> {
     fn flat(&self) -> f64 {
         let Plan { algorithm, cut, .. } = self.plan;
@@ -67,7 +80,13 @@ impl Call<'_> {
             let per_link = self.blocks * (near * (ranks - near)) as f64 / (ranks - 1) as f64;
             Traffic { per_rank: self.blocks, per_link }
         };
-        let network = self.time(load, self.links.network, leaving(neighbours));
+        let (servers, mut traffic) = (topology.servers(), leaving(neighbours));
+        if self.plan.route == Route::RoundRobin && servers % 2 == 1 {
+            // One server has no partner in each round.
+            traffic.per_link *= servers as f64 / (servers - 1) as f64;
+        }
+        let traffic = traffic.crowded(load, servers, (neighbours * (ranks - neighbours)) as f64);
+        let network = self.time(load, self.links.network, traffic);
         match topology.pods() {
             1 => network,
             pods => network.max(self.time(load, self.links.pod, leaving(ranks.div_ceil(pods)))),
@@ -80,7 +99,7 @@ impl Call<'_> {
             AllReduce | Barrier => &[Reduce { root }, Broadcast { root }],
             _ => &[self.collective],
         };
-        let mut seconds = self.top(self.unshared(self.blocks), 1.0);
+        let (top, mut below) = (self.top(self.unshared(self.blocks), 1.0), 0.0);
         let (mut blocks, mut seats_above) = (self.blocks, self.tiers.rows());
         for (level, seats, link) in self.lower_levels().into_iter().rev() {
             if self.collective.has_block_per_rank() {
@@ -91,10 +110,15 @@ impl Call<'_> {
                 // With a way back, passes cannot overlap.
                 let lag = load.lag.filter(|_| steps.len() == 1);
                 let volume = load.volume + load.lag.unwrap_or(0.0) - lag.unwrap_or(0.0);
-                seconds += self.time(Load { lag, volume, ..load }, link, self.unshared(blocks));
+                below += self.time(Load { lag, volume, ..load }, link, self.unshared(blocks));
             }
         }
-        seconds
+        let Load { volume, lag, folding, .. } = self.top_load();
+        if matches!(self.collective, Reduce { .. }) && lag.is_some() && folding == 0.0 {
+            // The hub's link takes the others' sums while the levels below make the next ones.
+            return (top + below / self.slicing.passes as f64).max(below + top / volume);
+        }
+        top + below
     }
 
     fn lanes(&self) -> f64 {
@@ -106,7 +130,11 @@ impl Call<'_> {
             let load = Load::of(level.algorithm(self.plan, seats), AllGather, Cut::Split, seats);
             let per_rank =
                 if level == Level::Row { self.blocks / fewest_ranks } else { self.blocks };
-            below += ways * self.time(load, link, Traffic { per_rank, per_link: self.blocks });
+            let mut traffic = Traffic { per_rank, per_link: self.blocks };
+            if level == Level::Row {
+                traffic = traffic.crowded(load, seats, fewest_ranks * (seats - 1) as f64);
+            }
+            below += ways * self.time(load, link, traffic);
         }
         let per_rank = self.blocks / (fewest_ranks * fewest_servers);
         let traffic = Traffic { per_rank, per_link: self.blocks };
@@ -125,13 +153,19 @@ impl Call<'_> {
 
     /// The top level, where `servers` of each row share its traffic.
     fn top(&self, traffic: Traffic, servers: f64) -> f64 {
-        let load = Load::of(self.plan.top, self.collective, self.plan.cut, self.tiers.rows());
+        let load = self.top_load();
         let per_server = Traffic { per_link: traffic.per_link / servers, ..traffic };
-        let network = self.time(load, self.links.network, per_server);
+        let rows = self.tiers.rows();
+        let messages = per_server.per_link / per_server.per_rank * (rows - 1) as f64;
+        let network = self.time(load, self.links.network, per_server.crowded(load, rows, messages));
         match self.tiers.topology.pods() {
             1 => network,
             _ => network.max(self.time(load, self.links.pod, traffic)),
         }
+    }
+
+    fn top_load(&self) -> Load {
+        Load::of(self.plan.top, self.collective, self.plan.cut, self.tiers.rows())
     }
 
     fn lower_levels(&self) -> [(Level, usize, Link); 2] {
@@ -145,15 +179,17 @@ impl Call<'_> {
         Traffic { per_rank: blocks, per_link: blocks }
     }
 
-    /// The link and the rank work side by side, so the slower one sets the pace.
+    /// The link and the rank work side by side, so the slower one sets the pace. While a rank
+    /// folds what it has to pass on, only other ranks can keep the link busy.
     fn time(&self, load: Load, link: Link, traffic: Traffic) -> f64 {
         let (passes, slice) = (self.slicing.passes as f64, self.slicing.slice);
         let directions = if load.lag.is_some() { 1.0 } else { 2.0 };
         let on_link = traffic.per_link * slice / link.bandwidth;
-        let on_rank =
-            traffic.per_rank * (directions * link.overhead + slice / self.links.memory.bandwidth);
-        let (per_volume, waiting) =
-            (on_link.max(on_rank), load.steps * (link.latency + link.overhead));
+        let reading = slice / self.links.memory.bandwidth;
+        let on_rank = traffic.per_rank * (directions * link.overhead + reading);
+        let in_turn = traffic.per_rank * (slice / link.bandwidth + load.folding * reading);
+        let per_volume = on_link.max(on_rank).max(in_turn);
+        let waiting = load.steps * (link.latency + link.overhead);
         match load.lag {
             Some(lag) => waiting + (passes * load.volume + lag) * per_volume,
             None => passes * (waiting + load.volume * per_volume),

@@ -13,6 +13,10 @@ pub(super) struct Load {
     pub volume: f64,
     /// Set if data flows one way, so that passes overlap: the volume that fills the pipe.
     pub lag: Option<f64>,
+    /// Whether every seat sends to all the others at once.
+    pub is_incast: bool,
+    /// The operands that a seat folds while its link waits, for each block of its volume.
+    pub folding: f64,
 }
 
 impl Load {
@@ -23,8 +27,16 @@ impl Load {
         let depth = f64::from(seats.next_power_of_two().ilog2());
         let dimensions = f64::from(seats.ilog2());
         let guests = if seats.is_power_of_two() { 0.0 } else { 1.0 };
-        let exchange = |steps, volume| Self { steps, volume, lag: None };
-        let one_way = |steps, volume, lag| Self { steps, volume, lag: Some(lag) };
+        let is_incast = match algorithm {
+            Mesh => true,
+            Pairwise => is_whole || collective.root().is_some(),
+            Star => collective == AllToAll,
+            _ => false,
+        };
+        let folding = folding(algorithm, collective, is_whole, seats);
+        let exchange = |steps, volume| Self { steps, volume, lag: None, is_incast, folding };
+        let one_way =
+            |steps, volume, lag| Self { steps, volume, lag: Some(lag), is_incast: false, folding };
 
         let spread = match algorithm {
             Mesh => exchange(1.0, share),
@@ -61,5 +73,24 @@ impl Load {
             (_, Rhd) => exchange(dimensions + 2.0 * guests, dimensions + 2.0 * guests),
             (_, Nhr | Nb | Ahc) => exchange(2.0 * depth, 2.0 * depth),
         }
+    }
+}
+
+/// A step's last block is folded only once it has come, and the next step waits for that.
+fn folding(algorithm: Algorithm, collective: Collective, is_whole: bool, seats: usize) -> f64 {
+    let (others, depth) = ((seats - 1) as f64, f64::from(seats.next_power_of_two().ilog2()));
+    let scattering = match algorithm {
+        Mesh | Star => 1.0 + 1.0 / others,
+        Ring | Pipeline | Pairwise => 2.0,
+        Rhd | Nhr | Nb | Ahc => 2.0 * depth / others,
+    };
+    match (collective, algorithm) {
+        (ReduceScatter, _) => scattering,
+        (AllReduce | Reduce { .. }, _) if !is_whole => scattering / 2.0,
+        // A hub passes nothing on, so its link goes on receiving.
+        (Reduce { .. }, Mesh | Pairwise | Star) => 0.0,
+        (Reduce { .. }, _) | (AllReduce, Rhd) => 2.0,
+        (AllReduce, _) => 1.0,
+        _ => 0.0,
     }
 }

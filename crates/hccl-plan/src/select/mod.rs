@@ -21,8 +21,8 @@ use crate::topology::Topology;
 /// Sizes between two powers of two get the same plan. Zero has a class of its own.
 const SIZE_CLASSES: usize = usize::BITS as usize + 1;
 
-/// The plan for a call whose blocks add up to `bytes`. That is 0 for `AllToAll`, whose lengths the
-/// ranks do not share.
+/// The plan for a call whose blocks add up to `bytes`. The ranks of an `AllToAll` need not agree on
+/// that: the plans that they may get work together, and do no arithmetic.
 pub fn select(collective: Collective, topology: &Topology, bytes: usize, policy: &Policy) -> Plan {
     if topology.servers() <= 1 {
         return one_server::select(collective, topology.ranks(), bytes, policy);

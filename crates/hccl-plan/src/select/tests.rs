@@ -1,8 +1,10 @@
 //! Proves every plan that selection could pick on several servers.
 
+use std::borrow::Cow;
+
 use super::{Policy, Preference, candidates};
 use crate::Collective::{self, *};
-use crate::algorithms::Cut;
+use crate::algorithms::{Cut, cut_into};
 use crate::verify::verify_in_windows;
 use crate::{Algorithm, Ensemble, Plan, Topology, verify};
 
@@ -20,7 +22,7 @@ fn layout(pods: &[&[usize]], scrambled: bool) -> Topology {
 
 fn collectives(roots: impl IntoIterator<Item = usize>) -> impl Iterator<Item = Collective> {
     let rooted = |root| [Broadcast { root }, Reduce { root }, Scatter { root }, Gather { root }];
-    [AllReduce, AllGather, ReduceScatter, Barrier]
+    [AllReduce, AllGather, ReduceScatter, AllToAll, Barrier]
         .into_iter()
         .chain(roots.into_iter().flat_map(rooted))
 }
@@ -83,14 +85,36 @@ fn prove_every_algorithm(topology: &Topology) {
 fn every_algorithm_on_256_ranks() {
     let topology = Topology::uniform(32, 8);
     prove_every_algorithm(&topology);
-    for algorithm in [Algorithm::Mesh, Algorithm::Rhd, Algorithm::Pairwise] {
-        prove(Plan::flat(algorithm, Cut::Split), AllToAll, &topology);
-    }
 }
 
 #[test]
 fn every_algorithm_on_large_unequal_pods() {
     prove_every_algorithm(&layout(&[&[8; 11], &[6; 7], &[8, 4, 4]], true));
+}
+
+/// Each rank of an all-to-all chooses by its own bytes.
+#[test]
+fn the_candidates_of_an_all_to_all_work_together_in_any_mix() {
+    for sizes in [&[1, 1, 1, 1][..], &[2, 2, 2], &[3, 1, 2, 2]] {
+        let topology = layout(&[sizes], true);
+        let plans = candidates(AllToAll, &topology, &Policy::default());
+        assert_eq!(plans.len(), 2);
+        for mix in 0..1_usize << topology.ranks() {
+            let schedule = |rank: usize| plans[mix >> rank & 1].schedule(AllToAll, &topology, rank);
+            verify(AllToAll, topology.ranks(), schedule).unwrap();
+        }
+    }
+}
+
+#[test]
+fn a_round_robin_is_played_as_it_is_run() {
+    let topology = layout(&[&[3, 1, 5, 2]], true);
+    let plan = candidates(AllToAll, &topology, &Policy::new(false, Some(Algorithm::Pairwise)))[0];
+    let ensemble = Ensemble::of_plan(plan, AllToAll, &topology, &mut |_| {}).unwrap();
+    for rank in 0..topology.ranks() {
+        let played = (0..).map_while(|index| ensemble.round(rank, index).map(Cow::into_owned));
+        assert_eq!(cut_into(topology.ranks(), played), plan.schedule(AllToAll, &topology, rank));
+    }
 }
 
 #[test]
@@ -114,7 +138,7 @@ fn ahc_gives_every_rank_of_unequal_servers_an_equal_part() {
     let plan = *candidates(AllReduce, &topology, &policy).last().unwrap();
     let leaving = |rank| -> usize {
         let rounds = plan.schedule(AllReduce, &topology, rank).rounds;
-        let sends = rounds.iter().flat_map(|round| &round.sends);
+        let sends = rounds.iter().flat_map(|round| round.sends());
         let far = sends.filter(|send| topology.server_of(send.to) != topology.server_of(rank));
         far.map(|send| send.blocks.count).sum()
     };

@@ -1,9 +1,13 @@
 //! The links that ranks share.
 //!
-//! Each direction of each link serves messages in the order in which they are sent. A message is
-//! through when the last of the links on its way has served it.
+//! A server's link sends messages in the order in which it is given them. Each further link on
+//! their way serves them in the order in which they start to leave their servers, and a message is
+//! through when the last one has.
+
+use std::collections::VecDeque;
 
 use crate::links::{Link, Links};
+use crate::schedule::Span;
 use crate::topology::Topology;
 
 /// The widest boundary that a message crosses.
@@ -14,26 +18,66 @@ pub(super) enum Reach {
     Cluster,
 }
 
-/// When each direction of a link is next free.
+/// One send on its way.
+#[derive(Clone, Copy)]
+pub(super) struct Flight {
+    pub from: usize,
+    pub to: usize,
+    pub blocks: Span,
+    pub reach: Reach,
+    /// When its round began, and when the sender had done its work for it.
+    pub sent: f64,
+    pub handed_over: f64,
+}
+
+/// One direction of a link.
+#[derive(Clone, Copy)]
+struct Wire {
+    /// When it is next free. The time since then fills its token bucket.
+    free: f64,
+}
+
+impl Default for Wire {
+    fn default() -> Self {
+        Self { free: f64::NEG_INFINITY }
+    }
+}
+
+impl Wire {
+    /// When `bytes` that come `now` are through.
+    fn serve(&mut self, link: Link, bytes: f64, now: f64) -> f64 {
+        self.free = self.free.max(now - link.burst / link.bandwidth) + bytes / link.bandwidth;
+        self.free.max(now)
+    }
+}
+
 #[derive(Clone, Copy, Default)]
 struct Port {
-    outward: f64,
-    inward: f64,
+    outward: Wire,
+    inward: Wire,
+}
+
+#[derive(Clone, Default)]
+struct Server {
+    port: Port,
+    /// The flights that have yet to start, and when each will have left.
+    queue: VecDeque<(Flight, f64)>,
+    bytes_sent: f64,
 }
 
 pub(super) struct Fabric<'a> {
     topology: &'a Topology,
     pub links: &'a Links,
-    servers: Vec<Port>,
+    /// The bytes of one block's message.
+    pub slice: f64,
+    servers: Vec<Server>,
     pods: Vec<Port>,
-    bytes_sent: Vec<f64>,
 }
 
 impl<'a> Fabric<'a> {
-    pub fn new(topology: &'a Topology, links: &'a Links) -> Self {
-        let ports = |count| vec![Port::default(); count];
-        let (servers, pods) = (ports(topology.servers()), ports(topology.pods()));
-        Self { topology, links, servers, pods, bytes_sent: vec![0.0; topology.servers()] }
+    pub fn new(topology: &'a Topology, links: &'a Links, slice: f64) -> Self {
+        let servers = vec![Server::default(); topology.servers()];
+        Self { topology, links, slice, servers, pods: vec![Port::default(); topology.pods()] }
     }
 
     pub fn reach(&self, from: usize, to: usize) -> Reach {
@@ -54,29 +98,38 @@ impl<'a> Fabric<'a> {
         }
     }
 
-    /// When `bytes` sent at `now` have left their server, and when they are through. Within a server
-    /// the receiver reads them in place.
-    pub fn carry(&mut self, from: usize, to: usize, bytes: f64, now: f64) -> (f64, f64) {
-        let [here, there] = [from, to].map(|rank| self.topology.server_of(rank));
-        if here == there {
-            return (now, now);
+    /// Queues a flight to another server. Returns its own server, when it starts to leave, which is
+    /// the time to call [`depart`](Self::depart), and when it has left.
+    pub fn queue(&mut self, flight: Flight) -> (usize, f64, f64) {
+        let (here, bytes) = (self.topology.server_of(flight.from), self.bytes(flight));
+        let ready = flight.sent + self.link(flight.reach).overhead;
+        let server = &mut self.servers[here];
+        let start = server.port.outward.free.max(ready);
+        let left = server.port.outward.serve(self.links.network, bytes, ready);
+        server.bytes_sent += bytes;
+        server.queue.push_back((flight, left));
+        (here, start, left)
+    }
+
+    /// The flight that starts to leave a server `now`, and when it is through.
+    pub fn depart(&mut self, here: usize, now: f64) -> Option<(Flight, f64)> {
+        let (flight, left) = self.servers[here].queue.pop_front()?;
+        let (there, bytes) = (self.topology.server_of(flight.to), self.bytes(flight));
+        let mut through =
+            left.max(self.servers[there].port.inward.serve(self.links.network, bytes, now));
+        if flight.reach == Reach::Cluster {
+            let [here, there] = [here, there].map(|server| self.topology.pod_of(server));
+            through = through.max(self.pods[here].outward.serve(self.links.pod, bytes, now));
+            through = through.max(self.pods[there].inward.serve(self.links.pod, bytes, now));
         }
-        let serve = |free: &mut f64, link: Link| {
-            *free = free.max(now) + bytes / link.bandwidth;
-            *free
-        };
-        self.bytes_sent[here] += bytes;
-        let left = serve(&mut self.servers[here].outward, self.links.network);
-        let mut through = left.max(serve(&mut self.servers[there].inward, self.links.network));
-        let [here, there] = [here, there].map(|server| self.topology.pod_of(server));
-        if here != there {
-            through = through.max(serve(&mut self.pods[here].outward, self.links.pod));
-            through = through.max(serve(&mut self.pods[there].inward, self.links.pod));
-        }
-        (left, through)
+        Some((flight, through))
     }
 
     pub fn most_bytes_sent(&self) -> f64 {
-        self.bytes_sent.iter().copied().fold(0.0, f64::max)
+        self.servers.iter().map(|server| server.bytes_sent).fold(0.0, f64::max)
+    }
+
+    fn bytes(&self, flight: Flight) -> f64 {
+        flight.blocks.count as f64 * self.slice
     }
 }

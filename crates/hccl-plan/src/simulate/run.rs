@@ -2,25 +2,27 @@
 //!
 //! As in the executor, a rank makes a round's sends and then its folds. The round ends when the
 //! folds are done and the sends have left the server.
+//!
+//! A round's sends to different servers leave in random order. Each has its own socket, and the
+//! kernel serves those as their windows allow. So however a schedule staggers them, some receivers
+//! get two senders at once while others get none, and the round waits for the longest queue.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use super::Prediction;
-use super::fabric::{Fabric, Reach};
+use super::fabric::{Fabric, Flight, Reach};
+use crate::dice;
 use crate::ensemble::Ensemble;
-use crate::links::Links;
+use crate::links::{Link, Links};
 use crate::player::{Next, Player, Source};
-use crate::schedule::Span;
+use crate::schedule::Send;
 use crate::topology::Topology;
 
-/// One send on its way.
-pub(super) struct Flight {
-    pub from: usize,
-    pub to: usize,
-    pub blocks: Span,
-    pub reach: Reach,
-    pub sent: f64,
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Event {
+    Departure { server: u32 },
+    Round { rank: u32 },
 }
 
 #[derive(Clone, Copy)]
@@ -29,8 +31,8 @@ struct Arrival {
     overhead: f64,
 }
 
-struct Rank<'a> {
-    player: Player<'a, Arrival>,
+struct Rank {
+    player: Player<Arrival>,
     pass: usize,
     next_round: usize,
     /// When it has done the work that it has had so far.
@@ -41,10 +43,9 @@ struct Rank<'a> {
 pub(super) struct Run<'a> {
     ensemble: &'a Ensemble,
     fabric: Fabric<'a>,
-    slice: f64,
-    ranks: Vec<Rank<'a>>,
-    /// Ranks by when their next rounds begin. Times are never negative, so their bits sort as they do.
-    agenda: BinaryHeap<Reverse<(u64, usize)>>,
+    ranks: Vec<Rank>,
+    /// Events by their times. Those are never negative, so their bits sort as they do.
+    agenda: BinaryHeap<Reverse<(u64, Event)>>,
     sources: Vec<Source<Arrival>>,
 }
 
@@ -59,10 +60,11 @@ impl<'a> Run<'a> {
             |_| Rank { player: Player::new(), pass: 0, next_round: 0, clock: 0.0, sends_gone: 0.0 };
         Self {
             ensemble,
-            fabric: Fabric::new(topology, links),
-            slice,
+            fabric: Fabric::new(topology, links, slice),
             ranks: (0..ensemble.ranks).map(idle).collect(),
-            agenda: (0..ensemble.ranks).map(|rank| Reverse((0, rank))).collect(),
+            agenda: (0..ensemble.ranks as u32)
+                .map(|rank| Reverse((0, Event::Round { rank })))
+                .collect(),
             sources: Vec::new(),
         }
     }
@@ -73,11 +75,18 @@ impl<'a> Run<'a> {
         mut on_round: impl FnMut(),
         mut on_send: impl FnMut(Flight),
     ) -> Prediction {
-        while let Some(Reverse((_, rank))) = self.agenda.pop() {
-            if self.begin_round(rank, passes) {
-                on_round();
-                self.send_all(rank, &mut on_send);
-                self.fold_what_has_come(rank);
+        while let Some(Reverse((time, event))) = self.agenda.pop() {
+            match event {
+                Event::Departure { server } => {
+                    let departure = self.fabric.depart(server as usize, f64::from_bits(time));
+                    departure.into_iter().for_each(|(flight, through)| self.land(flight, through));
+                }
+                Event::Round { rank } if self.begin_round(rank as usize, passes) => {
+                    on_round();
+                    self.send_all(rank as usize, &mut on_send);
+                    self.fold_what_has_come(rank as usize);
+                }
+                Event::Round { .. } => {}
             }
         }
         let seconds = self.ranks.iter().map(|rank| rank.clock).fold(0.0, f64::max);
@@ -89,7 +98,7 @@ impl<'a> Run<'a> {
         let state = &mut self.ranks[rank];
         while state.pass < passes {
             if let Some(round) = self.ensemble.round(rank, state.next_round) {
-                state.player.begin(round);
+                state.player.begin(&round);
                 state.next_round += 1;
                 return true;
             }
@@ -99,29 +108,43 @@ impl<'a> Run<'a> {
     }
 
     fn send_all(&mut self, from: usize, on_send: &mut impl FnMut(Flight)) {
-        let sent = self.ranks[from].clock;
-        for index in 0..self.ranks[from].player.round.sends.len() {
-            let state = &mut self.ranks[from];
-            let send = state.player.round.sends[index];
-            let (to, count) = (send.to, send.blocks.count as f64);
-            let reach = self.fabric.reach(from, to);
-            let link = self.fabric.link(reach);
-            let (left, through) =
-                self.fabric.carry(from, to, count * self.slice, sent + link.overhead);
-            state.clock += count * link.overhead;
-            state.sends_gone = state.sends_gone.max(left);
-            let arrival =
-                Arrival { time: through.max(state.clock) + link.latency, overhead: link.overhead };
-            on_send(Flight { from, to, blocks: send.blocks, reach, sent });
-            if self.ranks[to].player.deliver(from, send.blocks, arrival) {
-                self.fold_what_has_come(to);
+        let Rank { player, pass, next_round, clock: sent, .. } = &mut self.ranks[from];
+        let (mut sends, sent) = (std::mem::take(&mut player.round.sends), *sent);
+        let seed = dice::roll((from << 40 ^ *pass << 20 ^ *next_round) as u64);
+        // A stable sort, which keeps each peer's blocks in order.
+        sends.sort_by_key(|send| match self.fabric.reach(from, send.to) {
+            Reach::Server => 0,
+            _ => dice::roll(seed ^ send.to as u64),
+        });
+        for &Send { to, blocks } in &sends {
+            let (state, reach) = (&mut self.ranks[from], self.fabric.reach(from, to));
+            state.clock += blocks.count as f64 * self.fabric.link(reach).overhead;
+            let flight = Flight { from, to, blocks, reach, sent, handed_over: state.clock };
+            on_send(flight);
+            if reach == Reach::Server {
+                // The receiver reads it in place.
+                self.land(flight, sent);
+                continue;
             }
+            let (server, start, left) = self.fabric.queue(flight);
+            state.sends_gone = state.sends_gone.max(left);
+            self.agenda
+                .push(Reverse((start.to_bits(), Event::Departure { server: server as u32 })));
+        }
+        self.ranks[from].player.round.sends = sends;
+    }
+
+    fn land(&mut self, Flight { from, to, blocks, reach, handed_over, .. }: Flight, through: f64) {
+        let Link { latency, overhead, .. } = self.fabric.link(reach);
+        let arrival = Arrival { time: through.max(handed_over) + latency, overhead };
+        if self.ranks[to].player.deliver(from, blocks, arrival) {
+            self.fold_what_has_come(to);
         }
     }
 
     fn fold_what_has_come(&mut self, rank: usize) {
         let state = &mut self.ranks[rank];
-        let reading = self.slice / self.fabric.links.memory.bandwidth;
+        let reading = self.fabric.slice / self.fabric.links.memory.bandwidth;
         loop {
             match state.player.next(&mut self.sources) {
                 Next::Waiting => return,
@@ -148,6 +171,6 @@ impl<'a> Run<'a> {
             }
         }
         state.clock = state.clock.max(state.sends_gone);
-        self.agenda.push(Reverse((state.clock.to_bits(), rank)));
+        self.agenda.push(Reverse((state.clock.to_bits(), Event::Round { rank: rank as u32 })));
     }
 }

@@ -6,7 +6,7 @@ use super::{Block, Fault, Site};
 use crate::ensemble::Ensemble;
 use crate::schedule::Buffer::{Input, Output, Scratch};
 use crate::schedule::Collective::{self, *};
-use crate::schedule::{Fold, Operand, Round, Schedule, Span};
+use crate::schedule::{Fold, Operand, Schedule, Span};
 
 /// The most blocks, over all ranks, that the verifier holds in memory.
 const MAX_BLOCKS: usize = 1 << 20;
@@ -180,9 +180,9 @@ pub(super) fn check_length(schedules: &[Schedule]) -> Result<(), Fault> {
     let mut steps = schedules.iter().flat_map(|schedule| {
         // A span that is longer still is out of range, which says more.
         let length = |span: Span| span.count.min(schedule.blocks);
-        schedule.rounds.iter().flat_map(move |Round { sends, folds }| {
-            let sent = sends.iter().map(move |send| length(send.blocks));
-            let folded = folds.iter().map(move |fold| length(fold.into) * fold.operands.len());
+        schedule.rounds.iter().flat_map(move |round| {
+            let sent = round.sends().map(move |send| length(send.blocks));
+            let folded = round.folds().map(move |fold| length(fold.into) * fold.operands.len());
             sent.chain(folded).chain([1])
         })
     });

@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 
 use super::{Block, Contract, Fault, Site};
-use crate::schedule::{Fold, Operand, Schedule, Send, Span};
+use crate::schedule::{Fold, Operand, Round, Schedule, Span};
 use crate::slicing::MESSAGE_BITS;
 
 const MAX_MESSAGES: usize = 1 << MESSAGE_BITS;
@@ -65,13 +65,13 @@ pub(super) fn unroll(contract: Contract<'_>, schedules: &[Schedule]) -> Result<V
     for (rank, schedule) in schedules.iter().enumerate() {
         let mut previous = None;
         for (index, round) in schedule.rounds.iter().enumerate() {
-            let bounds = unroller.add_round(Site { rank, round: index }, &round.sends, previous)?;
-            folds.extend(round.folds.iter().map(|fold| (bounds, fold)));
+            let bounds = unroller.add_round(Site { rank, round: index }, round, previous)?;
+            folds.extend(round.folds().map(|fold| (bounds, fold)));
             previous = Some(bounds.end);
         }
     }
     for (round, fold) in folds {
-        unroller.add_fold(round, fold)?;
+        unroller.add_fold(round, &fold)?;
     }
     unroller.finish()
 }
@@ -87,12 +87,12 @@ impl Unroller<'_> {
     fn add_round(
         &mut self,
         at: Site,
-        sends: &[Send],
+        transfers: &Round,
         previous: Option<EventId>,
     ) -> Result<Bounds, Fault> {
         let round = Bounds { begin: self.events.len(), end: self.events.len() + 1 };
         let mut sent = Vec::new();
-        for send in sends {
+        for send in transfers.sends() {
             self.contract.check_peer(at, send.to)?;
             self.contract.check_span(at, send.blocks)?;
             for block in blocks(send.blocks) {

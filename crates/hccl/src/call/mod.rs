@@ -105,7 +105,7 @@ pub(crate) struct Request<'a> {
     pub reducer: Option<Reducer>,
     /// A hash of the count vectors that all ranks must agree on.
     pub shared_counts: u64,
-    /// The size that the algorithm is chosen by, which all ranks know.
+    /// The size that all ranks know. An all-to-all has none.
     pub shared_bytes: usize,
     pub input: Layout<'a>,
     pub output: Layout<'a>,
@@ -116,6 +116,18 @@ pub(crate) struct Request<'a> {
 }
 
 impl Request<'_> {
+    /// The size that the algorithm is chosen by. The ranks of an all-to-all each go by their own.
+    #[inline(always)]
+    pub fn bytes_to_choose_by(&self, ranks: usize) -> usize {
+        match (self.pattern, self.input.cut) {
+            (Pattern::Collective(Collective::AllToAll), Cut::Equal { block }) => block * ranks,
+            (Pattern::Collective(Collective::AllToAll), Cut::Uneven { blocks, size }) => {
+                blocks.elements().saturating_mul(size)
+            }
+            _ => self.shared_bytes,
+        }
+    }
+
     #[inline]
     pub fn has_storage(&self) -> bool {
         self.storage[0].is_some() || self.storage[1].is_some()

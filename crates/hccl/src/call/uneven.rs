@@ -38,6 +38,11 @@ impl<'a> Blocks<'a> {
         })
     }
 
+    /// The length of all blocks together, which saturates.
+    pub(crate) fn elements(self) -> usize {
+        self.counts.iter().copied().fold(0, usize::saturating_add)
+    }
+
     /// The ranks whose blocks are not empty.
     pub(crate) fn holders(self) -> impl Iterator<Item = usize> + 'a {
         (0..self.counts.len()).filter(move |&rank| self.counts[rank] > 0)
@@ -63,7 +68,7 @@ impl<'a> Arguments<'a> {
     /// For the calls in which all ranks agree on the `blocks`' counts.
     pub fn uneven(&self, blocks: Blocks<'a>) -> Result<Request<'a>> {
         let mut request = self.lay_out(blocks, blocks)?;
-        let elements = blocks.counts.iter().fold(0, |sum: usize, &count| sum.saturating_add(count));
+        let elements = blocks.elements();
         request.shared_bytes = elements.saturating_mul(self.operands.data_type.size());
         request.signature.count = elements as u64;
         request.shared_counts = FxBuildHasher.hash_one(blocks.counts);

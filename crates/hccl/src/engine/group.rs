@@ -131,7 +131,10 @@ impl Group {
                 let (operators, op) = (&self.settings.operators, request.signature.op);
                 match operators.iter().position(|part| part.serves(kind, op)) {
                     Some(index) => Choice::Operator(index),
-                    None => Choice::Plan(kind, self.selector.select(kind, request.shared_bytes)),
+                    None => {
+                        let bytes = request.bytes_to_choose_by(self.position.ranks);
+                        Choice::Plan(kind, self.selector.select(kind, bytes))
+                    }
                 }
             }
             Pattern::Send { to } => Choice::Send { to },
@@ -167,8 +170,8 @@ impl Group {
             Choice::RecvAny => single(Round::new().recv(rank, Buffer::Output.block(0))),
         };
         let program = lower(&schedule, &self.members, in_place);
-        let (op, bytes, diagnostics) =
-            (request.signature.op, request.shared_bytes, self.settings.diagnostics);
+        let (op, diagnostics) = (request.signature.op, self.settings.diagnostics);
+        let bytes = request.bytes_to_choose_by(self.position.ranks);
         if diagnostics.logs_algorithms
             && let Some((plan, why)) = self.explain(choice, bytes)
         {

@@ -114,7 +114,7 @@ impl Lowering<'_> {
 
     fn folds(&mut self, round: &Round) -> Vec<FoldTask> {
         let mut tasks = Vec::new();
-        for fold in &round.folds {
+        for fold in round.folds() {
             for k in 0..fold.into.count {
                 let source = |operand: &Operand| match *operand {
                     Operand::Local(span) => Source::Local(self.block_to_read(span, k)),
@@ -139,7 +139,7 @@ impl Lowering<'_> {
         let mut tasks: Vec<SendTask> = Vec::new();
         let mut task_of = FxHashMap::default();
         let mut pairs = FxHashSet::default();
-        for send in &round.sends {
+        for send in round.sends() {
             for k in 0..send.blocks.count {
                 let block = self.block_to_read(send.blocks, k);
                 let message = next(&mut self.sent, self.members, send.to);

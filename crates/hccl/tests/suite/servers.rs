@@ -2,10 +2,10 @@
 
 use std::hash::{DefaultHasher, Hasher};
 
-use hccl::Config;
+use hccl::{Blocks, Config};
 
 use crate::collectives::{check_every_algorithm, check_every_operation};
-use crate::harness::{Job, Random, set_variable};
+use crate::harness::{Job, Random, assert_same, pattern, set_variable};
 use crate::model::{Op, Style, outcome};
 use crate::repeatability::rounding_case;
 
@@ -36,6 +36,25 @@ fn servers_are_numbered_in_order_of_first_appearance() {
             );
         }
         rank.meet();
+    });
+}
+
+#[test]
+fn ranks_of_one_all_to_all_may_choose_different_plans() {
+    Job::on_servers(&[0, 1, 2, 3, 0, 1, 2, 3]).run(|rank| {
+        set_variable("HCCL_DEBUG_CONFIG", "alg");
+        let (world, me, all) = (rank.join(), rank.index, || 0..rank.size);
+        let count = |from: usize| if from.is_multiple_of(3) { 300_000 } else { 5 };
+        let block = |from, to| pattern(from * rank.size + to, count(from));
+        let input = Vec::from_iter(all().flat_map(|to| block(me, to)));
+        let expected = Vec::from_iter(all().flat_map(|from| block(from, me)));
+        let (sent, received) = (vec![count(me); rank.size], Vec::from_iter(all().map(count)));
+        let (sent, received) = (Blocks::packed(&sent), Blocks::packed(&received));
+        let mut output = vec![0; expected.len()];
+        world.all_to_all_v((&input, &mut output), sent, received).unwrap();
+        assert_same(&output, &expected, "the output");
+        let plan = if count(me) > 5 { "uses pairwise by servers" } else { "uses mesh" };
+        assert!(rank.log().contains(plan), "{}", rank.log());
     });
 }
 

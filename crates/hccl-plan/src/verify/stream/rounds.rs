@@ -7,11 +7,11 @@ use smallvec::SmallVec;
 use super::{Ledger, Receipt};
 use crate::ensemble::{Ensemble, Progress};
 use crate::player::{Next, Player, Source};
-use crate::schedule::Round;
+use crate::round::Transfers;
 use crate::verify::{Block, Contract, Counterexample, Fault, Site};
 
-struct Rank<'a> {
-    player: Player<'a, Receipt>,
+struct Rank {
+    player: Player<Receipt>,
     rounds_begun: usize,
     blocks_untaken: usize,
     finished: bool,
@@ -22,7 +22,7 @@ pub(super) struct Rounds<'a> {
     contract: Contract<'a>,
     /// Off when the same rounds have been played before.
     checks_form: bool,
-    ranks: Vec<Rank<'a>>,
+    ranks: Vec<Rank>,
     /// Ranks that may be able to go on.
     woken: VecDeque<usize>,
     sources: Vec<Source<Receipt>>,
@@ -78,23 +78,23 @@ impl<'a> Rounds<'a> {
             self.ranks[rank].finished = true;
             return Ok(false);
         };
+        self.ranks[rank].player.begin(&round);
         if self.checks_form {
-            self.check(at, &round)?;
+            self.check(at, &self.ranks[rank].player.round)?;
         }
         ledger.begin(rank);
-        for &send in round.sends.iter().filter(|send| send.blocks.count > 0) {
+        for send in round.sends() {
             let receipt = Receipt { round: at.round, number: ledger.send(at, send)? };
             self.ranks[rank].blocks_untaken += send.blocks.count;
             if self.ranks[send.to].player.deliver(rank, send.blocks, receipt) {
                 self.woken.push_back(send.to);
             }
         }
-        self.ranks[rank].player.begin(round);
         self.ranks[rank].rounds_begun += 1;
         Ok(true)
     }
 
-    fn check(&self, at: Site, round: &Round) -> Result<(), Fault> {
+    fn check(&self, at: Site, round: &Transfers) -> Result<(), Fault> {
         for send in &round.sends {
             self.contract.check_peer(at, send.to)?;
             self.contract.check_span(at, send.blocks)?;

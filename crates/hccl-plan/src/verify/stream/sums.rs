@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::{Ledger, Receipt};
+use crate::dice;
 use crate::player::Source;
 use crate::schedule::Buffer::{Input, Output, Scratch};
 use crate::schedule::{Send, Span};
@@ -12,12 +13,9 @@ use crate::verify::{Block, Contract, Counterexample, Fault, Site};
 const COUNT_MASK: u64 = (1 << 24) - 1;
 const UNDEFINED: u64 = 0;
 
-/// SplitMix64's finaliser, over a count of one.
+/// A hash, over a count of one.
 fn input_of(rank: usize) -> u64 {
-    let mut hash = (rank as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    hash = (hash ^ hash >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    hash = (hash ^ hash >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    (hash ^ hash >> 31) & !COUNT_MASK | 1
+    dice::roll(rank as u64) & !COUNT_MASK | 1
 }
 
 /// A rank's cells in the window. A buffer stays empty until it is written.
