@@ -6,6 +6,7 @@ use std::net::{SocketAddr, TcpStream};
 use rustc_hash::{FxHashMap, FxHashSet};
 use socket2::{Domain, Socket, Type};
 
+use super::congestion::avoid_bbr;
 use super::frame::{CREDIT, Frame, charge};
 use super::pool::{Payload, Pool};
 use super::reader::Reader;
@@ -78,6 +79,7 @@ impl Link {
         let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
             .map_err(&failed)?;
         socket.set_tcp_nodelay(true).map_err(&failed)?;
+        avoid_bbr(&socket);
         let connected = socket.connect(&address.into());
         let mut link = Self {
             peer,

@@ -4,6 +4,7 @@
 //! send if it exits with input unread, and a socket that only sends never has any: so what has been
 //! written survives the sender's exit. Nor need two ranks that dial at once agree on anything.
 
+mod congestion;
 mod frame;
 #[cfg(test)]
 mod fuzz;
