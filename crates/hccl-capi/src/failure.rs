@@ -8,6 +8,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
 
 use hccl::ErrorKind;
+use hcomm::fork::PerProcess;
 use hcomm::log::{self, Level};
 
 use crate::lock;
@@ -53,7 +54,7 @@ pub struct Failure(Box<(Code, String, Printed)>);
 pub type Result<T = ()> = std::result::Result<T, Failure>;
 
 /// The gist of the latest sentences that were printed [`Printed::Once`].
-static SAID: Mutex<VecDeque<String>> = Mutex::new(VecDeque::new());
+static SAID: PerProcess<Mutex<VecDeque<String>>> = PerProcess::new(Mutex::default);
 const SAID_KEPT: usize = 256;
 
 thread_local! {

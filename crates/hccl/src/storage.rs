@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::stream::{Place, Queue, Ticket};
-use crate::sync::Lock;
+use crate::sync::{Lock, Maker, check_maker};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Access {
@@ -24,6 +24,7 @@ pub(crate) type Use<'a> = (&'a Arc<Storage>, Access);
 pub(crate) struct Storage {
     allocation: Allocation,
     users: Lock<Users>,
+    maker: Maker,
 }
 
 #[derive(Default)]
@@ -109,7 +110,7 @@ impl Users {
 impl Storage {
     pub fn new(bytes: usize) -> Result<Self> {
         let allocation = Allocation::new(bytes).map_err(Error::from_hcomm)?;
-        Ok(Self { allocation, users: Lock::default() })
+        Ok(Self { allocation, users: Lock::default(), maker: Maker::default() })
     }
 
     pub fn as_ptr(&self) -> *mut u8 {
@@ -117,6 +118,7 @@ impl Storage {
     }
 
     pub fn claim_for_host(&self, access: Access) -> Result<()> {
+        check_maker(self.maker, "buffer")?;
         loop {
             let mut users = self.users.lock();
             users.check_host(access)?;
@@ -144,10 +146,22 @@ impl Storage {
     }
 
     pub fn release_from_host(&self, access: Access) {
+        if !self.maker.is_this_process() {
+            return;
+        }
         let mut users = self.users.lock();
         match access {
             Access::Read => users.host_readers -= 1,
             Access::Write => users.host_writes = false,
+        }
+    }
+}
+
+impl Drop for Storage {
+    fn drop(&mut self) {
+        if !self.maker.is_this_process() {
+            // The fork may have caught another thread in the middle of a change.
+            std::mem::forget(std::mem::take(&mut self.users));
         }
     }
 }
@@ -163,6 +177,7 @@ impl<'a> Claims<'a> {
         uses.sort_unstable_by_key(|&(storage, access)| (Arc::as_ptr(storage), access));
         uses.dedup_by_key(|(storage, _)| Arc::as_ptr(storage));
         let locked = uses.into_iter().map(|(storage, access)| {
+            check_maker(storage.maker, "buffer")?;
             let users = storage.users.lock();
             users.check_host(access).map(|()| ((storage, access), users))
         });

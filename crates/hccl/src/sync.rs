@@ -6,6 +6,10 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
+pub(crate) use hcomm::fork::{Maker, PerProcess};
+
+use crate::error::{Error, Result};
+
 /// A mutex that a polling loop cannot hog: a thread that comes back for it lets those go first
 /// that are already waiting. `parking_lot` is fair too, but its global table breaks in a forked
 /// child.
@@ -16,7 +20,7 @@ pub(crate) struct Lock<T> {
 }
 
 impl<T> Lock<T> {
-    pub const fn new(value: T) -> Self {
+    pub fn new(value: T) -> Self {
         Self { value: Mutex::new(value), waiting: AtomicUsize::new(0) }
     }
 
@@ -72,19 +76,15 @@ impl Signal {
     }
 }
 
-/// The process that made something. A forked child inherits the memory but not the threads, and
-/// shares the links with its parent, so it must let go of such things without touching them.
-#[derive(Clone, Copy)]
-pub(crate) struct Maker(u32);
-
-impl Default for Maker {
-    fn default() -> Self {
-        Self(std::process::id())
-    }
+/// Refuses the use of a `thing` that came through a fork. Call it before taking the thing's locks.
+#[inline(always)]
+pub(crate) fn check_maker(maker: Maker, thing: &str) -> Result<()> {
+    if maker.is_this_process() { Ok(()) } else { Err(inherited(thing)) }
 }
 
-impl Maker {
-    pub fn is_this_process(self) -> bool {
-        self.0 == std::process::id()
-    }
+#[cold]
+fn inherited(thing: &str) -> Error {
+    Error::invalid(format!(
+        "this {thing} was made before a fork, and belongs to the parent process; make a new one"
+    ))
 }

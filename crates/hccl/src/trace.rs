@@ -18,7 +18,7 @@ use hcomm::{log, machine};
 use serde_json::{Value, json};
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::sync::Lock;
+use crate::sync::{Lock, PerProcess};
 
 const FILE_NAME: &str = "hccl-trace.json";
 const FLUSH_BYTES: usize = 1 << 20;
@@ -28,9 +28,7 @@ const FLUSH_EVERY: Duration = Duration::from_secs(1);
 const MAX_PHASES: usize = 1024;
 
 static RECORDING: AtomicBool = AtomicBool::new(false);
-/// The process that started it. In a forked child, `SINK` may be locked for ever.
-static STARTER: AtomicU32 = AtomicU32::new(0);
-static SINK: Lock<Option<Sink>> = Lock::new(None);
+static SINK: PerProcess<Lock<Option<Sink>>> = PerProcess::new(Lock::default);
 
 /// Records this process's calls from now on, into `folder`, which is made if need be.
 pub fn start(folder: impl AsRef<Path>) -> Result<()> {
@@ -49,7 +47,6 @@ pub fn start(folder: impl AsRef<Path>) -> Result<()> {
     );
     sink.flush()?;
     *SINK.lock() = Some(sink);
-    STARTER.store(process::id(), Relaxed);
     RECORDING.store(true, Relaxed);
     FLUSHES_AT_EXIT.call_once(|| machine::at_exit(at_exit));
     Ok(())
@@ -63,18 +60,16 @@ pub fn stop() -> Result<()> {
 
 /// Marks this moment in the timeline, if one is being recorded.
 pub fn mark(name: &str) {
-    if STARTER.load(Relaxed) == process::id()
-        && let Some(sink) = &mut *SINK.lock()
-    {
+    if let Some(sink) = &mut *SINK.lock() {
         let (pid, micros) = (sink.owner, machine::now().as_nanos() as f64 / 1e3);
         sink.add(&json!({"ph": "i", "s": "p", "name": name, "pid": pid, "ts": micros}));
     }
 }
 
 pub(crate) fn start_if_asked() -> Result<()> {
-    static STARTING: Lock<()> = Lock::new(());
+    static STARTING: PerProcess<Lock<()>> = PerProcess::new(Lock::default);
     let _one_at_a_time = STARTING.lock();
-    let is_started = SINK.lock().as_ref().is_some_and(|sink| sink.owner == process::id());
+    let is_started = SINK.lock().is_some();
     match std::env::var_os("HCCL_TRACE").filter(|folder| !folder.is_empty()) {
         Some(folder) if !is_started => start(folder),
         _ => Ok(()),
@@ -87,9 +82,7 @@ pub(crate) fn is_recording() -> bool {
 }
 
 pub(crate) fn flush() {
-    if STARTER.load(Relaxed) == process::id()
-        && let Some(sink) = &mut *SINK.lock()
-    {
+    if let Some(sink) = &mut *SINK.lock() {
         sink.flush_or_complain();
     }
 }
@@ -186,7 +179,6 @@ impl Span {
 #[derive(Default)]
 struct Sink {
     path: PathBuf,
-    /// A forked child must not write its parent's events again.
     owner: u32,
     /// Each after a comma.
     events: String,
@@ -202,7 +194,7 @@ impl Sink {
     fn flush(&mut self) -> Result<()> {
         let events = std::mem::take(&mut self.events);
         self.flushed = machine::now();
-        if events.is_empty() || self.owner != process::id() {
+        if events.is_empty() {
             return Ok(());
         }
         append(&self.path, &events).map_err(|error| unwritable(&self.path, &error))

@@ -5,6 +5,7 @@
 
 mod endpoint;
 mod error;
+pub mod fork;
 pub mod kernel;
 pub mod log;
 pub mod machine;

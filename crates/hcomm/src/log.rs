@@ -1,7 +1,10 @@
 //! Lines for people to read, as the `ASCEND_*` variables ask for them.
 
 use std::fmt::Display;
-use std::io::{Write, stderr, stdout};
+use std::fs::File;
+use std::io::Write;
+use std::mem::ManuallyDrop;
+use std::os::fd::FromRawFd;
 
 /// The values of `ASCEND_GLOBAL_LOG_LEVEL`. 4 silences all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,9 +33,12 @@ pub fn write(message: impl Display) {
         }
     }
     line.push('\n');
-    // One write, so that ranks' lines do not mix. There is nowhere to report its failure.
-    let _ = match std::env::var("ASCEND_SLOG_PRINT_TO_STDOUT").as_deref().map(str::trim) {
-        Ok("1") => stdout().write_all(line.as_bytes()),
-        _ => stderr().write_all(line.as_bytes()),
+    let descriptor = match std::env::var("ASCEND_SLOG_PRINT_TO_STDOUT").as_deref().map(str::trim) {
+        Ok("1") => libc::STDOUT_FILENO,
+        _ => libc::STDERR_FILENO,
     };
+    // SAFETY: it is never closed. `io::stderr` has a lock, which a forked child may find held.
+    let mut stream = ManuallyDrop::new(unsafe { File::from_raw_fd(descriptor) });
+    // One write, so that ranks' lines do not mix. There is nowhere to report its failure.
+    let _ = stream.write_all(line.as_bytes());
 }

@@ -1,19 +1,20 @@
 //! The one place where a rank sleeps.
 
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use rustix::event::{EventfdFlags, Timespec, epoll, eventfd};
 
 use crate::error::{Result, failed_to};
+use crate::fork::Descriptor;
 
 const BELL: u64 = u64::MAX;
 
 /// Watches descriptors, and a bell that this process's other threads can ring.
 pub struct Poller {
-    epoll: OwnedFd,
-    bell: OwnedFd,
+    epoll: Descriptor,
+    bell: Descriptor,
 }
 
 impl Poller {
@@ -21,7 +22,7 @@ impl Poller {
         let failed = failed_to("create a poller");
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(&failed)?;
         let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(&failed)?;
-        let poller = Self { epoll, bell };
+        let poller = Self { epoll: epoll.into(), bell: bell.into() };
         poller.watch(&poller.bell, BELL)?;
         Ok(poller)
     }

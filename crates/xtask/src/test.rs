@@ -8,6 +8,7 @@ const OVER_TCP: &[&str] = &[
     "any_source::",
     "collectives::",
     "failures::",
+    "forks::",
     "lanes::",
     "mismatches::",
     "operators::",
@@ -25,6 +26,7 @@ const ACROSS_SERVERS: &[&str] = &[
     "collectives::subsets",
     "failures::",
     "operators::whatever_is_proven",
+    "forks::",
 ];
 
 pub fn workspace(shell: &Shell) -> Result<()> {

@@ -7,6 +7,7 @@ use std::sync::mpsc::{Sender, channel};
 use std::sync::{Condvar, Mutex, PoisonError};
 
 use hccl::Event;
+use hcomm::fork::PerProcess;
 
 use super::{stream, time_limit};
 use crate::failure::{Code, Failure, Printed, acl_call, not_in_enum, null, require};
@@ -37,9 +38,9 @@ struct Reports {
     due: VecDeque<Report>,
 }
 
-static REPORTS: Mutex<Reports> =
-    Mutex::new(Reports { subscribers: BTreeMap::new(), due: VecDeque::new() });
-static POSTED: Condvar = Condvar::new();
+static REPORTS: PerProcess<Mutex<Reports>> =
+    PerProcess::new(|| Mutex::new(Reports { subscribers: BTreeMap::new(), due: VecDeque::new() }));
+static POSTED: PerProcess<Condvar> = PerProcess::new(Condvar::new);
 
 thread_local! {
     static IS_RUNNING: Cell<bool> = const { Cell::new(false) };

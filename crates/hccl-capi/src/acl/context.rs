@@ -6,6 +6,8 @@ use std::collections::btree_map::Entry;
 use std::ffi::c_int;
 use std::sync::Mutex;
 
+use hcomm::fork::PerProcess;
+
 use super::device::{self, Device};
 use super::stream;
 use crate::failure::{Code, Failure, Result, acl_call, require};
@@ -28,7 +30,8 @@ struct DefaultContext {
 }
 
 static CONTEXTS: Handles<Context> = Handles::new("context", 0x58);
-static DEFAULTS: Mutex<BTreeMap<Device, DefaultContext>> = Mutex::new(BTreeMap::new());
+static DEFAULTS: PerProcess<Mutex<BTreeMap<Device, DefaultContext>>> =
+    PerProcess::new(Mutex::default);
 
 thread_local! {
     static CURRENT: Cell<Option<Handle>> = const { Cell::new(None) };
@@ -49,7 +52,7 @@ fn with_default<T>(device: Device, act: impl FnOnce(&mut DefaultContext) -> T) -
 
 fn current() -> Result<(Handle, Held<'static, Context>)> {
     let handle = CURRENT.get().map_or_else(|| with_default(0, |context| context.handle), Ok)?;
-    let destroyed = "this thread's context was destroyed; set a device or another context";
+    let destroyed = "this thread's context was destroyed, or is from before a fork; set a device or another context";
     Ok((handle, CONTEXTS.get(handle).map_err(|_| Failure::new(Code::CONTEXT, destroyed))?))
 }
 

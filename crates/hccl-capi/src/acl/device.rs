@@ -3,6 +3,8 @@
 use std::ffi::{c_char, c_int};
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use hcomm::fork::PerProcess;
+
 use super::stream::STREAMS;
 use super::{context, retired};
 use crate::failure::{Code, Failure, Result, acl_call, invalid, not_in_enum, unsupported};
@@ -14,7 +16,7 @@ pub type Device = u32;
 const DEFAULT_COUNT: u32 = 16;
 const MAX_COUNT: u32 = 65_536;
 
-static IS_INITIALIZED: AtomicBool = AtomicBool::new(false);
+static IS_INITIALIZED: PerProcess<AtomicBool> = PerProcess::new(AtomicBool::default);
 
 /// The variable's value, unless it is unset or empty.
 fn variable(name: &str) -> Option<String> {

@@ -5,6 +5,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use hcomm::Allocation;
+use hcomm::fork::PerProcess;
 
 use super::retired;
 use crate::address_map::{AddressMap, Region, Span, address};
@@ -16,7 +17,7 @@ use crate::pointers::Out;
 struct Pool {
     argument: &'static str,
     allocator: &'static str,
-    blocks: Mutex<AddressMap<Allocation>>,
+    blocks: PerProcess<Mutex<AddressMap<Allocation>>>,
 }
 
 static DEVICE: Pool = Pool::new("devPtr", "aclrtMalloc");
@@ -27,7 +28,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 impl Pool {
     const fn new(argument: &'static str, allocator: &'static str) -> Self {
-        Self { argument, allocator, blocks: Mutex::new(AddressMap::new()) }
+        Self { argument, allocator, blocks: PerProcess::new(|| Mutex::new(AddressMap::new())) }
     }
 
     fn take(&self, memory: Out<*mut c_void>, size: usize) -> Result {
@@ -43,7 +44,9 @@ impl Pool {
         let Self { argument, allocator, blocks } = self;
         let block = lock(blocks).remove(address(argument, memory)?);
         let (region, allocation) = block.ok_or_else(|| {
-            invalid(format!("{memory:p} did not come from {allocator}, or was freed already"))
+            invalid(format!(
+                "{memory:p} did not come from {allocator} in this process, or was freed already"
+            ))
         })?;
         retired::add(region.span, allocation);
         Ok(())

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::sync::Mutex;
 
 use hccl::trace;
+use hcomm::fork::PerProcess;
 
 use super::{device, stream};
 use crate::failure::{Code, Failure, Result, acl_call, guarded, not_in_enum, require};
@@ -20,7 +21,7 @@ struct Profiler {
     started: BTreeSet<Handle>,
 }
 
-static PROFILER: Mutex<Option<Profiler>> = Mutex::new(None);
+static PROFILER: PerProcess<Mutex<Option<Profiler>>> = PerProcess::new(Mutex::default);
 static CONFIGS: Handles<()> = Handles::new("profiler config", 0x46);
 static STEPS: Handles<()> = Handles::new("step info", 0x54);
 

@@ -6,6 +6,7 @@
 use std::sync::Mutex;
 
 use hccl::Event;
+use hcomm::fork::PerProcess;
 
 use super::context;
 use super::device::Device;
@@ -22,7 +23,7 @@ struct Retired {
     _memory: Box<dyn Send>,
 }
 
-static RETIRED: Mutex<Vec<Retired>> = Mutex::new(Vec::new());
+static RETIRED: PerProcess<Mutex<Vec<Retired>>> = PerProcess::new(Mutex::default);
 
 /// Drops `memory`, which lies at `span`, once all that is queued now has finished.
 pub fn add(span: Span, memory: impl Send + 'static) {

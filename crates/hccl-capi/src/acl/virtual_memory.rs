@@ -3,6 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex};
 
+use hcomm::fork::PerProcess;
 use hcomm::{Allocation, Reservation};
 
 use super::{context, memory, retired};
@@ -49,8 +50,9 @@ struct Space {
 }
 
 static PHYSICAL: Handles<Physical> = Handles::new("physical memory handle", 0x50);
-static SPACE: Mutex<Space> =
-    Mutex::new(Space { reservations: AddressMap::new(), mappings: AddressMap::new() });
+static SPACE: PerProcess<Mutex<Space>> = PerProcess::new(|| {
+    Mutex::new(Space { reservations: AddressMap::new(), mappings: AddressMap::new() })
+});
 
 /// The reservation that holds all of `span`.
 pub fn reservation_holding(span: Span) -> Option<Region> {

@@ -1,10 +1,9 @@
 //! The process's determinism level, for communicators whose config sets none.
 
 use std::ffi::c_int;
-use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::failure::{Result, hccl_call, invalid, not_in_enum};
-use crate::lock;
 use crate::pointers::Out;
 
 pub const VARIABLE: &str = "HCCL_DETERMINISTIC";
@@ -12,11 +11,12 @@ pub const VARIABLE: &str = "HCCL_DETERMINISTIC";
 /// The variable's value for each level.
 const LEVELS: [&str; 3] = ["false", "true", "strict"];
 
-static CHOSEN: Mutex<Option<&str>> = Mutex::new(None);
+/// An index into the levels. A forked child keeps it, and could find a lock held.
+static CHOSEN: AtomicUsize = AtomicUsize::new(usize::MAX);
 
 /// The variable's value that `HcclSetConfig` has chosen.
 pub fn chosen() -> Option<&'static str> {
-    *lock(&CHOSEN)
+    LEVELS.get(CHOSEN.load(Ordering::Relaxed)).copied()
 }
 
 /// The variable's value for the level in the argument or field `name`.
@@ -37,7 +37,8 @@ pub struct Value(i32);
 pub extern "C" fn HcclSetConfig(key: c_int, value: Value) -> c_int {
     hccl_call("HcclSetConfig", || {
         check_key(key)?;
-        *lock(&CHOSEN) = Some(spelling("configValue", value.0.into())?);
+        spelling("configValue", value.0.into())?;
+        CHOSEN.store(value.0 as usize, Ordering::Relaxed);
         Ok(())
     })
 }

@@ -3,6 +3,8 @@
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::sync::{Arc, Mutex, Weak};
 
+use hcomm::fork::PerProcess;
+
 use crate::acl::device::Device;
 use crate::failure::{Result, require};
 use crate::lock;
@@ -35,7 +37,7 @@ pub struct Identity {
     pub name: Vec<u8>,
 }
 
-static IDENTITIES: Mutex<Vec<Weak<Identity>>> = Mutex::new(Vec::new());
+static IDENTITIES: PerProcess<Mutex<Vec<Weak<Identity>>>> = PerProcess::new(Mutex::default);
 
 impl Identity {
     /// Takes the `given` name, or if that is empty, `stem` and `ending` made unique and short enough.

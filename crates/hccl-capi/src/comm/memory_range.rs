@@ -4,6 +4,8 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Mutex;
 
+use hcomm::fork::PerProcess;
+
 use super::communicator::COMMUNICATORS;
 use crate::acl::virtual_memory::{mapping_holding, reservation_holding};
 use crate::address_map::{AddressMap, Region, Span, address};
@@ -18,8 +20,9 @@ struct Registry {
     active: AddressMap<Region>,
 }
 
-static REGISTRY: Mutex<Registry> =
-    Mutex::new(Registry { announced: AddressMap::new(), active: AddressMap::new() });
+static REGISTRY: PerProcess<Mutex<Registry>> = PerProcess::new(|| {
+    Mutex::new(Registry { announced: AddressMap::new(), active: AddressMap::new() })
+});
 
 impl Registry {
     /// Forgets what has been released or unmapped, since its addresses may come again.

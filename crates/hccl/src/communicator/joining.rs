@@ -12,6 +12,7 @@ use crate::config::{Config, Settings};
 use crate::engine::Runtime;
 use crate::error::{Error, ErrorKind, Result};
 use crate::grouping::{self, Kind};
+use crate::sync::{Maker, check_maker};
 use crate::{RankTable, RootInfo, trace};
 
 impl Communicator {
@@ -81,7 +82,7 @@ impl Communicator {
 /// ```
 #[derive(Debug)]
 #[must_use]
-pub struct Joining(JoinHandle<Result<Communicator>>);
+pub struct Joining(JoinHandle<Result<Communicator>>, Maker);
 
 impl Joining {
     /// Starts [`Communicator::with_config`].
@@ -97,6 +98,10 @@ impl Joining {
 
     /// Waits for the other ranks. A bad setting shows here, once they have been told of it.
     pub fn wait(self) -> Result<Communicator> {
+        if let Err(error) = check_maker(self.1, "joining rank") {
+            std::mem::forget(self);
+            return Err(error);
+        }
         self.0.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
 }
@@ -181,7 +186,7 @@ impl Applicant {
 
     fn start(self) -> Result<Joining> {
         let thread = thread::Builder::new().name("hccl-join".into()).spawn(|| self.join());
-        thread.map(Joining).map_err(Error::no_thread)
+        thread.map(|thread| Joining(thread, Maker::default())).map_err(Error::no_thread)
     }
 }
 

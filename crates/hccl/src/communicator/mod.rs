@@ -18,6 +18,7 @@ use crate::engine::{GroupId, Runtime};
 use crate::error::{Error, Result};
 use crate::grouping::{self, Kind};
 use crate::stream::Queue;
+use crate::sync::check_maker;
 
 /// One rank's handle to a fixed set of ranks, numbered from 0.
 ///
@@ -72,6 +73,7 @@ impl Communicator {
     pub fn subset(&self, ranks: &[usize], config: &Config) -> Result<Self> {
         let Member { runtime, group, position, config: inherited } = &*self.member;
         let make = || {
+            self.check_maker()?;
             let mut listed = vec![false; position.ranks];
             for &rank in ranks {
                 position.check("a member", rank)?;
@@ -105,8 +107,11 @@ impl Communicator {
     /// Each rank's server, numbered from 0 in order of first appearance.
     ///
     /// Ranks of one server use shared memory, and all other pairs TCP. So with `HCCL_LINK=tcp`,
-    /// each rank counts as a server.
+    /// each rank counts as a server. A forked child gets an empty list.
     pub fn servers(&self) -> Vec<usize> {
+        if self.check_maker().is_err() {
+            return Vec::new();
+        }
         self.member.runtime.engine.lock().servers(self.member.group)
     }
 
@@ -132,13 +137,16 @@ impl Communicator {
 
     /// Fails this communicator on every rank, so that its calls end at once with an error.
     pub fn abort(&self) {
-        self.member.runtime.engine.lock().abort(self.member.group, "aborted the communicator");
+        if self.check_maker().is_ok() {
+            self.member.runtime.engine.lock().abort(self.member.group, "aborted the communicator");
+        }
     }
 
     /// Ends this rank's use of the communicator, for all clones, without waiting for anything. If
     /// queued calls are unfinished, that is an [`abort`](Self::abort). Its links close with the
     /// last clone.
     pub fn close(&self) -> Result<()> {
+        self.check_maker()?;
         grouping::admit(Kind::Management, false)
             .map_err(|error| error.met_by(self.rank(), "closing"))?;
         self.member.runtime.engine.lock().close(self.member.group);
@@ -156,7 +164,13 @@ impl Communicator {
 
     /// The error that has failed this communicator, on any rank, if one has.
     pub fn check(&self) -> Result<()> {
+        self.check_maker()?;
         self.member.runtime.engine.lock().health(self.member.group)
+    }
+
+    #[inline(always)]
+    pub(crate) fn check_maker(&self) -> Result<()> {
+        check_maker(self.member.runtime.maker, "communicator")
     }
 
     pub(crate) fn is_same_rank(&self, other: &Self) -> bool {
@@ -174,11 +188,13 @@ impl Communicator {
 
     #[inline(never)]
     pub(crate) fn enqueue(&self, queue: &Arc<Queue>, requests: &[Request<'_>]) -> Result<()> {
+        self.check_maker()?;
         queue.push(&self.member.runtime.engine, self.member.group, requests)
     }
 
     #[inline(never)]
     fn block_on(&self, requests: &[Request<'_>]) -> Result<()> {
+        self.check_maker()?;
         self.member.runtime.engine.run(self.member.group, requests)
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, MutexGuard, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use super::task::{After, RECHECK, Task};
@@ -11,7 +11,7 @@ use super::{Place, Stream};
 use crate::Config;
 use crate::engine::{Effort, Progress};
 use crate::error::{Error, ErrorKind, Result};
-use crate::sync::{Lock, Signal};
+use crate::sync::{Lock, Maker, Signal, check_maker};
 
 /// A point in a [`Stream`]. Each [`Stream::record`] moves it.
 ///
@@ -29,6 +29,7 @@ use crate::sync::{Lock, Signal};
 pub struct Event {
     is_latch: bool,
     marks: Lock<Marks>,
+    maker: Maker,
 }
 
 #[derive(Default)]
@@ -60,17 +61,20 @@ impl Event {
     /// An event for which a wait may come first: it then means the next record, and fails after
     /// `HCCL_EXEC_TIMEOUT` without one, or when the event is dropped.
     pub fn latch() -> Self {
-        Self { is_latch: true, marks: Lock::default() }
+        Self { is_latch: true, marks: Lock::default(), maker: Maker::default() }
     }
 
     /// Makes later waits ignore the records that earlier ones were for.
     pub fn reset(&self) {
-        self.marks.lock().current = None;
+        if let Ok(mut marks) = self.marks() {
+            marks.current = None;
+        }
     }
 
     /// Whether a wait would pass at once.
     pub fn is_complete(&self) -> bool {
-        let Some(mark) = self.marks.lock().current.clone() else { return !self.is_latch };
+        let Ok(current) = self.marks().map(|marks| marks.current.clone()) else { return true };
+        let Some(mark) = current else { return !self.is_latch };
         mark.place.get().is_some_and(|place| place.queue.query(place.ticket))
     }
 
@@ -78,7 +82,7 @@ impl Event {
     /// has yet to report one.
     pub fn synchronize(&self) -> Result<()> {
         let Some(Place { queue, ticket }) =
-            self.latest().and_then(|mark| mark.place.get().cloned())
+            self.latest()?.and_then(|mark| mark.place.get().cloned())
         else {
             return Ok(());
         };
@@ -90,20 +94,27 @@ impl Event {
     pub fn since(&self, earlier: &Self) -> Result<Duration> {
         let time = |event: &Self| {
             let mark =
-                event.latest().ok_or_else(|| Error::invalid("an event was never recorded"))?;
+                event.latest()?.ok_or_else(|| Error::invalid("an event was never recorded"))?;
             let pending = "an event has not been reached yet; synchronize it first";
             mark.reached.get().copied().ok_or_else(|| Error::new(ErrorKind::Busy, pending))
         };
         Ok(time(self)?.saturating_duration_since(time(earlier)?))
     }
 
-    fn latest(&self) -> Option<Arc<Mark>> {
-        self.marks.lock().recorded.clone()
+    fn latest(&self) -> Result<Option<Arc<Mark>>> {
+        Ok(self.marks()?.recorded.clone())
+    }
+
+    fn marks(&self) -> Result<MutexGuard<'_, Marks>> {
+        check_maker(self.maker, "event").map(|()| self.marks.lock())
     }
 }
 
 impl Drop for Event {
     fn drop(&mut self) {
+        if !self.maker.is_this_process() {
+            return std::mem::forget(std::mem::take(&mut self.marks));
+        }
         for mark in self.marks.lock().expected.iter().filter_map(Weak::upgrade) {
             mark.is_orphaned.store(true, Ordering::Relaxed);
             mark.placed.raise();
@@ -114,7 +125,7 @@ impl Drop for Event {
 impl Stream {
     /// Moves `event` to the end of this stream.
     pub fn record(&self, event: &Event) -> Result<()> {
-        let mut marks = event.marks.lock();
+        let mut marks = event.marks()?;
         marks.expected.retain(|mark| mark.strong_count() > 0);
         let mark = marks.expected.front().and_then(Weak::upgrade).unwrap_or_default();
         let place = self.queue.push_local(Record(mark.reached.clone()), &[])?;
@@ -129,7 +140,7 @@ impl Stream {
 
     /// Holds up this stream's later tasks, but not the caller, until `event` is reached.
     pub fn wait(&self, event: &Event) -> Result<()> {
-        let mut marks = event.marks.lock();
+        let mut marks = event.marks()?;
         if let Some(place) = marks.current.as_ref().and_then(|mark| mark.place.get()) {
             return self.queue.push_local(After::new(place.clone()), &[]).map(drop);
         }

@@ -24,7 +24,7 @@ use self::worker::Servant;
 use crate::data::{Form, Operands};
 use crate::error::{Error, Result};
 use crate::storage::{Access, Use};
-use crate::sync::{Lock, Maker};
+use crate::sync::Lock;
 use crate::{Buffer, Element};
 
 /// A queue of calls that run in order, while the caller does other things.
@@ -51,7 +51,6 @@ use crate::{Buffer, Element};
 pub struct Stream {
     pub(crate) queue: Arc<Queue>,
     callbacks: Lock<Option<Servant<Invocation>>>,
-    maker: Maker,
 }
 
 impl Stream {
@@ -78,6 +77,7 @@ impl Stream {
     /// behind a failed one still run, unless they belong to its communicator.
     #[inline]
     pub fn synchronize(&self) -> Result<()> {
+        self.queue.check_maker()?;
         self.queue.wait_for(Ticket::MAX);
         self.queue.take_failure()
     }
@@ -85,6 +85,7 @@ impl Stream {
     /// As [`synchronize`](Self::synchronize), but returns `false` if `timeout` runs out first. The
     /// calls then go on.
     pub fn synchronize_within(&self, timeout: Duration) -> Result<bool> {
+        self.queue.check_maker()?;
         match self.queue.wait_until(Ticket::MAX, Instant::now().checked_add(timeout)) {
             true => self.queue.take_failure().map(|()| true),
             false => Ok(false),
@@ -93,7 +94,7 @@ impl Stream {
 
     /// Whether all calls have finished, so that [`synchronize`](Self::synchronize) would not wait.
     pub fn is_idle(&self) -> bool {
-        self.queue.query(self.queue.end().ticket)
+        self.queue.check_maker().is_err() || self.queue.query(self.queue.end().ticket)
     }
 
     /// Makes a failure [`cancel`](Self::cancel) all behind it, and every later use return it.
@@ -104,6 +105,9 @@ impl Stream {
     /// Ends all that is queued, at once. That fails the communicators of unfinished calls. A
     /// [callback](Self::call) that has started runs on, but no longer holds up the stream.
     pub fn cancel(&self) {
+        if self.queue.check_maker().is_err() {
+            return;
+        }
         // The sides first, or they would take the end of the tasks ahead for their turn.
         self.queue.sides.lock().iter().for_each(Self::cancel);
         self.queue.cancel();
@@ -153,6 +157,7 @@ impl Stream {
     /// So it must not wait for this stream or for a buffer that a later call uses, nor drop the
     /// last handle of a later call's communicator.
     pub fn call(&self, function: impl FnOnce() + Send + 'static) -> Result<()> {
+        self.queue.check_maker()?;
         let thread = match &mut *self.callbacks.lock() {
             Some(thread) => thread.orders().clone(),
             none => none.insert(Servant::start("hccl-callback", Invocation::run)?).orders().clone(),
@@ -163,7 +168,7 @@ impl Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        if !self.maker.is_this_process() {
+        if self.queue.check_maker().is_err() {
             return std::mem::forget((self.queue.clone(), std::mem::take(&mut self.callbacks)));
         }
         self.queue.is_abandoned.store(true, Ordering::Relaxed);

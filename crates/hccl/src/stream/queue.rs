@@ -15,7 +15,7 @@ use crate::call::Request;
 use crate::engine::{Effort, Engine, GroupId, Job, Progress, wait};
 use crate::error::{Error, ErrorKind, Result};
 use crate::storage::{Claims, Storage, Use};
-use crate::sync::Lock;
+use crate::sync::{Lock, Maker, check_maker};
 
 /// A task this long is worth the cost of waking a thread. A shorter one waits for its stream to be
 /// synchronized or queried, or for a peer to ask after it.
@@ -34,6 +34,7 @@ pub(crate) struct Place {
 #[derive(Default)]
 pub(crate) struct Queue {
     tasks: Lock<Tasks>,
+    maker: Maker,
     /// The last ticket whose task is over. It changes only under the lock of `tasks`.
     finished: AtomicU64,
     /// The first failure that has not been reported, and whether there is one.
@@ -64,6 +65,11 @@ enum Entry {
 }
 
 impl Queue {
+    #[inline(always)]
+    pub(super) fn check_maker(&self) -> Result<()> {
+        check_maker(self.maker, "stream")
+    }
+
     /// Queues `requests` as one job, and does a little of the queue's work.
     #[inline(always)]
     pub fn push(
@@ -72,6 +78,7 @@ impl Queue {
         group: GroupId,
         requests: &[Request<'_>],
     ) -> Result<()> {
+        self.check_maker()?;
         let mut tasks = self.tasks.lock();
         self.check_running()?;
         let uses = || requests.iter().flat_map(|request| request.storage).flatten();
@@ -110,6 +117,7 @@ impl Queue {
         task: impl Task + 'static,
         uses: &[Use<'_>],
     ) -> Result<Place> {
+        self.check_maker()?;
         let mut tasks = self.tasks.lock();
         self.check_running()?;
         let claims = self.lock_claims(&mut tasks, uses.iter().copied())?;
@@ -244,7 +252,9 @@ impl Queue {
 
     /// Has what is queued go on without being waited for.
     pub fn leave_to_background(self: &Arc<Self>) {
-        self.hand_over(&self.tasks.lock());
+        if self.maker.is_this_process() {
+            self.hand_over(&self.tasks.lock());
+        }
     }
 
     pub(super) fn set_timeout(&self, timeout: Option<Duration>) {

@@ -24,6 +24,7 @@ impl Queue {
             [only] => return only.communicator.enqueue(self, &only.requests),
             [first, others @ ..] => (first, others),
         };
+        self.check_maker()?;
         let mut sides = self.sides.lock();
         let enough = sides.len().max(others.len());
         sides.resize_with(enough, Stream::new);

@@ -12,6 +12,7 @@ mod collectives;
 mod copies;
 mod events;
 mod failures;
+mod forks;
 mod groups;
 mod huge_counts;
 mod lanes;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::process;
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError, RwLock};
 
@@ -11,6 +11,7 @@ use rustix::process::{Resource, getrlimit};
 use super::free_list::FreeList;
 use super::mapping::{Access, HUGE_PAGE, Mapping, Segment};
 use crate::error::{Error, Result};
+use crate::fork::{self, Maker, PerProcess};
 
 /// Two cache lines, which processors fetch together.
 const ALIGNMENT: usize = 128;
@@ -19,8 +20,7 @@ const ALIGNMENT: usize = 128;
 pub(crate) struct Heap {
     pub segment: Segment,
     mapping: Mapping,
-    /// A forked child shares the pages, and must leave them alone.
-    owner: u32,
+    maker: Maker,
     space: Mutex<Space>,
     /// Ranges of the segment that are mapped a second time, by address, and whether any ever was.
     aliases: RwLock<BTreeMap<usize, Range<usize>>>,
@@ -36,11 +36,11 @@ struct Space {
 impl Heap {
     /// This process's heap.
     pub fn get() -> Result<&'static Self> {
-        static HEAP: Mutex<Option<&Heap>> = Mutex::new(None);
+        static HEAP: PerProcess<Mutex<Option<&Heap>>> = PerProcess::new(Mutex::default);
         let mut current = HEAP.lock().unwrap_or_else(PoisonError::into_inner);
         match *current {
-            Some(heap) if heap.owner == process::id() => Ok(heap),
-            _ => Ok(current.insert(Box::leak(Box::new(Self::new()?)))),
+            Some(heap) => Ok(heap),
+            None => Ok(current.insert(Box::leak(Box::new(Self::new()?)))),
         }
     }
 
@@ -52,11 +52,13 @@ impl Heap {
         let len = (2 * allowance).min(address_space / 4).next_multiple_of(HUGE_PAGE);
         let segment = Segment::new("hccl-heap", len)?;
         let mapping = segment.map(0, segment.len(), Access::Write)?;
+        let start = mapping.start().expose_provenance();
+        fork::copy_on_write(start..start + segment.len(), segment.as_fd());
         let mut free = FreeList::default();
         free.give(0..segment.len());
         let space = Mutex::new(Space { free, allowance });
         let (aliases, has_aliases) = Default::default();
-        Ok(Self { segment, mapping, owner: process::id(), space, aliases, has_aliases })
+        Ok(Self { segment, mapping, maker: Maker::default(), space, aliases, has_aliases })
     }
 
     /// Where `len` bytes at `address` lie in the segment, if they do.
@@ -134,7 +136,7 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if self.heap.owner != process::id() {
+        if !self.heap.maker.is_this_process() {
             return;
         }
         let mut space = self.heap.space.lock().unwrap_or_else(PoisonError::into_inner);

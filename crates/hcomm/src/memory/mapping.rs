@@ -9,13 +9,14 @@ use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
 use crate::error::{Error, Result, failed_to};
+use crate::fork::Descriptor;
 
 /// Mappings start on this boundary, so that the kernel can use huge pages in them.
 pub(super) const HUGE_PAGE: usize = 2 << 20;
 
 /// A sparse file in memory. Its length is sealed, so a mapping of it never faults.
 pub(crate) struct Segment {
-    file: OwnedFd,
+    file: Descriptor,
     len: usize,
 }
 
@@ -29,14 +30,14 @@ impl Segment {
         let file = fs::memfd_create(name, flags).map_err(&failed)?;
         fs::ftruncate(&file, len as u64).map_err(&failed)?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW).map_err(&failed)?;
-        Ok(Self { file, len })
+        Ok(Self { file: file.into(), len })
     }
 
     /// A peer's segment, if `file` is one.
     pub fn adopt(file: OwnedFd) -> Option<Self> {
         let sealed = fs::fcntl_get_seals(&file).ok()?.contains(SealFlags::SHRINK);
         let len = fs::fstat(&file).ok()?.st_size.try_into().ok()?;
-        sealed.then_some(Self { file, len })
+        sealed.then(|| Self { file: file.into(), len })
     }
 
     pub fn len(&self) -> usize {
@@ -81,6 +82,8 @@ impl Segment {
                 .map_err(failed_to("map shared memory"))?;
             // A core dump would fill in every hole.
             let _ = mm::madvise(start.cast(), len, mm::Advice::LinuxDontDump);
+            // A child could spoil a running call, and would keep a dead rank's memory alive.
+            let _ = mm::madvise(start.cast(), len, mm::Advice::LinuxDontFork);
         }
         Ok(())
     }
