@@ -9,9 +9,17 @@ fn main() -> io::Result<()> {
     for file in fs::read_dir("c/scenarios")? {
         let path = file?.path();
         let source = fs::read_to_string(&path)?;
-        let tests: String = (source.lines())
-            .filter_map(|line| line.strip_prefix("TEST(")?.split_once(')'))
-            .map(|(name, _)| format!("#[test] fn {name}() {{ super::passes({name:?}) }}\n"))
+        let named = |prefix| {
+            source
+                .lines()
+                .filter_map(move |line| Some(line.strip_prefix(prefix)?.split_once(')')?.0))
+        };
+        let test = |name, suffix| {
+            format!("#[test] fn {name}{suffix}() {{ super::passes{suffix}({name:?}) }}\n")
+        };
+        let spread = || named("TEST_ON_SERVERS_TOO(");
+        let tests: String = (named("TEST(").chain(spread()).map(|name| test(name, "")))
+            .chain(spread().map(|name| test(name, "_on_servers")))
             .collect();
         let module = path.file_stem().unwrap_or_default().display();
         modules += &format!("mod {module} {{\n{tests}}}\n");

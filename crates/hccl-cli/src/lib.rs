@@ -2,6 +2,7 @@
 
 mod plan;
 mod run;
+mod status;
 mod test;
 mod topo;
 
@@ -21,6 +22,8 @@ enum Command {
     Run(run::Arguments),
     /// Show a job's servers, and the link between each pair of ranks
     Topo(topo::Arguments),
+    /// Show what your ranks on this machine are doing, and whom they wait for
+    Status(status::Arguments),
     /// Predict and verify what a call would do on a cluster
     Plan(Box<plan::Arguments>),
 }
@@ -35,6 +38,7 @@ pub fn main(words: &[OsString], copy: &[OsString]) -> ExitCode {
             Command::Test(arguments) => test::main(&arguments, copy),
             Command::Run(arguments) => run::main(&arguments),
             Command::Topo(arguments) => topo::main(&arguments, copy),
+            Command::Status(arguments) => status::main(&arguments),
             Command::Plan(arguments) => plan::main(&arguments),
         },
     };

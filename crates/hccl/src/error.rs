@@ -47,12 +47,14 @@ struct Details {
     kind: ErrorKind,
     message: String,
     ranks: Vec<usize>,
+    are_lost: bool,
 }
 
 impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
-        Self(Box::new(Details { kind, message: message.to_string(), ranks: Vec::new() }))
+        let message = message.to_string();
+        Self(Box::new(Details { kind, message, ranks: Vec::new(), are_lost: false }))
     }
 
     #[cold]
@@ -70,6 +72,21 @@ impl Error {
     /// An error that a peer has sent may blame anybody.
     pub(crate) fn among(mut self, ranks: usize) -> Self {
         self.0.ranks.retain(|&rank| rank < ranks);
+        self
+    }
+
+    /// As [`blaming`](Self::blaming), for ranks that the rest must do without.
+    pub(crate) fn losing(mut self, ranks: impl IntoIterator<Item = usize>) -> Self {
+        self.0.are_lost = true;
+        self.blaming(ranks)
+    }
+
+    pub(crate) fn lost_ranks(&self) -> &[usize] {
+        if self.0.are_lost { &self.0.ranks } else { &[] }
+    }
+
+    pub(crate) fn with_note(mut self, note: impl Display) -> Self {
+        self.0.message += &format!("; {note}");
         self
     }
 

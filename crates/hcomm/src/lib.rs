@@ -3,6 +3,7 @@
 //! It moves and combines bytes, and knows no collective by name. This crate is internal: its
 //! interface changes without notice.
 
+pub mod bulletin;
 mod endpoint;
 mod error;
 pub mod fork;
@@ -11,7 +12,7 @@ pub mod log;
 pub mod machine;
 mod memory;
 mod message;
-mod overlay;
+pub mod overlay;
 mod poller;
 pub mod rendezvous;
 mod shm;

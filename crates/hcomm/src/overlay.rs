@@ -1,7 +1,7 @@
 //! The control overlay: the few links that every rank opens at start-up, to spread bad news.
 
 /// A binary tree keeps paths short, and a ring keeps the ranks connected whichever one dies.
-pub(crate) fn neighbours(rank: usize, ranks: usize) -> impl Iterator<Item = usize> {
+pub fn neighbours(rank: usize, ranks: usize) -> impl Iterator<Item = usize> {
     let ring = [(rank + 1) % ranks, (rank + ranks - 1) % ranks];
     let tree = [rank.saturating_sub(1) / 2, 2 * rank + 1, 2 * rank + 2];
     ring.into_iter().chain(tree).filter(move |&other| other != rank && other < ranks)

@@ -92,6 +92,11 @@ impl Servers {
         self.servers[server].place(command).unwrap()
     }
 
+    /// A process on a server, whose namespaces those on any other may enter.
+    pub fn resident(&self, server: usize) -> u32 {
+        self.servers[server].holder()
+    }
+
     /// Runs a short shell script on a server, and returns its output.
     #[track_caller]
     pub fn run(&self, server: usize, script: &str) -> String {

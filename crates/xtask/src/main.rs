@@ -43,6 +43,11 @@ enum Task {
         #[arg(default_value = "")]
         filter: String,
     },
+    /// Run seeded random jobs with faults; `chaos -- --help` lists its options
+    Chaos {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        options: Vec<String>,
+    },
     /// Run `hccl test --json` on network namespaces whose links have a given speed
     Shaped(shaped::Arguments),
 }
@@ -68,11 +73,13 @@ fn run(task: Task) -> Result<()> {
             test::workspace(&shell)?;
             test::other_links(&shell)?;
             python.test(&[])?;
+            test::chaos(&shell, &["--runs=34".into()])?;
             test::loom_models(&shell)
         }
         Task::Python { arguments } => Environment::prepare(&shell)?.test(&arguments),
         Task::LintPython => Environment::prepare(&shell)?.lint(),
         Task::Fuzz { seconds, filter } => fuzz::run(&shell, seconds, &filter),
+        Task::Chaos { options } => test::chaos(&shell, &options),
         Task::Shaped(arguments) => shaped::run(&shell, &arguments),
         Task::Sdk { profile } => {
             sdk::build(&profile, "sdk").map(|sdk| println!("{}", sdk.display()))

@@ -14,6 +14,7 @@ const OVER_TCP: &[&str] = &[
     "operators::",
     "point_to_point::",
     "repeatability::",
+    "shrinking::",
     "streams::",
     "timeouts::",
 ];
@@ -27,6 +28,11 @@ const ACROSS_SERVERS: &[&str] = &[
     "failures::",
     "operators::whatever_is_proven",
     "forks::",
+    "shrinking::",
+    "timeouts::",
+    "warnings::a_late_rank",
+    "warnings::a_stopped_rank",
+    "warnings::the_warning_and",
 ];
 
 pub fn workspace(shell: &Shell) -> Result<()> {
@@ -44,6 +50,10 @@ pub fn other_links(shell: &Shell) -> Result<()> {
     suite().args(OVER_TCP).env("HCCL_LINK", "tcp").run()?;
     eprintln!("Across servers:");
     Ok(suite().args(ACROSS_SERVERS).env("SUITE_SPREAD", "1").run()?)
+}
+
+pub fn chaos(shell: &Shell, options: &[String]) -> Result<()> {
+    Ok(cmd!(shell, "cargo run --quiet --locked --package chaos -- {options...}").run()?)
 }
 
 pub fn loom_models(shell: &Shell) -> Result<()> {

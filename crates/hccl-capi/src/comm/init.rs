@@ -29,7 +29,7 @@ pub struct Newcomer {
 
 impl Newcomer {
     /// `fallback` is the stem and the ending of the name, if `options` give none.
-    fn new(
+    pub fn new(
         seat: Seat,
         options: Options,
         fallback: (&[u8], &str),

@@ -9,6 +9,7 @@ mod identity;
 mod init;
 mod memory_range;
 mod point_to_point;
+mod recovery;
 mod result_text;
 mod types;
 mod uneven;

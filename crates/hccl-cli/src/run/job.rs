@@ -27,7 +27,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(10);
 pub struct Job {
     signals: Signals,
     running: HashMap<Pid, usize>,
-    first_failure: Option<Failure>,
+    failures: Vec<Failure>,
+    has_success: bool,
     has_children: bool,
 }
 
@@ -37,7 +38,8 @@ impl Job {
         process::set_child_subreaper(Some(process::getpid())).context("cannot adopt orphans")?;
         let hangup = (!started_by_nohup()).then_some(SIGHUP);
         let signals = Signals::new([SIGCHLD, SIGINT, SIGTERM].into_iter().chain(hangup))?;
-        Ok(Self { signals, running: HashMap::new(), first_failure: None, has_children: false })
+        let (running, failures) = (HashMap::new(), Vec::new());
+        Ok(Self { signals, running, failures, has_success: false, has_children: false })
     }
 
     pub fn start(&mut self, spawner: &Spawner<'_>) -> Result<()> {
@@ -47,20 +49,30 @@ impl Job {
         Ok(())
     }
 
-    pub fn supervise(&mut self) -> Result<ExitCode> {
+    pub fn supervise(&mut self, keeps_going: bool) -> Result<ExitCode> {
         while !self.running.is_empty() {
             if let Some(signal) = self.signals.wait().find(|&signal| signal != SIGCHLD) {
                 return self.interrupt(signal);
             }
+            let told = self.failures.len();
             self.reap()?;
-            if let Some(failure) = self.first_failure {
+            for failure in self.failures[told..].iter().filter(|_| keeps_going) {
+                say(format_args!("{failure}; the other ranks go on"));
+            }
+            if let Some(&failure) = self.failures.first().filter(|_| !keeps_going) {
                 say(format_args!("{failure}; ending the job"));
                 self.let_ranks_explain()?;
                 self.end()?;
                 return Ok(failure.exit_code());
             }
         }
-        Ok(ExitCode::SUCCESS)
+        if !self.failures.is_empty() {
+            // What a killed rank had started has nobody else to end it.
+            self.end()?;
+        }
+        // Outliving killed ranks is success, unlike giving up.
+        let counts = |failure: &&Failure| failure.status.exited() || !self.has_success;
+        Ok(self.failures.iter().find(counts).map_or(ExitCode::SUCCESS, |it| it.exit_code()))
     }
 
     fn interrupt(&mut self, signal: i32) -> Result<ExitCode> {
@@ -112,12 +124,11 @@ impl Job {
     fn reap(&mut self) -> Result<()> {
         self.has_children = loop {
             match process::wait(WaitOptions::NOHANG) {
-                Ok(Some((pid, status))) => {
-                    let rank = self.running.remove(&pid);
-                    if let Some(rank) = rank.filter(|_| status.exit_status() != Some(0)) {
-                        self.first_failure.get_or_insert(Failure { rank, status });
-                    }
-                }
+                Ok(Some((pid, status))) => match self.running.remove(&pid) {
+                    Some(_) if status.exit_status() == Some(0) => self.has_success = true,
+                    Some(rank) => self.failures.push(Failure { rank, status }),
+                    None => {}
+                },
                 Ok(None) => break true,
                 Err(Errno::CHILD) => break false,
                 Err(error) => return Err(error).context("cannot wait for the ranks"),

@@ -26,6 +26,9 @@ pub struct Arguments {
     /// Pin each rank to one of the allowed cores
     #[arg(long)]
     pub bind: bool,
+    /// Let the other ranks go on when one fails
+    #[arg(long)]
+    pub keep_going: bool,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     pub program: Vec<OsString>,
@@ -38,7 +41,7 @@ pub fn rank_count() -> RangedU64ValueParser<usize> {
 pub fn main(arguments: &Arguments) -> Result<ExitCode> {
     let spawner = Spawner::new(arguments)?;
     let mut job = Job::new()?;
-    let outcome = job.start(&spawner).and_then(|()| job.supervise());
+    let outcome = job.start(&spawner).and_then(|()| job.supervise(arguments.keep_going));
     if outcome.is_err() {
         job.end()?;
     }

@@ -29,7 +29,12 @@ pub fn count(asked: Option<usize>) -> usize {
 
 /// Runs `copy`, which is this same command line, once for each rank.
 pub fn start(ranks: usize, copy: &[OsString]) -> Result<ExitCode> {
-    super::main(&Arguments { ranks, bind: ranks <= cores(), program: copy.to_vec() })
+    super::main(&Arguments {
+        ranks,
+        bind: ranks <= cores(),
+        keep_going: false,
+        program: copy.to_vec(),
+    })
 }
 
 fn cores() -> usize {

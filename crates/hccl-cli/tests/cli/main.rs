@@ -9,6 +9,7 @@ mod process;
 mod run;
 mod scale;
 mod slurm;
+mod status;
 mod test;
 mod tester;
 mod topo;

@@ -112,6 +112,18 @@ fn a_killed_rank_is_named_with_its_signal() {
 }
 
 #[test]
+fn keeping_going_forgives_killed_ranks_if_any_other_succeeds() {
+    // Longer than the ranks of a job that is being ended are given.
+    let outliving = "[ $RANK = 1 ] && kill -9 $$; sleep 2; echo $RANK";
+    let job = run("-n 3 --keep-going", outliving).exited_with(0);
+    assert_eq!(job.sorted_lines(), ["0", "2"]);
+    job.said("rank 1 was killed by SIGKILL; the other ranks go on");
+
+    run("-n 2 --keep-going", "exit $((RANK * 7))").exited_with(7).said("rank 1 exited");
+    run("-n 2 --keep-going", "kill -9 $$").exited_with(128 + 9);
+}
+
+#[test]
 fn a_signal_ends_the_job_politely() {
     for signal in [Signal::INT, Signal::TERM, Signal::HUP] {
         let script = "trap 'echo asked; exit' TERM; sleep 600 & touch $! $$; wait";

@@ -47,6 +47,12 @@ impl Op {
         matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter | Self::ReduceScatterV)
     }
 
+    /// Whether no rank can finish it before every other has begun.
+    pub fn needs_everyone(self) -> bool {
+        use Op::*;
+        !matches!(self, Broadcast | Reduce | Scatter | Gather | SendRecv)
+    }
+
     /// Whether a message's count is the bytes of its own pair of ranks.
     #[inline]
     pub fn counts_by_pair(self) -> bool {

@@ -4,6 +4,7 @@ mod collectives;
 mod joining;
 mod operators;
 mod point_to_point;
+mod shrinking;
 
 use std::sync::Arc;
 use std::{fmt, thread};

@@ -30,6 +30,7 @@ pub struct Config {
     name: Option<String>,
     algorithm: Option<Algorithm>,
     timeout: Option<Duration>,
+    stall_warning: Option<Duration>,
     connect_timeout: Option<Duration>,
     variables: BTreeMap<String, String>,
     agreed: BTreeMap<String, String>,
@@ -70,6 +71,13 @@ impl Config {
         self
     }
 
+    /// How long a call may wait without any progress before a warning names the rank that holds it
+    /// up. The variable is `HCCL_STALL_WARNING`, and the default 30 s.
+    pub fn stall_warning(mut self, after: Duration) -> Self {
+        self.stall_warning = Some(after);
+        self
+    }
+
     /// How long to wait for all ranks to join. The variable is `HCCL_CONNECT_TIMEOUT`, and the
     /// default 120 s.
     pub fn connect_timeout(mut self, timeout: Duration) -> Self {
@@ -102,6 +110,8 @@ impl Config {
         Self {
             algorithm: self.algorithm.or(parent.algorithm),
             timeout: self.timeout.or(parent.timeout),
+            stall_warning: self.stall_warning.or(parent.stall_warning),
+            connect_timeout: self.connect_timeout.or(parent.connect_timeout),
             variables: parent.variables.clone().into_iter().chain(self.variables.clone()).collect(),
             ..self.clone()
         }

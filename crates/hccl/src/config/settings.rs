@@ -13,6 +13,7 @@ use crate::error::{Error, Result};
 use crate::schedule::Part;
 
 const DEFAULT_TIMEOUT: u64 = 1836;
+const DEFAULT_STALL_WARNING: u64 = 30;
 const DEFAULT_CONNECT_TIMEOUT: u64 = 120;
 const DEFAULT_GRACE: u64 = 20;
 const DEFAULT_BUFFER_MEBIBYTES: u64 = 200;
@@ -26,6 +27,7 @@ pub(crate) struct Settings {
     pub policy: Policy,
     pub operators: Vec<Arc<Part>>,
     pub timeout: Duration,
+    pub stall_warning: Duration,
     pub connect_timeout: Duration,
     /// How much longer a joining rank waits to be told why it could not.
     pub grace: Duration,
@@ -49,6 +51,8 @@ pub(crate) struct Diagnostics {
     pub logs_tasks: bool,
     pub logs_resources: bool,
     pub logs_history_on_failure: bool,
+    /// Whether every waiter gives the stall warning, rather than one.
+    pub always_warns: bool,
     pub spreads_failures: bool,
     pub compares_stuck_calls: bool,
 }
@@ -76,6 +80,15 @@ impl Config {
         let variables = Variables::read(as_given)?;
         let seconds =
             |name, default| Duration::from_secs(variables.number(name).unwrap_or(default));
+        let seconds_or_never = |name, default| match seconds(name, default) {
+            Duration::ZERO => Duration::MAX,
+            limit => limit,
+        };
+        let stall_warning = match self.stall_warning {
+            _ if !log::enabled(Level::Error) => Duration::MAX,
+            Some(after) => after,
+            None => seconds_or_never("HCCL_STALL_WARNING", DEFAULT_STALL_WARNING),
+        };
         let determinism = variables.text("HCCL_DETERMINISTIC").unwrap_or("false");
         let buffer = variables.number("HCCL_BUFFSIZE").unwrap_or(DEFAULT_BUFFER_MEBIBYTES);
         let grace = variables.entry("HCCL_DFS_CONFIG", "connection_fault_detection_time");
@@ -102,10 +115,8 @@ impl Config {
             name: self.name.clone(),
             policy,
             operators: self.operators.clone(),
-            timeout: self.timeout.unwrap_or(match seconds("HCCL_EXEC_TIMEOUT", DEFAULT_TIMEOUT) {
-                Duration::ZERO => Duration::MAX,
-                timeout => timeout,
-            }),
+            timeout: self.timeout.unwrap_or(seconds_or_never("HCCL_EXEC_TIMEOUT", DEFAULT_TIMEOUT)),
+            stall_warning,
             connect_timeout: (self.connect_timeout)
                 .unwrap_or(seconds("HCCL_CONNECT_TIMEOUT", DEFAULT_CONNECT_TIMEOUT)),
             grace: Duration::from_secs(grace.and_then(|n| n.parse().ok()).unwrap_or(DEFAULT_GRACE)),
@@ -140,6 +151,7 @@ impl Diagnostics {
             logs_tasks: logs("task", Level::Debug),
             logs_resources: logs("resource", Level::Info),
             logs_history_on_failure: is_on("HCCL_DIAGNOSE_ENABLE"),
+            always_warns: log::enabled(Level::Warning),
             spreads_failures: is_left_on("cluster_heartbeat"),
             compares_stuck_calls: is_left_on("stuck_detection"),
         }
@@ -166,6 +178,8 @@ mod tests {
         assert_eq!(settle(&plain, "HCCL_UNKNOWN", "7").timeout.as_secs(), DEFAULT_TIMEOUT);
         assert_eq!(settle(&plain, "HCCL_EXEC_TIMEOUT", "7").timeout.as_secs(), 7);
         assert_eq!(settle(&plain, "HCCL_EXEC_TIMEOUT", "0").timeout, Duration::MAX);
+        assert_eq!(settle(&plain, "HCCL_UNKNOWN", "7").stall_warning.as_secs(), 30);
+        assert_eq!(settle(&plain, "HCCL_STALL_WARNING", "0").stall_warning, Duration::MAX);
     }
 
     #[test]

@@ -27,6 +27,7 @@ const MODES: &[&str] =
 const VARIABLES: &[(&str, Option<&str>, Syntax)] = &[
     ("HCCL_CONNECT_TIMEOUT", None, Number(1..=7200)),
     ("HCCL_EXEC_TIMEOUT", Some("hcclExecTimeOut"), Number(0..=i32::MAX as u64)),
+    ("HCCL_STALL_WARNING", None, Number(0..=i32::MAX as u64)),
     ("HCCL_BUFFSIZE", Some("hcclBufferSize"), Number(1..=u32::MAX as u64)),
     ("HCCL_DETERMINISTIC", Some("hcclDeterministic"), OneOf(&["false", "true", "strict"])),
     ("HCCL_OP_EXPANSION_MODE", Some("hcclOpExpansionMode"), OneOf(MODES)),

@@ -52,6 +52,15 @@ struct Series {
     digest: u32,
 }
 
+/// Where a communicator comes from, if it has been shrunk.
+#[derive(Clone)]
+pub(super) struct Lineage {
+    /// The context of the first that was not.
+    pub id: u64,
+    /// The endpoints that have been left out since.
+    pub excluded: Vec<usize>,
+}
+
 pub(super) struct Group {
     pub id: u64,
     pub position: Position,
@@ -63,6 +72,11 @@ pub(super) struct Group {
     pub programs: Vec<Program>,
     /// Endpoints that have closed this communicator, but live on for others.
     pub closed_by: FxHashSet<usize>,
+    /// The ranks that an error has given up on.
+    pub lost: FxHashSet<usize>,
+    pub lineage: Lineage,
+    pub is_shrinking: bool,
+    pub is_closed: bool,
     /// The streams that have had its calls, and the last ticket of each.
     pub streams: Vec<(Weak<Queue>, Ticket)>,
     pub idle_tracks: Vec<Track>,
@@ -77,6 +91,7 @@ pub(super) struct Group {
     settings_digest: u64,
     /// A ring, whose length is a power of two.
     history: Box<[Envelope]>,
+    numbered: usize,
     started: usize,
 }
 
@@ -98,6 +113,10 @@ impl Group {
             health: Ok(context),
             programs: Vec::new(),
             closed_by: FxHashSet::default(),
+            lost: FxHashSet::default(),
+            lineage: Lineage { id, excluded: Vec::new() },
+            is_shrinking: false,
+            is_closed: false,
             streams: Vec::new(),
             idle_tracks: Vec::new(),
             selector: Selector::new(topology, settings.policy),
@@ -108,6 +127,7 @@ impl Group {
             series: FxHashMap::default(),
             settings_digest: FxBuildHasher.hash_one(&settings.agreed),
             history: vec![Envelope::default(); remembered].into(),
+            numbered: 0,
             started: 0,
             settings,
         }
@@ -216,6 +236,7 @@ impl Group {
             calls: series.calls.wrapping_add(1),
             digest: FxBuildHasher.hash_one((fingerprint[0], fingerprint[1])) as u32,
         };
+        self.numbered += 1;
         let key = Key { context: self.id, lane: request.lane, sequence, step: 0 };
         Envelope { key, fingerprint }
     }
@@ -244,6 +265,18 @@ impl Group {
     pub fn note_start(&mut self, call: &Envelope) {
         self.history[self.started & (self.history.len() - 1)] = *call;
         self.started += 1;
+    }
+
+    pub fn has_queued_calls(&self) -> bool {
+        self.numbered > self.started
+    }
+
+    /// Whether this rank has not made the collective call with this key.
+    pub fn has_yet_to_issue(&self, Key { lane, sequence, .. }: Key) -> bool {
+        let other = || self.series.get(&(lane, None)).copied().unwrap_or_default();
+        let series = if lane == 0 { self.main_series } else { other() };
+        // The numbers wrap.
+        sequence.wrapping_sub(series.calls) & !PAIRWISE < PAIRWISE / 2
     }
 
     /// The latest calls, the oldest first.

@@ -12,6 +12,7 @@ use super::report::CallName;
 use super::search::Search;
 use super::stall::{Hope, Stall};
 use super::state::{GroupId, State};
+use super::waits::Thread;
 use super::{Effort, Nap, Progress};
 use crate::error::{Error, Result};
 use crate::storage::Storage;
@@ -38,6 +39,7 @@ pub(crate) struct Job {
     pub(super) calls: Vec<Execution>,
     pub(super) live: usize,
     pub(super) has_started: bool,
+    pub(super) issuer: Thread,
     pub(super) stall: Option<Stall>,
     pub(super) hope: Hope,
     span: Option<Box<Span>>,
@@ -104,6 +106,9 @@ impl Job {
                 result = call.take_scratch(state.scratch.pop().unwrap_or_default());
             }
         }
+        if let Some(call) = self.calls[..self.live].first() {
+            state.page.start_call(&call.envelope, call.pattern);
+        }
         if trace::is_recording() {
             self.span = group.start_span(&self.calls[..self.live], self.bytes);
         }
@@ -114,6 +119,7 @@ impl Job {
 
     #[inline(always)]
     fn end(&mut self, state: &mut State, result: Result<()>) -> Progress<Result<()>> {
+        state.page.end_call();
         if let Some(span) = self.span.take() {
             state.group(self.group).end_span(*span, result.as_ref().err());
         }

@@ -4,13 +4,13 @@
 //! more than a small collective. The progress thread steps in when nobody is waiting. Locks are
 //! taken in this order: a stream's queue, its buffers' users, an engine's state.
 
-mod blame;
 mod execution;
 #[cfg(test)]
 mod fuzz;
 mod group;
 mod inquiry;
 mod job;
+mod loss;
 mod lower;
 mod patience;
 mod progress;
@@ -19,6 +19,7 @@ mod report;
 mod search;
 mod stall;
 mod state;
+mod waits;
 
 use std::sync::{Arc, MutexGuard};
 
@@ -27,7 +28,9 @@ use hcomm::Poller;
 pub(crate) use job::Job;
 pub(crate) use patience::{Effort, Progress, wait};
 pub(crate) use progress::Runtime;
+pub(crate) use report::CallName;
 pub(crate) use state::GroupId;
+pub(crate) use waits::work_in_background;
 
 use self::patience::Nap;
 use self::state::State;

@@ -52,6 +52,7 @@ impl Drop for Runtime {
 }
 
 fn run(engine: &Arc<Engine>, stop: &AtomicBool) {
+    super::work_in_background();
     let (mut patience, mut timeout) = (Patience::new(SLEEP_AFTER), None);
     let (mut streams, mut rest) = (Vec::new(), None);
     loop {
@@ -78,8 +79,10 @@ fn service(state: &mut State, ready: &Ready, streams: &mut Vec<Arc<Queue>>) {
         match notice {
             Notice::Letter { from, bytes } => state.read_letter(from, &bytes),
             Notice::Announcement(context) => state.heed_announcement(context),
+            Notice::Departure(endpoint) => state.note_departure(endpoint),
         }
     }
+    state.send_outbox();
     state.endpoint.flush();
     if let Err(error) = result {
         fail_all(state, error);

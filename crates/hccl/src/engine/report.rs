@@ -47,6 +47,16 @@ impl Group {
         }
     }
 
+    /// What tells it from a rank's other communicators, in a chain of waits.
+    pub fn label(&self) -> Option<String> {
+        let shown = &self.members[..self.members.len().min(8)];
+        let more = if shown.len() < self.members.len() { " and more" } else { "" };
+        match &self.settings.name {
+            Some(name) => Some(format!("{:?}", name.chars().take(40).collect::<String>())),
+            None => (self.id != 0).then(|| format!("the subset {shown:?}{more}")),
+        }
+    }
+
     fn title(&self) -> String {
         let (rank, ranks) = (self.position.rank, self.position.ranks);
         match &self.settings.name {
@@ -86,7 +96,7 @@ impl Group {
 }
 
 /// A call as messages name it, such as "AllReduce #3" or "Recv #0 from rank 1 on lane 7".
-pub(super) struct CallName<'a>(pub &'a Envelope, pub Option<Pattern>);
+pub(crate) struct CallName<'a>(pub &'a Envelope, pub Option<Pattern>);
 
 impl Display for CallName<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

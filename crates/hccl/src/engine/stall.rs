@@ -1,11 +1,15 @@
-//! What a job does when it makes no progress: it asks its peers why, and in the end gives up.
+//! What a job does when it makes no progress: it asks its peers why, warns, and in the end gives up.
 
 use std::time::{Duration, Instant};
 
+use hcomm::machine;
+
 use super::job::Job;
 use super::report::CallName;
-use super::state::State;
+use super::state::{GroupId, State};
 use crate::error::{Error, ErrorKind};
+use crate::recovery::{Blame, Cause, Link, Stopwatch};
+use crate::status;
 
 /// The first question also prompts a peer whose work is queued but not being driven. With more
 /// ranks than cores, a wait of that length only means that the peer's turn has not come.
@@ -19,11 +23,19 @@ const GRACE: Duration = Duration::from_millis(200);
 
 /// A time without progress.
 pub(super) struct Stall {
-    since: Instant,
-    /// Counted from `since`.
+    stopwatch: Stopwatch,
+    /// Counted from its start.
     next_inquiry: Duration,
     /// Its number among the waits that peers are told of.
-    wait: Option<u64>,
+    wait: u64,
+    warning: Warning,
+}
+
+enum Warning {
+    NotDue,
+    /// The waiters are settling which of them gives it.
+    Claimed,
+    Settled,
 }
 
 #[derive(Default)]
@@ -46,7 +58,7 @@ impl Job {
                     Ok(error) => state.fail(self.group, error),
                     Err(vague) if matches!(self.hope, Hope::Alive) => {
                         self.despair(vague.clone());
-                        state.ask_for_difference(self.group, peer, vague);
+                        state.ask_for_difference((self.group, ours.key.lane), peer, vague);
                     }
                     Err(_) => {}
                 }
@@ -57,7 +69,7 @@ impl Job {
                     group.name(peer),
                     group.position.rank
                 );
-                let error = Error::new(ErrorKind::PeerLost, message).blaming(group.rank_of(peer));
+                let error = Error::new(ErrorKind::PeerLost, message).losing(group.rank_of(peer));
                 state.fail(self.group, error);
             }
             _ => state.fail_locally(self.group, &Error::from_hcomm(error)),
@@ -66,12 +78,7 @@ impl Job {
 
     fn lose(&mut self, peer: usize, state: &mut State) {
         if let Hope::Alive = self.hope {
-            let group = state.group(self.group);
-            let message = format!(
-                "{} has exited or closed its communicator, but is still needed; see its own output",
-                group.name(peer)
-            );
-            self.despair(Error::new(ErrorKind::PeerLost, message).blaming(group.rank_of(peer)));
+            self.despair(state.loss_of(self.group, peer));
         }
     }
 
@@ -92,40 +99,142 @@ impl Job {
         if let Hope::Lost(lost) = &self.hope {
             let left = lost.1.saturating_duration_since(Instant::now());
             if left.is_zero() {
-                state.fail(self.group, lost.0.clone());
+                self.give_up(lost.0.clone(), state);
             }
             return left;
         }
+        let pause = self.inquire(state);
+        state.send_outbox();
+        state.endpoint.flush();
+        pause
+    }
 
-        let crowded = state.endpoint.is_crowded();
-        let next_inquiry = if crowded { FIRST_INQUIRY_WHEN_CROWDED } else { FIRST_INQUIRY };
-        let stall =
-            self.stall.get_or_insert(Stall { since: Instant::now(), next_inquiry, wait: None });
-        let (waited, group) = (stall.since.elapsed(), state.groups.get(self.group));
-        let (timeout, calls) =
-            (self.timeout.unwrap_or(group.settings.timeout), &self.calls[..self.live]);
+    /// A member of a cycle that times out first is likely to exit, and that is not the cause.
+    fn give_up(&mut self, error: Error, state: &mut State) {
+        let timeout = self.timeout.unwrap_or(state.group(self.group).settings.timeout);
+        let cycle = self.stall.as_mut().and_then(|stall| {
+            Some((
+                state.waits.get(stall.wait)?.lasting_cycle()?,
+                stall.stopwatch.read(machine::now()),
+            ))
+        });
+        match cycle {
+            Some((cycle, waited)) if waited + waited / 8 >= timeout => {
+                state.time_out(self.group, cycle, timeout)
+            }
+            Some((cycle, waited)) => {
+                let before = state.describe(self.group, cycle, waited);
+                state.fail(self.group, error.with_note(format_args!("before that, {before}")));
+            }
+            None => state.fail(self.group, error),
+        }
+    }
+
+    fn inquire(&mut self, state: &mut State) -> Duration {
+        let (now, crowded) = (machine::now(), state.endpoint.is_crowded());
+        let first_inquiry = if crowded { FIRST_INQUIRY_WHEN_CROWDED } else { FIRST_INQUIRY };
+        let stall = self.stall.get_or_insert_with(|| Stall {
+            stopwatch: Stopwatch::start(now),
+            next_inquiry: first_inquiry,
+            wait: state.waits.new_number(),
+            warning: Warning::NotDue,
+        });
+        let (waited, group) = (stall.stopwatch.read(now), state.groups.get(self.group));
+        let timeout = self.timeout.unwrap_or(group.settings.timeout);
+        let warn_after = group.settings.stall_warning;
+        let calls = &self.calls[..self.live];
         let Some(first) = calls.iter().find(|call| !call.awaited.is_empty()) else {
-            return next_inquiry;
+            return first_inquiry;
         };
-        let describe = || (CallName(&first.envelope, first.pattern).to_string(), first.awaited[0]);
-        if waited >= timeout {
-            let (call, peer) = describe();
-            let error = state.inquiries.blame(call, peer, stall.since).into_timeout(group, timeout);
-            state.fail(self.group, error);
-            return Duration::ZERO;
-        }
         if waited >= stall.next_inquiry {
-            stall.next_inquiry = waited + waited.min(LONGEST_INQUIRY_GAP).min(timeout / 16);
-            state.inquiries.note_wait(&mut stall.wait, &first.envelope, describe(), stall.since);
-            state.ask(calls);
+            let gap = waited.min(LONGEST_INQUIRY_GAP).min(timeout.min(warn_after) / 16);
+            stall.next_inquiry = waited + gap.max(FIRST_INQUIRY);
+            let link = Link {
+                waiter: state.node,
+                number: stall.wait,
+                call: CallName(&first.envelope, first.pattern).to_string(),
+                communicator: group.label(),
+                peer: first.awaited[0],
+            };
+            let (host, call) = (state.endpoint.host(link.peer), (first.envelope.key, self.issuer));
+            if state.waits.note((link, host), call, (waited, now), &mut state.outbox) {
+                state.publish();
+            }
+            state.ask(stall.wait, calls);
         }
-        stall.next_inquiry.min(timeout) - waited
+        state.warn_if_due(self.group, stall, waited);
+        if let Some(blame) = state.waits.get(stall.wait).and_then(|wait| wait.verdict(timeout)) {
+            state.time_out(self.group, blame, timeout);
+        }
+        stall.next_inquiry - waited
     }
 
     #[cold]
     pub(super) fn end_stall(&mut self, state: &mut State) {
-        if let Some(Stall { wait: Some(wait), .. }) = self.stall.take() {
-            state.inquiries.end_wait(wait);
+        let Some(Stall { wait, .. }) = self.stall.take() else { return };
+        if state.waits.end(wait) {
+            state.publish();
         }
+        state.warnings.release(wait, &mut state.outbox);
+        state.send_outbox();
+        state.endpoint.flush();
+    }
+}
+
+impl State {
+    fn warn_if_due(&mut self, id: GroupId, stall: &mut Stall, waited: Duration) {
+        let settings = &self.groups.get(id).settings;
+        let (warn_after, always_warns) =
+            (settings.stall_warning, settings.diagnostics.always_warns);
+        if matches!(stall.warning, Warning::Settled) {
+            return;
+        }
+        let Some(blame) = self.waits.get(stall.wait).and_then(|wait| wait.verdict(warn_after))
+        else {
+            return;
+        };
+        // A stall that began among another job's endpoints is theirs to warn of.
+        let origin = blame.origin().filter(|origin| origin.job == self.node.job);
+        if let (Warning::NotDue, Some(origin)) = (&stall.warning, origin) {
+            let silent = matches!(blame.cause, Cause::Silent { .. }).then_some(origin.endpoint);
+            let is_absent = |judge| Some(judge) == silent || self.departures.contains(judge);
+            let place = (self.node.endpoint, self.endpoint.servers().len());
+            self.warnings.claim(stall.wait, origin, place, is_absent);
+            stall.warning = Warning::Claimed;
+        }
+        let is_chosen = self.warnings.pursue(stall.wait, waited, &mut self.outbox);
+        if always_warns || is_chosen == Some(true) {
+            let sentence = self.describe(id, blame, waited);
+            self.group(id).log(format_args!("stall warning: {sentence}"));
+        }
+        if always_warns || is_chosen.is_some() {
+            stall.warning = Warning::Settled;
+        }
+    }
+
+    fn time_out(&mut self, id: GroupId, blame: Blame, timeout: Duration) {
+        let group = self.groups.get(id);
+        let culprits = blame.culprits(self.node.job).into_iter();
+        let culprits: Vec<_> = culprits.filter_map(|endpoint| group.rank_of(endpoint)).collect();
+        let cause = blame.cause.clone();
+        let sentence = self.describe(id, blame, timeout);
+        let error = |advice| Error::new(ErrorKind::Timeout, format!("{sentence}{advice}"));
+        let error = match cause {
+            Cause::Silent { .. } => error("").losing(culprits),
+            Cause::Late { .. } => error(", or raise HCCL_EXEC_TIMEOUT").blaming(culprits),
+            Cause::Absent | Cause::Cycle(..) => error("").blaming(culprits),
+        };
+        self.fail(id, error);
+    }
+
+    fn describe(&mut self, id: GroupId, mut blame: Blame, waited: Duration) -> String {
+        // A stopped rank cannot answer, but on this machine its status page can.
+        if let (Some(origin), Cause::Silent { last_call, .. }) = (blame.origin(), &mut blame.cause)
+        {
+            *last_call = status::last_call_of(origin).or(last_call.take());
+        }
+        let group = self.groups.get(id);
+        let chain = blame.describe(self.node.job, |endpoint| group.name(endpoint));
+        format!("nothing has moved for {waited:.1?}: {chain}")
     }
 }

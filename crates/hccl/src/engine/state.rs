@@ -5,14 +5,16 @@ use std::sync::{Arc, Weak};
 use hcomm::{Endpoint, machine};
 
 use super::group::{Group, topology_of};
-use super::inquiry::Inquiries;
 use super::job::Job;
 use super::search::Search;
 use super::stall::Hope;
+use super::waits::{Thread, Waits};
 use super::{Effort, Progress};
 use crate::call::Request;
 use crate::config::Settings;
 use crate::error::{Error, ErrorKind, Result};
+use crate::recovery::{Departures, Node, Outbox, Shrinks, Warnings};
+use crate::status::Page;
 use crate::stream::{Queue, Ticket};
 use crate::sync::Signal;
 use crate::trace;
@@ -28,7 +30,13 @@ pub(crate) struct GroupId(usize);
 pub(crate) struct State {
     pub(super) endpoint: Endpoint,
     pub(super) groups: Groups,
-    pub(super) inquiries: Inquiries,
+    pub(super) node: Node,
+    pub(super) waits: Waits,
+    pub(super) warnings: Warnings,
+    pub(super) departures: Departures,
+    pub(super) shrinks: Shrinks,
+    pub(super) outbox: Outbox,
+    pub(super) page: Page,
     pub(super) news: Arc<Signal>,
     /// Scratch memory that no call is using.
     pub(super) scratch: Vec<Vec<u8>>,
@@ -60,10 +68,17 @@ impl Groups {
 
 impl State {
     pub(super) fn new(endpoint: Endpoint, rank: usize, ranks: usize, news: Arc<Signal>) -> Self {
+        let node = Node { job: endpoint.job(), endpoint: rank };
         Self {
             endpoint,
             groups: Groups::default(),
-            inquiries: Inquiries::new(rank),
+            node,
+            waits: Waits::new(),
+            warnings: Warnings::default(),
+            departures: Departures::new(rank, ranks),
+            shrinks: Shrinks::new(rank),
+            outbox: Outbox::new(),
+            page: Page::new(node, ranks),
             news,
             scratch: Vec::new(),
             spare: Vec::new(),
@@ -95,6 +110,9 @@ impl State {
             let cores =
                 if self.endpoint.is_crowded() { "share their cores" } else { "have a core each" };
             group.log(format_args!("opened on shared memory; its ranks {cores}"));
+        }
+        if id == 0 {
+            self.page.set_name(group.settings.name.as_deref());
         }
         self.heed_announcement(id);
         Ok(GroupId(index))
@@ -145,6 +163,8 @@ impl State {
         let mut job = self.spare.pop().unwrap_or_default();
         (job.group, job.bytes, job.live, job.has_started) = (id, 0, requests.len(), false);
         (job.timeout, job.search) = (None, Search::of(requests));
+        job.issuer = Thread::current();
+        self.waits.caller = job.issuer;
         if job.calls.len() < requests.len() {
             job.calls.resize_with(requests.len(), Default::default);
         }
@@ -190,11 +210,17 @@ impl State {
         seen
     }
 
+    /// Shows the lasting waits on the status page.
+    pub(super) fn publish(&mut self) {
+        self.page.set_waits(self.waits.noteworthy());
+    }
+
     /// Fails a group on every rank, saying `how` this one caused that.
     pub fn abort(&mut self, id: GroupId, how: &str) {
         let rank = self.group(id).position.rank;
         let message = format!("rank {rank} {how}; see its own output, and make a new communicator");
         self.fail(id, Error::new(ErrorKind::Aborted, message).blaming([rank]));
+        self.abort_shrinking(id);
     }
 
     /// Ends a group here, and on every rank if that cuts short any of its queued calls.
@@ -211,6 +237,8 @@ impl State {
     /// Ends a group here alone.
     pub fn leave(&mut self, id: GroupId) {
         self.shut(id, Error::new(ErrorKind::Aborted, "the communicator is closed; make a new one"));
+        self.group(id).is_closed = true;
+        self.abort_shrinking(id);
     }
 
     /// From here on no peer accepts data from the group's buffers, and no call of it touches them.
@@ -233,6 +261,8 @@ impl State {
             return;
         }
         let error = error.among(group.position.ranks);
+        group.lost.extend(error.lost_ranks());
+        self.page.set_failure(error.to_string());
         if group.settings.diagnostics.logs_history_on_failure {
             group
                 .recent_calls()

@@ -65,6 +65,7 @@ impl Worker {
 
     /// One task at a time, since another stream may be waiting for an earlier one than `last`.
     fn work(Place { queue, ticket: last }: Place) {
+        crate::engine::work_in_background();
         let mut pause = SHORTEST_PAUSE;
         loop {
             let next = queue.next_ticket();

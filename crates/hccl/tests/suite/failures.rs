@@ -17,7 +17,7 @@ fn assert_blames(result: Result<()>, kind: ErrorKind, culprit: usize) {
     assert_eq!(error.ranks(), [culprit], "{error}");
 }
 
-fn assert_works(world: &Communicator) {
+pub fn assert_works(world: &Communicator) {
     let mut random = Random::new(&[11]);
     for op in Op::all() {
         check_in_any_style(world, &Case::random(&mut random, op, world.size(), 600 << 10));
@@ -71,6 +71,41 @@ fn a_death_reaches_ranks_that_wait_for_it_only_through_others() {
             _ => {}
         }
         assert_blames(world.recv(&mut [0_u8], rank.index - 1), ErrorKind::PeerLost, 0);
+    });
+}
+
+#[test]
+fn a_death_is_not_hidden_by_a_late_rank() {
+    for &algorithm in Algorithm::ALL {
+        Job::processes(12).losing(9).run(move |rank| {
+            let world = rank.join_with(&Config::new().algorithm(algorithm));
+            rank.meet();
+            match rank.index {
+                9 => rank.hang(),
+                1 => rank.kill(9),
+                _ => {}
+            }
+            // Every other rank comes only once this one has its error.
+            if rank.index != 2 {
+                rank.wait_until(2, "end");
+            }
+            assert_blames(world.all_reduce(&mut [0_u8], Reduction::Sum), ErrorKind::PeerLost, 9);
+        });
+    }
+}
+
+#[test]
+fn the_error_for_a_death_gives_the_host_and_the_call() {
+    Job::on_servers(&[0, 1, 2, 2]).losing(2).run(|rank| {
+        let world = rank.join();
+        rank.meet();
+        match rank.index {
+            2 => rank.hang(),
+            0 => rank.kill(2),
+            _ => {}
+        }
+        let words = ["Barrier #0: rank 2 has exited", "(host server2)"];
+        assert_error(world.barrier(), ErrorKind::PeerLost, &words);
     });
 }
 

@@ -128,7 +128,7 @@ fn a_mismatch_in_which_nobody_receives_fails_the_next_call() {
     Job::processes(2).run(|rank| {
         let world = rank.join();
         let result = world.broadcast(&[0_u8], rank.index).and_then(|()| sum_of(&world, 1));
-        assert_eq!(assert_error(result, ErrorKind::Mismatch, &[]).ranks(), [0, 1]);
+        assert_names(result, 1, "in Broadcast #0, the root", ["0", "1"]);
     });
 }
 

@@ -1,9 +1,10 @@
 //! A wait that lasts too long names the rank that is really at fault.
 
+use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
-use hccl::{Config, ErrorKind, Reduction, Stream};
+use hccl::{Communicator, Config, ErrorKind, Reduction, Stream};
 
 use crate::harness::{Job, assert_error};
 use crate::streams::filled;
@@ -79,6 +80,55 @@ fn every_rank_of_a_cycle_is_named_but_not_one_that_waits_for_it() {
         rank.meet();
         let result = world.recv(&mut [0_u8], [1, 2, 3, 1][rank.index]);
         assert_eq!(assert_error(result, ErrorKind::Timeout, &["cycle"]).ranks(), [1, 2, 3]);
+    });
+}
+
+#[test]
+fn two_communicators_used_in_opposite_orders_are_a_cycle() {
+    for (shares_links, is_queued) in [(true, false), (false, false), (false, true)] {
+        let job = if is_queued { Job::threads(2) } else { Job::processes(2) };
+        job.run(move |rank| {
+            let first = rank.join_with(&impatient().name("first"));
+            let second = match shares_links {
+                true => first.subset(&[0, 1], &Config::new().name("second")).unwrap(),
+                false => rank.join_with(&impatient().name("second")),
+            };
+            let order = if rank.index == 0 { [&first, &second] } else { [&second, &first] };
+            let stream = Stream::new();
+            stream.stop_on_failure(true);
+            let call = |world: &Communicator| match is_queued {
+                true => world.barrier_on(&stream),
+                false => world.barrier(),
+            };
+            rank.meet();
+            let result = order.into_iter().try_for_each(call).and_then(|()| stream.synchronize());
+            let words = [
+                r#"waits in Barrier #0 of "first" for rank 1"#,
+                r#"waits in Barrier #0 of "second" for rank 0"#,
+                "cycle",
+            ];
+            assert_eq!(assert_error(result, ErrorKind::Timeout, &words).ranks(), [0, 1]);
+        });
+    }
+}
+
+#[test]
+fn a_rank_whose_network_is_cut_is_unresponsive() {
+    Job::on_servers(&[0, 0, 1, 2]).run(|rank| {
+        let world = rank.join_with(&impatient());
+        world.barrier().unwrap();
+        rank.meet();
+        if rank.index == 2 {
+            let cut = Command::new("ip").args(["link", "set", "eth0", "down"]).status();
+            assert!(cut.unwrap().success());
+            return rank.meet();
+        }
+        rank.meet();
+        let words = ["rank 2, which is unresponsive (host server1"];
+        let result = world.all_reduce(&mut vec![1_u32; 100_000], Reduction::Sum);
+        assert_eq!(assert_error(result, ErrorKind::Timeout, &words).ranks(), [2]);
+        assert_eq!(world.lost_ranks(), [2]);
+        (0..2).chain([3]).for_each(|peer| (rank.reach("seen"), rank.wait_until(peer, "seen")).1);
     });
 }
 

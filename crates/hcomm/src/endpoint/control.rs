@@ -44,6 +44,8 @@ pub enum Notice {
     },
     /// There is now an [`Endpoint::announcement`] for this context.
     Announcement(u64),
+    /// A rank that this one was linked to has gone, and all that it sent has been picked up.
+    Departure(usize),
 }
 
 impl Endpoint {
@@ -117,6 +119,8 @@ impl Endpoint {
                 }
             }
         }
+        let departures = self.network.iter_mut().flat_map(|network| network.new_departures());
+        notices.extend(departures.map(Notice::Departure));
         // One failure must not skip the rest, which the poller would then report for ever.
         let mut result = Ok(());
         for token in tokens.filter(|&token| !Network::owns(token)) {
@@ -267,6 +271,7 @@ impl Endpoint {
         result = result.and(self.read(rank, notices));
         let peer = self.peer(rank)?;
         peer.presence = Presence::Gone;
+        notices.push(Notice::Departure(rank));
         for socket in [peer.incoming.take(), peer.outgoing.take()].into_iter().flatten() {
             self.poller.forget(socket);
         }

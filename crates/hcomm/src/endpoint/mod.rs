@@ -4,6 +4,7 @@
 //! again later.
 
 mod control;
+mod identity;
 mod transfer;
 
 use std::sync::Arc;

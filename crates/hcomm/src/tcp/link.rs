@@ -212,6 +212,11 @@ impl Link {
         Ok(())
     }
 
+    /// Whether the peer has gone, and all that it sent has been read.
+    pub fn has_departed(&self) -> bool {
+        self.is_searched_for && self.incoming.stream().is_none() && self.obstacle.is_none()
+    }
+
     /// Notices if the outgoing connection has ended. Nothing else ever comes on it.
     pub fn check_outgoing(&mut self) {
         match self.outgoing.stream().map(|stream| stream.peek(&mut [0])) {

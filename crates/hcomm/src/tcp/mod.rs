@@ -48,6 +48,7 @@ struct Peer {
     watch: Watch,
     /// Whether it is listed among those with output.
     is_writing: bool,
+    is_reported_gone: bool,
 }
 
 /// One endpoint's links to the ranks on other servers.
@@ -258,6 +259,15 @@ impl Network {
         Ok(std::mem::take(&mut self.common.mail))
     }
 
+    /// The ranks that have gone since this was last asked.
+    pub fn new_departures(&mut self) -> impl Iterator<Item = usize> {
+        self.peers.iter_mut().filter_map(|(&rank, peer)| {
+            let is_new = peer.link.has_departed() && !peer.is_reported_gone;
+            peer.is_reported_gone |= is_new;
+            is_new.then_some(rank)
+        })
+    }
+
     pub fn stop_listening(&self) {
         self.poller.forget(&self.listener);
     }
@@ -337,7 +347,7 @@ impl Network {
                 let (link, mut watch) =
                     (Link::dial(rank, self.addresses[rank], &greeting)?, Watch::default());
                 watch.resume(rank, &link, &self.poller)?;
-                vacant.insert(Peer { link, watch, is_writing: false })
+                vacant.insert(Peer { link, watch, is_writing: false, is_reported_gone: false })
             }
         };
         let result = action(&mut peer.link, &mut self.common);

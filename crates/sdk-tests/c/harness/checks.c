@@ -29,6 +29,20 @@ void check_failure(int code, int expected, const char *words, const char *place)
     dprintf(STDOUT_FILENO, "%s\n", message);
 }
 
+static bool find_warning(const char *words) {
+    FILE *printed = fopen("/proc/self/fd/2", "r");
+    CHECK(printed != NULL);
+    char line[4096];
+    bool is_found = false;
+    while (!is_found && fgets(line, sizeof line, printed))
+        is_found = strstr(line, "stall warning") && strstr(line, words);
+    if (is_found) dprintf(STDOUT_FILENO, "%s", line);
+    fclose(printed);
+    return is_found;
+}
+
+void await_warning(const char *words) { EVENTUALLY(find_warning(words)); }
+
 /* A failure that involves peers may show in the call that queues the work, or only later. */
 int or_synchronize(int code, aclrtStream stream) {
     return code != 0 ? code : aclrtSynchronizeStream(stream);

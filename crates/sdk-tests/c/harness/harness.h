@@ -5,7 +5,9 @@
 #include <acl/acl.h>
 #include <acl/acl_prof.h>
 #include <hccl/hccl.h>
+#include <hccl/hccl_rs.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -28,6 +30,8 @@ void enrol(const char *name, void (*run)(void));
 
 /* A scenario that judges itself, in an empty folder. build.rs makes a Rust test of it. */
 #define TEST(name) SCENARIO(name)
+/* The same, but it also runs with each of its processes on a server of its own. */
+#define TEST_ON_SERVERS_TOO(name) SCENARIO(name)
 
 /* ---- checks.c ---- */
 
@@ -38,6 +42,8 @@ enum { ANY_CODE = -1 };
 void check(bool holds, const char *place);
 void check_equal(long long found, long long expected, const char *place);
 void check_failure(int code, int expected, const char *words, const char *place);
+/* Waits until some rank has printed a stall warning with these words, and accounts for it. */
+void await_warning(const char *words);
 int or_synchronize(int code, aclrtStream stream);
 
 #define CHECK(condition) check(condition, AT(__LINE__, #condition))
@@ -72,6 +78,9 @@ void on_threads(uint32_t size, Body *body);
 /* As above, but the body gets a communicator and a stream. */
 void on_joined_processes(uint32_t size, Body *body);
 void on_joined_threads(uint32_t size, Body *body);
+
+/* For ranks that are processes. After a SIGKILL the others must exit rather than return. */
+void signal_rank(uint32_t id, int signal);
 
 /* Waits for all ranks, without the library. */
 void meet(void);

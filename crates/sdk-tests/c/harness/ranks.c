@@ -1,4 +1,5 @@
-#include <signal.h>
+#include <fcntl.h>
+#include <sched.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -8,6 +9,8 @@
 static struct {
     pthread_barrier_t barrier;
     HcclRootInfo root;
+    pid_t processes[MAX_RANKS];
+    _Atomic pid_t killed;
 } *board;
 
 static Body *rank_body, *joined_body;
@@ -31,6 +34,19 @@ static void *run_rank(void *rank) {
     return NULL;
 }
 
+/* The variable SERVER_n, if it is set, names a process on rank n's server. */
+static void enter_server(uint32_t id) {
+    char text[64];
+    snprintf(text, sizeof text, "SERVER_%u", id);
+    const char *resident = getenv(text), *kinds[] = {"net", "uts"};
+    for (size_t kind = 0; resident != NULL && kind < LENGTH(kinds); kind++) {
+        snprintf(text, sizeof text, "/proc/%s/ns/%s", resident, kinds[kind]);
+        int file = open(text, O_RDONLY);
+        OK(setns(file, 0));
+        OK(close(file));
+    }
+}
+
 void on_processes(uint32_t size, Body *body) {
     prepare(size, body);
     for (uint32_t id = 0; id < size; id++) {
@@ -38,11 +54,19 @@ void on_processes(uint32_t size, Body *body) {
         CHECK(child >= 0);
         if (child == 0) {
             OK(prctl(PR_SET_PDEATHSIG, SIGKILL));
+            board->processes[id] = getpid();
+            enter_server(id);
             run_rank(&(Rank){.id = id, .size = size});
             exit(0);
         }
     }
-    for (int status; wait(&status) > 0;) EQUAL(status, 0);
+    for (int status, child; (child = wait(&status)) > 0;)
+        EQUAL(status, child == board->killed ? SIGKILL : 0);
+}
+
+void signal_rank(uint32_t id, int signal) {
+    if (signal == SIGKILL) board->killed = board->processes[id];
+    OK(kill(board->processes[id], signal));
 }
 
 void on_threads(uint32_t size, Body *body) {

@@ -4,6 +4,8 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::LazyLock;
 
+use test_servers::Servers;
+
 use crate::support::{Run, command, compiler, files, source, workshop};
 
 include!(concat!(env!("OUT_DIR"), "/scenarios.rs"));
@@ -24,11 +26,23 @@ pub fn scenario(name: &str) -> Command {
     scenario
 }
 
-/// The test repeats on standard output the message of each failure that it expects. The library
-/// must have printed each of them once, and nothing else.
 fn passes(name: &str) {
     let folder = tempfile::tempdir().unwrap();
-    let output = scenario(name).current_dir(&folder).succeeds();
+    judge(scenario(name).current_dir(&folder));
+}
+
+fn passes_on_servers(name: &str) {
+    // As many as a scenario can have ranks.
+    const SERVERS: usize = 4;
+    let Some(servers) = Servers::for_test(SERVERS) else { return };
+    let homes = (0..SERVERS).map(|it| (format!("SERVER_{it}"), servers.resident(it).to_string()));
+    judge(servers.place(0, scenario(name).envs(homes)));
+}
+
+/// The test repeats on standard output the message of each failure that it expects. The library
+/// must have printed each of them once, and nothing else.
+fn judge(scenario: &mut Command) {
+    let output = scenario.succeeds();
     let mut printed: Vec<_> = output.stderr.lines().collect();
     let mut expected: Vec<_> = output.stdout.lines().collect();
     // One message may end with another.

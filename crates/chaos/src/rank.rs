@@ -1,0 +1,159 @@
+//! One rank's part in a scenario.
+
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+use std::{process, thread};
+
+use hccl::{Communicator, Config, Error, Result, RootInfo};
+
+use crate::faults;
+use crate::report::{self, Ending, ROOT_INFO};
+use crate::scenario::{Fault, Links, STALL_WARNING, Scenario, TIMEOUT};
+use crate::steps::Op;
+
+const NEVER: Duration = Duration::from_secs(3600);
+
+struct Player<'a> {
+    scenario: &'a Scenario,
+    rank: usize,
+    folder: &'a Path,
+}
+
+pub fn play(scenario: &Scenario, rank: usize, folder: &Path) -> ! {
+    faults::die_with_parent();
+    let player = Player { scenario, rank, folder };
+    let ending = match player.join(0) {
+        Ok(world) => player.work(&world).unwrap_or_else(|error| player.recover(&world, error)),
+        Err(error) => {
+            Ending::Failed { error, at: SystemTime::now(), lost: vec![], regrouped: None }
+        }
+    };
+    report::post(folder, &report::ending_of(rank), &ending);
+    // A rank that had given up on the victim must still be there when that wakes, and the maker
+    // of the root info until all have been told why they cannot join.
+    let is_host = matches!(scenario.fault, Fault::Absent | Fault::Twice(_) | Fault::BadSetting);
+    if scenario.regroups || is_host && rank == 0 {
+        idle();
+    }
+    process::exit(0)
+}
+
+fn idle() -> ! {
+    loop {
+        thread::park();
+    }
+}
+
+impl Player<'_> {
+    fn is_victim(&self) -> bool {
+        self.rank == self.scenario.victim
+    }
+
+    /// Joins for the `round`th time.
+    fn join(&self, round: usize) -> Result<Communicator> {
+        let Self { scenario, rank, folder } = *self;
+        // All have started before any clock does.
+        report::post(folder, &format!("ready-{round}-{rank}"), &());
+        for other in 0..scenario.size {
+            report::wait_for(|| report::read::<()>(folder, &format!("ready-{round}-{other}")));
+        }
+        let (fault, name) = (&scenario.fault, format!("{ROOT_INFO}-{round}"));
+        if rank == 0 {
+            report::post(folder, &name, &RootInfo::new()?.to_bytes().to_vec());
+        }
+        let root =
+            RootInfo::from_bytes(&report::wait_for(|| report::read::<Vec<u8>>(folder, &name)))?;
+
+        let warns = fault.needs_timeout() || *fault == Fault::Late;
+        let mut config = Config::new()
+            .timeout(if fault.needs_timeout() { TIMEOUT } else { NEVER })
+            .stall_warning(if warns { STALL_WARNING } else { NEVER })
+            .connect_timeout(if *fault == Fault::Absent { TIMEOUT } else { NEVER });
+        if let Some(algorithm) = scenario.algorithm {
+            config = config.algorithm(algorithm);
+        }
+        if scenario.links == Links::Loopback {
+            config = config.variable("HCCL_LINK", "tcp").variable("HCCL_IF_IP", "127.0.0.1");
+        }
+        let mut number = rank;
+        match fault {
+            _ if !self.is_victim() => {}
+            Fault::Absent => idle(),
+            Fault::Twice(other) => number = *other,
+            Fault::BadSetting => config = config.variable("HCCL_BUFFSIZE", "plenty"),
+            _ => {}
+        }
+        Communicator::with_config(&root, number, scenario.size, &config)
+    }
+
+    fn work(&self, world: &Communicator) -> Result<Ending> {
+        let Scenario { steps, fault, moment, .. } = self.scenario;
+        let second = match fault {
+            Fault::Crossed { shares_links: false } => self.join(1)?,
+            _ => world.subset(&Vec::from_iter(0..world.size()), &Config::new())?,
+        };
+        // A fault in the background may strike late, so the job goes round until it has.
+        let rounds = if matches!(fault, Fault::None | Fault::Late) { 1 } else { usize::MAX };
+        for (number, step) in std::iter::repeat_n(steps, rounds).flatten().enumerate() {
+            let step = match fault {
+                _ if number != moment.0 => step,
+                Fault::Mismatch(odd) if self.is_victim() => {
+                    faults::note_time(self.folder);
+                    odd
+                }
+                _ => self.misbehave(world, &second).map(|()| step)?,
+            };
+            if let Some(index) = step.perform(world, number)? {
+                return Ok(Ending::Wrong { step: number, index });
+            }
+        }
+        Ok(Ending::Finished)
+    }
+
+    fn misbehave(&self, world: &Communicator, second: &Communicator) -> Result<()> {
+        let Scenario { fault, moment: (_, delay), size, .. } = self.scenario;
+        match fault {
+            Fault::Cycle(members) => {
+                if let Some(at) = members.iter().position(|&member| member == self.rank) {
+                    world.lane(1).recv(&mut [0_u8], members[(at + 1) % members.len()])?;
+                }
+            }
+            Fault::Crossed { .. } if self.is_victim() => {
+                second.barrier().and_then(|()| world.barrier())?
+            }
+            Fault::Crossed { .. } => world.barrier().and_then(|()| second.barrier())?,
+            Fault::None | Fault::Mismatch(_) => {}
+            _ if !self.is_victim() => {}
+            Fault::Late => {
+                report::wait_for(|| report::warnings(self.folder, 0..*size).pop());
+                // Time for a second warning, which would be wrong.
+                thread::sleep(STALL_WARNING / 4);
+            }
+            _ => {
+                let (fault, world, folder) = (fault.clone(), world.clone(), self.folder.to_owned());
+                let delay = *delay;
+                thread::spawn(move || {
+                    thread::sleep(delay);
+                    faults::strike(&fault, &world, &folder);
+                });
+            }
+        }
+        Ok(())
+    }
+
+    fn recover(&self, world: &Communicator, error: Error) -> Ending {
+        let (at, lost) = (SystemTime::now(), world.lost_ranks());
+        let mut wrong = None;
+        let regrouped = (self.scenario.regroups && !self.is_victim()).then(|| {
+            let survivors = world.shrink(&lost)?;
+            let steps = self.scenario.steps.iter().filter(|step| step.op != Op::Send);
+            for (number, step) in steps.enumerate() {
+                let step = crate::steps::Step { root: step.root % survivors.size(), ..*step };
+                let index = step.perform(&survivors, number)?;
+                wrong = wrong.take().or(index.map(|index| Ending::Wrong { step: number, index }));
+            }
+            Ok(survivors.size())
+        });
+        wrong.unwrap_or(Ending::Failed { error, at, lost, regrouped })
+    }
+}

@@ -1,0 +1,64 @@
+//! Going on without some ranks.
+
+use super::{Communicator, Member};
+use crate::call::Position;
+use crate::error::{Error, Result};
+use crate::grouping::{self, Kind};
+
+impl Communicator {
+    /// The ranks that are known to have exited, to be unresponsive or to have missed a
+    /// [`shrink`](Self::shrink), in ascending order. A rank that is only late is not lost.
+    pub fn lost_ranks(&self) -> Vec<usize> {
+        if self.check_maker().is_err() {
+            return Vec::new();
+        }
+        self.member.runtime.engine.lock().lost_ranks(self.member.group)
+    }
+
+    /// A working communicator of all ranks but the `excluded`, in their order and with the same
+    /// config, even if this one has failed.
+    ///
+    /// It waits until they have all called it with the same list, for at most the
+    /// [connect timeout](crate::Config::connect_timeout). Otherwise the error's
+    /// [`ranks`](Error::ranks) are those to exclude as well, which count as lost from then on. A
+    /// rank that has once been excluded stays so.
+    ///
+    /// ```
+    /// use hccl::{Communicator, Result};
+    ///
+    /// fn recover(failed: &Communicator) -> Result<Communicator> {
+    ///     loop {
+    ///         match failed.shrink(&failed.lost_ranks()) {
+    ///             Err(error) if !error.ranks().is_empty() => eprintln!("{error}"),
+    ///             outcome => return outcome,
+    ///         }
+    ///     }
+    /// }
+    /// # let world = Communicator::from_env()?;
+    /// # world.abort();
+    /// # recover(&world)?.barrier()?;
+    /// # Ok::<(), hccl::Error>(())
+    /// ```
+    pub fn shrink(&self, excluded: &[usize]) -> Result<Self> {
+        let Member { runtime, group, position, config } = &*self.member;
+        let make = || {
+            self.check_maker()?;
+            let mut listed = vec![false; position.ranks];
+            for &rank in excluded {
+                position.check("an excluded rank", rank)?;
+                listed[rank] = true;
+            }
+            if listed[position.rank] {
+                return Err(Error::invalid(
+                    "the caller is excluded, so the others go on without it",
+                ));
+            }
+            grouping::admit(Kind::Management, true)?;
+            let kept = |ranks: &[bool]| ranks.iter().filter(|&&is_excluded| !is_excluded).count();
+            let position = Position { rank: kept(&listed[..position.rank]), ranks: kept(&listed) };
+            let group = runtime.engine.shrink(*group, &listed)?;
+            Ok(Self::of(runtime.clone(), group, position, config.clone()))
+        };
+        make().map_err(|error: Error| error.met_by(position.rank, "shrinking"))
+    }
+}

@@ -1,0 +1,180 @@
+//! Ranks that have gone, and communicators without them.
+
+use hcomm::{Envelope, machine};
+
+use super::Engine;
+use super::group::{Group, Lineage};
+use super::state::{GroupId, State};
+use crate::call::Signature;
+use crate::config::Settings;
+use crate::error::{Error, ErrorKind, Result};
+use crate::recovery::{MAX_EXCLUDED, Setback};
+
+impl Engine {
+    /// Waits until all of `parent`'s ranks but the `excluded` have called this, and opens their
+    /// communicator.
+    pub fn shrink(&self, parent: GroupId, excluded: &[bool]) -> Result<GroupId> {
+        let mut state = self.lock();
+        let group = state.group(parent);
+        if group.is_closed {
+            return Err(Error::invalid(
+                "the communicator is closed; abort it instead, to shrink it",
+            ));
+        }
+        let (mut lineage, settings) = (group.lineage.clone(), group.settings.clone());
+        let mut members = Vec::new();
+        for (&member, &is_excluded) in group.members.iter().zip(excluded) {
+            if is_excluded { lineage.excluded.push(member) } else { members.push(member) }
+        }
+        if lineage.excluded.len() > MAX_EXCLUDED {
+            let message =
+                format!("at most {MAX_EXCLUDED} ranks can be excluded; join anew instead");
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        let lists = (members.clone(), lineage.excluded.clone());
+        if !state.shrinks.begin(lineage.id, lists, settings.connect_timeout, machine::now()) {
+            return Err(Error::new(
+                ErrorKind::Busy,
+                "another thread is shrinking it; wait for that",
+            ));
+        }
+        state.group(parent).is_shrinking = true;
+        let outcome = loop {
+            let State { shrinks, departures, outbox, .. } = &mut *state;
+            let seen = self.news.count();
+            let polled = shrinks.poll(lineage.id, machine::now(), departures, outbox);
+            state.send_outbox();
+            state.endpoint.flush();
+            match polled {
+                Ok(outcome) => break outcome,
+                Err(pause) => {
+                    drop(state);
+                    self.news.wait(seen, pause);
+                    state = self.lock();
+                }
+            }
+        };
+        state.group(parent).is_shrinking = false;
+        match outcome {
+            Ok(context) => state.open_shrunk(context, members, lineage, settings),
+            Err(setback) => Err(state.explain(parent, setback)),
+        }
+    }
+}
+
+impl State {
+    pub(super) fn note_departure(&mut self, endpoint: usize) {
+        self.departures.note(endpoint, &mut self.outbox);
+        self.warnings.forget(endpoint);
+    }
+
+    /// The error for needing an endpoint that has gone.
+    pub(super) fn loss_of(&mut self, id: GroupId, endpoint: usize) -> Error {
+        let (group, host) = (self.groups.get(id), self.endpoint.host(endpoint));
+        let message = format!(
+            "{} has exited or closed its communicator (host {host}), but is still needed; \
+             see its own output",
+            group.name(endpoint)
+        );
+        Error::new(ErrorKind::PeerLost, message).losing(group.rank_of(endpoint))
+    }
+
+    /// Fails a group in which a peer waits for us in a `call` that can never end. Nobody has
+    /// finished it, since we have not begun, so a member that has gone left it unfinished.
+    pub(super) fn fail_if_doomed(&mut self, id: GroupId, call: &Envelope) {
+        let group = self.groups.get(id);
+        let needs_everyone = Signature::from_fingerprint(call.fingerprint)
+            .is_some_and(|signature| signature.op.needs_everyone());
+        if needs_everyone
+            && !self.departures.is_empty()
+            && group.has_yet_to_issue(call.key)
+            && let Some(&gone) = group.members.iter().find(|&&it| self.departures.contains(it))
+        {
+            let error = self.loss_of(id, gone);
+            self.fail(id, error);
+        }
+    }
+
+    /// In ascending order.
+    pub fn lost_ranks(&mut self, id: GroupId) -> Vec<usize> {
+        let group = self.groups.get(id);
+        let is_lost = |rank: &usize| {
+            group.lost.contains(rank) || self.departures.contains(group.members[*rank])
+        };
+        (0..group.position.ranks).filter(is_lost).collect()
+    }
+
+    /// Ends a wait in [`Engine::shrink`], if there is one.
+    pub(super) fn abort_shrinking(&mut self, id: GroupId) {
+        let group = self.groups.get(id);
+        if !group.is_shrinking {
+            return;
+        }
+        self.shrinks.abort(group.lineage.id, &mut self.outbox);
+        self.send_outbox();
+        self.endpoint.flush();
+        self.news.raise();
+    }
+
+    /// Fails a communicator that others have made with this rank, which had given up by then.
+    pub(super) fn disown(&mut self, context: u64) {
+        let message = "a rank gave up while this communicator was being made; shrink it again";
+        let error = Error::new(ErrorKind::PeerLost, message);
+        self.endpoint.announce(context, postcard::to_stdvec(&error).unwrap_or_default());
+    }
+
+    fn open_shrunk(
+        &mut self,
+        context: u64,
+        members: Vec<usize>,
+        lineage: Lineage,
+        settings: Settings,
+    ) -> Result<GroupId> {
+        let rank = members.iter().take_while(|&&member| member != self.node.endpoint).count();
+        self.departures.regroup(rank, &members, &mut self.outbox);
+        self.send_outbox();
+        self.endpoint.flush();
+        let id = self.open(context, rank, members, settings)?;
+        self.group(id).lineage = lineage;
+        Ok(id)
+    }
+
+    /// The error for a failed shrink. The ranks that it names count as lost from now on.
+    fn explain(&mut self, id: GroupId, setback: Setback) -> Error {
+        let group = self.groups.get(id);
+        let ranks = |group: &Group, endpoints: &[usize]| -> Vec<usize> {
+            endpoints.iter().filter_map(|&endpoint| group.rank_of(endpoint)).collect()
+        };
+        let list = |endpoints: &[usize]| {
+            let known = endpoints.iter().filter(|&&it| group.rank_of(it).is_some());
+            let with_host =
+                |&it: &usize| format!("{} (host {})", group.name(it), self.endpoint.host(it));
+            let more = if endpoints.len() > 8 { ", ..." } else { "" };
+            known.take(8).map(with_host).collect::<Vec<_>>().join(", ") + more
+        };
+        let advice = "exclude the same ranks everywhere, these too, and try again";
+        let (kind, message, endpoints) = match &setback {
+            Setback::Gone(gone) => {
+                (ErrorKind::PeerLost, format!("gone: {}; {advice}", list(gone)), &gone[..])
+            }
+            Setback::Missing(missing) => {
+                let timeout = group.settings.connect_timeout;
+                let message = format!("missing after {timeout:?}: {}; {advice}", list(missing));
+                (ErrorKind::Timeout, message, &missing[..])
+            }
+            Setback::Excluded { by, endpoints } => {
+                let is_us = endpoints.contains(&self.node.endpoint);
+                let advice = if is_us { "the others go on without this rank" } else { advice };
+                let message = format!("{} excludes {}; {advice}", group.name(*by), list(endpoints));
+                (ErrorKind::Mismatch, message, &endpoints[..])
+            }
+            Setback::Aborted { by } => {
+                let message = format!("{} aborted or closed the communicator", group.name(*by));
+                return Error::new(ErrorKind::Aborted, message).blaming(group.rank_of(*by));
+            }
+        };
+        let error = Error::new(kind, message).losing(ranks(group, endpoints));
+        group.lost.extend(error.lost_ranks());
+        error
+    }
+}

@@ -1,0 +1,308 @@
+//! How survivors agree to go on.
+//!
+//! They form a tree, and each keeps telling its neighbours who is missing on its side. When the
+//! root misses nobody, it names the new communicator. Ranks meet by lineage, the communicator that
+//! was first shrunk, so one that saw the last attempt succeed still finds one that saw it fail.
+
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::{Departures, Outbox, SILENCE, Stopwatch};
+
+/// With the longest list of the missing, a call still fits a letter.
+pub(crate) const MAX_EXCLUDED: usize = 4096;
+const MOST_NAMED: usize = 1024;
+
+const FANOUT: usize = 16;
+const CALL_EVERY: Duration = Duration::from_millis(100);
+
+/// The new communicator's context.
+type Outcome = Result<u64, Setback>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Setback {
+    Gone(Vec<usize>),
+    /// They had not joined in time.
+    Missing(Vec<usize>),
+    /// An endpoint excludes, or has excluded before, some that the list keeps.
+    Excluded {
+        by: usize,
+        endpoints: Vec<usize>,
+    },
+    Aborted {
+        by: usize,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Message {
+    lineage: u64,
+    /// The number of the sender's attempt.
+    ticket: u64,
+    body: Body,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+enum Body {
+    /// `basis` is the context that the sender's last success gave it.
+    Call { excluded: Vec<usize>, missing: Vec<usize>, basis: Option<u64> },
+    /// For the receiver's attempt of this number.
+    Outcome(u64, Outcome),
+    /// Before the receiver's attempt of this number, others made a communicator that it never got.
+    Missed(u64, u64),
+}
+
+pub(crate) struct Shrinks {
+    endpoint: usize,
+    tickets: u64,
+    lineages: FxHashMap<u64, Lineage>,
+}
+
+#[derive(Default)]
+struct Lineage {
+    attempt: Option<Attempt>,
+    /// The last attempt's, until it is collected.
+    outcome: Option<Outcome>,
+    /// Of the last success.
+    excluded: Vec<usize>,
+    basis: Option<u64>,
+    /// Whether the last attempt was that success.
+    is_settled: bool,
+    /// How neighbours' attempts ended here, in case they have not heard: their ticket, and ours.
+    ended: FxHashMap<usize, (u64, u64, Outcome)>,
+}
+
+struct Attempt {
+    ticket: u64,
+    /// Ascending.
+    excluded: Vec<usize>,
+    survivors: Vec<usize>,
+    neighbours: Vec<Neighbour>,
+    stopwatch: Stopwatch,
+    timeout: Duration,
+    waited: Duration,
+    next_call: Duration,
+}
+
+struct Neighbour {
+    endpoint: usize,
+    ticket: Option<u64>,
+    /// When it last called, and who was then missing on its side.
+    report: Option<(Duration, Vec<usize>)>,
+    /// Whether our side was complete when we last called it. A change is told at once.
+    told: Option<bool>,
+}
+
+impl Shrinks {
+    pub fn new(endpoint: usize) -> Self {
+        Self { endpoint, tickets: 0, lineages: FxHashMap::default() }
+    }
+
+    /// Starts an attempt, unless one is under way. `survivors` include this endpoint.
+    pub fn begin(
+        &mut self,
+        lineage: u64,
+        (survivors, mut excluded): (Vec<usize>, Vec<usize>),
+        timeout: Duration,
+        now: Duration,
+    ) -> bool {
+        let state = self.lineages.entry(lineage).or_default();
+        if state.attempt.is_some() || state.outcome.is_some() {
+            return false;
+        }
+        excluded.sort_unstable();
+        let endpoints = beyond(&state.excluded, &excluded);
+        if !endpoints.is_empty() {
+            state.outcome = Some(Err(Setback::Excluded { by: self.endpoint, endpoints }));
+            return true;
+        }
+        let place = survivors.iter().position(|&it| it == self.endpoint).unwrap_or_default();
+        let parent = place.checked_sub(1).map(|place| place / FANOUT);
+        let places = parent.into_iter().chain(FANOUT * place + 1..=FANOUT * (place + 1));
+        let neighbour = |&endpoint| Neighbour { endpoint, ticket: None, report: None, told: None };
+        let neighbours = places.filter_map(|place| survivors.get(place)).map(neighbour).collect();
+        self.tickets += 1;
+        state.is_settled = false;
+        state.attempt = Some(Attempt {
+            ticket: self.tickets,
+            excluded,
+            survivors,
+            neighbours,
+            stopwatch: Stopwatch::start(now),
+            timeout,
+            waited: Duration::ZERO,
+            next_call: Duration::ZERO,
+        });
+        true
+    }
+
+    /// Call it after every message, and else as soon as the `Err` says.
+    pub fn poll(
+        &mut self,
+        lineage: u64,
+        now: Duration,
+        gone: &Departures,
+        out: &mut Outbox,
+    ) -> Result<Outcome, Duration> {
+        let state = self.lineages.entry(lineage).or_default();
+        if let Some(attempt) = &mut state.attempt {
+            attempt.waited = attempt.stopwatch.read(now);
+            match attempt.decide(self.endpoint, lineage, gone) {
+                Some(outcome) => state.end(lineage, outcome, out),
+                None => attempt.call(lineage, state.basis, out),
+            }
+        }
+        state.outcome.take().ok_or(CALL_EVERY)
+    }
+
+    pub fn abort(&mut self, lineage: u64, out: &mut Outbox) {
+        if let Some(state) = self.lineages.get_mut(&lineage) {
+            state.end(lineage, Err(Setback::Aborted { by: self.endpoint }), out);
+        }
+    }
+
+    /// Returns the context of a communicator that counts on this endpoint in vain, if it learns of
+    /// one.
+    pub fn hear(&mut self, from: usize, message: Message, out: &mut Outbox) -> Option<u64> {
+        let Message { lineage, ticket: theirs, body } = message;
+        let state = self.lineages.get_mut(&lineage)?;
+        let ours = state.attempt.as_ref().map(|attempt| attempt.ticket);
+        match body {
+            Body::Call { excluded, missing, basis } => {
+                let reply = state.rebuff((self.endpoint, from), theirs, &excluded, basis);
+                match reply {
+                    Some((ticket, body)) => out.push(letter(from, lineage, ticket, body)),
+                    None => state.take_report(lineage, (from, theirs), (&excluded, missing), out),
+                }
+            }
+            Body::Outcome(ticket, outcome) if Some(ticket) == ours => {
+                if let Some(neighbour) = state.attempt.as_mut()?.neighbour(from) {
+                    neighbour.ticket = Some(theirs);
+                }
+                state.end(lineage, outcome, out);
+            }
+            Body::Missed(ticket, context) if Some(ticket) == ours => return Some(context),
+            Body::Outcome(..) | Body::Missed(..) => {}
+        }
+        None
+    }
+}
+
+impl Lineage {
+    /// The reply to a call that cannot join the attempt here, and the ticket to send it under.
+    fn rebuff(
+        &self,
+        (us, from): (usize, usize),
+        ticket: u64,
+        excluded: &[usize],
+        basis: Option<u64>,
+    ) -> Option<(u64, Body)> {
+        if let Some((_, ours, outcome)) = self.ended.get(&from).filter(|ended| ended.0 == ticket) {
+            return Some((*ours, Body::Outcome(ticket, outcome.clone())));
+        }
+        let ours = self.attempt.as_ref().map_or(&self.excluded, |attempt| &attempt.excluded);
+        let endpoints = beyond(ours, excluded);
+        if !endpoints.is_empty() {
+            return Some((0, Body::Outcome(ticket, Err(Setback::Excluded { by: us, endpoints }))));
+        }
+        let missed = self.basis.filter(|&context| self.is_settled && basis != Some(context))?;
+        Some((0, Body::Missed(ticket, missed)))
+    }
+
+    fn take_report(
+        &mut self,
+        lineage: u64,
+        (from, ticket): (usize, u64),
+        (excluded, missing): (&[usize], Vec<usize>),
+        out: &mut Outbox,
+    ) {
+        let Some(attempt) = &mut self.attempt else { return };
+        let (endpoints, waited) = (beyond(excluded, &attempt.excluded), attempt.waited);
+        if !endpoints.is_empty() {
+            self.end(lineage, Err(Setback::Excluded { by: from, endpoints }), out);
+        } else if let Some(neighbour) = attempt.neighbour(from) {
+            if neighbour.ticket.replace(ticket) != Some(ticket) {
+                neighbour.told = None;
+            }
+            neighbour.report = Some((waited, missing));
+        }
+    }
+
+    fn end(&mut self, lineage: u64, outcome: Outcome, out: &mut Outbox) {
+        let Some(attempt) = self.attempt.take() else { return };
+        for Neighbour { endpoint, ticket, .. } in attempt.neighbours {
+            if let Some(theirs) = ticket {
+                let body = Body::Outcome(theirs, outcome.clone());
+                out.push(letter(endpoint, lineage, attempt.ticket, body));
+                self.ended.insert(endpoint, (theirs, attempt.ticket, outcome.clone()));
+            }
+        }
+        if let Ok(context) = outcome {
+            (self.excluded, self.basis, self.is_settled) = (attempt.excluded, Some(context), true);
+        }
+        self.outcome = Some(outcome);
+    }
+}
+
+impl Attempt {
+    fn decide(&self, us: usize, lineage: u64, gone: &Departures) -> Option<Outcome> {
+        let departed = self.survivors.iter().copied().filter(|&it| gone.contains(it));
+        let (departed, missing) = (Vec::from_iter(departed.take(MOST_NAMED)), self.missing(us));
+        if !departed.is_empty() {
+            Some(Err(Setback::Gone(departed)))
+        } else if missing.is_empty() {
+            // Any other rank now hears from the root, or comes to miss a rank on the way to it.
+            (self.survivors.first() == Some(&us)).then(|| {
+                let hash = Sha256::digest(format!("{lineage} shrunk by {us} in {}", self.ticket));
+                Ok(u64::from_le_bytes(std::array::from_fn(|index| hash[index])))
+            })
+        } else {
+            (self.waited >= self.timeout).then_some(Err(Setback::Missing(missing)))
+        }
+    }
+
+    fn call(&mut self, lineage: u64, basis: Option<u64>, out: &mut Outbox) {
+        let is_due = self.waited >= self.next_call;
+        if is_due {
+            self.next_call = self.waited + CALL_EVERY;
+        }
+        for index in 0..self.neighbours.len() {
+            let missing = self.missing(self.neighbours[index].endpoint);
+            let neighbour = &mut self.neighbours[index];
+            if neighbour.told.replace(missing.is_empty()) != Some(missing.is_empty()) || is_due {
+                let body = Body::Call { excluded: self.excluded.clone(), missing, basis };
+                out.push(letter(neighbour.endpoint, lineage, self.ticket, body));
+            }
+        }
+    }
+
+    /// Who has not joined, leaving out the neighbour `except` and its side of the tree.
+    fn missing(&self, except: usize) -> Vec<usize> {
+        let mut missing = Vec::new();
+        for neighbour in self.neighbours.iter().filter(|it| it.endpoint != except) {
+            match &neighbour.report {
+                Some((heard, beyond)) if self.waited - *heard < SILENCE => missing.extend(beyond),
+                _ => missing.push(neighbour.endpoint),
+            }
+        }
+        missing.sort_unstable();
+        missing.truncate(MOST_NAMED);
+        missing
+    }
+
+    fn neighbour(&mut self, endpoint: usize) -> Option<&mut Neighbour> {
+        self.neighbours.iter_mut().find(|neighbour| neighbour.endpoint == endpoint)
+    }
+}
+
+/// What `list` has and the ascending `other` lacks.
+fn beyond(list: &[usize], other: &[usize]) -> Vec<usize> {
+    list.iter().copied().filter(|item| other.binary_search(item).is_err()).collect()
+}
+
+fn letter(to: usize, lineage: u64, ticket: u64, body: Body) -> (usize, super::Message) {
+    (to, super::Message::Shrink(Message { lineage, ticket, body }))
+}

@@ -1,0 +1,187 @@
+//! What this user's ranks on this machine are doing, as `hccl status` shows it.
+//!
+//! ```
+//! let world = hccl::Communicator::from_env()?;
+//! world.barrier()?;
+//! let ranks = hccl::status::ranks();
+//! let this = ranks.iter().find(|rank| rank.process == std::process::id()).unwrap();
+//! assert_eq!((this.call.as_deref(), this.is_in_call), (Some("Barrier #0"), false));
+//! # Ok::<(), hccl::Error>(())
+//! ```
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use hcomm::bulletin::{self, Bulletin, Reading};
+use hcomm::{Envelope, Key, machine};
+use serde::{Deserialize, Serialize};
+
+use crate::call::{Pattern, Signature};
+use crate::engine::CallName;
+use crate::recovery::{Link, Node};
+
+const MOST_WAITS: usize = 32;
+
+/// One rank of a communicator that it joined. Its subsets and shrunk communicators count as part of
+/// that one, whose numbers ranks keep here.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Rank {
+    /// The same for all ranks of the communicator.
+    pub job: u64,
+    /// The communicator's [name](crate::Config::name).
+    pub name: Option<String>,
+    /// Its number.
+    pub rank: usize,
+    /// How many ranks the communicator has, on all servers.
+    pub size: usize,
+    /// The id of its process.
+    pub process: u32,
+    /// Whether a signal or a debugger has stopped that process.
+    pub is_stopped: bool,
+    /// The last call that it started, such as "AllReduce #3".
+    pub call: Option<String>,
+    /// That call's count, type, reduction and root.
+    pub arguments: Option<String>,
+    /// Whether it has started a call that is not over.
+    pub is_in_call: bool,
+    /// Its calls that have not moved for 50 ms or more, the oldest first.
+    pub waits: Vec<Wait>,
+    /// The latest error that failed one of its communicators.
+    pub failure: Option<String>,
+}
+
+/// A call that is waiting.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Wait {
+    /// Such as "Recv #0 from rank 2".
+    pub call: String,
+    /// The rank that it is waiting for.
+    pub peer: usize,
+    /// How long it has not moved.
+    pub lasting: Duration,
+}
+
+/// Every rank of this user that `/proc` shows, by job and then by rank. They do not notice.
+pub fn ranks() -> Vec<Rank> {
+    let parse = |text: &[u8]| serde_json::from_slice::<Text>(text).ok();
+    let readings = bulletin::read_all(|text| parse(text).is_some()).into_iter();
+    let mut ranks: Vec<_> =
+        readings.filter_map(|reading| Some(parse(&reading.text)?.with(&reading))).collect();
+    ranks.sort_by_key(|rank| (rank.job, rank.rank, rank.process));
+    // Between a fork and its exec, a child has its parent's page.
+    ranks.dedup_by_key(|rank| (rank.job, rank.rank));
+    ranks
+}
+
+pub(crate) fn last_call_of(Node { job, endpoint }: Node) -> Option<String> {
+    ranks().into_iter().find(|rank| (rank.job, rank.rank) == (job, endpoint))?.call
+}
+
+/// What changes seldom.
+#[derive(Serialize, Deserialize)]
+struct Text {
+    node: Node,
+    size: usize,
+    name: Option<String>,
+    /// Each one's call, peer and start.
+    waits: Vec<(String, usize, Duration)>,
+    failure: Option<String>,
+}
+
+impl Text {
+    fn with(self, reading: &Reading) -> Rank {
+        let [running, started, context, lane, sequence, count, kinds, pattern] = reading.words;
+        let key = Key { context, lane, sequence: sequence as u32, step: 0 };
+        let pattern = match (pattern & 3, (pattern >> 2) as usize) {
+            (SEND, to) => Some(Pattern::Send { to }),
+            (RECV, from) => Some(Pattern::Recv { from }),
+            _ => None,
+        };
+        let last = (started > 0).then_some(Envelope { key, fingerprint: [count, kinds] });
+        let of = if context == 0 { "" } else { " of a subset" };
+        let wait = |(call, peer, since)| Wait {
+            call,
+            peer,
+            lasting: machine::now().saturating_sub(since),
+        };
+        Rank {
+            job: self.node.job,
+            name: self.name,
+            rank: self.node.endpoint,
+            size: self.size,
+            process: reading.process,
+            is_stopped: reading.is_stopped,
+            call: last.map(|call| format!("{}{of}", CallName(&call, pattern))),
+            arguments: (last.and_then(|call| Signature::from_fingerprint(call.fingerprint)))
+                .map(|signature| signature.to_string()),
+            is_in_call: running > 0,
+            waits: self.waits.into_iter().map(wait).collect(),
+            failure: self.failure,
+        }
+    }
+}
+
+const SEND: u64 = 1;
+const RECV: u64 = 2;
+
+/// The writing side. A rank that is out of descriptors goes without.
+pub(crate) struct Page {
+    bulletin: Option<Bulletin>,
+    text: Text,
+}
+
+impl Page {
+    pub fn new(node: Node, size: usize) -> Self {
+        let text = Text { node, size, name: None, waits: Vec::new(), failure: None };
+        Self { bulletin: Bulletin::new().ok(), text }
+    }
+
+    #[inline(always)]
+    pub fn start_call(&self, call: &Envelope, pattern: Option<Pattern>) {
+        let Some(bulletin) = &self.bulletin else { return };
+        let (Key { context, lane, sequence, .. }, [count, kinds]) = (call.key, call.fingerprint);
+        let pattern = match pattern {
+            Some(Pattern::Send { to }) => (to as u64) << 2 | SEND,
+            Some(Pattern::Recv { from }) => (from as u64) << 2 | RECV,
+            _ => 0,
+        };
+        let words = bulletin.words();
+        let running = words[0].load(Relaxed) + 1;
+        let values = [running, 1, context, lane, sequence.into(), count, kinds, pattern];
+        words.iter().zip(values).for_each(|(word, value)| word.store(value, Relaxed));
+    }
+
+    #[inline(always)]
+    pub fn end_call(&self) {
+        if let Some([running, ..]) = self.bulletin.as_ref().map(Bulletin::words) {
+            running.store(running.load(Relaxed).saturating_sub(1), Relaxed);
+        }
+    }
+
+    pub fn set_name(&mut self, name: Option<&str>) {
+        self.text.name = name.map(|name| name.chars().take(256).collect());
+        self.write();
+    }
+
+    pub fn set_waits<'a>(&mut self, waits: impl Iterator<Item = (&'a Link, Duration)>) {
+        let describe = |(link, since): (&Link, _)| match &link.communicator {
+            Some(name) => (format!("{} of {name}", link.call), link.peer, since),
+            None => (link.call.clone(), link.peer, since),
+        };
+        self.text.waits = waits.take(MOST_WAITS).map(describe).collect();
+        self.write();
+    }
+
+    pub fn set_failure(&mut self, failure: String) {
+        self.text.failure = Some(failure);
+        self.write();
+    }
+
+    fn write(&self) {
+        if let (Some(bulletin), Ok(text)) = (&self.bulletin, serde_json::to_string(&self.text)) {
+            bulletin.set_text(&text);
+        }
+    }
+}
