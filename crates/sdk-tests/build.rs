@@ -19,7 +19,7 @@ fn main() -> io::Result<()> {
         };
         let spread = || named("TEST_ON_SERVERS_TOO(");
         let tests: String = (named("TEST(").chain(spread()).map(|name| test(name, "")))
-            .chain(spread().map(|name| test(name, "_on_servers")))
+            .chain(spread().chain(named("TEST_ON_SERVERS(")).map(|name| test(name, "_on_servers")))
             .collect();
         let module = path.file_stem().unwrap_or_default().display();
         modules += &format!("mod {module} {{\n{tests}}}\n");

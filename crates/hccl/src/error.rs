@@ -111,9 +111,10 @@ impl Error {
             }
             Below::OutOfMemory(_) => (ErrorKind::OutOfMemory, vec![]),
             Below::System { .. } | Below::Damaged(_) => (ErrorKind::System, vec![]),
-            Below::Departed(_) | Below::Revoked(_) | Below::Unreachable { .. } => {
-                (ErrorKind::PeerLost, vec![])
-            }
+            Below::Departed(_)
+            | Below::Reset(_)
+            | Below::Revoked(_)
+            | Below::Unreachable { .. } => (ErrorKind::PeerLost, vec![]),
             Below::Mismatch { .. } => (ErrorKind::Mismatch, vec![]),
             Below::Rendezvous(refusal) => match refusal {
                 Refusal::Damaged | Refusal::Stale | Refusal::Launcher(_) | Refusal::Taken => {

@@ -31,6 +31,9 @@ pub enum Error {
         /// The kernel's answer.
         reason: String,
     },
+    /// The peer may be alive, but messages to or from it have been lost.
+    #[error("the connection to rank {0} was reset")]
+    Reset(usize),
     /// The peer gave up on a call while this rank was reading its buffer.
     #[error("rank {0} has taken its buffer back")]
     Revoked(usize),

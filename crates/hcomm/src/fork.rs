@@ -180,14 +180,14 @@ impl<T> Deref for PerProcess<T> {
 }
 
 /// A descriptor that the child of a `fork` closes at once, so that it ends with its maker.
-pub(crate) struct Descriptor {
-    file: ManuallyDrop<OwnedFd>,
+pub(crate) struct Descriptor<T: AsFd = OwnedFd> {
+    file: ManuallyDrop<T>,
     maker: Maker,
 }
 
-impl From<OwnedFd> for Descriptor {
-    fn from(file: OwnedFd) -> Self {
-        let (number, belongings) = (file.as_raw_fd() as usize, belongings());
+impl<T: AsFd> From<T> for Descriptor<T> {
+    fn from(file: T) -> Self {
+        let (number, belongings) = (file.as_fd().as_raw_fd() as usize, belongings());
         if let Some(word) = belongings.descriptors.get(number / 64) {
             belongings.words_used.fetch_max(number / 64 + 1, Relaxed);
             word.fetch_or(1 << (number % 64), Relaxed);
@@ -196,19 +196,28 @@ impl From<OwnedFd> for Descriptor {
     }
 }
 
-impl AsFd for Descriptor {
+impl<T: AsFd> Deref for Descriptor<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        &self.file
+    }
+}
+
+impl<T: AsFd> AsFd for Descriptor<T> {
     #[inline]
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
     }
 }
 
-impl Drop for Descriptor {
+impl<T: AsFd> Drop for Descriptor<T> {
     fn drop(&mut self) {
         if !self.maker.is_this_process() {
             return;
         }
-        let number = self.file.as_raw_fd() as usize;
+        let number = self.as_fd().as_raw_fd() as usize;
         if let Some(word) = belongings().descriptors.get(number / 64) {
             word.fetch_and(!(1 << (number % 64)), Relaxed);
         }

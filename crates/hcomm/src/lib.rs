@@ -17,6 +17,7 @@ mod poller;
 pub mod rendezvous;
 mod shm;
 mod socket;
+mod strangers;
 mod tcp;
 
 pub use endpoint::{Context, Delivery, Endpoint, Loan, Notice, Operand, Outcome, Target};

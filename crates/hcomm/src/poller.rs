@@ -48,7 +48,7 @@ impl Poller {
         .map_err(failed_to("watch a socket"))
     }
 
-    /// Closing alone is not enough while a forked child holds a copy of the descriptor.
+    /// Closing alone is not enough while a child holds a copy of the descriptor.
     pub(crate) fn forget(&self, source: impl AsFd) {
         // It fails only for a descriptor that was not watched.
         let _ = epoll::delete(&self.epoll, source);

@@ -13,6 +13,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Result, failed_to};
+use crate::fork::Descriptor;
 
 /// The most descriptors that one packet carries.
 const MAX_FILES: usize = 2;
@@ -39,9 +40,9 @@ impl Address {
     }
 }
 
-fn open() -> Result<OwnedFd, Errno> {
+fn open() -> Result<Descriptor, Errno> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)
+    net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None).map(Descriptor::from)
 }
 
 /// The process at the other end of a connected Unix socket.
@@ -61,7 +62,7 @@ fn is_this_user(socket: &OwnedFd) -> bool {
     peer_of(socket.as_raw_fd()).is_some_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
 }
 
-pub(crate) struct Listener(OwnedFd);
+pub(crate) struct Listener(Descriptor);
 
 impl Listener {
     /// Listens at `address`, or returns `None` if another listener does.
@@ -91,7 +92,7 @@ impl Listener {
     pub fn accept(&self) -> Result<Option<Socket>> {
         loop {
             match net::accept_with(&self.0, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
-                Ok(socket) if is_this_user(&socket) => return Ok(Some(Socket(socket))),
+                Ok(socket) if is_this_user(&socket) => return Ok(Some(Socket(socket.into()))),
                 Ok(_) | Err(Errno::INTR | Errno::CONNABORTED) => {}
                 Err(Errno::AGAIN) => return Ok(None),
                 Err(error) => return Err(failed_to("accept a peer's connection")(error)),
@@ -120,7 +121,7 @@ impl<T> Attempt<T> {
 }
 
 /// One end of a connection. Nothing on it blocks.
-pub(crate) struct Socket(OwnedFd);
+pub(crate) struct Socket(Descriptor);
 
 impl Socket {
     pub fn connect(address: Address) -> Result<Attempt<Self>> {

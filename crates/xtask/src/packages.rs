@@ -6,13 +6,14 @@ use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
 /// Each program, and the Debian package that has it.
-const NEEDED: [(&str, &str); 15] = [
+const NEEDED: [(&str, &str); 16] = [
     ("gcc", "gcc"),
     ("g++", "g++"),
     ("make", "make"),
     ("cmake", "cmake"),
     ("pkg-config", "pkgconf"),
     ("ip", "iproute2"),
+    ("nft", "nftables"),
     ("unshare", "util-linux"),
     ("hostname", "hostname"),
     ("mpirun.openmpi", "openmpi-bin"),

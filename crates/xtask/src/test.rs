@@ -7,6 +7,7 @@ use xshell::{Shell, cmd};
 const OVER_TCP: &[&str] = &[
     "any_source::",
     "collectives::",
+    "containers::signals",
     "failures::",
     "forks::",
     "lanes::",
@@ -25,6 +26,7 @@ const ACROSS_SERVERS: &[&str] = &[
     "collectives::sixty_four_processes",
     "collectives::buffers_that_outgrow",
     "collectives::subsets",
+    "containers::",
     "failures::",
     "operators::whatever_is_proven",
     "forks::",

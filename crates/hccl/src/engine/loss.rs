@@ -68,6 +68,24 @@ impl State {
         self.warnings.forget(endpoint);
     }
 
+    /// Fails every group that shares the link to `endpoint`, since a send that was counted as
+    /// complete may never arrive.
+    pub(super) fn note_reset(&mut self, endpoint: usize) {
+        let ends = [self.node.endpoint, endpoint];
+        let [here, there] = ends.map(|end| self.endpoint.host(end));
+        let errors = self.groups.iter().filter_map(|(id, group)| {
+            let (us, them) = (group.position.rank, group.rank_of(endpoint)?);
+            let message = format!(
+                "the TCP connection between rank {us} (host {here}) and rank {them} (host {there}) \
+                 was reset; check the firewalls and routers between them, and join anew"
+            );
+            Some((id, Error::new(ErrorKind::PeerLost, message).blaming([us, them])))
+        });
+        for (id, error) in errors.collect::<Vec<_>>() {
+            self.fail(id, error);
+        }
+    }
+
     /// The error for needing an endpoint that has gone.
     pub(super) fn loss_of(&mut self, id: GroupId, endpoint: usize) -> Error {
         let (group, host) = (self.groups.get(id), self.endpoint.host(endpoint));

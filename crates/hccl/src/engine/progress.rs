@@ -54,7 +54,7 @@ impl Drop for Runtime {
 fn run(engine: &Arc<Engine>, stop: &AtomicBool) {
     super::work_in_background();
     let (mut patience, mut timeout) = (Patience::new(SLEEP_AFTER), None);
-    let (mut streams, mut rest) = (Vec::new(), None);
+    let (mut streams, mut due) = (Vec::new(), None);
     loop {
         let ready = engine.poller.wait(timeout);
         if stop.load(Ordering::Acquire) {
@@ -64,10 +64,10 @@ fn run(engine: &Arc<Engine>, stop: &AtomicBool) {
             service(&mut engine.state.lock(), &ready, &mut streams);
             engine.news.raise();
         }
-        if !ready.is_empty() || rest.is_some() {
-            rest = end_rests(&mut engine.lock());
+        if !ready.is_empty() || due.is_some() {
+            due = keep_time(&mut engine.lock());
         }
-        timeout = [drive(engine, &mut streams, &mut patience), rest].into_iter().flatten().min();
+        timeout = [drive(engine, &mut streams, &mut patience), due].into_iter().flatten().min();
     }
 }
 
@@ -80,6 +80,7 @@ fn service(state: &mut State, ready: &Ready, streams: &mut Vec<Arc<Queue>>) {
             Notice::Letter { from, bytes } => state.read_letter(from, &bytes),
             Notice::Announcement(context) => state.heed_announcement(context),
             Notice::Departure(endpoint) => state.note_departure(endpoint),
+            Notice::Reset(endpoint) => state.note_reset(endpoint),
         }
     }
     state.send_outbox();
@@ -97,8 +98,8 @@ fn service(state: &mut State, ready: &Ready, streams: &mut Vec<Arc<Queue>>) {
     }
 }
 
-fn end_rests(state: &mut State) -> Option<Duration> {
-    state.endpoint.end_rests().map_err(|error| fail_all(state, error)).ok()?
+fn keep_time(state: &mut State) -> Option<Duration> {
+    state.endpoint.keep_time().map_err(|error| fail_all(state, error)).ok()?
 }
 
 fn fail_all(state: &mut State, error: Box<hcomm::Error>) {

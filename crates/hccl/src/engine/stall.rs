@@ -53,6 +53,7 @@ impl Job {
         let group = state.groups.get(self.group);
         match *error {
             hcomm::Error::Departed(peer) | hcomm::Error::Revoked(peer) => self.lose(peer, state),
+            hcomm::Error::Reset(peer) => state.note_reset(peer),
             hcomm::Error::Mismatch { peer, ours, theirs } => {
                 match group.mismatch(&ours, peer, theirs) {
                     Ok(error) => state.fail(self.group, error),

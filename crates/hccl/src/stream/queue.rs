@@ -233,7 +233,9 @@ impl Queue {
 
     /// Ends every task now, which fails the communicators of those that are calls.
     pub(super) fn cancel(&self) {
-        self.cancel_all(&mut self.tasks.lock());
+        let is_panicking = std::thread::panicking();
+        let how = if is_panicking { "panicked" } else { "stopped a stream that held its calls" };
+        self.cancel_all(&mut self.tasks.lock(), how);
     }
 
     /// Takes the jobs of a group that has failed out of their engine's hands. Each leaves its error
@@ -307,16 +309,14 @@ impl Queue {
         tasks.entries.pop_front();
         let has_failed = result.is_err();
         self.finish(result);
-        if has_failed && self.stops_on_failure.load(Relaxed) {
-            self.cancel_all(tasks);
+        if has_failed && let Err(cause) = self.check_running() {
+            self.cancel_all(tasks, &format!("stopped a stream at a failure ({cause})"));
         }
         Progress::Moved
     }
 
     #[cold]
-    fn cancel_all(&self, tasks: &mut Tasks) {
-        let is_panicking = std::thread::panicking();
-        let how = if is_panicking { "panicked" } else { "stopped a stream that held its calls" };
+    fn cancel_all(&self, tasks: &mut Tasks, how: &str) {
         while let Some(entry) = tasks.entries.pop_front() {
             // Either way it lets go of its memory before its ticket says so.
             match entry {

@@ -289,24 +289,3 @@ fn a_reader_never_gets_what_the_lender_wrote_after_giving_up() {
         rank.meet();
     });
 }
-
-#[test]
-fn a_forked_child_drops_its_handles_without_harm() {
-    Job::processes(2).run(|rank| {
-        let (world, stream, buffer) = (rank.join(), Stream::new(), filled(1, 100_000));
-        world.all_reduce(stream.with(&buffer), hccl::Reduction::Sum).unwrap();
-        // SAFETY: the child only drops its handles, and exits without running anything else.
-        let child = unsafe { libc::fork() };
-        if child == 0 {
-            drop((world, stream, buffer));
-            // SAFETY: it has no preconditions.
-            unsafe { libc::_exit(0) };
-        }
-        let mut status = -1;
-        // SAFETY: `status` is a live local.
-        assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
-        let sum = filled(0, 100_000);
-        world.all_reduce(stream.with_pair(&buffer, &sum), hccl::Reduction::Sum).unwrap();
-        assert!(sum.read().unwrap().iter().all(|&value| value == 4));
-    });
-}

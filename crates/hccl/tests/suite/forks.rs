@@ -3,11 +3,11 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 
-use hccl::ErrorKind::InvalidArgument;
+use hccl::ErrorKind::{InvalidArgument, PeerLost};
 use hccl::Reduction::Sum;
 use hccl::{Buffer, Communicator, Config, Event, Stream};
 
-use crate::harness::{Child, Job, Spawn, assert_error};
+use crate::harness::{Child, Job, Spawn, assert_error, eventually};
 use crate::streams::{assert_filled, filled};
 
 #[track_caller]
@@ -117,4 +117,24 @@ fn a_child_that_drops_everything_and_exits_touches_nothing_shared() {
         assert_filled(buffer, 2);
         world.barrier().unwrap();
     });
+}
+
+#[test]
+fn a_death_shows_although_a_child_lives_on() {
+    for victim in [0, 2] {
+        Job::processes(3).losing(victim).run(move |rank| {
+            let (world, board) = (rank.join(), rank.path(""));
+            world.barrier().unwrap();
+            if rank.index == victim {
+                Child::start(Spawn::Fork, || eventually("the job's end", || !board.exists()));
+                rank.reach("fork");
+                rank.hang();
+            }
+            rank.wait_until(victim, "fork");
+            if rank.index == 1 {
+                rank.kill(victim);
+            }
+            assert_eq!(assert_error(world.barrier(), PeerLost, &["has exited"]).ranks(), [victim]);
+        });
+    }
 }

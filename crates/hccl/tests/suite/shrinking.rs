@@ -48,7 +48,9 @@ fn a_rank_that_was_given_up_on_is_told_so_when_it_wakes() {
             0 => (rank.stop(2), rank.reach("stop")).1,
             _ => rank.wait_until(0, "stop"),
         }
-        assert_error(world.barrier(), ErrorKind::Timeout, &["unresponsive"]);
+        // The sleeper may find all that its first call needs.
+        let result = world.barrier().and_then(|()| world.barrier());
+        assert_error(result, ErrorKind::Timeout, &["unresponsive"]);
         assert_eq!(world.lost_ranks(), [2]);
         if rank.index == 2 {
             assert_error(world.shrink(&[2]), ErrorKind::InvalidArgument, &["caller is excluded"]);
@@ -117,6 +119,9 @@ fn a_shrunk_communicator_and_a_subset_shrink_too() {
             world = world.shrink(&[0]).unwrap();
             let expected = (0..world.size() as u64).rev();
             assert_eq!(members(&world, rank.index), Vec::from_iter(expected));
+            let round = format!("size {}", world.size());
+            rank.reach(&round);
+            (0..world.size()).for_each(|peer| rank.wait_until(peer, &round));
         }
         first.barrier().unwrap();
     });

@@ -71,7 +71,7 @@ fn a_stream_that_stops_on_failure_runs_nothing_behind_it() {
             assert_error(stream.call(|| ()), Aborted, &["Recv #0"]);
         }
         assert!(seen.recv().is_err(), "the callback ran");
-        assert_error(later.check(), Aborted, &["stopped a stream"]);
+        assert_error(later.check(), Aborted, &["stopped a stream", "Recv #0"]);
 
         stream.stop_on_failure(false);
         assert_error(stream.synchronize(), Aborted, &["Recv #0"]);

@@ -1,13 +1,14 @@
 //! What only the TCP link can get wrong.
 
 use std::io::{ErrorKind, Read, Write};
-use std::net::TcpStream;
+use std::net::{TcpListener, TcpStream};
+use std::time::Duration;
 
-use hccl::{Communicator, Transfer};
+use hccl::{Communicator, Config, Transfer};
 use test_servers::ipv4;
 
 use crate::collectives::check_every_operation;
-use crate::harness::{Job, Random, assert_same, pattern, set_variable};
+use crate::harness::{Job, Random, assert_same, machine, pattern, set_variable};
 
 fn receive_pattern(world: &Communicator, key: usize, len: usize) {
     let mut got = vec![0; len];
@@ -70,7 +71,13 @@ fn garbage_and_silence_on_a_links_port_harm_nobody() {
             stranger.write_all(bytes).unwrap();
             stranger
         };
-        let _silent: Vec<_> = (0..100).map(|index| call(&[0; 35][..index % 36])).collect();
+        // More than the rank that they call has descriptors for.
+        let crowd = if rank.index == 0 { 600 } else { 10 };
+        if rank.index == 1 {
+            machine::limit(libc::RLIMIT_NOFILE, 256);
+        }
+        rank.meet();
+        let _silent: Vec<_> = (0..crowd).map(|index| call(&[0; 35][..index % 36])).collect();
         // Zeroes claim to come from rank 0.
         for garbage in [&[0; 36][..], &[0xff; 500], b"GET / HTTP/1.1\r\nHost: server0.test\r\n\r\n"]
         {
@@ -80,5 +87,45 @@ fn garbage_and_silence_on_a_links_port_harm_nobody() {
         drop(call(b"gone"));
         check_every_operation(&world, &mut Random::new(&[14]), 700 << 10);
         rank.meet();
+    });
+}
+
+#[test]
+fn whoever_takes_a_dead_ranks_port_gets_no_data() {
+    const PORT: u16 = 61_001;
+    // Ranks 0 and 4 are not linked at the start.
+    Job::on_servers(&[0, 0, 0, 0, 1, 0]).losing(4).run(|rank| {
+        set_variable("HCCL_HOST_SOCKET_PORT_RANGE", format!("{}-{PORT}", PORT - 9));
+        let world = rank.join_with(&Config::new().timeout(Duration::from_secs(3)));
+        rank.meet();
+        let (secret, overheard) = (b"a gradient", rank.path("overheard"));
+        match rank.index {
+            4 => {
+                drop(world);
+                let stranger = TcpListener::bind((ipv4(1), PORT)).unwrap();
+                rank.reach("port");
+                let mut bytes = Vec::new();
+                // The others may call too, with news of the departure.
+                while bytes.get(..4) != Some(&[0; 4]) {
+                    bytes = vec![0; 4];
+                    let (mut caller, _) = stranger.accept().unwrap();
+                    if caller.read_exact(&mut bytes).is_ok() && bytes == [0; 4] {
+                        caller.read_to_end(&mut bytes).unwrap();
+                    } else {
+                        bytes.clear();
+                    }
+                }
+                std::fs::write(overheard, bytes).unwrap();
+            }
+            0 => {
+                rank.wait_until(4, "port");
+                world.send(secret, 4).unwrap_err();
+                drop(world);
+                rank.wait_until(4, "end");
+                let bytes = std::fs::read(overheard).unwrap();
+                assert!(bytes.len() >= 36 && !bytes.windows(secret.len()).any(|it| it == secret));
+            }
+            _ => {}
+        }
     });
 }

@@ -95,7 +95,6 @@ fn two_communicators_used_in_opposite_orders_are_a_cycle() {
             };
             let order = if rank.index == 0 { [&first, &second] } else { [&second, &first] };
             let stream = Stream::new();
-            stream.stop_on_failure(true);
             let call = |world: &Communicator| match is_queued {
                 true => world.barrier_on(&stream),
                 false => world.barrier(),
@@ -167,5 +166,29 @@ fn time_spent_behind_other_calls_on_a_stream_does_not_count() {
         hasty.all_reduce(stream.with(&buffer), Reduction::Sum).unwrap();
         stream.synchronize().unwrap();
         assert_eq!(buffer.read().unwrap()[0], 2);
+    });
+}
+
+/// It wakes with its peer's buffer lent, or with only part of the message on its way.
+#[test]
+fn a_frozen_rank_gets_an_error_and_never_what_was_written_since() {
+    const LEN: usize = 4 << 20;
+    Job::processes(2).run(|rank| {
+        let (world, stream) = (rank.join_with(&impatient()), Stream::new());
+        let buffer = filled(1 - rank.index as u32, LEN);
+        world.barrier().unwrap();
+        if rank.index == 1 {
+            rank.reach("ready");
+            let result = world.recv(stream.with(&buffer), 0).and_then(|()| stream.synchronize());
+            assert!(result.is_err() && !buffer.read().unwrap().contains(&2));
+            return rank.meet();
+        }
+        rank.wait_until(1, "ready");
+        rank.stop(1);
+        world.send(stream.with(&buffer), 1).unwrap();
+        assert_error(stream.synchronize(), ErrorKind::Timeout, &["rank 1, which is unresponsive"]);
+        buffer.write().unwrap().fill(2);
+        rank.resume(1);
+        rank.meet();
     });
 }

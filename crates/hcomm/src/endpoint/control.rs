@@ -16,7 +16,7 @@ use crate::tcp::Network;
 
 /// Poller tokens. Those below these are ranks.
 pub(super) const LISTENER: u64 = 1 << 32;
-const FIRST_STRANGER: u64 = LISTENER + 1;
+pub(super) const FIRST_STRANGER: u64 = LISTENER + 1;
 
 #[derive(Serialize, Deserialize)]
 enum Packet {
@@ -46,6 +46,8 @@ pub enum Notice {
     Announcement(u64),
     /// A rank that this one was linked to has gone, and all that it sent has been picked up.
     Departure(usize),
+    /// A connection between this rank and that one was reset, and messages may have been lost.
+    Reset(usize),
 }
 
 impl Endpoint {
@@ -91,10 +93,9 @@ impl Endpoint {
         result
     }
 
-    /// Watches again the sockets that were left to a waiting thread, and tells how soon to call
-    /// this again.
-    pub fn end_rests(&mut self) -> Result<Option<Duration>> {
-        self.network.as_mut().map_or(Ok(None), |network| network.end_rests())
+    /// Does what has fallen due, and tells how soon to call this again.
+    pub fn keep_time(&mut self) -> Result<Option<Duration>> {
+        self.network.as_mut().map_or(Ok(None), |network| network.keep_time())
     }
 
     fn heed(&mut self, from: usize, packet: Packet, notices: &mut Vec<Notice>) {
@@ -119,8 +120,7 @@ impl Endpoint {
                 }
             }
         }
-        let departures = self.network.iter_mut().flat_map(|network| network.new_departures());
-        notices.extend(departures.map(Notice::Departure));
+        notices.extend(self.network.iter_mut().flat_map(|network| network.new_losses()));
         // One failure must not skip the rest, which the poller would then report for ever.
         let mut result = Ok(());
         for token in tokens.filter(|&token| !Network::owns(token)) {
@@ -196,10 +196,7 @@ impl Endpoint {
 
     fn accept(&mut self) -> Result<()> {
         while let Some(socket) = self.listener.accept()? {
-            let token = FIRST_STRANGER + self.strangers_seen;
-            self.strangers_seen += 1;
-            self.poller.watch(&socket, token)?;
-            self.strangers.insert(token, socket);
+            let token = self.strangers.enter(socket, &self.poller)?;
             self.greet(token)?;
         }
         Ok(())
@@ -207,13 +204,12 @@ impl Endpoint {
 
     /// Lets a stranger introduce itself, and drops it if it is no peer.
     fn greet(&mut self, token: u64) -> Result<()> {
-        let Some(socket) = self.strangers.remove(&token) else { return Ok(()) };
+        let Some(socket) = self.strangers.get(token) else { return Ok(()) };
         let first = socket.receive(&mut [0; 128]);
         if let Ok(Attempt::Busy) = first {
-            self.strangers.insert(token, socket);
             return Ok(());
         }
-        self.poller.forget(&socket);
+        let Some(socket) = self.strangers.leave(token, &self.poller) else { return Ok(()) };
         match first? {
             Attempt::Done((Packet::Hello { secret, rank }, files))
                 if secret == self.roster.secret && rank < self.peers.len() =>
@@ -264,7 +260,7 @@ impl Endpoint {
         let mut result = Ok(());
         if !self.peer(rank)?.link.is_attached() {
             result = self.accept();
-            for token in self.strangers.keys().copied().collect::<Vec<_>>() {
+            for token in self.strangers.tokens() {
                 result = result.and(self.greet(token));
             }
         }

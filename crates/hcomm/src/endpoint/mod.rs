@@ -20,6 +20,7 @@ use crate::poller::Poller;
 use crate::rendezvous::{self, Invitation, Roster, Terms};
 use crate::shm::{Around, Lease, Link, Outbox, order_wakeups};
 use crate::socket::{Listener, Socket};
+use crate::strangers::Strangers;
 use crate::tcp::Network;
 use crate::{machine, overlay};
 
@@ -64,9 +65,7 @@ pub struct Endpoint {
     peers: Vec<Option<Box<Peer>>>,
     /// The ranks that have an entry in `peers`.
     linked: Vec<usize>,
-    /// Connections that have not said who they are, by token.
-    strangers: FxHashMap<u64, Socket>,
-    strangers_seen: u64,
+    strangers: Strangers<Socket>,
     /// Contexts whose messages are dropped.
     closed: FxHashSet<u64>,
     /// The first announcement for each context.
@@ -101,8 +100,7 @@ impl Endpoint {
             poller,
             peers: std::iter::repeat_with(|| None).take(terms.ranks).collect(),
             linked: Vec::new(),
-            strangers: FxHashMap::default(),
-            strangers_seen: 0,
+            strangers: Strangers::new(control::FIRST_STRANGER, terms.ranks),
             closed: FxHashSet::default(),
             announcements: FxHashMap::default(),
             to_wake: Vec::new(),

@@ -2,16 +2,19 @@
 
 use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, TcpStream};
+use std::time::Instant;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use socket2::{Domain, Socket, Type};
 
 use super::congestion::avoid_bbr;
+use super::fate::Fate;
 use super::frame::{CREDIT, Frame, charge};
 use super::pool::{Payload, Pool};
 use super::reader::Reader;
 use super::writer::{Bytes, Writer};
 use crate::error::{Error, Result, failed_to};
+use crate::fork::Descriptor;
 use crate::message::{Fingerprint, Key, Wanted};
 
 /// What all of an endpoint's links share.
@@ -28,11 +31,13 @@ pub(super) struct Common {
     pub moved: bool,
 }
 
+pub(super) type Stream = Descriptor<TcpStream>;
+
 pub(super) enum Connection {
     NotYet,
-    Open(TcpStream),
+    Open(Stream),
     /// Kept until the poller has forgotten it.
-    Ended(Option<TcpStream>),
+    Ended(Option<Stream>),
 }
 
 impl Connection {
@@ -52,10 +57,7 @@ pub(super) struct Link {
     address: SocketAddr,
     pub outgoing: Connection,
     pub incoming: Connection,
-    /// Why the outgoing connection ended, unless that looks like the peer's going.
-    obstacle: Option<io::Error>,
-    /// Whether the listener has been searched for the peer's connection since ours ended.
-    pub is_searched_for: bool,
+    pub fate: Fate,
     writer: Writer,
     reader: Reader,
     /// The bursts in which the sockets were last found empty and full.
@@ -84,10 +86,9 @@ impl Link {
         let mut link = Self {
             peer,
             address,
-            outgoing: Connection::Open(socket.into()),
+            outgoing: Connection::Open(TcpStream::from(socket).into()),
             incoming: Connection::NotYet,
-            obstacle: None,
-            is_searched_for: false,
+            fate: Fate::default(),
             writer: Writer::starting_with(greeting),
             reader: Reader::new(),
             empty_in: None,
@@ -104,6 +105,14 @@ impl Link {
             link.break_off(error);
         }
         Ok(link)
+    }
+
+    /// Takes the peer's connection, which has proved that the peer is who we dialled.
+    pub fn admit(&mut self, stream: Stream) {
+        if let Connection::NotYet = self.incoming {
+            self.incoming = Connection::Open(stream);
+            self.writer.trust();
+        }
     }
 
     /// Queues a message, and returns its serial number.
@@ -125,10 +134,9 @@ impl Link {
             self.read(None, common)?;
             self.write(common);
         }
-        match self.outgoing {
-            _ if self.writer.is_written(serial) => Ok(true),
-            Connection::Ended(_) if self.is_searched_for => Err(self.loss()),
-            _ => Ok(false),
+        match self.writer.is_written(serial) {
+            false if self.is_broken() || self.has_departed() => Err(self.loss()),
+            is_written => Ok(is_written),
         }
     }
 
@@ -148,7 +156,7 @@ impl Link {
         }
         match self.incoming {
             Connection::Ended(_) => Err(self.loss()),
-            Connection::NotYet if self.is_searched_for => Err(self.loss()),
+            _ if self.is_broken() || self.has_departed() => Err(self.loss()),
             _ => Ok(None),
         }
     }
@@ -194,7 +202,8 @@ impl Link {
         {
             match self.reader.fill(stream) {
                 Ok(has_more) => self.empty_in = (!has_more).then_some(common.burst),
-                Err(_) => {
+                Err(error) => {
+                    self.fate.note_incoming_end(&error);
                     self.incoming.end();
                     common.moved = true;
                 }
@@ -214,7 +223,27 @@ impl Link {
 
     /// Whether the peer has gone, and all that it sent has been read.
     pub fn has_departed(&self) -> bool {
-        self.is_searched_for && self.incoming.stream().is_none() && self.obstacle.is_none()
+        self.fate.is_searched_for && self.incoming.stream().is_none() && !self.is_broken()
+    }
+
+    fn is_broken(&self) -> bool {
+        self.fate.is_reset || self.fate.is_searched_for && self.fate.obstacle.is_some()
+    }
+
+    /// Whether the peer may have gone, with its connection still waiting at the listener.
+    pub fn needs_search(&self) -> bool {
+        matches!(self.outgoing, Connection::Ended(_)) && !self.fate.is_searched_for
+    }
+
+    /// Goes on finding out why the outgoing connection has ended, if it has.
+    pub fn look_into_end(&mut self, common: &mut Common) -> Result<()> {
+        if self.fate.is_searched_for {
+            // The time comes first: this process may be stopped between the two.
+            let (now, read) = (Instant::now(), self.read(None, common));
+            self.fate.judge(self.incoming.stream().map(|_| self.received), now);
+            return read;
+        }
+        Ok(())
     }
 
     /// Notices if the outgoing connection has ended. Nothing else ever comes on it.
@@ -264,11 +293,8 @@ impl Link {
     }
 
     fn break_off(&mut self, error: io::Error) {
-        use ErrorKind::*;
         self.outgoing.end();
-        if !matches!(error.kind(), BrokenPipe | ConnectionRefused | ConnectionReset) {
-            self.obstacle = Some(error);
-        }
+        self.fate.note_outgoing_end(error);
     }
 
     /// Nothing more can be told apart on the stream.
@@ -280,7 +306,8 @@ impl Link {
 
     fn loss(&self) -> Box<Error> {
         let Self { peer, address, .. } = *self;
-        Box::new(match &self.obstacle {
+        Box::new(match &self.fate.obstacle {
+            _ if self.fate.is_reset => Error::Reset(peer),
             Some(error) => Error::Unreachable { peer, address, reason: error.to_string() },
             None => Error::Departed(peer),
         })

@@ -5,6 +5,7 @@
 //! written survives the sender's exit. Nor need two ranks that dial at once agree on anything.
 
 mod congestion;
+mod fate;
 mod frame;
 #[cfg(test)]
 mod fuzz;
@@ -14,33 +15,36 @@ mod reader;
 mod watch;
 mod writer;
 
-use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
 use std::io::{ErrorKind, Read};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
 use self::frame::GREETING_BYTES;
-use self::link::{Common, Connection, Link};
+use self::link::{Common, Link, Stream};
 use self::watch::{KINDS, LISTENER, REST, STRANGER, Watch};
 use self::writer::Bytes;
+use crate::endpoint::Notice;
 use crate::error::{Result, failed_to};
+use crate::fork::Descriptor;
 use crate::message::{Envelope, Wanted};
 use crate::poller::Poller;
 use crate::rendezvous::Secret;
-
-/// Connections that have not said who they are get closed, the oldest first, when there are more
-/// than this and they have had this long.
-const STRANGERS: usize = 64;
-const STRANGERS_PATIENCE: Duration = Duration::from_secs(5);
+use crate::strangers::Strangers;
 
 struct Stranger {
-    stream: TcpStream,
-    since: Instant,
+    stream: Stream,
     greeting: Vec<u8>,
+}
+
+impl AsFd for Stranger {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.stream.as_fd()
+    }
 }
 
 struct Peer {
@@ -48,7 +52,14 @@ struct Peer {
     watch: Watch,
     /// Whether it is listed among those with output.
     is_writing: bool,
-    is_reported_gone: bool,
+    is_reported_lost: bool,
+}
+
+impl Peer {
+    /// Whether a connection has ended in a way that the progress thread has yet to deal with.
+    fn needs_service(&self) -> bool {
+        self.link.needs_search() || self.link.fate.is_reset && !self.is_reported_lost
+    }
 }
 
 /// One endpoint's links to the ranks on other servers.
@@ -56,12 +67,11 @@ pub(crate) struct Network {
     rank: usize,
     secret: Secret,
     addresses: Vec<SocketAddr>,
-    listener: TcpListener,
+    listener: Descriptor<TcpListener>,
     poller: Arc<Poller>,
     peers: FxHashMap<usize, Peer>,
     writing: Vec<usize>,
-    strangers: BTreeMap<u64, Stranger>,
-    strangers_seen: u64,
+    strangers: Strangers<Stranger>,
     common: Common,
     /// Whether a thread may be asleep, counting on the poller.
     has_sleeper: bool,
@@ -82,13 +92,12 @@ impl Network {
         Ok(Self {
             rank,
             secret,
+            strangers: Strangers::new(STRANGER, addresses.len()),
             addresses,
-            listener,
+            listener: listener.into(),
             poller,
             peers: FxHashMap::default(),
             writing: Vec::new(),
-            strangers: BTreeMap::new(),
-            strangers_seen: 0,
             common: Common::default(),
             has_sleeper: false,
             needs_service: false,
@@ -168,13 +177,11 @@ impl Network {
     /// Writes what has been queued. Until then, a round's messages to one peer can share a packet.
     pub fn write(&mut self) {
         self.writing.retain(|rank| {
-            let Some(Peer { link, is_writing, .. }) = self.peers.get_mut(rank) else {
-                return false;
-            };
-            link.write(&mut self.common);
-            self.needs_service |= needs_search(link);
-            *is_writing = link.has_output();
-            *is_writing
+            let Some(peer) = self.peers.get_mut(rank) else { return false };
+            peer.link.write(&mut self.common);
+            self.needs_service |= peer.needs_service();
+            peer.is_writing = peer.link.has_output();
+            peer.is_writing
         });
     }
 
@@ -206,17 +213,21 @@ impl Network {
         }
     }
 
-    /// Watches the sockets that have rested, and tells how soon to call this again.
-    pub fn end_rests(&mut self) -> Result<Option<Duration>> {
-        let mut soonest = None;
+    /// Watches the sockets that have rested, has doubts settled, and tells how soon to call this
+    /// again.
+    pub fn keep_time(&mut self) -> Result<Option<Duration>> {
+        let (now, mut soonest) = (Instant::now(), None);
         for (&rank, Peer { link, watch, .. }) in &mut self.peers {
-            match watch.resting_since.map(|since| REST.checked_sub(since.elapsed())) {
-                Some(None) => watch.resume(rank, link, &self.poller)?,
-                Some(Some(left)) => soonest = Some(left.min(soonest.unwrap_or(REST))),
-                None => {}
+            if watch.resting_since.is_some_and(|since| since + REST <= now) {
+                watch.resume(rank, link, &self.poller)?;
             }
+            if link.fate.deadline().is_some_and(|deadline| deadline <= now) {
+                self.poller.wake();
+            }
+            let rest_ends = watch.resting_since.map(|since| since + REST);
+            soonest = [soonest, rest_ends, link.fate.deadline()].into_iter().flatten().min();
         }
-        Ok(soonest)
+        Ok(soonest.map(|due| due.saturating_duration_since(now)))
     }
 
     /// Handles the poller's `tokens`, and returns the control packets that have come. The caller
@@ -242,30 +253,36 @@ impl Network {
         let left: Vec<_> = self
             .peers
             .iter()
-            .filter(|(_, peer)| needs_search(&peer.link))
+            .filter(|(_, peer)| peer.link.needs_search())
             .map(|(&rank, _)| rank)
             .collect();
         if !left.is_empty() {
             // What a peer sent before it went may still be waiting at the listener.
             self.accept()?;
-            for token in self.strangers.keys().copied().collect::<Vec<_>>() {
+            for token in self.strangers.tokens() {
                 self.greet(token)?;
             }
         }
         for (rank, Peer { link, .. }) in &mut self.peers {
-            link.is_searched_for |= left.contains(rank);
+            link.fate.is_searched_for |= left.contains(rank);
+            link.look_into_end(&mut self.common)?;
             watch::close_ended(link, &self.poller);
         }
         Ok(std::mem::take(&mut self.common.mail))
     }
 
-    /// The ranks that have gone since this was last asked.
-    pub fn new_departures(&mut self) -> impl Iterator<Item = usize> {
-        self.peers.iter_mut().filter_map(|(&rank, peer)| {
-            let is_new = peer.link.has_departed() && !peer.is_reported_gone;
-            peer.is_reported_gone |= is_new;
-            is_new.then_some(rank)
-        })
+    /// The links that have been lost since this was last asked.
+    pub fn new_losses(&mut self) -> impl Iterator<Item = Notice> {
+        self.peers.iter_mut().filter(|(_, peer)| !peer.is_reported_lost).filter_map(
+            |(&rank, peer)| {
+                let notice = match peer.link.fate.is_reset {
+                    true => Notice::Reset(rank),
+                    false => peer.link.has_departed().then_some(Notice::Departure(rank))?,
+                };
+                peer.is_reported_lost = true;
+                Some(notice)
+            },
+        )
     }
 
     pub fn stop_listening(&self) {
@@ -281,34 +298,22 @@ impl Network {
                 Err(error) => return Err(failed_to("accept a peer's connection")(error)),
             };
             stream.set_nonblocking(true).map_err(failed_to("accept a peer's connection"))?;
-            self.strangers_seen += 1;
-            let token = STRANGER + self.strangers_seen;
-            self.poller.watch(&stream, token)?;
-            self.strangers
-                .insert(token, Stranger { stream, since: Instant::now(), greeting: Vec::new() });
+            let stranger = Stranger { stream: stream.into(), greeting: Vec::new() };
+            let token = self.strangers.enter(stranger, &self.poller)?;
             self.greet(token)?;
-            while self.strangers.len() > STRANGERS
-                && let Some(oldest) = self.strangers.first_entry()
-                && oldest.get().since.elapsed() > STRANGERS_PATIENCE
-            {
-                self.poller.forget(oldest.remove().stream);
-            }
         }
     }
 
     /// Lets a stranger introduce itself, and drops it if it is no peer.
     fn greet(&mut self, token: u64) -> Result<()> {
-        let Some(Stranger { stream, greeting, .. }) = self.strangers.get_mut(&token) else {
-            return Ok(());
-        };
-        let read = (&*stream).take((GREETING_BYTES - greeting.len()) as u64).read_to_end(greeting);
+        let Some(Stranger { stream, greeting }) = self.strangers.get(token) else { return Ok(()) };
+        let read = (&**stream).take((GREETING_BYTES - greeting.len()) as u64).read_to_end(greeting);
         if read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
             return Ok(());
         }
-        let Some(Stranger { stream, greeting, .. }) = self.strangers.remove(&token) else {
+        let Some(Stranger { stream, greeting }) = self.strangers.leave(token, &self.poller) else {
             return Ok(());
         };
-        self.poller.forget(&stream);
         let rank =
             greeting.first_chunk().map_or(usize::MAX, |&rank| u32::from_le_bytes(rank) as usize);
         if rank >= self.addresses.len()
@@ -317,9 +322,7 @@ impl Network {
             return Ok(());
         }
         self.with_link(rank, |link, common| {
-            if let Connection::NotYet = link.incoming {
-                link.incoming = Connection::Open(stream);
-            }
+            link.admit(stream);
             link.read(None, common)
         })?;
         self.peers.entry(rank).and_modify(|peer| peer.watch.note_report(watch::INCOMING));
@@ -347,18 +350,14 @@ impl Network {
                 let (link, mut watch) =
                     (Link::dial(rank, self.addresses[rank], &greeting)?, Watch::default());
                 watch.resume(rank, &link, &self.poller)?;
-                vacant.insert(Peer { link, watch, is_writing: false, is_reported_gone: false })
+                vacant.insert(Peer { link, watch, is_writing: false, is_reported_lost: false })
             }
         };
         let result = action(&mut peer.link, &mut self.common);
-        self.needs_service |= needs_search(&peer.link);
+        self.needs_service |= peer.needs_service();
         if peer.link.has_output() && !std::mem::replace(&mut peer.is_writing, true) {
             self.writing.push(rank);
         }
         result
     }
-}
-
-fn needs_search(link: &Link) -> bool {
-    matches!(link.outgoing, Connection::Ended(_)) && !link.is_searched_for
 }

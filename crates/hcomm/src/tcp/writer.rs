@@ -58,6 +58,8 @@ pub(super) struct Writer {
     next_serial: u64,
     spent: u64,
     freed: u64,
+    /// Until the peer has proved itself, a stranger may have taken its port.
+    is_trusted: bool,
 }
 
 impl Writer {
@@ -101,6 +103,11 @@ impl Writer {
 
     pub fn has_ready(&self) -> bool {
         !self.ready.is_empty()
+    }
+
+    pub fn trust(&mut self) {
+        self.is_trusted = true;
+        self.credit(self.freed);
     }
 
     pub fn credit(&mut self, freed: u64) {
@@ -196,7 +203,7 @@ impl Writer {
     }
 
     fn has_credit(&self) -> bool {
-        self.spent.saturating_sub(self.freed) < CREDIT
+        self.is_trusted && self.spent.saturating_sub(self.freed) < CREDIT
     }
 
     fn admit(&mut self, parcel: Parcel) {

@@ -32,6 +32,8 @@ void enrol(const char *name, void (*run)(void));
 #define TEST(name) SCENARIO(name)
 /* The same, but it also runs with each of its processes on a server of its own. */
 #define TEST_ON_SERVERS_TOO(name) SCENARIO(name)
+/* It runs only that way. */
+#define TEST_ON_SERVERS(name) SCENARIO(name)
 
 /* ---- checks.c ---- */
 

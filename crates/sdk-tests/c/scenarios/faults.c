@@ -1,5 +1,7 @@
 /* Whatever goes wrong, every other rank is told who is at fault, and can go on without it. */
 
+#include <sys/socket.h>
+
 #include "../harness/harness.h"
 
 enum { LARGE = 1 << 18 };
@@ -34,10 +36,15 @@ static void go_on_without(Rank *me, uint32_t victim) {
 }
 
 static void survive_rank_0(Rank *me) {
+    pid_t scenario = getppid();
     OK(join(me, NULL));
     check_all_reduce(me);
     meet();
     if (me->id == 0) {
+        if (fork() == 0) {
+            EVENTUALLY(kill(scenario, 0) != 0);
+            _exit(0);
+        }
         int32_t *buffer = numbers(0, LARGE);
         OK(HcclAllReduce(buffer, buffer, LARGE, INT32, SUM, me->comm, me->stream));
         signal_rank(0, SIGKILL);
@@ -52,7 +59,7 @@ static void survive_rank_0(Rank *me) {
     exit(0);
 }
 
-TEST_ON_SERVERS_TOO(a_killed_rank_is_named_and_left_out) {
+TEST_ON_SERVERS_TOO(a_killed_rank_is_named_and_left_out_although_its_child_lives) {
     set_patience("0", "0");
     on_processes(4, survive_rank_0);
 }
@@ -77,6 +84,50 @@ static void survive_a_frozen_rank(Rank *me) {
 TEST_ON_SERVERS_TOO(a_frozen_rank_is_warned_of_named_and_left_out) {
     set_patience("2", "4");
     on_joined_processes(3, survive_a_frozen_rank);
+}
+
+static void cut_a_cable(Rank *me) {
+    check_all_reduce(me);
+    meet();
+    if (me->id == 2) OK(system("PATH=$PATH:/sbin ip link set eth0 down"));
+    meet();
+    if (me->id != 2) {
+        FAILS(all_reduce(me, LARGE), "rank 2, which is unresponsive (host server2");
+        go_on_without(me, 2);
+    }
+    if (me->id == 0) await_warning("rank 2, which is unresponsive");
+    meet();
+}
+
+TEST_ON_SERVERS(a_rank_whose_network_is_cut_is_named_and_left_out) {
+    set_patience("2", "4");
+    on_joined_processes(3, cut_a_cable);
+}
+
+/* Connecting a TCP socket to no address resets it, as a firewall would, and leaves it open. */
+static void reset_connections(void) {
+    struct sockaddr peer, nowhere = {.sa_family = AF_UNSPEC};
+    for (int file = 0; file < 256; file++)
+        if (getpeername(file, &peer, &(socklen_t){sizeof peer}) == 0 && peer.sa_family == AF_INET)
+            OK(connect(file, &nowhere, sizeof nowhere));
+}
+
+static void lose_a_connection(Rank *me) {
+    check_all_reduce(me);
+    meet();
+    if (me->id == 1) reset_connections();
+    meet();
+    int code = all_reduce(me, LARGE);
+    const char *message = aclGetRecentErrMsg();
+    CHECK(code != 0 && strstr(message, "was reset"));
+    CHECK(strstr(message, "rank 0 (host server0)") && strstr(message, "rank 1 (host server1)"));
+    dprintf(STDOUT_FILENO, "%s\n", message);
+    meet();
+}
+
+TEST_ON_SERVERS(a_reset_connection_names_both_ends) {
+    set_patience("0", "0");
+    on_joined_processes(2, lose_a_connection);
 }
 
 static void be_late(Rank *me) {

@@ -51,3 +51,14 @@ fn size(file: &str, field: &str) -> usize {
     let value = text.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
     value.unwrap().trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
 }
+
+/// Lowers or restores this process's soft limit, and returns the one before.
+pub fn limit(resource: libc::__rlimit_resource_t, value: u64) -> u64 {
+    let mut limits = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: both calls are given a live `rlimit`.
+    unsafe {
+        assert_eq!(libc::getrlimit(resource, &mut limits), 0);
+        assert_eq!(libc::setrlimit(resource, &libc::rlimit { rlim_cur: value, ..limits }), 0);
+    }
+    limits.rlim_cur
+}
