@@ -116,8 +116,8 @@ impl From<hccl::Error> for Failure {
 fn is_news(message: &str) -> bool {
     // In "rank 1: Barrier #7: cause", only the call differs when a failure is met again.
     let gist = match message.splitn(3, ": ").collect::<Vec<_>>()[..] {
-        [rank, call, cause] if call.contains('#') => format!("{rank}: {cause}"),
-        _ => message.to_owned(),
+        [rank, call, cause] if call.contains('#') => format!("{rank}: {}", without_call(cause)),
+        _ => without_call(message).to_owned(),
     };
     let mut said = lock(&SAID);
     // A poll meets the bare cause, without the rank.
@@ -127,6 +127,12 @@ fn is_news(message: &str) -> bool {
         said.push_front(gist);
     }
     is_news
+}
+
+/// A mismatch starts "in Barrier #7, " unless it is met in that very call.
+fn without_call(cause: &str) -> &str {
+    let parts = cause.strip_prefix("in ").and_then(|rest| rest.split_once(", "));
+    parts.filter(|(call, _)| call.contains('#')).map_or(cause, |(_, rest)| rest)
 }
 
 /// For when a communicator or a stream is made: it may fail anew in the words of an older one.

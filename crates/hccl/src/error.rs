@@ -93,7 +93,9 @@ impl Error {
     /// Says who met the error, and in what.
     #[cold]
     pub(crate) fn met_by(mut self, rank: usize, activity: impl Display) -> Self {
-        self.0.message = format!("rank {rank}: {activity}: {}", self.0.message);
+        // A mismatch names its call for the ranks that are in another.
+        let cause = self.0.message.strip_prefix(&format!("in {activity}, "));
+        self.0.message = format!("rank {rank}: {activity}: {}", cause.unwrap_or(&self.0.message));
         self
     }
 

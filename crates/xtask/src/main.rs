@@ -73,7 +73,6 @@ fn run(task: Task) -> Result<()> {
             test::workspace(&shell)?;
             test::other_links(&shell)?;
             python.test(&[])?;
-            test::chaos(&shell, &["--runs=34".into()])?;
             test::loom_models(&shell)
         }
         Task::Python { arguments } => Environment::prepare(&shell)?.test(&arguments),

@@ -4,7 +4,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use crate::process::{Finished, HCCL, Running, command};
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::process::{Finished, HCCL, Running, command, wait_until};
 
 /// Builds the package in a folder of its own, and returns where the programs are. With the
 /// workspace's versions, profile and target folder, most dependencies are built already.
@@ -69,4 +71,29 @@ fn the_ring_is_simulated_drawn_and_timed() {
     assert!(run.stdout.starts_with("simulated on 4 x 2 ranks: my ring"), "{}", run.stdout);
     assert_eq!(run.stdout.matches("measured for").count(), 2, "{}", run.stdout);
     assert_eq!(fs::read_to_string(file).unwrap().matches("marker-end").count(), 8 * 14);
+}
+
+#[test]
+fn summing_goes_on_while_ranks_are_killed() {
+    for link in ["shm", "tcp"] {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let mut run = command(HCCL, "run -n 5 --keep-going sh -c");
+        run.arg(r#"exec "$0" >> "$1""#).arg(PROGRAMS.join("keep_summing")).arg(log.path());
+        let job = Running::start(run.env("HCCL_LINK", link));
+        let rest_of_line = |start: &str| {
+            let text = || fs::read_to_string(&log).unwrap();
+            wait_until(start, || text().contains(start));
+            text().lines().find_map(|line| line.strip_prefix(start)).unwrap().to_owned()
+        };
+        // Two at once, so that the second death meets the shrink.
+        for (left, victims) in [(5, &[0][..]), (4, &[3, 1]), (2, &[4])] {
+            rest_of_line(&format!("{left} ranks go on"));
+            for victim in victims {
+                let process = rest_of_line(&format!("rank {victim} is process ")).parse().unwrap();
+                kill_process(Pid::from_raw(process).unwrap(), Signal::KILL).unwrap();
+            }
+        }
+        job.finish().exited_with(0).said("rank 0 has exited").said("rank 4 was killed");
+        assert_eq!(rest_of_line("the last rank "), "stops");
+    }
 }

@@ -26,7 +26,7 @@ fn it_shows_who_waits_for_whom_and_disturbs_nobody() {
         let tables = hccl("status").exited_with(0).stdout;
         let title = format!("{name:?}: 2 of 2 ranks are here");
         let lines: Vec<_> = tables.lines().skip_while(|line| !line.ends_with(&title)).collect();
-        assert!(lines[2].contains("in Barrier #0, waiting"), "{tables}");
+        assert!(lines[2].contains(&format!("in Barrier #0 of {name:?}, waiting")), "{tables}");
         assert!(lines[2].ends_with("for rank 1"), "{tables}");
         assert!(lines[3].ends_with("in no call so far"), "{tables}");
 

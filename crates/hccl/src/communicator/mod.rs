@@ -157,6 +157,7 @@ impl Communicator {
     /// As [`close`](Self::close), but unfinished calls fail here alone. To the others, this rank
     /// has exited, which matters only if they still need it.
     pub fn leave(&self) -> Result<()> {
+        self.check_maker()?;
         grouping::admit(Kind::Management, false)
             .map_err(|error| error.met_by(self.rank(), "closing"))?;
         self.member.runtime.engine.lock().leave(self.member.group);

@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use hcomm::Endpoint;
 use hcomm::rendezvous::{Invitation, Terms};
+use hcomm::{Endpoint, Key};
 
 use super::state::State;
+use super::waits::Thread;
 use crate::Config;
+use crate::recovery::{Link, Wait};
 
 /// Rank 0's engine, and rank 1's endpoint.
 fn pair() -> (State, Endpoint) {
@@ -26,27 +28,36 @@ fn pair() -> (State, Endpoint) {
 /// Each kind of a message, with the same small number in all its fields.
 fn samples() -> Vec<Vec<u8>> {
     let sample = |kind, number| [vec![kind], vec![number; 24]].concat();
-    (0..12).flat_map(|kind| [0, 1, 2].map(|number| sample(kind, number))).collect()
+    let plain = (0..12).flat_map(|kind| [0, 1, 2].map(|number| sample(kind, number)));
+    // An answer to wait 1, whose chain has one link.
+    let answer = vec![3, 0, 1, 1, 5, 1, 2, 1, b'c', 0, 0, 0, 1, b'h', 0, 0];
+    plain.chain([answer]).collect()
 }
 
 /// A letter counts as accepted if it fails the communicator, or changes who is blamed.
 #[test]
 fn a_letter_leads_to_errors_that_name_real_ranks() {
     let ((mut state, _peer), settings) = (pair(), Config::new().settle().unwrap());
-    let (long_ago, mut last) = (Instant::now() - Duration::from_secs(10), None);
+    let node = state.node;
+    let link =
+        Link { waiter: node, number: 1, call: "Recv #0".into(), communicator: None, peer: 1 };
+    let unanswered = Wait::new(link.clone(), "host").blame();
     test_fuzz::fuzz(10_000, &samples(), |bytes| {
         let group = state.open(1, 0, vec![0, 1], settings.clone()).unwrap();
+        let (call, times) = ((Key::default(), Thread::current()), Default::default());
+        state.waits.note((link.clone(), "host"), call, times, &mut state.outbox);
         state.read_letter(1, bytes);
-        let blame = state.inquiries.blame("Recv #0".into(), 1, long_ago);
-        let timeout = blame.into_timeout(state.group(group), Duration::ZERO);
-        assert!(timeout.ranks().iter().all(|&rank| rank < 2));
+        let blame = Some(state.waits.get(1).unwrap().blame()).filter(|blame| *blame != unanswered);
+        state.waits.end(1);
+        let timeout = blame.map(|blame| state.timeout_error(group, blame, Duration::ZERO));
+        assert!(timeout.iter().flat_map(|error| error.ranks()).all(|&rank| rank < 2));
         let failure = state.health(group).err();
         assert!(failure.iter().flat_map(|error| error.ranks()).all(|&rank| rank < 2));
         state.remove(group);
         if failure.is_some() {
             (state, _) = pair();
         }
-        last.replace(timeout.clone()) != Some(timeout) || failure.is_some()
+        timeout.is_some() || failure.is_some()
     });
 }
 

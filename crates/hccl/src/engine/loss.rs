@@ -101,8 +101,10 @@ impl State {
     /// finished it, since we have not begun, so a member that has gone left it unfinished.
     pub(super) fn fail_if_doomed(&mut self, id: GroupId, call: &Envelope) {
         let group = self.groups.get(id);
-        let needs_everyone = Signature::from_fingerprint(call.fingerprint)
-            .is_some_and(|signature| signature.op.needs_everyone());
+        // A custom operator may need only its neighbours.
+        let needs_everyone = group.settings.operators.is_empty()
+            && Signature::from_fingerprint(call.fingerprint)
+                .is_some_and(|signature| signature.op.needs_everyone());
         if needs_everyone
             && !self.departures.is_empty()
             && group.has_yet_to_issue(call.key)

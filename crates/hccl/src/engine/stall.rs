@@ -214,18 +214,22 @@ impl State {
     }
 
     fn time_out(&mut self, id: GroupId, blame: Blame, timeout: Duration) {
+        let error = self.timeout_error(id, blame, timeout);
+        self.fail(id, error);
+    }
+
+    pub(super) fn timeout_error(&mut self, id: GroupId, blame: Blame, timeout: Duration) -> Error {
         let group = self.groups.get(id);
         let culprits = blame.culprits(self.node.job).into_iter();
         let culprits: Vec<_> = culprits.filter_map(|endpoint| group.rank_of(endpoint)).collect();
         let cause = blame.cause.clone();
         let sentence = self.describe(id, blame, timeout);
         let error = |advice| Error::new(ErrorKind::Timeout, format!("{sentence}{advice}"));
-        let error = match cause {
+        match cause {
             Cause::Silent { .. } => error("").losing(culprits),
             Cause::Late { .. } => error(", or raise HCCL_EXEC_TIMEOUT").blaming(culprits),
             Cause::Absent | Cause::Cycle(..) => error("").blaming(culprits),
-        };
-        self.fail(id, error);
+        }
     }
 
     fn describe(&mut self, id: GroupId, mut blame: Blame, waited: Duration) -> String {

@@ -51,6 +51,7 @@ impl Pending {
     /// unless [`Stream::synchronize`] has reported that.
     pub fn wait_within(&self, timeout: Duration) -> Result<bool> {
         let Place { queue, ticket } = &self.0;
+        queue.check_maker()?;
         if !self.is_finished() && !queue.wait_until(*ticket, Instant::now().checked_add(timeout)) {
             return Ok(false);
         }

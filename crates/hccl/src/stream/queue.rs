@@ -152,7 +152,8 @@ impl Queue {
 
     /// The last task so far.
     pub(super) fn end(self: &Arc<Self>) -> Place {
-        Place { queue: self.clone(), ticket: self.last_ticket(&self.tasks.lock()) }
+        let last = self.maker.is_this_process().then(|| self.last_ticket(&self.tasks.lock()));
+        Place { queue: self.clone(), ticket: last.unwrap_or(0) }
     }
 
     /// Whether the task with `ticket` is over. If not, it goes on in the background.
@@ -260,7 +261,9 @@ impl Queue {
     }
 
     pub(super) fn set_timeout(&self, timeout: Option<Duration>) {
-        self.tasks.lock().timeout = timeout;
+        if self.maker.is_this_process() {
+            self.tasks.lock().timeout = timeout;
+        }
     }
 
     /// The unreported failure, if it happened no later than the task with `ticket`.

@@ -43,6 +43,8 @@ fn children_forked_in_mid_call_get_errors_and_can_start_their_own_job() {
             assert_refused(world.check(), "communicator");
             assert_refused(world.close(), "communicator");
             assert_refused(stream.synchronize(), "stream");
+            assert_refused(world.leave(), "communicator");
+            assert_refused(stream.pending().wait_within(Default::default()), "stream");
             assert_refused(stream.call(|| ()), "stream");
             assert_refused(stream.record(&Event::new()), "stream");
             assert_refused(event.synchronize(), "event");

@@ -58,7 +58,7 @@ fn variables_set_strict_mode_and_the_timeout() {
         world.all_reduce(&mut data, Reduction::Sum).unwrap();
         assert!(data.iter().all(|&sum| sum == 0.0));
         if rank.index == 0 {
-            assert_error(world.barrier(), ErrorKind::Timeout, &["for 2s"]);
+            assert_error(world.barrier(), ErrorKind::Timeout, &["for 2.0s"]);
         }
         rank.meet();
     });

@@ -301,10 +301,12 @@ impl Endpoint {
         }
 
         while let Some(rank) = self.workspace.senders.pop() {
-            match self.network_to(rank) {
-                Some(network) => network.finish(rank)?,
-                None => self.with_link(rank, |link, _| link.finish())?,
-            }
+            let finished = match self.network_to(rank) {
+                Some(network) => network.finish(rank),
+                None => self.with_link(rank, |link, _| link.finish()),
+            };
+            // SAFETY: the caller's. What was read may be a lender's later data.
+            finished.inspect_err(|_| unsafe { into.write_bytes(0, len) })?;
         }
         Ok(Outcome::Done)
     }

@@ -158,7 +158,7 @@ static void cross_two_communicators(Rank *me) {
     OK(join(me, NULL));
     both[1] = me->comm;
     meet();
-    FAILS(all_reduce_on(both[me->id], me, 8), "of another communicator");
+    FAILS(all_reduce_on(both[me->id], me, 8), "break this cycle");
     if (me->id == 0) await_warning("break this cycle");
     meet();
     OK(HcclCommDestroy(both[0]));
@@ -216,7 +216,7 @@ static void disagree_in_every_way(Rank *me) {
         {in_type, "f32 on rank 2", "i32 on rank"},
         {in_reduction, "max on rank 2", "sum on rank"},
         {in_root, "1 on rank 2", "0 on rank"},
-        {in_one_count, "78 on rank 2", "77 on rank 0"},
+        {in_one_count, "312 on rank 2", "308 on rank 0"},
         {in_a_message, "78 on rank 2", "77 on rank 0"},
     };
     int32_t *from = numbers(me->id, LARGE), *into = blank(LARGE);
