@@ -59,4 +59,4 @@ pub use hccl_plan::Algorithm;
 pub use hcomm::kernel::{DataType, Reduction};
 pub use rank_table::RankTable;
 pub use root_info::RootInfo;
-pub use stream::{Event, Pending, Stream};
+pub use stream::{Dispatcher, Event, Pending, Stream};

@@ -26,13 +26,12 @@ use std::sync::{Arc, MutexGuard};
 use hcomm::Poller;
 
 pub(crate) use job::Job;
-pub(crate) use patience::{Effort, Progress, wait};
+pub(crate) use patience::{Effort, Nap, Progress, wait};
 pub(crate) use progress::Runtime;
 pub(crate) use report::CallName;
 pub(crate) use state::GroupId;
 pub(crate) use waits::work_in_background;
 
-use self::patience::Nap;
 use self::state::State;
 use crate::call::Request;
 use crate::error::Result;

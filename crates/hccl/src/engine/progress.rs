@@ -90,12 +90,10 @@ fn service(state: &mut State, ready: &Ready, streams: &mut Vec<Arc<Queue>>) {
     }
 
     for (queue, last) in state.groups.iter().flat_map(|(_, group)| &group.streams) {
-        if let Some(queue) = queue.upgrade().filter(|queue| !queue.has_finished(*last))
-            && !streams.iter().any(|listed| Arc::ptr_eq(listed, &queue))
-        {
-            streams.push(queue);
-        }
+        streams.extend(queue.upgrade().filter(|queue| !queue.has_finished(*last)));
     }
+    streams.sort_unstable_by_key(Arc::as_ptr);
+    streams.dedup_by_key(|queue| Arc::as_ptr(queue));
 }
 
 fn keep_time(state: &mut State) -> Option<Duration> {

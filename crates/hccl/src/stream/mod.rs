@@ -1,6 +1,7 @@
 //! Running calls in the background.
 
 mod callback;
+mod dispatcher;
 mod event;
 mod pending;
 mod queue;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+pub use dispatcher::Dispatcher;
 pub use event::Event;
 pub use pending::Pending;
 pub(crate) use queue::{Place, Queue, Ticket};

@@ -214,6 +214,16 @@ impl Queue {
         })
     }
 
+    /// Leaves the queue for good to a thread that [polls](Self::poll) it, so that none steps in.
+    pub(super) fn add_driver(&self) {
+        self.tasks.lock().drivers += 1;
+    }
+
+    /// Polls the next task. `Done` means that there is none.
+    pub(super) fn poll(&self, effort: Effort) -> Progress<()> {
+        self.advance(&mut self.tasks.lock(), effort)
+    }
+
     /// Drives the queue for `engine`'s progress thread. `Done` means that it is not needed here.
     pub fn advance_in_background(
         self: &Arc<Self>,

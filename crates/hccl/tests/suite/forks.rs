@@ -5,7 +5,7 @@ use std::thread;
 
 use hccl::ErrorKind::{InvalidArgument, PeerLost};
 use hccl::Reduction::Sum;
-use hccl::{Buffer, Communicator, Config, Event, Stream};
+use hccl::{Buffer, Communicator, Config, Dispatcher, Event, Stream};
 
 use crate::harness::{Child, Job, Spawn, assert_error, eventually};
 use crate::streams::{assert_filled, filled};
@@ -34,6 +34,7 @@ fn children_forked_in_mid_call_get_errors_and_can_start_their_own_job() {
         let (world, stream, event) = (rank.join(), Stream::new(), Event::new());
         let (input, sum, is_over) =
             (filled(1, 200_000), filled(0, 200_000), AtomicBool::new(false));
+        let dispatcher = Dispatcher::new().unwrap();
         let child = || {
             let (own_stream, own_buffer) = (Stream::new(), filled(0, 200_000));
             assert_refused(world.barrier(), "communicator");
@@ -51,6 +52,9 @@ fn children_forked_in_mid_call_get_errors_and_can_start_their_own_job() {
             assert_refused(own_stream.wait(&event), "event");
             assert_refused(input.write(), "buffer");
             assert_refused(own_stream.copy(&own_buffer, &input), "buffer");
+            let (report, reports) = std::sync::mpsc::channel();
+            dispatcher.start(|_| Ok(()), move |result| report.send(result).unwrap());
+            assert_refused(reports.recv().unwrap(), "dispatcher");
             world.abort();
             stream.cancel();
             event.reset();

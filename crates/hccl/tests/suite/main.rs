@@ -11,6 +11,7 @@ mod callbacks;
 mod collectives;
 mod containers;
 mod copies;
+mod dispatchers;
 mod events;
 mod failures;
 mod forks;
