@@ -1,0 +1,14 @@
+//! TensorFlow's interface for custom ops, behind safe types.
+
+mod attributes;
+mod c_api;
+mod registry;
+mod run;
+mod status;
+mod tensor;
+
+pub use attributes::Attributes;
+pub use c_api::load;
+pub use registry::{Definition, Kernel, Start, define};
+pub use run::Run;
+pub use tensor::Tensor;

@@ -1,0 +1,132 @@
+//! The ops, as TensorFlow knows them.
+
+use std::ffi::CStr;
+use std::sync::OnceLock;
+
+use crate::error::Result;
+use crate::framework::{self, Definition, define};
+use crate::kernel::{self, Initialize, Node, ShutDown};
+
+const REDUCIBLE: &CStr = c"T: {int8, int16, int32, int64, uint8, uint16, uint32, uint64, half, \
+                           bfloat16, float, double}";
+const MOVABLE: &CStr =
+    c"T: {bool, int8, int16, int32, int64, uint8, uint16, uint32, uint64, half, \
+                         bfloat16, float, double}";
+const MOVABLES: &CStr =
+    c"T: list({bool, int8, int16, int32, int64, uint8, uint16, uint32, uint64, \
+                          half, bfloat16, float, double})";
+const GROUP: &CStr = c"group: string";
+const MATCHING: &CStr = c"matching: {'order', 'name', 'frame'}";
+const REDUCTION: &CStr = c"reduction: {'sum', 'prod', 'max', 'min'}";
+const ROOT_RANK: &CStr = c"root_rank: int >= 0";
+const RANK_SIZE: &CStr = c"rank_size: int >= 1";
+const FUSION: &CStr = c"fusion: int";
+const FUSION_ID: &CStr = c"fusion_id: int";
+const SR_TAG: &CStr = c"sr_tag: int >= 0";
+
+/// Registers the ops with the TensorFlow that this process has imported, and returns their names.
+/// Only the first call has any effect.
+pub fn register() -> Result<Vec<String>> {
+    static NAMES: OnceLock<Result<Vec<String>>> = OnceLock::new();
+    let define_all = || {
+        framework::load()?;
+        let defined = OPS.iter().map(|(define, op)| {
+            define(op)?;
+            Ok(op.name.to_string_lossy().into_owned())
+        });
+        defined.collect()
+    };
+    NAMES.get_or_init(define_all).clone()
+}
+
+/// From one tensor to one tensor.
+const fn unary(name: &'static CStr, attributes: &'static [&'static CStr]) -> Definition {
+    let (inputs, output) = (&[c"input: T"], Some(c"output: T"));
+    Definition { name, inputs, output, attributes, keeps_shapes: false }
+}
+
+const fn bare(name: &'static CStr) -> Definition {
+    Definition { name, inputs: &[], output: None, attributes: &[], keeps_shapes: false }
+}
+
+type Define = fn(&Definition) -> Result<()>;
+
+const OPS: [(Define, Definition); 11] = [
+    (
+        define::<Node<kernel::AllReduce>>,
+        Definition {
+            keeps_shapes: true,
+            ..unary(c"HcomAllReduce", &[REDUCIBLE, REDUCTION, GROUP, MATCHING, FUSION, FUSION_ID])
+        },
+    ),
+    (
+        define::<Node<kernel::Reduce>>,
+        Definition {
+            keeps_shapes: true,
+            ..unary(
+                c"HcomReduce",
+                &[REDUCIBLE, REDUCTION, ROOT_RANK, GROUP, MATCHING, FUSION, FUSION_ID],
+            )
+        },
+    ),
+    (
+        define::<Node<kernel::Broadcast>>,
+        Definition {
+            keeps_shapes: true,
+            ..unary(c"HcomBroadcast", &[MOVABLES, ROOT_RANK, GROUP, MATCHING, FUSION, FUSION_ID])
+        },
+    ),
+    (
+        define::<Node<kernel::AllGather>>,
+        unary(c"HcomAllGather", &[MOVABLE, RANK_SIZE, GROUP, MATCHING, FUSION, FUSION_ID]),
+    ),
+    (
+        define::<Node<kernel::ReduceScatter>>,
+        unary(
+            c"HcomReduceScatter",
+            &[REDUCIBLE, REDUCTION, RANK_SIZE, GROUP, MATCHING, FUSION, FUSION_ID],
+        ),
+    ),
+    (
+        define::<Node<kernel::AllToAllV>>,
+        Definition {
+            inputs: &[
+                c"send_data: T",
+                c"send_counts: int64",
+                c"send_displacements: int64",
+                c"recv_counts: int64",
+                c"recv_displacements: int64",
+            ],
+            ..unary(c"HcomAllToAllV", &[MOVABLE, GROUP, MATCHING])
+        },
+    ),
+    (
+        define::<Node<kernel::AllToAllVC>>,
+        Definition {
+            inputs: &[c"send_data: T", c"send_count_matrix: int64"],
+            ..unary(
+                c"HcomAllToAllVC",
+                &[MOVABLE, c"rank: int >= 0", GROUP, MATCHING, FUSION, FUSION_ID],
+            )
+        },
+    ),
+    (
+        define::<kernel::Sender>,
+        Definition {
+            output: None,
+            ..unary(c"HcomSend", &[MOVABLE, SR_TAG, c"dest_rank: int >= 0", GROUP])
+        },
+    ),
+    (
+        define::<Node<kernel::Receive>>,
+        Definition {
+            inputs: &[],
+            ..unary(
+                c"HcomReceive",
+                &[MOVABLE, c"shape: list(int)", SR_TAG, c"src_rank: int >= 0", GROUP],
+            )
+        },
+    ),
+    (define::<Initialize>, bare(c"NPUInit")),
+    (define::<ShutDown>, bare(c"NPUShutdown")),
+];

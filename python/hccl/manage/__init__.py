@@ -1,0 +1,1 @@
+"""The groups that TensorFlow ops run in."""

@@ -1,0 +1,1 @@
+"""Hints on how to fuse the AllReduces of gradients in TensorFlow."""

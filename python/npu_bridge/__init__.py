@@ -1,0 +1,1 @@
+"""HCCL for TensorFlow, under the names that scripts written for Ascend import."""

@@ -1,0 +1,1 @@
+"""Starting, stopping and training in TensorFlow 1 graphs."""

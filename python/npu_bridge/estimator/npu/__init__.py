@@ -1,0 +1,1 @@
+"""Helpers for data-parallel training."""
