@@ -1,5 +1,6 @@
 """Collective communication for Linux CPUs."""
 
-from ._native import __version__
+from ._native import Communicator, Config, Error, Request, __version__, root_info
+from ._shareable import zeros
 
-__all__ = ["__version__"]
+__all__ = ["Communicator", "Config", "Error", "Request", "__version__", "root_info", "zeros"]

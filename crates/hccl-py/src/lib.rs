@@ -1,12 +1,26 @@
 //! `hccl._native`, the Python package's one extension module. This is internal.
 
+mod array;
+mod communicator;
+mod config;
+mod error;
+mod member;
 mod program;
+mod request;
+mod shareable;
 mod tensorflow;
+mod waiting;
 
 use pyo3::prelude::*;
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("Error", module.py().get_type::<error::Error>())?;
+    module.add_class::<communicator::Communicator>()?;
+    module.add_class::<config::Config>()?;
+    module.add_class::<request::Request>()?;
+    module.add_class::<shareable::ShareableBytes>()?;
+    module.add_function(wrap_pyfunction!(communicator::root_info, module)?)?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     tensorflow::add_to(module)?;
     module.add_function(wrap_pyfunction!(program::run_program, module)?)

@@ -6,8 +6,7 @@ use hccl_tensorflow::{Code, Split, groups, outbox};
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 
-/// How often a wait looks for Ctrl-C.
-const SIGNAL_CHECK: Duration = Duration::from_millis(50);
+use crate::waiting;
 
 pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
     [
@@ -55,9 +54,7 @@ fn tf_is_initialized(py: Python<'_>) -> bool {
 
 #[pyfunction]
 fn tf_finish_sends(py: Python<'_>) -> PyResult<()> {
-    while !py.detach(|| outbox::wait_until_empty(SIGNAL_CHECK)) {
-        py.check_signals()?;
-    }
+    waiting::in_turns(py, Duration::MAX, |turn| outbox::wait_until_empty(turn).then_some(()))?;
     detached(py, outbox::take_failure)
 }
 

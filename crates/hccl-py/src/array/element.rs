@@ -1,0 +1,108 @@
+//! The elements that arrays have, in terms of those that calls take.
+
+use std::fmt;
+
+use hccl::{DataType, Reduction};
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+
+const REDUCTIONS: [(&str, Reduction); 8] = [
+    ("sum", Reduction::Sum),
+    ("prod", Reduction::Product),
+    ("min", Reduction::Min),
+    ("max", Reduction::Max),
+    ("avg", Reduction::Average),
+    ("band", Reduction::And),
+    ("bor", Reduction::Or),
+    ("bxor", Reduction::Xor),
+];
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kind {
+    Signed,
+    Unsigned,
+    Float,
+    Brain,
+    Complex,
+    Bool,
+    /// Floats of 8 bits or fewer, which travel as bytes.
+    Minifloat,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Element {
+    kind: Kind,
+    pub(super) scalar: DataType,
+}
+
+impl Element {
+    pub(super) const BYTE: Self = Self { kind: Kind::Unsigned, scalar: DataType::U8 };
+
+    pub(super) fn of(kind: Kind, bytes: usize) -> Option<Self> {
+        use Kind::*;
+        let scalar = match (kind, bytes) {
+            (Signed, 1) => DataType::I8,
+            (Signed, 2) => DataType::I16,
+            (Signed, 4) => DataType::I32,
+            (Signed, 8) => DataType::I64,
+            (Unsigned | Bool | Minifloat, 1) => DataType::U8,
+            (Unsigned, 2) => DataType::U16,
+            (Unsigned, 4) => DataType::U32,
+            (Unsigned, 8) => DataType::U64,
+            (Brain, 2) => DataType::Bf16,
+            (Float, 2) | (Complex, 4) => DataType::F16,
+            (Float, 4) | (Complex, 8) => DataType::F32,
+            (Float, 8) | (Complex, 16) => DataType::F64,
+            _ => return None,
+        };
+        Some(Self { kind, scalar })
+    }
+
+    /// How many scalars one element is.
+    pub(super) fn scalars(self) -> usize {
+        if self.kind == Kind::Complex { 2 } else { 1 }
+    }
+
+    /// Counts of elements, as counts of scalars.
+    pub fn scale(self, mut counts: Vec<usize>) -> Vec<usize> {
+        counts.iter_mut().for_each(|count| *count = count.saturating_mul(self.scalars()));
+        counts
+    }
+
+    /// What the reduction with this `name` does to the scalars.
+    pub fn reduction(self, name: &str) -> PyResult<Reduction> {
+        use Reduction::*;
+        let Some(&(_, asked)) = REDUCTIONS.iter().find(|(known, _)| *known == name) else {
+            let names = REDUCTIONS.map(|(name, _)| name).join(", ");
+            return Err(PyValueError::new_err(format!("op is {name:?}; use one of {names}")));
+        };
+        match (self.kind, asked) {
+            (Kind::Bool, Sum | Max | Or) => Ok(Max),
+            (Kind::Bool, Product | Min | And) => Ok(Min),
+            (Kind::Bool, Xor) | (Kind::Complex, Sum | Average) => Ok(asked),
+            (Kind::Signed | Kind::Unsigned | Kind::Float | Kind::Brain, _)
+                if asked.applies_to(self.scalar) =>
+            {
+                Ok(asked)
+            }
+            _ => Err(PyTypeError::new_err(format!(
+                "the reduction {name} does not apply to {self}; convert the data first"
+            ))),
+        }
+    }
+}
+
+impl fmt::Display for Element {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let family = match self.kind {
+            Kind::Signed => "int",
+            Kind::Unsigned => "uint",
+            Kind::Float => "float",
+            Kind::Brain => "bfloat",
+            Kind::Complex => "complex",
+            Kind::Bool => return f.write_str("bool"),
+            Kind::Minifloat => return f.write_str("floats of 8 bits or fewer"),
+        };
+        write!(f, "{family}{}", 8 * self.scalar.size() * self.scalars())
+    }
+}

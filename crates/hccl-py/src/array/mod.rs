@@ -1,0 +1,153 @@
+//! Borrowing the memory of Python's arrays.
+
+mod buffer;
+mod dlpack;
+mod element;
+
+use hccl::{Operands, Stream};
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+
+use element::Element;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Access {
+    Read,
+    Write,
+}
+
+/// Aligned elements in C order, which stay where they are until this is dropped. That may run
+/// Python code, so it must not happen under a lock.
+struct Array {
+    export: Export,
+    _owner: Owner,
+}
+
+/// What an array's exporter says of it.
+struct Export {
+    start: *mut u8,
+    len: usize,
+    element: Element,
+    is_contiguous: bool,
+    is_read_only: bool,
+}
+
+#[expect(dead_code, reason = "they are only kept and dropped")]
+enum Owner {
+    Buffer(buffer::View),
+    Tensor(dlpack::Tensor),
+}
+
+// SAFETY: the memory belongs to no thread, and both owners attach to Python to let go of it.
+unsafe impl Send for Array {}
+
+impl Array {
+    /// `name` is the argument's.
+    fn borrow(object: &Bound<'_, PyAny>, name: &str, access: Access) -> PyResult<Self> {
+        let array = match buffer::borrow(object) {
+            // The buffer protocol lacks some types, such as bfloat16.
+            Some(Err(refusal)) => Some(dlpack::borrow(object).and_then(Result::ok).ok_or(refusal)),
+            Some(array) => Some(array),
+            None => dlpack::borrow(object),
+        };
+        let Some(array) = array else {
+            return Err(PyTypeError::new_err(format!(
+                "{name} is of type {}; pass an array with the buffer protocol or DLPack",
+                object.get_type().name()?
+            )));
+        };
+        let array = array.map_err(|cause| {
+            let error =
+                PyTypeError::new_err(format!("cannot use {name}: {}", cause.value(object.py())));
+            error.set_cause(object.py(), Some(cause));
+            error
+        })?;
+        let Export { start, len, element, is_contiguous, is_read_only } = array.export;
+        let fault = if is_read_only && access == Access::Write {
+            "is read-only, but the call writes it"
+        } else if len > 0 && !is_contiguous {
+            "is not contiguous in C order"
+        } else if len > 0 && !start.addr().is_multiple_of(element.scalar.size()) {
+            "is not aligned for its type"
+        } else {
+            return Ok(array);
+        };
+        Err(PyValueError::new_err(format!("{name} {fault}; pass a copy")))
+    }
+
+    fn parts(&self) -> (*mut u8, usize) {
+        (self.export.start, self.export.len * self.export.element.scalars())
+    }
+}
+
+/// The arrays of one call, which are of one type.
+pub struct Arrays {
+    input: Option<Array>,
+    output: Option<Array>,
+    /// Whether the output is the input too.
+    is_in_place: bool,
+    pub element: Element,
+}
+
+impl Arrays {
+    pub const NONE: Self =
+        Self { input: None, output: None, is_in_place: false, element: Element::BYTE };
+
+    /// For a call that is in place, or has one array. `access` is all that this rank does to it.
+    pub fn one(data: &Bound<'_, PyAny>, access: Access) -> PyResult<Self> {
+        let data = Array::borrow(data, "data", access)?;
+        Ok(Self {
+            element: data.export.element,
+            input: None,
+            output: Some(data),
+            is_in_place: true,
+        })
+    }
+
+    /// For a call that reads `data` and writes `out`.
+    pub fn two(data: &Bound<'_, PyAny>, out: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let input = Array::borrow(data, "data", Access::Read)?;
+        let output = Array::borrow(out, "out", Access::Write)?;
+        let (element, other) = (input.export.element, output.export.element);
+        if element != other {
+            let message = format!("data holds {element} but out {other}; give both one type");
+            return Err(PyTypeError::new_err(message));
+        }
+        Ok(Self { input: Some(input), output: Some(output), is_in_place: false, element })
+    }
+
+    /// For a rank that only contributes to another's output.
+    pub fn only_input(data: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let input = Array::borrow(data, "data", Access::Read)?;
+        Ok(Self {
+            element: input.export.element,
+            input: Some(input),
+            output: None,
+            is_in_place: false,
+        })
+    }
+
+    /// For a rank that only gets a part of another's input.
+    pub fn only_output(out: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let output = Array::borrow(out, "out", Access::Write)?;
+        let element = output.export.element;
+        Ok(Self { input: None, output: Some(output), is_in_place: false, element })
+    }
+
+    pub fn bytes(&self) -> usize {
+        let scalars = [&self.input, &self.output].into_iter().flatten().map(|it| it.parts().1);
+        scalars.max().unwrap_or(0) * self.element.scalar.size()
+    }
+
+    /// # Safety
+    /// This must live until the call has finished, and the call write only what was borrowed for it.
+    pub unsafe fn on<'a>(&self, stream: &'a Stream) -> Operands<'a> {
+        let parts =
+            |it: &Option<Array>| it.as_ref().map_or((std::ptr::null_mut(), 0), Array::parts);
+        let ((start, len), output) = (parts(&self.input), parts(&self.output));
+        let input = (!self.is_in_place).then_some((start.cast_const(), len));
+        // SAFETY: the memory is valid for as long as the caller promises. Python code that uses it
+        // meanwhile can spoil only the values, since calls never make references to them.
+        unsafe { Operands::raw_parts(input, output, self.element.scalar, Some(stream)) }
+    }
+}

@@ -1,0 +1,327 @@
+//! `hccl.Communicator`.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use hccl::{Blocks, Operands, RootInfo, Sender, Stream};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+
+use crate::array::{Access, Arrays};
+use crate::config::Config;
+use crate::error::exception;
+use crate::member::{Member, Route};
+use crate::request::Request;
+use crate::waiting::{self, Seconds};
+
+/// A call this long is worth waking a thread for, if its caller has other things to do.
+const BACKGROUND_BYTES: usize = 128 << 10;
+
+type Object<'a, 'py> = &'a Bound<'py, PyAny>;
+
+/// Starts waiting for the ranks of one new communicator, and returns the bytes that admit them.
+///
+/// This process must live until all have joined.
+#[pyfunction]
+pub fn root_info(py: Python<'_>) -> PyResult<Vec<u8>> {
+    Ok(py.detach(RootInfo::new).map_err(exception)?.to_bytes().into())
+}
+
+/// One rank's handle to a fixed set of ranks.
+///
+/// Making one joins as number `rank` of `size`, and waits for the others, which pass the same
+/// `root_info`. All ranks then make the same collective calls in the same order.
+///
+/// A call takes contiguous arrays with the buffer protocol or DLPack, and ignores their shapes.
+/// With `wait=False` it returns at once, and the arrays are its own until its request is over.
+#[pyclass(frozen, module = "hccl")]
+pub struct Communicator {
+    member: Arc<Member>,
+    timeout: Option<Duration>,
+}
+
+#[pymethods]
+impl Communicator {
+    #[new]
+    #[pyo3(signature = (root_info, rank, size, config=None))]
+    fn new(
+        py: Python<'_>,
+        root_info: &[u8],
+        rank: usize,
+        size: usize,
+        config: Option<&Config>,
+    ) -> PyResult<Self> {
+        let root = RootInfo::from_bytes(root_info).map_err(exception)?;
+        let config = Config::or_default(config);
+        let join = move || hccl::Communicator::with_config(&root, rank, size, &config);
+        waiting::elsewhere(py, join)?.map(Self::of).map_err(exception)
+    }
+
+    /// Joins the job that a launcher started or a rank table describes, and waits for its other
+    /// ranks. Any other process is a job of one rank.
+    #[staticmethod]
+    #[pyo3(signature = (config=None))]
+    fn from_env(py: Python<'_>, config: Option<&Config>) -> PyResult<Self> {
+        let config = Config::or_default(config);
+        let join = move || hccl::Communicator::from_env_with_config(&config);
+        waiting::elsewhere(py, join)?.map(Self::of).map_err(exception)
+    }
+
+    /// A communicator of some of these ranks, numbered in the order given. Only they call this.
+    #[pyo3(signature = (ranks, config=None))]
+    fn subset(&self, ranks: Vec<usize>, config: Option<&Config>) -> PyResult<Self> {
+        self.world().subset(&ranks, &Config::or_default(config)).map(Self::of).map_err(exception)
+    }
+
+    /// This same communicator, with another limit on how long a call waits without progress.
+    fn with_timeout(&self, timeout: Seconds) -> Self {
+        Self { member: self.member.clone(), timeout: Some(timeout.0) }
+    }
+
+    /// This rank's number.
+    #[getter]
+    fn rank(&self) -> usize {
+        self.world().rank()
+    }
+
+    /// The number of ranks.
+    #[getter]
+    fn size(&self) -> usize {
+        self.world().size()
+    }
+
+    /// Gives every rank the reduction of all ranks' `data`: in `out`, or else in place.
+    #[pyo3(signature = (data, out=None, *, op="sum", wait=true))]
+    fn all_reduce(
+        &self,
+        data: Object,
+        out: Option<Object>,
+        op: &str,
+        wait: bool,
+    ) -> PyResult<Request> {
+        let arrays = in_place_or_into(data, out)?;
+        let reduction = arrays.element.reduction(op)?;
+        self.collective(data.py(), arrays, wait, |world, data| world.all_reduce(data, reduction))
+    }
+
+    /// As `all_reduce`, but nothing is written on any rank but `root`.
+    #[pyo3(signature = (data, out=None, *, root, op="sum", wait=true))]
+    fn reduce(
+        &self,
+        data: Object,
+        out: Option<Object>,
+        root: usize,
+        op: &str,
+        wait: bool,
+    ) -> PyResult<Request> {
+        let is_root = self.rank() == root;
+        let arrays = if is_root { in_place_or_into(data, out) } else { Arrays::only_input(data) }?;
+        let reduction = arrays.element.reduction(op)?;
+        self.collective(data.py(), arrays, wait, |world, data| world.reduce(data, reduction, root))
+    }
+
+    /// Copies `root`'s `data` into everyone else's.
+    #[pyo3(signature = (data, *, root, wait=true))]
+    fn broadcast(&self, data: Object, root: usize, wait: bool) -> PyResult<Request> {
+        let access = if self.rank() == root { Access::Read } else { Access::Write };
+        let arrays = Arrays::one(data, access)?;
+        self.collective(data.py(), arrays, wait, |world, data| world.broadcast(data, root))
+    }
+
+    /// Fills `out` with all ranks' `data`, in rank order. `counts` gives their lengths, if they differ.
+    #[pyo3(signature = (data, out, *, counts=None, wait=true))]
+    fn all_gather(
+        &self,
+        data: Object,
+        out: Object,
+        counts: Option<Vec<usize>>,
+        wait: bool,
+    ) -> PyResult<Request> {
+        let arrays = Arrays::two(data, out)?;
+        let counts = counts.map(|counts| arrays.element.scale(counts));
+        self.collective(data.py(), arrays, wait, |world, data| match &counts {
+            Some(counts) => world.all_gather_v(data, Blocks::packed(counts)),
+            None => world.all_gather(data),
+        })
+    }
+
+    /// Cuts `data` into a block for each rank, and gives rank `r` the reduction of block `r`.
+    /// `counts` gives the blocks' lengths, if they differ.
+    #[pyo3(signature = (data, out, *, op="sum", counts=None, wait=true))]
+    fn reduce_scatter(
+        &self,
+        data: Object,
+        out: Object,
+        op: &str,
+        counts: Option<Vec<usize>>,
+        wait: bool,
+    ) -> PyResult<Request> {
+        let arrays = Arrays::two(data, out)?;
+        let reduction = arrays.element.reduction(op)?;
+        let counts = counts.map(|counts| arrays.element.scale(counts));
+        self.collective(data.py(), arrays, wait, |world, data| match &counts {
+            Some(counts) => world.reduce_scatter_v(data, Blocks::packed(counts), reduction),
+            None => world.reduce_scatter(data, reduction),
+        })
+    }
+
+    /// Fills `root`'s `out` with all ranks' `data`, in rank order. The others may pass `None`.
+    #[pyo3(signature = (data, out, *, root, wait=true))]
+    fn gather(&self, data: Object, out: Object, root: usize, wait: bool) -> PyResult<Request> {
+        let is_root = self.rank() == root;
+        let arrays = if is_root { Arrays::two(data, out) } else { Arrays::only_input(data) }?;
+        self.collective(data.py(), arrays, wait, |world, data| world.gather(data, root))
+    }
+
+    /// Gives rank `r` block `r` of `root`'s `data`. The others may pass `None` for it.
+    #[pyo3(signature = (data, out, *, root, wait=true))]
+    fn scatter(&self, data: Object, out: Object, root: usize, wait: bool) -> PyResult<Request> {
+        let arrays =
+            if self.rank() == root { Arrays::two(data, out) } else { Arrays::only_output(out) }?;
+        self.collective(data.py(), arrays, wait, |world, data| world.scatter(data, root))
+    }
+
+    /// Sends block `j` of rank `i`'s `data` to block `i` of rank `j`'s `out`. If the blocks' lengths
+    /// differ, every rank gives both lists of counts.
+    #[pyo3(signature = (data, out, *, send_counts=None, recv_counts=None, wait=true))]
+    fn all_to_all(
+        &self,
+        data: Object,
+        out: Object,
+        send_counts: Option<Vec<usize>>,
+        recv_counts: Option<Vec<usize>>,
+        wait: bool,
+    ) -> PyResult<Request> {
+        if send_counts.is_some() != recv_counts.is_some() {
+            return Err(PyValueError::new_err("give both send_counts and recv_counts, or neither"));
+        }
+        let arrays = Arrays::two(data, out)?;
+        let scale = |counts| arrays.element.scale(counts);
+        let counts = send_counts.map(scale).zip(recv_counts.map(scale));
+        self.collective(data.py(), arrays, wait, |world, data| match &counts {
+            Some((sent, received)) => {
+                world.all_to_all_v(data, Blocks::packed(sent), Blocks::packed(received))
+            }
+            None => world.all_to_all(data),
+        })
+    }
+
+    /// Waits until every rank has got here.
+    #[pyo3(signature = (*, wait=true))]
+    fn barrier(&self, py: Python<'_>, wait: bool) -> PyResult<Request> {
+        self.call(py, Route::Collectives, Arrays::NONE, wait, |_, stream| {
+            self.world().barrier_on(stream).map(|()| None)
+        })
+    }
+
+    /// Sends `data` to the next receive of `destination` with the same `tag`. It may wait for that.
+    #[pyo3(signature = (data, destination, *, tag=0, wait=true))]
+    fn send(&self, data: Object, destination: usize, tag: u64, wait: bool) -> PyResult<Request> {
+        let route = Route::Send { to: destination, tag };
+        self.call(data.py(), route, Arrays::one(data, Access::Read)?, wait, |data, _| {
+            self.world().lane(tag).send(data, destination).map(|()| None)
+        })
+    }
+
+    /// Fills `data` from a send of the same type, length and `tag`. Without a `source` any rank may
+    /// send it, and the request says which did.
+    #[pyo3(signature = (data, source=None, *, tag=0, wait=true))]
+    fn recv(&self, data: Object, source: Option<usize>, tag: u64, wait: bool) -> PyResult<Request> {
+        let (route, lane) = (Route::Recv { from: source, tag }, self.world().lane(tag));
+        self.call(data.py(), route, Arrays::one(data, Access::Write)?, wait, |data, _| match source
+        {
+            Some(source) => lane.recv(data, source).map(|()| None),
+            None => lane.recv_any(data).map(Some),
+        })
+    }
+
+    /// Fails this communicator on every rank, so that its calls end at once with an error.
+    fn abort(&self) {
+        self.world().abort();
+    }
+
+    /// The ranks that are known to have exited, to be unresponsive or to have missed a `shrink`.
+    fn lost_ranks(&self) -> Vec<usize> {
+        self.world().lost_ranks()
+    }
+
+    /// A working communicator of all ranks but the `excluded`, even if this one has failed.
+    ///
+    /// It waits until they have all called it with the same list. Otherwise the error's `ranks` are
+    /// those to exclude as well.
+    fn shrink(&self, py: Python<'_>, excluded: Vec<usize>) -> PyResult<Self> {
+        let world = self.world().clone();
+        let shrunk = waiting::elsewhere(py, move || world.shrink(&excluded));
+        let member = Member::new(shrunk.inspect_err(|_| self.abort())?.map_err(exception)?);
+        Ok(Self { member: Arc::new(member), timeout: self.timeout })
+    }
+
+    /// Waits for this rank's collectives, and ends its use of the communicator. Unfinished sends
+    /// and receives fail. To the others, this rank has exited.
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        self.member.close(py)
+    }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    /// Closes it, after an `abort` if there is an exception.
+    #[pyo3(signature = (kind, *_details))]
+    fn __exit__(&self, kind: Object, _details: &Bound<'_, PyTuple>) -> PyResult<()> {
+        if !kind.is_none() {
+            self.abort();
+        }
+        self.close(kind.py())
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<hccl.Communicator: rank {} of {}>", self.rank(), self.size())
+    }
+}
+
+impl Communicator {
+    fn of(world: hccl::Communicator) -> Self {
+        Self { member: Arc::new(Member::new(world)), timeout: None }
+    }
+
+    fn world(&self) -> &hccl::Communicator {
+        &self.member.world
+    }
+
+    fn collective(
+        &self,
+        py: Python<'_>,
+        arrays: Arrays,
+        wait: bool,
+        call: impl FnOnce(&hccl::Communicator, Operands<'_>) -> hccl::Result<()>,
+    ) -> PyResult<Request> {
+        let call = |data: Operands<'_>, _: &Stream| call(self.world(), data).map(|()| None);
+        self.call(py, Route::Collectives, arrays, wait, call)
+    }
+
+    fn call(
+        &self,
+        py: Python<'_>,
+        route: Route,
+        arrays: Arrays,
+        wait: bool,
+        call: impl FnOnce(Operands<'_>, &Stream) -> hccl::Result<Option<Sender>>,
+    ) -> PyResult<Request> {
+        let is_large = arrays.bytes() >= BACKGROUND_BYTES;
+        let (call, sender) = self.member.queue(route, self.timeout, arrays, call)?;
+        if wait {
+            // The caller gets no request to go on with, and takes its arrays back.
+            let outcome = self.member.wait(py, (route, &call), Duration::MAX);
+            outcome.inspect_err(|_| self.abort())?.transpose().map_err(exception)?;
+        } else if is_large {
+            self.member.start(|other| other == route);
+        }
+        Ok(Request { member: self.member.clone(), route, call, sender })
+    }
+}
+
+fn in_place_or_into(data: Object, out: Option<Object>) -> PyResult<Arrays> {
+    out.map_or_else(|| Arrays::one(data, Access::Write), |out| Arrays::two(data, out))
+}

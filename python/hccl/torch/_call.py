@@ -1,0 +1,133 @@
+"""One call of PyTorch's, and the copies that stand in for its awkward tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ReduceOp
+
+from .._native import Communicator, Request
+
+if TYPE_CHECKING:
+    from .._native import _Op
+
+_OPS: dict[int, _Op] = {
+    int(op): name  # type: ignore[call-overload, misc]
+    for op, name in [
+        (ReduceOp.SUM, "sum"),
+        (ReduceOp.AVG, "avg"),
+        (ReduceOp.PRODUCT, "prod"),
+        (ReduceOp.MIN, "min"),
+        (ReduceOp.MAX, "max"),
+        (ReduceOp.BAND, "band"),
+        (ReduceOp.BOR, "bor"),
+        (ReduceOp.BXOR, "bxor"),
+    ]
+}
+_FLOAT8 = {
+    dtype
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype) and str(dtype).startswith("torch.float8")
+}
+
+
+class Call:
+    """`waits` says whether each request is waited for as it is made."""
+
+    __slots__ = ("copies", "outputs", "requests", "waits", "world")
+
+    def __init__(self, world: Communicator, waits: bool) -> None:
+        self.world, self.waits = world, waits
+        self.requests: list[Request] = []
+        self.outputs: list[Tensor] = []
+        # Each output that has a stand-in, and that.
+        self.copies: list[tuple[Tensor, Tensor]] = []
+
+    def make(self, method: Callable[..., Request], *arrays: Any, **options: Any) -> None:
+        self.requests.append(method(*arrays, wait=self.waits, **options))
+
+    def transform(
+        self, method: Callable[..., Request], data: Tensor, out: Tensor, **options: Any
+    ) -> None:
+        """As `make`, for a call whose `data` may overlap its `out` in any way."""
+        try:
+            request = method(data, out, wait=self.waits, **options)
+        except ValueError:
+            if data.untyped_storage().data_ptr() != out.untyped_storage().data_ptr():
+                raise
+            request = method(data.detach().clone(), out, wait=self.waits, **options)
+        self.requests.append(request)
+
+    def write(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """Where to write what `tensor` is to hold, in elements of `dtype`."""
+        if _is_plain(tensor) and dtype in (None, tensor.dtype):
+            self.outputs.append(tensor)
+            return tensor
+        return self.write_via(
+            tensor, torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device="cpu")
+        )
+
+    def write_via(self, tensor: Tensor, data: Tensor) -> Tensor:
+        """Has `tensor` get the final contents of `data`, which may be itself."""
+        self.outputs.append(tensor)
+        if data is not tensor:
+            self.copies.append((tensor, data))
+        return data
+
+    def write_joined(self, tensors: Sequence[Tensor], data: Tensor | None = None) -> Tensor:
+        """Where to write what `tensors` are to hold, one after another: `data`, if it is given."""
+        counts = [_dense(tensor).numel() for tensor in tensors]
+        if data is None:
+            data = torch.empty(sum(counts), dtype=_dtype_of(tensors), device="cpu")
+        for tensor, part in zip(tensors, data.split_with_sizes(counts), strict=True):
+            self.write_via(tensor, part.view(tensor.shape))
+        return data
+
+
+def read(tensor: Tensor) -> Tensor:
+    """The values of `tensor`, contiguous."""
+    if _is_plain(tensor):
+        return tensor
+    return tensor.detach().resolve_conj().resolve_neg().contiguous()
+
+
+def read_joined(tensors: Sequence[Tensor]) -> Tensor:
+    """A copy of the values of `tensors`, one after another."""
+    _dtype_of(tensors)
+    return torch.cat([_dense(tensor).detach().reshape(-1) for tensor in tensors])
+
+
+def read_operand(tensor: Tensor, reduction: Any) -> tuple[Tensor, _Op]:
+    """What to reduce in place of `tensor`, and how."""
+    data, op = read(tensor), _OPS.get(int(reduction.op))
+    if data.dtype in _FLOAT8:
+        data = data.detach().float()
+    if op is not None:
+        return data, op
+    if reduction.op != ReduceOp.PREMUL_SUM or not (data.is_floating_point() or data.is_complex()):
+        raise ValueError(f"{reduction.op} does not apply to {data.dtype}")
+    _, factor = reduction.__getstate__()
+    return data.detach() * (factor.item() if isinstance(factor, Tensor) else factor), "sum"
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return _dense(tensor).is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    if tensor.layout is not torch.strided:
+        raise ValueError(
+            f"a tensor has the layout {tensor.layout}, but only all_reduce takes sparse tensors, "
+            "in COO layout and to be summed; call to_dense() first"
+        )
+    return tensor
+
+
+def _dtype_of(tensors: Sequence[Tensor]) -> torch.dtype:
+    dtypes = {tensor.dtype for tensor in tensors}
+    if len(dtypes) != 1:
+        raise ValueError(f"a list of tensors has the types {dtypes}; give them all one type")
+    return dtypes.pop()

@@ -1,0 +1,128 @@
+"""The methods that PyTorch calls, whichever class it needs them on."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+from torch._C._autograd import _profiler_enabled
+from torch.profiler import record_function
+
+from . import _collectives as ops
+from ._call import Call
+from ._errors import CAUGHT, translate
+from ._joining import Membership
+from ._monitored_barrier import monitored_barrier
+from ._work import Work
+
+Method = Callable[..., Work | None]
+
+_UNSET = timedelta(0)
+
+
+def _collective(title: str, describe: Callable[..., None]) -> Method:
+    """A method whose last argument is its options. It returns no work if it has waited."""
+
+    def run(self: "Group", *arguments: Any) -> Work | None:
+        opts, world = arguments[-1], self._world
+        if (timeout := opts.timeout) > _UNSET:
+            world = world.with_timeout(timeout.total_seconds())
+        call = Call(world, not opts.asyncOp)
+        try:
+            describe(call, *arguments)
+        except CAUGHT as error:
+            raise translate(error) from None
+        self._collectives += 1
+        if call.copies or self._copier.waiting:
+            self._copier.follow(call)
+        return None if call.waits else self._work(call, self._collectives)
+
+    return _profiled(title, run)
+
+
+def _transfer(title: str, describe: Callable[..., None]) -> Method:
+    def run(self: "Group", *arguments: Any) -> Work:
+        call = Call(self._world, False)
+        try:
+            describe(call, *arguments)
+        except CAUGHT as error:
+            raise translate(error) from None
+        return self._work(call, None)
+
+    return _profiled(title, run)
+
+
+def _profiled(title: str, run: Method) -> Method:
+    def method(*arguments: Any) -> Work | None:
+        if not _profiler_enabled():
+            return run(*arguments)
+        with record_function(f"hccl:{title}") as record:
+            work = run(*arguments)
+            if work is not None:
+                record._call_end_callbacks_on_future(work.get_future())
+            return work
+
+    return method
+
+
+class Group:
+    def __init__(self, membership: Membership) -> None:
+        self._membership, self._world = membership, membership.world
+        self._copier, self._collectives = membership.copier, 0
+        self._coalesced: list[Call] | None = None
+
+    allreduce = allreduce_sparse = _collective("all_reduce", ops.all_reduce)
+    allreduce_coalesced = _collective("all_reduce", ops.all_reduce_coalesced)
+    reduce = _collective("reduce", ops.reduce)
+    broadcast = _collective("broadcast", ops.broadcast)
+    allgather = _collective("all_gather", ops.all_gather)
+    allgather_coalesced = _collective("all_gather", ops.all_gather_coalesced)
+    all_gather_single = _collective("all_gather", ops.all_gather_single)
+    all_gather_single_coalesced = _collective("all_gather", ops.all_gather_single_coalesced)
+    gather = _collective("gather", ops.gather)
+    gather_single = _collective("gather", ops.gather_single)
+    scatter = _collective("scatter", ops.scatter)
+    reduce_scatter = _collective("reduce_scatter", ops.reduce_scatter)
+    reduce_scatter_single = _collective("reduce_scatter", ops.reduce_scatter_single)
+    reduce_scatter_single_coalesced = _collective(
+        "reduce_scatter", ops.reduce_scatter_single_coalesced
+    )
+    alltoall = _collective("all_to_all", ops.all_to_all)
+    all_to_all_single = _collective("all_to_all", ops.all_to_all_single)
+    barrier = _collective("barrier", ops.barrier)
+    send = _transfer("send", ops.send)
+    recv = _transfer("recv", ops.recv)
+    recv_anysource = _transfer("recv", ops.recv_any_source)
+
+    def start_coalescing(self) -> None:
+        self._coalesced = []
+
+    def end_coalescing(self) -> Work:
+        calls, self._coalesced = self._coalesced or [], None
+        return Work(calls, self._membership, None)
+
+    def _monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool) -> None:
+        monitored_barrier(self._world, timeout, wait_all_ranks)
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._world = self._world.with_timeout(timeout.total_seconds())
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._collectives
+
+    def _set_sequence_number_for_group(self) -> None:
+        """All ranks count from 0, so there is nothing to agree on."""
+
+    def getBackendName(self) -> str:
+        return "hccl"
+
+    def abort(self) -> None:
+        self._world.abort()
+        self._membership.close()
+
+    def shutdown(self) -> None:
+        self._membership.close()
+
+    def _work(self, call: Call, number: int | None) -> Work:
+        if self._coalesced is not None:
+            self._coalesced.append(call)
+        return Work([call], self._membership, number)

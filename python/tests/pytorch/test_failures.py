@@ -1,0 +1,170 @@
+"""Errors, timeouts, interruptions and options."""
+
+import types
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import DistBackendError
+from torch.nn.parallel import DistributedDataParallel
+
+import hccl.torch
+from ranks import FORK, die, interrupt_soon, run_ranks
+
+from .groups import needs_torch, on_ranks, run_group
+
+BRIEF = timedelta(seconds=1)
+
+
+def assert_blames(ranks, message, function, *arguments, **options):
+    with pytest.raises(DistBackendError, match=message) as caught:
+        function(*arguments, **options)
+    assert caught.value.ranks == ranks
+
+
+@on_ranks(3, may_die=[1])
+def test_a_dead_rank_is_named(rank):
+    other = dist.new_group()
+    dist.gather(torch.ones(1), [torch.ones(1)] * 3 if rank == 1 else None, 1)
+    if rank == 1:
+        die()
+    work = dist.all_reduce(torch.ones(1), async_op=True)
+    with pytest.raises(RuntimeError, match="rank 1 has exited"):
+        work.get_future().wait()
+    assert_blames([1], "rank 1 has exited", work.wait)
+    assert_blames([1], "rank 1 has exited", dist.barrier, other)
+
+
+@on_ranks(2, may_die=[1])
+def test_ddp_raises_when_a_rank_dies(rank):
+    model = DistributedDataParallel(torch.nn.Linear(2, 2))
+    loss = model(torch.ones(2)).sum()
+    if rank == 1:
+        die()
+    with pytest.raises(RuntimeError, match="rank 1 has exited"):
+        loss.backward()
+
+
+@on_ranks(2)
+def test_a_mismatch_names_both_ranks(rank):
+    assert_blames([0, 1], "count", dist.all_reduce, torch.ones(1 + rank))
+
+
+def test_a_groups_timeout_names_the_late_rank():
+    meeting = FORK.Barrier(3)
+
+    def body(rank):
+        group, late = dist.new_group(timeout=BRIEF), "rank 2, which is alive but late"
+        meeting.wait()
+        if rank < 2:
+            assert_blames([2], late, dist.all_reduce, torch.ones(1), group=group)
+        meeting.wait()
+        dist.barrier()
+
+    run_group(3, body)
+
+
+@needs_torch(2, 16)
+def test_the_timeout_can_be_changed_for_a_call_or_for_good():
+    meeting = FORK.Barrier(2)
+
+    def body(rank):
+        first, second = dist.new_group(), dist.new_group()
+        if rank == 0:
+            assert_blames([1], "timeout has passed", dist.barrier, first, timeout=BRIEF)
+            dist.set_timeout(BRIEF, second)
+            assert_blames([1], "timeout has passed", dist.recv, torch.ones(1), 1, second)
+        meeting.wait()
+
+    run_group(2, body)
+
+
+@needs_torch(2, 14)
+@on_ranks(3)
+def test_a_monitored_barrier_names_the_late_rank_to_all(rank):
+    dist.monitored_barrier()
+    if rank == 2:
+        dist.barrier()
+    timeout = timedelta(seconds=2)
+    assert_blames([2], "Rank 2 failed to pass", dist.monitored_barrier, timeout=timeout)
+    if rank < 2:
+        dist.barrier()
+    dist.monitored_barrier()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [dist.barrier, lambda: dist.barrier(async_op=True).wait(), lambda: dist.recv(torch.ones(1), 1)],
+    ids=["blocking", "work", "recv"],
+)
+def test_ctrl_c_ends_a_wait_and_the_group_can_be_destroyed(call):
+    ended = FORK.Event()
+
+    def body(rank):
+        if rank == 0:
+            interrupt_soon()
+            with pytest.raises(KeyboardInterrupt):
+                call()
+            dist.destroy_process_group()
+            ended.set()
+        ended.wait()
+
+    run_group(2, body)
+
+
+@on_ranks(2)
+def test_an_abort_reaches_the_other_ranks(rank):
+    if rank == 0:
+        dist.recv(torch.ones(1), 1)
+        dist.distributed_c10d._abort_process_group()
+    else:
+        dist.send(torch.ones(1), 0)
+        assert_blames([0], "rank 0 aborted", dist.barrier)
+
+
+def test_a_rank_that_never_starts_is_named():
+    def body(_):
+        options = {"store": dist.HashStore(), "world_size": 3, "timeout": BRIEF}
+        assert_blames([1, 2], "rank 1, rank 2", dist.init_process_group, "hccl", rank=0, **options)
+        assert_blames(
+            [0],
+            "rank 0",
+            dist.init_process_group,
+            "hccl",
+            rank=1,
+            **options | {"store": dist.HashStore()},
+        )
+        interrupt_soon()
+        with pytest.raises(KeyboardInterrupt):
+            dist.init_process_group("hccl", rank=0, **options | {"timeout": timedelta(hours=1)})
+
+    run_ranks(1, body)
+
+
+def test_options_apply_to_their_own_group(capfd, monkeypatch):
+    monkeypatch.setenv("HCCL_ENTRY_LOG_ENABLE", "1")
+
+    def body(rank):
+        def group(**config):
+            return dist.new_group(pg_options=types.SimpleNamespace(hccl_config=config))
+
+        with pytest.warns(UserWarning, match="unknown key 'colour'"):
+            dist.barrier(group(colour=1, qos_service_level=0xFFFFFFFF, qos_traffic_class=133))
+        # The default group's size is not inherited, or these would differ.
+        dist.barrier(group(hccl_buffer_size=200) if rank else group())
+        with pytest.raises(DistBackendError, match="hcclBufferSize"):
+            dist.barrier(group(hccl_buffer_size=1 + rank))
+        for key, value in [
+            ("hccl_buffer_size", 0),
+            ("group_name", "x" * 33),
+            ("qos_service_level", 8),
+            ("hccl_op_expansion_mode", "1"),
+        ]:
+            with pytest.raises(ValueError, match=key):
+                group(**{key: value})
+        dist.barrier()
+
+    config = {"hccl_buffer_size": 64, "group_name": "data_parallel", "hccl_op_expansion_mode": 1}
+    run_group(2, body, pg_options=hccl.torch.Options(config))
+    assert "data_parallel" in capfd.readouterr().err

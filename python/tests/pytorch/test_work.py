@@ -1,0 +1,142 @@
+"""Asynchronous calls, their futures, and their place in profiles."""
+
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import DistBackendError
+
+from ranks import FORK
+
+from .groups import on_ranks, run_group
+
+
+def signal(rank):
+    dist.send(torch.empty(0), rank)
+
+
+def await_signal(rank):
+    dist.recv(torch.empty(0), rank)
+
+
+@pytest.mark.parametrize("count", [1, 50_000, 4_000_000])
+def test_a_call_finishes_while_its_caller_does_something_else(count):
+    finished = FORK.Event()
+
+    def body(rank):
+        work = dist.all_reduce(data := torch.ones(count), async_op=True)
+        if rank == 0:
+            finished.wait()
+        work.wait()
+        finished.set()
+        assert (data == 2).all()
+
+    run_group(2, body)
+
+
+@on_ranks(2)
+def test_a_large_call_finishes_though_no_rank_waits(rank):
+    work = dist.all_reduce(data := torch.ones(100_000), async_op=True)
+    while not (data == 2).all():
+        time.sleep(0.001)
+    work.wait()
+
+
+@pytest.mark.skipif(
+    torch.__version__.startswith(("2.14.", "2.15.")), reason="PyTorch never asks for these"
+)
+@on_ranks(2)
+def test_work_can_be_polled(rank):
+    if rank == 1:
+        await_signal(0)
+    work = dist.all_reduce(data := torch.ones(2, 2).t(), async_op=True)
+    if rank == 0:
+        assert not work.is_completed()
+        with pytest.raises(DistBackendError, match="Timed out"):
+            work.wait(timedelta(milliseconds=10))
+        signal(1)
+    while not work.is_completed():
+        time.sleep(0.001)
+    assert (data == 2).all()
+    assert work.result()[0].data_ptr() == data.data_ptr()
+
+
+@on_ranks(2)
+def test_forgotten_work_has_its_result_after_a_barrier(rank):
+    dist.all_gather(
+        outs := [torch.empty(1), torch.empty(1)], torch.tensor([rank + 1.0]), async_op=True
+    )
+    dist.barrier()
+    assert torch.cat(outs).tolist() == [1, 2]
+
+
+@on_ranks(2)
+def test_callbacks_run_in_order_without_a_wait(rank):
+    if rank == 1:
+        await_signal(0)
+    seen, all_seen = [], threading.Event()
+    for number in range(20):
+        future = dist.all_reduce(torch.tensor([number]), async_op=True).get_future()
+        last = future.then(lambda it: seen.append(it.value()[0].item()))
+    last.add_done_callback(lambda _: all_seen.set())
+    if rank == 0:
+        signal(1)
+        all_seen.wait()
+        assert seen == list(range(0, 40, 2))
+
+
+@on_ranks(2)
+def test_a_callback_may_wait_for_a_further_future(rank):
+    def again(future):
+        work = dist.all_reduce(future.value()[0], async_op=True)
+        further = work.get_future()
+        signal(1)
+        return further.wait()
+
+    if rank == 0:
+        future = dist.all_reduce(torch.ones(1), async_op=True).get_future().then(again)
+        signal(1)
+        assert future.wait()[0] == 4
+    else:
+        data = torch.ones(1)
+        for _ in range(2):
+            await_signal(0)
+            dist.all_reduce(data)
+
+
+@on_ranks(2)
+def test_the_future_of_a_receive_holds_up_no_other(rank):
+    if rank == 0:
+        received = dist.irecv(torch.empty(1), 1, tag=1).get_future()
+        passed = dist.barrier(async_op=True).get_future()
+        signal(1)
+        passed.wait()
+        signal(1)
+        assert received.wait()[0] == 7
+    else:
+        await_signal(0)
+        dist.barrier()
+        await_signal(0)
+        dist.send(torch.tensor([7.0]), 0, tag=1)
+
+
+@on_ranks(2)
+def test_a_wait_lets_other_threads_run(rank):
+    if rank == 0:
+        threading.Timer(0.1, signal, [1]).start()
+    else:
+        await_signal(0)
+    dist.barrier()
+
+
+@on_ranks(2)
+def test_calls_appear_in_the_profiler(rank):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        dist.all_reduce(torch.ones(1))
+        dist.broadcast(torch.ones(1), 0, async_op=True).get_future().wait()
+        (signal, await_signal)[rank](1 - rank)
+    names = {event.name for event in profile.events()}
+    assert {"hccl:all_reduce", "hccl:broadcast", ("hccl:send", "hccl:recv")[rank]} <= names
