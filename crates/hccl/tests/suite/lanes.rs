@@ -7,6 +7,7 @@ use hccl::{Buffer, Communicator, Reduction, Stream, Transfer};
 use crate::collectives::check_in_any_style;
 use crate::harness::{Job, Random, assert_same, pattern};
 use crate::model::{Case, Op};
+use crate::streams::filled;
 
 /// One side offers all tags at once, and the other takes them one by one in another order.
 fn match_out_of_order(tags: usize, lengths: &'static [usize]) {
@@ -127,4 +128,22 @@ fn credit_comes_back_even_behind_another_lanes_message() {
         ranks[0].send(&data, 1)
     })
     .unwrap();
+}
+
+#[test]
+fn a_send_that_lacks_credit_ends_when_earlier_ones_are_received() {
+    Job::threads(2).run(|rank| {
+        let (world, stream, mut data) = (rank.join(), Stream::new(), [0_u32; 256]);
+        if rank.index == 0 {
+            (0..16).try_for_each(|_| world.send(&data, 1)).unwrap();
+            // Nobody receives this one.
+            world.send(stream.with(&filled(1, 256)), 1).unwrap();
+        }
+        rank.meet();
+        if rank.index == 1 {
+            (0..16).try_for_each(|_| world.recv(&mut data, 0)).unwrap();
+        }
+        stream.synchronize().unwrap();
+        rank.meet();
+    });
 }

@@ -123,11 +123,12 @@ impl Link {
         while let Some(frame @ Frame::Return(_)) = self.peek()? {
             self.absorb(frame, around)?;
         }
-        let is_within = |link: &Self| {
-            link.loans.len() <= STAGED_CREDIT && link.staged_bytes <= STAGED_CREDIT_BYTES
-        };
-        // More returns may be waiting behind a message.
-        Ok(is_within(self) || self.drain(around).map(|()| is_within(self))?)
+        Ok(self.has_staged_credit())
+    }
+
+    #[inline]
+    fn has_staged_credit(&self) -> bool {
+        self.loans.len() <= STAGED_CREDIT && self.staged_bytes <= STAGED_CREDIT_BYTES
     }
 
     #[inline]
@@ -231,10 +232,14 @@ impl Link {
         if trusted { Ok(()) } else { Err(Error::Revoked(self.peer).into()) }
     }
 
-    /// Whether the peer has finished with a loan.
+    /// Whether the peer has finished with a loan, or, if it is staged, with enough others.
     #[inline]
     pub fn is_returned(&mut self, serial: u32, around: &mut Around<'_>) -> Result<bool> {
-        while self.loans.contains_key(&serial) {
+        while self
+            .loans
+            .get(&serial)
+            .is_some_and(|slot| slot.is_none() || !self.has_staged_credit())
+        {
             let Some(frame) = self.peek()? else { return Ok(false) };
             self.absorb(frame, around)?;
         }
