@@ -7,7 +7,6 @@ use rustc_hash::FxBuildHasher;
 use smallvec::SmallVec;
 
 use super::{Arguments, Cut, Layout, Request, Share, extent, overlap};
-use crate::DataType;
 use crate::data::{Form, Memory, Operands};
 use crate::error::{Error, Result};
 
@@ -89,10 +88,8 @@ impl<'a> Arguments<'a> {
                  make them equal"
             )));
         }
-        match matrix {
-            Some(matrix) => request.shared_counts = FxBuildHasher.hash_one(matrix),
-            // Each side counts in its own type.
-            None => request.signature.data_type = DataType::U8,
+        if let Some(matrix) = matrix {
+            request.shared_counts = FxBuildHasher.hash_one(matrix);
         }
         Ok(request)
     }

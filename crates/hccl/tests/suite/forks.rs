@@ -1,7 +1,7 @@
 //! Ranks that fork, as data loaders do.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::thread;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::{fs, thread};
 
 use hccl::ErrorKind::{InvalidArgument, PeerLost};
 use hccl::Reduction::Sum;
@@ -61,6 +61,7 @@ fn children_forked_in_mid_call_get_errors_and_can_start_their_own_job() {
             assert!(stream.is_idle() && event.is_complete() && world.servers().is_empty());
             run_a_job_of_its_own();
         };
+        let rounds = AtomicU32::new(0);
         thread::scope(|scope| {
             scope.spawn(|| {
                 let mut finished = [0];
@@ -69,9 +70,19 @@ fn children_forked_in_mid_call_get_errors_and_can_start_their_own_job() {
                     stream.record(&event).unwrap();
                     drop(Buffer::<u8>::zeroed(100_000).unwrap());
                     assert_filled(&sum, 2);
+                    rounds.fetch_add(1, Relaxed);
                     finished = [u32::from(is_over.load(Relaxed))];
                     world.all_reduce(&mut finished, Sum).unwrap();
                 }
+            });
+            // Rust's runtime holds a lock of its own while a thread starts or ends.
+            let own_threads = ["hccl-progress\n", "hccl-stream\n"];
+            let is_passing =
+                |name: String| name.starts_with("hccl") && !own_threads.contains(&&*name);
+            eventually("the threads to settle", || {
+                let tasks = fs::read_dir("/proc/self/task").unwrap().flatten();
+                let mut names = tasks.flat_map(|task| fs::read_to_string(task.path().join("comm")));
+                rounds.load(Relaxed) > 10 && !names.any(is_passing)
             });
             let statuses = [(); 8].map(|()| Child::start(Spawn::Fork, child).wait());
             is_over.store(true, Relaxed);

@@ -81,6 +81,16 @@ fn different_types_of_one_size_are_named() {
     fails_everywhere("data type", ["u32", "f32"], |world, odd| {
         if odd { world.all_reduce(&mut [1_f32; 4], Sum) } else { sum_of(world, 4) }
     });
+    fails_everywhere("data type", ["u32", "f32"], |world, odd| {
+        let ones = vec![1; world.size()];
+        let (blocks, mut data) = (Blocks::packed(&ones), vec![0_u32; world.size()]);
+        match odd {
+            true => {
+                world.all_to_all_v(bytemuck::cast_slice_mut::<_, f32>(&mut data), blocks, blocks)
+            }
+            false => world.all_to_all_v(&mut data, blocks, blocks),
+        }
+    });
 }
 
 #[test]

@@ -106,7 +106,8 @@ fn sends_are_numbered_apart_from_collectives() {
     });
 }
 
-/// Ranks 3 and 5 of 6 have no link until the send, and the receiver is stopped throughout.
+/// Ranks 3 and 5 of 6 have no link until the send, and the receiver is stopped throughout. Over
+/// TCP it cannot be, since it must prove itself before its first message.
 #[test]
 fn a_message_outlives_a_sender_whose_link_was_never_accepted() {
     const LENGTHS: [usize; 4] = [0, 1, 1000, 20_000];
@@ -115,7 +116,9 @@ fn a_message_outlives_a_sender_whose_link_was_never_accepted() {
         rank.meet();
         match rank.index {
             5 => {
-                rank.stop(3);
+                if world.servers()[3] == world.servers()[5] {
+                    rank.stop(3);
+                }
                 LENGTHS.into_iter().for_each(|len| world.send(&pattern(len, len), 3).unwrap());
                 // SAFETY: it only ends the process.
                 unsafe { libc::_exit(0) }

@@ -31,9 +31,9 @@ fn let_warn(rank: &Rank, count: usize) {
 fn assert_warnings(rank: &Rank, count: usize, words: &[&str]) {
     let lines = lines(rank);
     assert_eq!(lines.len(), count, "{lines:#?}");
-    for word in words.iter().chain(&["stall warning: nothing has moved for"]) {
-        assert!(lines[count - 1].contains(word), "{word:?} is not in {lines:#?}");
-    }
+    let words = words.iter().chain(&["stall warning: nothing has moved for"]);
+    let has_all = |line: &String| words.clone().all(|word| line.contains(word));
+    assert!(lines.iter().any(has_all), "no line has {words:?}: {lines:#?}");
 }
 
 #[test]

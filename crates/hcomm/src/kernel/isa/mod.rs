@@ -9,12 +9,11 @@ mod neon;
 mod partial;
 mod portable;
 
-use std::sync::LazyLock;
-
 use super::copy::CopyJob;
 use super::fold::FoldKernel;
 use super::vector::Vector;
 use super::{DataType, Reduction, reducer};
+use crate::fork::PerProcess;
 
 /// The kernels of an instruction set that this processor has.
 #[derive(Clone, Copy)]
@@ -26,7 +25,7 @@ pub(super) struct Isa {
 impl Isa {
     #[inline]
     pub fn best() -> &'static Self {
-        static BEST: LazyLock<Isa> = LazyLock::new(|| {
+        static BEST: PerProcess<Isa> = PerProcess::new(|| {
             Isa::detect().find_map(|(_, isa)| isa).expect("the portable kernels run anywhere")
         });
         &BEST
