@@ -65,8 +65,12 @@ pub struct Wait {
 
 /// Every rank of this user that `/proc` shows, by job and then by rank. They do not notice.
 pub fn ranks() -> Vec<Rank> {
+    ranks_found_within(Duration::MAX)
+}
+
+fn ranks_found_within(limit: Duration) -> Vec<Rank> {
     let parse = |text: &[u8]| serde_json::from_slice::<Text>(text).ok();
-    let readings = bulletin::read_all(|text| parse(text).is_some()).into_iter();
+    let readings = bulletin::read_all(limit, |text| parse(text).is_some()).into_iter();
     let mut ranks: Vec<_> =
         readings.filter_map(|reading| Some(parse(&reading.text)?.with(&reading))).collect();
     ranks.sort_by_key(|rank| (rank.job, rank.rank, rank.process));
@@ -76,7 +80,9 @@ pub fn ranks() -> Vec<Rank> {
 }
 
 pub(crate) fn last_call_of(Node { job, endpoint }: Node) -> Option<String> {
-    ranks().into_iter().find(|rank| (rank.job, rank.rank) == (job, endpoint))?.call
+    // The caller holds its engine, and must not come to look unresponsive itself.
+    let ranks = ranks_found_within(Duration::from_millis(500));
+    ranks.into_iter().find(|rank| (rank.job, rank.rank) == (job, endpoint))?.call
 }
 
 /// What changes seldom.

@@ -8,6 +8,7 @@ use std::io::Read;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::atomic::AtomicU64;
+use std::time::{Duration, Instant};
 
 use crate::error::Result;
 use crate::memory::{Access, Mapping, Segment};
@@ -59,12 +60,13 @@ pub struct Reading {
     pub text: Vec<u8>,
 }
 
-/// The bulletins of this user's processes. Those that `is_whole` rejects are read again.
-pub fn read_all(is_whole: impl Fn(&[u8]) -> bool) -> Vec<Reading> {
+/// The bulletins of this user's processes, as many as are found `within` that time. Those that
+/// `is_whole` rejects are read again.
+pub fn read_all(within: Duration, is_whole: impl Fn(&[u8]) -> bool) -> Vec<Reading> {
     let (user, target) = (rustix::process::geteuid().as_raw(), format!("/memfd:{NAME} (deleted)"));
     let entries = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut readings = Vec::new();
-    for entry in entries("/proc".as_ref()) {
+    let (start, mut readings) = (Instant::now(), Vec::new());
+    for entry in entries("/proc".as_ref()).take_while(|_| start.elapsed() < within) {
         let process = entry.file_name().to_str().and_then(|name| name.parse().ok());
         let is_ours = |_: &u32| entry.metadata().is_ok_and(|about| about.uid() == user);
         let Some(process) = process.filter(is_ours) else { continue };

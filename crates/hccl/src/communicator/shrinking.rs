@@ -21,15 +21,17 @@ impl Communicator {
     /// It waits until they have all called it with the same list, for at most the
     /// [connect timeout](crate::Config::connect_timeout). Otherwise the error's
     /// [`ranks`](Error::ranks) are those to exclude as well, which count as lost from then on. A
-    /// rank that has once been excluded stays so.
+    /// rank that has once been excluded stays so. An [`abort`](Self::abort) ends the wait, and loses
+    /// no rank.
     ///
     /// ```
+    /// use hccl::ErrorKind::{Mismatch, PeerLost, Timeout};
     /// use hccl::{Communicator, Result};
     ///
     /// fn recover(failed: &Communicator) -> Result<Communicator> {
     ///     loop {
     ///         match failed.shrink(&failed.lost_ranks()) {
-    ///             Err(error) if !error.ranks().is_empty() => eprintln!("{error}"),
+    ///             Err(error) if matches!(error.kind(), PeerLost | Timeout | Mismatch) => {}
     ///             outcome => return outcome,
     ///         }
     ///     }

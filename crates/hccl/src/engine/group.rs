@@ -223,6 +223,13 @@ impl Group {
     /// Gives the request its place in its series. It must run from here on, or the group fail.
     #[inline(always)]
     pub fn number(&mut self, request: &Request<'_>) -> Envelope {
+        self.numbered += 1;
+        self.renumber(request)
+    }
+
+    /// As [`number`](Self::number), for a call that has had a place in another series.
+    #[inline(always)]
+    pub fn renumber(&mut self, request: &Request<'_>) -> Envelope {
         let pair = Some(request.pattern).filter(|p| !matches!(p, Pattern::Collective(_)));
         let series = match (request.lane, pair) {
             (0, None) => &mut self.main_series,
@@ -236,7 +243,6 @@ impl Group {
             calls: series.calls.wrapping_add(1),
             digest: FxBuildHasher.hash_one((fingerprint[0], fingerprint[1])) as u32,
         };
-        self.numbered += 1;
         let key = Key { context: self.id, lane: request.lane, sequence, step: 0 };
         Envelope { key, fingerprint }
     }
@@ -245,7 +251,7 @@ impl Group {
     pub fn foresee(&mut self, request: &Request<'_>) -> Envelope {
         let key = (request.lane, Some(request.pattern));
         let before = *other_series(&mut self.series, key);
-        let envelope = self.number(request);
+        let envelope = self.renumber(request);
         self.series.insert(key, before);
         envelope
     }
@@ -271,12 +277,17 @@ impl Group {
         self.numbered > self.started
     }
 
-    /// Whether this rank has not made the collective call with this key.
-    pub fn has_yet_to_issue(&self, Key { lane, sequence, .. }: Key) -> bool {
+    /// Whether this rank has not started the collective call with this key, as far as it can tell.
+    pub fn has_yet_to_start(&self, key: Key) -> bool {
+        let Key { lane, sequence, .. } = key;
         let other = || self.series.get(&(lane, None)).copied().unwrap_or_default();
         let series = if lane == 0 { self.main_series } else { other() };
         // The numbers wrap.
-        sequence.wrapping_sub(series.calls) & !PAIRWISE < PAIRWISE / 2
+        let is_issued = sequence.wrapping_sub(series.calls) & !PAIRWISE >= PAIRWISE / 2;
+        let is_recent = |sequence| self.recent_calls().any(|it| it.key == Key { sequence, ..key });
+        let is_on_record =
+            self.started <= self.history.len() || is_recent(sequence.wrapping_sub(1));
+        !is_issued || self.has_queued_calls() && is_on_record && !is_recent(sequence)
     }
 
     /// The latest calls, the oldest first.

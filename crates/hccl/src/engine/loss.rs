@@ -107,7 +107,7 @@ impl State {
                 .is_some_and(|signature| signature.op.needs_everyone());
         if needs_everyone
             && !self.departures.is_empty()
-            && group.has_yet_to_issue(call.key)
+            && group.has_yet_to_start(call.key)
             && let Some(&gone) = group.members.iter().find(|&&it| self.departures.contains(it))
         {
             let error = self.loss_of(id, gone);

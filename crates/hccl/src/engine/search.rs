@@ -76,7 +76,7 @@ impl Job {
             let is_gone =
                 matches!(&outcome, Err(error) if matches!(**error, hcomm::Error::Departed(_)));
             if means.moved || (outcome.is_err() && !is_gone) {
-                (call.envelope, call.pattern) = (group.number(&request), Some(request.pattern));
+                (call.envelope, call.pattern) = (group.renumber(&request), Some(request.pattern));
                 search.sender.set(from);
                 self.search = None;
                 return outcome.map(|_| true);

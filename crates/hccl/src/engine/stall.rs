@@ -8,7 +8,7 @@ use super::job::Job;
 use super::report::CallName;
 use super::state::{GroupId, State};
 use crate::error::{Error, ErrorKind};
-use crate::recovery::{Blame, Cause, Link, Stopwatch};
+use crate::recovery::{Blame, Cause, Link, Stopwatch, Wait};
 use crate::status;
 
 /// The first question also prompts a peer whose work is queued but not being driven. With more
@@ -29,6 +29,8 @@ pub(super) struct Stall {
     /// Its number among the waits that peers are told of.
     wait: u64,
     warning: Warning,
+    /// Which of the awaited peers its chain of waits is followed through.
+    lead: usize,
 }
 
 enum Warning {
@@ -139,6 +141,7 @@ impl Job {
             next_inquiry: first_inquiry,
             wait: state.waits.new_number(),
             warning: Warning::NotDue,
+            lead: 0,
         });
         let (waited, group) = (stall.stopwatch.read(now), state.groups.get(self.group));
         let timeout = self.timeout.unwrap_or(group.settings.timeout);
@@ -150,12 +153,18 @@ impl Job {
         if waited >= stall.next_inquiry {
             let gap = waited.min(LONGEST_INQUIRY_GAP).min(timeout.min(warn_after) / 16);
             stall.next_inquiry = waited + gap.max(FIRST_INQUIRY);
+            // Any one peer could end a receive from any rank, so one that waits for us is no cause.
+            let is_cycle = |wait: &mut Wait| matches!(wait.blame().cause, Cause::Cycle(..));
+            if self.search.is_some() && state.waits.get(stall.wait).is_some_and(is_cycle) {
+                stall.lead += 1;
+            }
+            stall.lead = stall.lead.min(first.awaited.len() - 1);
             let link = Link {
                 waiter: state.node,
                 number: stall.wait,
                 call: CallName(&first.envelope, first.pattern).to_string(),
                 communicator: group.label(),
-                peer: first.awaited[0],
+                peer: first.awaited[stall.lead],
             };
             let (host, call) = (state.endpoint.host(link.peer), (first.envelope.key, self.issuer));
             if state.waits.note((link, host), call, (waited, now), &mut state.outbox) {

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -71,6 +71,8 @@ struct Lineage {
     basis: Option<u64>,
     /// Whether the last attempt was that success.
     is_settled: bool,
+    /// The tickets of the attempts that failed. A rank that slept through one may still go on.
+    failed: FxHashSet<u64>,
     /// How neighbours' attempts ended here, in case they have not heard: their ticket, and ours.
     ended: FxHashMap<usize, (u64, u64, Outcome)>,
 }
@@ -185,6 +187,9 @@ impl Shrinks {
                 state.end(lineage, outcome, out);
             }
             Body::Missed(ticket, context) if Some(ticket) == ours => return Some(context),
+            Body::Outcome(ticket, Ok(context)) if state.failed.contains(&ticket) => {
+                return Some(context);
+            }
             Body::Outcome(..) | Body::Missed(..) => {}
         }
         None
@@ -242,6 +247,8 @@ impl Lineage {
         }
         if let Ok(context) = outcome {
             (self.excluded, self.basis, self.is_settled) = (attempt.excluded, Some(context), true);
+        } else {
+            self.failed.insert(attempt.ticket);
         }
         self.outcome = Some(outcome);
     }

@@ -105,3 +105,21 @@ fn it_checks_the_message_and_obeys_the_timeout() {
         rank.meet();
     });
 }
+
+#[test]
+fn the_rank_that_could_have_sent_is_blamed_and_not_one_that_waits_for_the_receiver() {
+    for late in [1, 2] {
+        Job::threads(3).run(move |rank| {
+            let world = rank.join_with(&Config::new().timeout(Duration::from_secs(3)));
+            rank.meet();
+            if rank.index != late {
+                let result = match rank.index {
+                    0 => world.recv_any(&mut [0_u8]).map(drop),
+                    _ => world.recv(&mut [0_u8], 0),
+                };
+                assert_eq!(assert_error(result, ErrorKind::Timeout, &["late"]).ranks(), [late]);
+            }
+            rank.meet();
+        });
+    }
+}

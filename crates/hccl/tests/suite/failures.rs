@@ -7,6 +7,7 @@ use std::time::Duration;
 use hccl::{Algorithm, Communicator, Config, ErrorKind, Reduction, Result, Stream};
 
 use crate::collectives::check_in_any_style;
+use crate::events::hold;
 use crate::harness::{Job, Random, assert_error, eventually};
 use crate::model::{Case, Op};
 use crate::streams::{assert_filled, filled};
@@ -92,6 +93,30 @@ fn a_death_is_not_hidden_by_a_late_rank() {
             assert_blames(world.all_reduce(&mut [0_u8], Reduction::Sum), ErrorKind::PeerLost, 9);
         });
     }
+}
+
+#[test]
+fn a_death_is_not_hidden_by_a_rank_whose_stream_is_held_up() {
+    Job::processes(3).losing(2).run(|rank| {
+        let (world, stream) =
+            (rank.join_with(&Config::new().algorithm(Algorithm::Mesh)), Stream::new());
+        let _latch = (rank.index == 1).then(|| hold(&stream));
+        if rank.index < 2 {
+            world.all_reduce(stream.with(&filled(1, 1)), Reduction::Sum).unwrap();
+        }
+        rank.meet();
+        match rank.index {
+            0 => {
+                rank.kill(2);
+                assert_blames(stream.synchronize(), ErrorKind::PeerLost, 2);
+            }
+            1 => {
+                rank.wait_until(0, "end");
+                stream.cancel();
+            }
+            _ => rank.hang(),
+        }
+    });
 }
 
 #[test]

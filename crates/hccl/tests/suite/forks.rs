@@ -76,9 +76,7 @@ fn children_forked_in_mid_call_get_errors_and_can_start_their_own_job() {
                 }
             });
             // Rust's runtime holds a lock of its own while a thread starts or ends.
-            let own_threads = ["hccl-progress\n", "hccl-stream\n"];
-            let is_passing =
-                |name: String| name.starts_with("hccl") && !own_threads.contains(&&*name);
+            let is_passing = |name: String| ["hccl-root", "hccl-join"].contains(&name.trim_end());
             eventually("the threads to settle", || {
                 let tasks = fs::read_dir("/proc/self/task").unwrap().flatten();
                 let mut names = tasks.flat_map(|task| fs::read_to_string(task.path().join("comm")));

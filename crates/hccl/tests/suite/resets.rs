@@ -93,3 +93,22 @@ fn a_reset_that_only_the_sender_sees_is_not_taken_for_a_death() {
     }
     assert_names_both_ends(raise_firewall, keep_summing);
 }
+
+#[test]
+fn with_no_third_rank_the_end_that_was_not_told_learns_of_it_too() {
+    if !Path::new(NFT).exists() {
+        return machine::show("skipped: needs nftables");
+    }
+    Job::on_servers(&[1, 2]).run(|rank| {
+        set_variable("HCCL_HOST_SOCKET_PORT_RANGE", format!("{}-{PORT}", PORT - 9));
+        let world = rank.join();
+        world.barrier().unwrap();
+        rank.meet();
+        if rank.index == 0 {
+            raise_firewall();
+        }
+        let result = world.barrier().and_then(|()| world.barrier());
+        assert_eq!(assert_error(result, ErrorKind::PeerLost, &["was reset"]).ranks(), [0, 1]);
+        rank.meet();
+    });
+}

@@ -168,3 +168,31 @@ fn neither_abort_nor_close_nor_drop_waits_for_a_stopped_rank() {
         }
     });
 }
+
+#[test]
+fn a_rank_that_sleeps_through_a_shrink_does_not_wait_for_those_that_gave_up() {
+    Job::processes(3).run(|rank| {
+        let world = rank.join_with(&Config::new().connect_timeout(Duration::from_secs(5)));
+        rank.meet();
+        if rank.index == 0 {
+            rank.reach("shrink");
+            let result = world.shrink(&[]).and_then(|all| all.barrier());
+            assert!(result.is_err());
+            return rank.meet();
+        }
+        if rank.index == 1 {
+            rank.wait_until(0, "shrink");
+            // It is likely to be inside by then, though it need not be.
+            thread::sleep(Duration::from_millis(100));
+            rank.stop(0);
+            rank.reach("stop");
+        }
+        rank.wait_until(1, "stop");
+        assert_error(world.shrink(&[]), ErrorKind::Timeout, &["rank 0"]);
+        assert_eq!(members(&world.shrink(&[0]).unwrap(), rank.index), [1, 2]);
+        if rank.index == 1 {
+            rank.resume(0);
+        }
+        rank.meet();
+    });
+}

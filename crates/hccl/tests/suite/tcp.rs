@@ -105,7 +105,7 @@ fn whoever_takes_a_dead_ranks_port_gets_no_data() {
                 let stranger = TcpListener::bind((ipv4(1), PORT)).unwrap();
                 rank.reach("port");
                 let mut bytes = Vec::new();
-                // The others may call too, with news of the departure.
+                // The others may call too.
                 while bytes.get(..4) != Some(&[0; 4]) {
                     bytes = vec![0; 4];
                     let (mut caller, _) = stranger.accept().unwrap();

@@ -1,7 +1,7 @@
 //! What travels over an endpoint's sockets: link set-up, wake-ups, letters and announcements.
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +17,8 @@ use crate::tcp::Network;
 /// Poller tokens. Those below these are ranks.
 pub(super) const LISTENER: u64 = 1 << 32;
 pub(super) const FIRST_STRANGER: u64 = LISTENER + 1;
+
+const DEAFNESS: Duration = Duration::from_millis(250);
 
 #[derive(Serialize, Deserialize)]
 enum Packet {
@@ -82,10 +84,11 @@ impl Endpoint {
         self.announcements.get(&context).map(Vec::as_slice)
     }
 
-    /// Handles what the poller found. After an error this endpoint takes no more connections.
+    /// Handles what the poller found. After an error this endpoint takes no connections for a while.
     pub fn service(&mut self, ready: &Ready, notices: &mut Vec<Notice>) -> Result<()> {
         let result = self.try_service(ready, notices);
         if result.is_err() {
+            self.deaf_until = Some(Instant::now() + DEAFNESS);
             // A connection that cannot be accepted would end every wait at once.
             self.poller.forget(&self.listener);
             self.network.iter().for_each(|network| network.stop_listening());
@@ -95,7 +98,13 @@ impl Endpoint {
 
     /// Does what has fallen due, and tells how soon to call this again.
     pub fn keep_time(&mut self) -> Result<Option<Duration>> {
-        self.network.as_mut().map_or(Ok(None), |network| network.keep_time())
+        if self.deaf_until.take_if(|until| *until <= Instant::now()).is_some() {
+            self.poller.watch(&self.listener, LISTENER)?;
+            self.network.iter().try_for_each(|network| network.listen())?;
+        }
+        let deafness = self.deaf_until.map(|until| until.saturating_duration_since(Instant::now()));
+        let links = self.network.as_mut().map_or(Ok(None), |network| network.keep_time())?;
+        Ok(deafness.into_iter().chain(links).min())
     }
 
     fn heed(&mut self, from: usize, packet: Packet, notices: &mut Vec<Notice>) {
@@ -111,18 +120,18 @@ impl Endpoint {
 
     fn try_service(&mut self, ready: &Ready, notices: &mut Vec<Notice>) -> Result<()> {
         let tokens = ready.tokens.iter().copied();
+        // One failure must not skip the rest, which the poller would report for ever, or never.
+        let (mut result, mut mail) = (Ok(()), Vec::new());
         if let Some(network) = &mut self.network {
-            for (rank, bytes) in
-                network.service(tokens.clone().filter(|&token| Network::owns(token)))?
-            {
-                if let Ok(packet) = postcard::from_bytes(&bytes) {
-                    self.heed(rank, packet, notices);
-                }
+            result = network.service(tokens.clone().filter(|&token| Network::owns(token)));
+            mail = network.take_mail();
+        }
+        for (rank, bytes) in mail {
+            if let Ok(packet) = postcard::from_bytes(&bytes) {
+                self.heed(rank, packet, notices);
             }
         }
         notices.extend(self.network.iter_mut().flat_map(|network| network.new_losses()));
-        // One failure must not skip the rest, which the poller would then report for ever.
-        let mut result = Ok(());
         for token in tokens.filter(|&token| !Network::owns(token)) {
             result = result.and(match token {
                 LISTENER => self.accept(),

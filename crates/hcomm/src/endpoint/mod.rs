@@ -8,6 +8,7 @@ mod identity;
 mod transfer;
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -58,6 +59,8 @@ pub struct Endpoint {
     heap: &'static Heap,
     outbox: Outbox,
     listener: Listener,
+    /// When to watch the listeners again.
+    deaf_until: Option<Instant>,
     poller: Arc<Poller>,
     /// The ranks on other servers, if there are any.
     network: Option<Box<Network>>,
@@ -97,6 +100,7 @@ impl Endpoint {
             heap,
             outbox,
             listener,
+            deaf_until: None,
             poller,
             peers: std::iter::repeat_with(|| None).take(terms.ranks).collect(),
             linked: Vec::new(),

@@ -8,15 +8,20 @@ use std::io::{self, ErrorKind};
 use std::time::{Duration, Instant};
 
 /// How long the incoming connection may outlast the outgoing one, ...
-const PATIENCE: Duration = Duration::from_millis(500);
+const PATIENCE: Duration = Duration::from_millis(400);
 /// ... unless it brings this much in that time, as the last words of a peer on a slow link do.
-const STILL_FLOWING: u64 = 64 << 10;
+const STILL_FLOWING: u64 = 16 << 10;
+
+/// How often a peer that accepts our connection and drops it is called again.
+const MORE_CALLS: u32 = 8;
 
 #[derive(Default)]
 pub(super) struct Fate {
     /// Why the outgoing connection ended, if the network does not carry it.
     pub obstacle: Option<io::Error>,
     pub is_reset: bool,
+    is_refused: bool,
+    more_calls: u32,
     /// Whether the listener has been searched for the peer's connection since ours ended.
     pub is_searched_for: bool,
     /// When to judge a link that only receives, and how much it had received when that was set.
@@ -26,10 +31,19 @@ pub(super) struct Fate {
 impl Fate {
     pub fn note_outgoing_end(&mut self, error: io::Error) {
         match error.kind() {
-            ErrorKind::BrokenPipe | ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset => {}
+            ErrorKind::BrokenPipe | ErrorKind::ConnectionReset => {}
+            ErrorKind::ConnectionRefused => self.is_refused = true,
             ErrorKind::ConnectionAborted => self.is_reset = true,
             _ => self.obstacle = Some(error),
         }
+    }
+
+    pub fn allows_another_call(&mut self) -> bool {
+        self.more_calls += 1;
+        self.more_calls <= MORE_CALLS
+            && !self.is_refused
+            && !self.is_reset
+            && self.obstacle.is_none()
     }
 
     pub fn note_incoming_end(&mut self, error: &io::Error) {
@@ -46,7 +60,7 @@ impl Fate {
         let is_open_case = self.is_searched_for && self.obstacle.is_none() && !self.is_reset;
         self.doubt = received.filter(|_| is_open_case).and_then(|received| match self.doubt {
             Some((deadline, _)) if now < deadline => self.doubt,
-            Some((_, before)) if received - before < STILL_FLOWING => {
+            Some((_, before)) if received.saturating_sub(before) < STILL_FLOWING => {
                 self.is_reset = true;
                 None
             }

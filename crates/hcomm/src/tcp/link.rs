@@ -5,7 +5,7 @@ use std::net::{SocketAddr, TcpStream};
 use std::time::Instant;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, SockRef, Socket, Type};
 
 use super::congestion::avoid_bbr;
 use super::fate::Fate;
@@ -77,16 +77,10 @@ pub(super) struct Link {
 impl Link {
     /// Starts connecting to `peer`.
     pub fn dial(peer: usize, address: SocketAddr, greeting: &[u8]) -> Result<Self> {
-        let failed = failed_to("open a TCP connection");
-        let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
-            .map_err(&failed)?;
-        socket.set_tcp_nodelay(true).map_err(&failed)?;
-        avoid_bbr(&socket);
-        let connected = socket.connect(&address.into());
         let mut link = Self {
             peer,
             address,
-            outgoing: Connection::Open(TcpStream::from(socket).into()),
+            outgoing: Connection::NotYet,
             incoming: Connection::NotYet,
             fate: Fate::default(),
             writer: Writer::starting_with(greeting),
@@ -100,11 +94,36 @@ impl Link {
             freed: 0,
             reported: 0,
         };
+        link.connect().map(|()| link)
+    }
+
+    fn connect(&mut self) -> Result<()> {
+        let failed = failed_to("open a TCP connection");
+        let socket =
+            Socket::new(Domain::for_address(self.address), Type::STREAM.nonblocking(), None);
+        let stream = Stream::from(TcpStream::from(socket.map_err(&failed)?));
+        let socket = SockRef::from(&stream);
+        socket.set_tcp_nodelay(true).map_err(&failed)?;
+        avoid_bbr(&socket);
+        let connected = socket.connect(&self.address.into());
+        self.outgoing = Connection::Open(stream);
         if let Some(error) = connected.err().filter(|e| e.raw_os_error() != Some(libc::EINPROGRESS))
         {
-            link.break_off(error);
+            self.break_off(error);
         }
-        Ok(link)
+        Ok(())
+    }
+
+    /// Whether our connection, which has ended, may only have been dropped among strangers. No
+    /// message has been on it.
+    pub fn deserves_another_call(&mut self) -> bool {
+        matches!(self.incoming, Connection::NotYet) && self.fate.allows_another_call()
+    }
+
+    pub fn call_again(&mut self, greeting: &[u8]) -> Result<()> {
+        self.writer.restart_with(greeting);
+        self.full_in = None;
+        self.connect()
     }
 
     /// Takes the peer's connection, which has proved that the peer is who we dialled.
@@ -240,7 +259,11 @@ impl Link {
         if self.fate.is_searched_for {
             // The time comes first: this process may be stopped between the two.
             let (now, read) = (Instant::now(), self.read(None, common));
-            self.fate.judge(self.incoming.stream().map(|_| self.received), now);
+            self.fate.judge(self.incoming.stream().map(|_| self.reader.total), now);
+            if self.fate.is_reset && self.incoming.stream().is_some() {
+                // The peer may have no other way to learn of it.
+                self.incoming.end();
+            }
             return read;
         }
         Ok(())

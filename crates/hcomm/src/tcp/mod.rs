@@ -36,6 +36,9 @@ use crate::poller::Poller;
 use crate::rendezvous::Secret;
 use crate::strangers::Strangers;
 
+/// Callers that keep coming must not keep this thread from all else.
+const LONGEST_BACKLOG: usize = 4096;
+
 struct Stranger {
     stream: Stream,
     greeting: Vec<u8>,
@@ -230,26 +233,34 @@ impl Network {
         Ok(soonest.map(|due| due.saturating_duration_since(now)))
     }
 
-    /// Handles the poller's `tokens`, and returns the control packets that have come. The caller
-    /// then wakes every sleeper.
-    pub fn service(&mut self, tokens: impl Iterator<Item = u64>) -> Result<Vec<(usize, Vec<u8>)>> {
+    /// Handles the poller's `tokens`. The caller then takes the mail, and wakes every sleeper.
+    pub fn service(&mut self, tokens: impl Iterator<Item = u64>) -> Result<()> {
         self.has_sleeper = false;
         self.common.burst += 1;
+        let mut result = Ok(());
         for token in tokens {
             let rank = (token & !KINDS) as usize;
-            match (token & KINDS, self.peers.get_mut(&rank)) {
-                (LISTENER, _) => self.accept()?,
-                (STRANGER, _) => self.greet(token)?,
+            result = result.and(match (token & KINDS, self.peers.get_mut(&rank)) {
+                (LISTENER, _) => self.accept(),
+                (STRANGER, _) => self.greet(token),
                 (_, Some(Peer { link, watch, .. })) => {
                     watch.note_report(token);
                     link.check_outgoing();
-                    self.with_link(rank, |link, common| link.read(None, common))?;
+                    self.with_link(rank, |link, common| link.read(None, common))
                 }
-                (_, None) => {}
-            }
+                (_, None) => Ok(()),
+            });
         }
         self.write();
+        result.and(self.look_into_ends())
+    }
 
+    /// The control packets that have come, with their senders.
+    pub fn take_mail(&mut self) -> Vec<(usize, Vec<u8>)> {
+        std::mem::take(&mut self.common.mail)
+    }
+
+    fn look_into_ends(&mut self) -> Result<()> {
         let left: Vec<_> = self
             .peers
             .iter()
@@ -263,12 +274,23 @@ impl Network {
                 self.greet(token)?;
             }
         }
-        for (rank, Peer { link, .. }) in &mut self.peers {
-            link.fate.is_searched_for |= left.contains(rank);
+        for rank in left {
+            let Some(Peer { link, watch, .. }) = self.peers.get_mut(&rank) else { continue };
+            watch::close_ended(link, &self.poller);
+            if link.deserves_another_call() {
+                link.call_again(&frame::greeting(&self.secret, self.rank, rank))?;
+                watch.note_report(watch::OUTGOING);
+                watch.resume(rank, link, &self.poller)?;
+                self.connect(rank)?;
+            } else {
+                link.fate.is_searched_for = true;
+            }
+        }
+        for Peer { link, .. } in self.peers.values_mut() {
             link.look_into_end(&mut self.common)?;
             watch::close_ended(link, &self.poller);
         }
-        Ok(std::mem::take(&mut self.common.mail))
+        Ok(())
     }
 
     /// The links that have been lost since this was last asked.
@@ -285,12 +307,16 @@ impl Network {
         )
     }
 
+    pub fn listen(&self) -> Result<()> {
+        self.poller.watch(&self.listener, LISTENER)
+    }
+
     pub fn stop_listening(&self) {
         self.poller.forget(&self.listener);
     }
 
     fn accept(&mut self) -> Result<()> {
-        loop {
+        for _ in 0..LONGEST_BACKLOG {
             let stream = match self.listener.accept() {
                 Ok((stream, _)) => stream,
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
@@ -302,6 +328,7 @@ impl Network {
             let token = self.strangers.enter(stranger, &self.poller)?;
             self.greet(token)?;
         }
+        Ok(())
     }
 
     /// Lets a stranger introduce itself, and drops it if it is no peer.

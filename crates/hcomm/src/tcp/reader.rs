@@ -14,11 +14,13 @@ pub(super) struct Reader {
     unused: std::ops::Range<usize>,
     /// The frame whose payload is coming, and how much of it has.
     partial: Option<(Frame, Payload, usize)>,
+    /// How many bytes have been read.
+    pub total: u64,
 }
 
 impl Reader {
     pub fn new() -> Self {
-        Self { ahead: Box::new([0; READ_AHEAD]), unused: 0..0, partial: None }
+        Self { ahead: Box::new([0; READ_AHEAD]), unused: 0..0, partial: None, total: 0 }
     }
 
     /// The next whole frame among the bytes read so far.
@@ -56,6 +58,7 @@ impl Reader {
         match read {
             Ok(0) => Err(ErrorKind::UnexpectedEof.into()),
             Ok(read) => {
+                self.total += read as u64;
                 if let Some((.., filled)) = &mut self.partial {
                     *filled += read.min(missing);
                 }

@@ -65,10 +65,21 @@ pub(super) struct Writer {
 impl Writer {
     /// A writer whose stream starts with `greeting`, which is no longer than a header.
     pub fn starting_with(greeting: &[u8]) -> Self {
-        let (mut header, written) = ([0; HEADER_BYTES], HEADER_BYTES - greeting.len());
-        header[written..].copy_from_slice(greeting);
-        let parcel = Parcel { header, bytes: Bytes::Owned(Payload::default()), message: None };
-        Self { ready: [parcel].into(), written, ..Self::default() }
+        let mut writer = Self::default();
+        writer.restart_with(greeting);
+        writer
+    }
+
+    /// Goes on in a new stream, without the frame that the last one had part of.
+    pub fn restart_with(&mut self, greeting: &[u8]) {
+        if self.written > 0 {
+            self.ready.pop_front();
+        }
+        let mut header = [0; HEADER_BYTES];
+        self.written = HEADER_BYTES - greeting.len();
+        header[self.written..].copy_from_slice(greeting);
+        let bytes = Bytes::Owned(Payload::default());
+        self.ready.push_front(Parcel { header, bytes, message: None });
     }
 
     /// Queues a frame that needs no credit.

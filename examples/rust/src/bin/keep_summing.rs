@@ -4,6 +4,7 @@
 use std::time::Duration;
 use std::{process, thread};
 
+use hccl::ErrorKind::{Mismatch, PeerLost, Timeout};
 use hccl::Reduction::{Max, Sum};
 use hccl::{Communicator, Result};
 
@@ -38,7 +39,9 @@ fn work(world: &Communicator, step: &mut u64) -> Result<()> {
 fn regroup(failed: &Communicator) -> Result<Communicator> {
     loop {
         match failed.shrink(&failed.lost_ranks()) {
-            Err(error) if !error.ranks().is_empty() => eprintln!("{error}"),
+            Err(error) if matches!(error.kind(), PeerLost | Timeout | Mismatch) => {
+                eprintln!("{error}")
+            }
             outcome => return outcome,
         }
     }
