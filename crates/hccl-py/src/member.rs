@@ -15,6 +15,9 @@ use crate::array::Arrays;
 use crate::error::exception;
 use crate::waiting;
 
+/// Every call looks through the tracks, so with more than this the idle ones go.
+const KEPT_TRACKS: usize = 16;
+
 /// The calls of one route run in order. No route holds up another.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Route {
@@ -36,6 +39,8 @@ struct Track {
     /// Before the arrays, because dropping it waits for their calls.
     stream: Stream,
     calls: VecDeque<(Pending, Arrays)>,
+    /// Whether all its calls have been left to the background.
+    is_started: bool,
 }
 
 impl Member {
@@ -60,6 +65,7 @@ impl Member {
         match &queued {
             Ok((pending, _)) if !pending.is_finished() => {
                 track.calls.push_back((pending.clone(), arrays));
+                track.is_started = false;
             }
             _ => {}
         }
@@ -69,7 +75,8 @@ impl Member {
 
     /// Has the calls of the routes that `matter` go on in the background.
     pub fn start(&self, matter: impl Fn(Route) -> bool) {
-        for track in self.tracks().iter().filter(|it| !it.calls.is_empty() && matter(it.route)) {
+        for track in self.tracks().iter_mut().filter(|it| !it.is_started && matter(it.route)) {
+            track.is_started = true;
             track.stream.start();
         }
     }
@@ -131,7 +138,12 @@ fn track_for(tracks: &mut Vec<Track>, route: Route) -> &mut Track {
     let own = tracks.iter().position(|track| track.route == route);
     let index = own.or_else(|| tracks.iter().position(|track| track.calls.is_empty()));
     let index = index.unwrap_or_else(|| {
-        tracks.push(Track { route, stream: Stream::new(), calls: VecDeque::new() });
+        tracks.push(Track {
+            route,
+            stream: Stream::new(),
+            calls: VecDeque::new(),
+            is_started: false,
+        });
         tracks.len() - 1
     });
     tracks[index].route = route;
@@ -143,6 +155,9 @@ fn release_finished(mut tracks: MutexGuard<'_, Vec<Track>>) {
     for Track { calls, .. } in tracks.iter_mut() {
         let over = calls.iter().take_while(|(call, _)| call.is_finished()).count();
         finished.extend(calls.drain(..over));
+    }
+    if tracks.len() > KEPT_TRACKS {
+        tracks.retain(|track| !track.calls.is_empty());
     }
     // The lock goes first, since letting go of an array may run Python code.
     drop(tracks);

@@ -3,15 +3,15 @@
 from typing import Any
 
 import torch.distributed as dist
-from torch.version import __version__ as _torch_version
 
 from ._joining import join as _join
 from ._options import Options
+from ._version import TORCH_VERSION as _TORCH_VERSION
 
 __all__ = ["Options", "register"]
 
 # Only since 2.14 can a backend be written in Python. Before, it must be the whole process group.
-if tuple(map(int, _torch_version.split(".")[:2])) >= (2, 14):
+if _TORCH_VERSION >= (2, 14):
     from ._backend import Backend as _Group
 else:
     from ._process_group import ProcessGroup as _Group  # type: ignore[assignment]

@@ -127,6 +127,8 @@ def all_to_all_single(
 ) -> None:
     data, out = read(input), call.write(output)
     if not (input_splits or output_splits):
+        if input.ndim > 1 and len(input) % call.world.size:
+            raise ValueError(f"{len(input)} rows cannot be split among {call.world.size} ranks")
         return call.transform(call.world.all_to_all, data, out)
     sent, received = _counts(call, input, input_splits), _counts(call, output, output_splits)
     call.transform(call.world.all_to_all, data, out, send_counts=sent, recv_counts=received)

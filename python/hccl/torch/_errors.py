@@ -23,7 +23,10 @@ class ArgumentError(BackendError, ValueError):
 
 def translate(error: Exception) -> BackendError:
     """`error` is one of `CAUGHT`."""
-    if isinstance(error, Error):
-        cause = "the group's timeout has passed: " if error.kind == "timeout" else ""
-        return BackendError(f"hccl: {cause}{error}", error.ranks)
-    return ArgumentError(f"hccl: {error}")
+    if not isinstance(error, Error):
+        return ArgumentError(f"hccl: {error}")
+    message = str(error)
+    if error.kind == "timeout":
+        # The group's own replaces the variable.
+        message = "a timeout has passed: " + message.replace("HCCL_EXEC_TIMEOUT", "the timeout")
+    return BackendError(f"hccl: {message}", error.ranks)

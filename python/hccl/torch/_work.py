@@ -11,6 +11,7 @@ from .._native import Error
 from ._call import Call
 from ._errors import BackendError, translate
 from ._joining import Membership
+from ._version import TORCH_VERSION
 
 # Handing a call to another thread costs about this many seconds, so it first gets that long here.
 _LINGER = 50e-6
@@ -65,8 +66,8 @@ class Work(dist.Work):
     def get_future(self) -> Future[list[Tensor]]:
         if self._future is None:
             inner: Future[list[Tensor]] = Future()
-            # Before PyTorch 2.16, DDP crashes on a future whose exception was set directly.
-            self._future = inner.then(_value_of)
+            # Older DDP crashes on a future whose exception was set directly.
+            self._future = inner if TORCH_VERSION >= (2, 16) else inner.then(_value_of)
             if not self._complete(inner, _LINGER):
                 self._membership.completer.run(lambda: self._complete(inner, None), self._number)
         return self._future

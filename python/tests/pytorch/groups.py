@@ -6,15 +6,16 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import hccl.torch  # noqa: F401
+from hccl.torch._version import TORCH_VERSION
 from ranks import run_ranks
 
 KEPT = []
 
 
 def needs_torch(*version):
-    present = tuple(map(int, torch.__version__.split(".")[:2]))
-    return pytest.mark.skipif(present < version, reason=f"it is absent before PyTorch {version}")
+    return pytest.mark.skipif(
+        version > TORCH_VERSION, reason=f"it is absent before PyTorch {version}"
+    )
 
 
 def run_group(size, body, backend="hccl", may_die=(), **options):

@@ -12,9 +12,10 @@ from torch.nn.parallel import DistributedDataParallel
 import hccl.torch
 from ranks import FORK, die, interrupt_soon, run_ranks
 
-from .groups import needs_torch, on_ranks, run_group
+from .groups import TORCH_VERSION, needs_torch, on_ranks, run_group
 
 BRIEF = timedelta(seconds=1)
+FUTURE_ERROR = DistBackendError if TORCH_VERSION >= (2, 16) else RuntimeError
 
 
 def assert_blames(ranks, message, function, *arguments, **options):
@@ -30,7 +31,7 @@ def test_a_dead_rank_is_named(rank):
     if rank == 1:
         die()
     work = dist.all_reduce(torch.ones(1), async_op=True)
-    with pytest.raises(RuntimeError, match="rank 1 has exited"):
+    with pytest.raises(FUTURE_ERROR, match="rank 1 has exited"):
         work.get_future().wait()
     assert_blames([1], "rank 1 has exited", work.wait)
     assert_blames([1], "rank 1 has exited", dist.barrier, other)
@@ -42,7 +43,7 @@ def test_ddp_raises_when_a_rank_dies(rank):
     loss = model(torch.ones(2)).sum()
     if rank == 1:
         die()
-    with pytest.raises(RuntimeError, match="rank 1 has exited"):
+    with pytest.raises(FUTURE_ERROR, match="rank 1 has exited"):
         loss.backward()
 
 
@@ -55,7 +56,10 @@ def test_a_groups_timeout_names_the_late_rank():
     meeting = FORK.Barrier(3)
 
     def body(rank):
-        group, late = dist.new_group(timeout=BRIEF), "rank 2, which is alive but late"
+        group, late = (
+            dist.new_group(timeout=BRIEF),
+            "rank 2, which is alive but late.*raise the timeout",
+        )
         meeting.wait()
         if rank < 2:
             assert_blames([2], late, dist.all_reduce, torch.ones(1), group=group)

@@ -183,6 +183,16 @@ def test_odd_tensors(rank):
 
 
 @on_ranks(2)
+def test_types_without_arithmetic_move(rank):
+    for dtype in (torch.float8_e8m0fnu, torch.float4_e2m1fn_x2, torch.uint4):
+        mine, out = torch.full((2,), rank + 1).byte(), torch.zeros(4).byte()
+        dist.all_gather_into_tensor(out.view(dtype), mine.view(dtype))
+        assert out.tolist() == [1, 1, 2, 2]
+        dist.broadcast(mine.view(dtype), 1)
+        assert mine.tolist() == [2, 2]
+
+
+@on_ranks(2)
 def test_inputs_may_overlap_outputs(rank):
     for start in range(3):
         data = torch.arange(4.0) + rank
@@ -319,6 +329,21 @@ def test_subgroups(default):
     run_group(3, body, default)
 
 
+@needs_torch(2, 16)
+def test_splitting():
+    def body(rank):
+        group = dist.split_group(split_ranks=[[0, 2], [3]])
+        if rank == 1:
+            assert group == dist.GroupMember.NON_GROUP_MEMBER
+        else:
+            dist.all_reduce(data := torch.tensor([10**rank]), group=group)
+            assert data == (1000 if rank == 3 else 101)
+        dist.barrier(dist.new_group([0, 1]))
+
+    for options in ({}, {"device_id": torch.device("cpu", 0)}):
+        run_group(4, body, **options)
+
+
 @on_ranks(2)
 def test_a_bad_argument_is_named_and_costs_nothing(rank):
     ones = torch.ones
@@ -330,6 +355,8 @@ def test_a_bad_argument_is_named_and_costs_nothing(rank):
         ("one for each of 2 ranks", lambda: dist.all_gather([ones(1)], ones(1))),
         ("one size", lambda: dist.gather(ones(1), [ones(1), ones(2)], 0)),
         ("cannot be split", lambda: dist.all_to_all_single(ones(2), ones(2), [1, 1], [1, 2])),
+        ("3 rows cannot", lambda: dist.all_to_all_single(ones(3, 2), ones(3, 2))),
+        ("(?i)bit types[^\n]*$", lambda: dist.broadcast(ones(1).half().view(torch.bits16), 0)),
         ("root is 5", lambda: dist.broadcast(ones(1), group_src=5)),
     ]:
         if rank == 0:

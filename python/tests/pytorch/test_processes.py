@@ -18,7 +18,7 @@ import torch.multiprocessing
 from torch.distributed import DistBackendError
 from torch.utils.data import DataLoader
 
-from ranks import ROOT, die, output_of, run_ranks
+from ranks import DEADLINE, ROOT, die, output_of, run_ranks, started
 
 from .groups import needs_torch, on_ranks
 
@@ -114,6 +114,25 @@ def test_a_forked_child_is_refused_and_does_not_hide_a_death(rank):
 def test_a_script_that_never_destroys_its_group_exits_cleanly(tmp_path):
     output = output_of(sys.executable, SCRIPTS / "exits.py", tmp_path, "50", deadline=600)
     assert output == "100 clean\n"
+
+
+def test_a_script_that_fails_tells_its_peers_at_once(tmp_path):
+    script = """if True:
+        import sys, torch.distributed as dist, hccl.torch
+        dist.init_process_group("hccl", sys.argv[1], rank=1, world_size=2)
+        dist.barrier(dist.new_group(), async_op=True).get_future()
+        raise KeyError
+    """
+
+    def peer(_):
+        dist.init_process_group("hccl", method, rank=0, world_size=2)
+        with pytest.raises(DistBackendError, match="rank 1 aborted"):
+            dist.recv(torch.ones(1), 1)
+
+    method = f"file://{tmp_path}/store"
+    with started(sys.executable, "-c", script, method) as failing:
+        run_ranks(1, peer)
+        assert failing.wait(DEADLINE) == 1
 
 
 def run_example(name, *arguments):

@@ -124,6 +124,18 @@ def test_the_future_of_a_receive_holds_up_no_other(rank):
 
 
 @on_ranks(2)
+def test_a_thousand_transfers_may_be_unfinished(rank):
+    outs, peer = torch.empty(1000, 3000), 1 - rank
+    works = [dist.irecv(out, peer, tag=tag) for tag, out in enumerate(outs)]
+    works += [
+        dist.isend(torch.full((3000,), 1.0 * tag), peer, tag=tag) for tag in range(1000)[::-1]
+    ]
+    for work in works:
+        work.wait()
+    assert (outs == torch.arange(1000).unsqueeze(1)).all()
+
+
+@on_ranks(2)
 def test_a_wait_lets_other_threads_run(rank):
     if rank == 0:
         threading.Timer(0.1, signal, [1]).start()

@@ -57,8 +57,10 @@ impl Array {
             )));
         };
         let array = array.map_err(|cause| {
-            let error =
-                PyTypeError::new_err(format!("cannot use {name}: {}", cause.value(object.py())));
+            // PyTorch's messages go on with a stack trace.
+            let message = cause.value(object.py()).to_string();
+            let reason = message.lines().next().unwrap_or_default();
+            let error = PyTypeError::new_err(format!("cannot use {name}: {reason}"));
             error.set_cause(object.py(), Some(cause));
             error
         })?;
