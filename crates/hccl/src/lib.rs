@@ -21,6 +21,8 @@
 //! | [`stream.with(&buffer)`](Stream::with) | in place | is queued |
 //! | [`stream.with_pair(&input, &output)`](Stream::with_pair) | out of place | is queued |
 //!
+//! Queued calls can also be recorded once as a [`Graph`], which fuses and overlaps them.
+//!
 //! Any memory works. Peers read a [`Buffer`] where it lies, which saves a copy.
 //!
 //! The same call on the same ranks gives the same bits on every run and on every rank. A call that
@@ -34,6 +36,7 @@ mod data;
 mod element;
 mod engine;
 mod error;
+mod graph;
 mod grouping;
 pub mod plan;
 mod rank_table;
@@ -53,6 +56,7 @@ pub use config::Config;
 pub use data::{Data, DataMut, Elements, Operands};
 pub use element::{Element, F8E4M3, F8E5M2, F8E8M0, HiF8};
 pub use error::{Error, ErrorKind, Result};
+pub use graph::{Capture, Graph};
 pub use grouping::{group, group_end, group_start};
 pub use half::{bf16, f16};
 pub use hccl_plan::Algorithm;

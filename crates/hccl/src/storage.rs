@@ -1,12 +1,16 @@
 //! Who may use a buffer's memory when: one writer or any number of readers, be they the host's
 //! guards or queued calls.
 
+mod list;
+
 use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, MutexGuard};
 
 use hcomm::Allocation;
 use smallvec::SmallVec;
+
+pub(crate) use list::{ClaimList, Room};
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::stream::{Place, Queue, Ticket};
@@ -117,6 +121,14 @@ impl Storage {
         self.allocation.as_ptr()
     }
 
+    /// Fails if a guard is in the way.
+    #[inline]
+    fn lock_for(&self, access: Access) -> Result<MutexGuard<'_, Users>> {
+        check_maker(self.maker, "buffer")?;
+        let users = self.users.lock();
+        users.check_host(access).map(|()| users)
+    }
+
     pub fn claim_for_host(&self, access: Access) -> Result<()> {
         check_maker(self.maker, "buffer")?;
         loop {
@@ -176,11 +188,9 @@ impl<'a> Claims<'a> {
         // One order for all threads, and for each buffer its write first.
         uses.sort_unstable_by_key(|&(storage, access)| (Arc::as_ptr(storage), access));
         uses.dedup_by_key(|(storage, _)| Arc::as_ptr(storage));
-        let locked = uses.into_iter().map(|(storage, access)| {
-            check_maker(storage.maker, "buffer")?;
-            let users = storage.users.lock();
-            users.check_host(access).map(|()| ((storage, access), users))
-        });
+        let locked = uses
+            .into_iter()
+            .map(|(storage, access)| Ok(((storage, access), storage.lock_for(access)?)));
         locked.collect::<Result<_>>().map(Self)
     }
 
@@ -196,21 +206,26 @@ impl<'a> Claims<'a> {
     }
 
     /// Claims the buffers until the task with `ticket` is over, and adds them to those it `keeps`.
-    pub fn grant(self, queue: &Arc<Queue>, ticket: Ticket, keeps: &mut Vec<Arc<Storage>>) {
+    pub fn grant(mut self, queue: &Arc<Queue>, ticket: Ticket, keeps: &mut Vec<Arc<Storage>>) {
+        self.extend(queue, ticket);
+        keeps.extend(self.0.iter().map(|((storage, _), _)| Arc::clone(storage)));
+    }
+
+    #[inline]
+    fn extend(&mut self, queue: &Arc<Queue>, ticket: Ticket) {
         let is_ours = |claim: &Claim| Arc::ptr_eq(&claim.queue, queue);
         let matters = |claim: &Claim| {
             !claim.queue.has_finished(claim.last.used)
                 || claim.queue.failure_by(claim.last.written).is_some()
         };
-        for ((storage, access), mut users) in self.0 {
+        for ((_, access), users) in &mut self.0 {
             users.streams.retain(|claim| is_ours(claim) || matters(claim));
             let index = users.streams.iter().position(is_ours).unwrap_or_else(|| {
                 let last = Tickets::default();
                 users.streams.push(Claim { queue: queue.clone(), last, cohort: None });
                 users.streams.len() - 1
             });
-            users.streams[index].extend(ticket, access);
-            keeps.push(storage.clone());
+            users.streams[index].extend(ticket, *access);
         }
     }
 }

@@ -10,6 +10,8 @@ const OVER_TCP: &[&str] = &[
     "containers::signals",
     "failures::",
     "forks::",
+    "graphs::random",
+    "graphs::misuse",
     "lanes::",
     "mismatches::",
     "operators::",

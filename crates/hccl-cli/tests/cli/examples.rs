@@ -74,6 +74,12 @@ fn the_ring_is_simulated_drawn_and_timed() {
 }
 
 #[test]
+fn replays_are_timed_beside_their_calls() {
+    let run = run("replay", 2, "shm", &[Path::new("1")]);
+    assert_eq!(run.stdout.matches("us, replayed").count(), 8, "{}", run.stdout);
+}
+
+#[test]
 fn summing_goes_on_while_ranks_are_killed() {
     for link in ["shm", "tcp"] {
         let log = tempfile::NamedTempFile::new().unwrap();

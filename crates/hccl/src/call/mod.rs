@@ -47,7 +47,7 @@ pub(crate) enum Pattern {
 
 /// How much of the data a rank has in one of its buffers.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Share {
+pub(crate) enum Share {
     All,
     OwnBlock,
     Nothing,
@@ -56,7 +56,7 @@ enum Share {
 impl Pattern {
     /// The shares of the input and of the output.
     #[inline(always)]
-    fn shares(self, rank: usize) -> (Share, Share) {
+    pub fn shares(self, rank: usize) -> (Share, Share) {
         use Collective::*;
         use Share::*;
         let on = |root| if rank == root { All } else { Nothing };

@@ -23,10 +23,12 @@ pub(crate) enum Op {
     Barrier,
     /// Both halves, since they must agree.
     SendRecv,
+    /// A replay as a whole, and the agreement that the first begins with.
+    Graph,
 }
 
 impl Op {
-    const ALL: [Self; 14] = [
+    const ALL: [Self; 15] = [
         Self::AllReduce,
         Self::Broadcast,
         Self::Reduce,
@@ -41,6 +43,7 @@ impl Op {
         Self::AlltoAllVC,
         Self::Barrier,
         Self::SendRecv,
+        Self::Graph,
     ];
 
     fn reduces(self) -> bool {
@@ -50,7 +53,7 @@ impl Op {
     /// Whether no rank can finish it before every other has begun.
     pub fn needs_everyone(self) -> bool {
         use Op::*;
-        !matches!(self, Broadcast | Reduce | Scatter | Gather | SendRecv)
+        !matches!(self, Broadcast | Reduce | Scatter | Gather | SendRecv | Graph)
     }
 
     /// Whether a message's count is the bytes of its own pair of ranks.
@@ -84,6 +87,11 @@ impl Signature {
         let reduction = self.reduction.map_or(0, |reduction| reduction as u64);
         let kinds = self.op as u64 | (self.data_type as u64) << 4 | reduction << 9;
         [self.count, kinds | (self.root as u64) << 12 | u64::from(digest) << 32]
+    }
+
+    /// What calls must share to be fused: the operation, type, reduction and root.
+    pub fn kind([_, rest]: Fingerprint) -> u32 {
+        rest as u32
     }
 
     pub fn from_fingerprint([count, rest]: Fingerprint) -> Option<Self> {

@@ -5,12 +5,14 @@ mod joining;
 mod operators;
 mod point_to_point;
 mod shrinking;
+mod weak;
 
 use std::sync::Arc;
 use std::{fmt, thread};
 
 pub use joining::Joining;
 pub use point_to_point::Transfer;
+pub(crate) use weak::WeakCommunicator;
 
 use crate::Stream;
 use crate::call::{Position, Request};
@@ -191,6 +193,9 @@ impl Communicator {
     #[inline(never)]
     pub(crate) fn enqueue(&self, queue: &Arc<Queue>, requests: &[Request<'_>]) -> Result<()> {
         self.check_maker()?;
+        if queue.capturing.is_active() {
+            return queue.capture_calls(self, requests);
+        }
         queue.push(&self.member.runtime.engine, self.member.group, requests)
     }
 

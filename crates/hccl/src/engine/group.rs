@@ -9,6 +9,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use sha2::{Digest, Sha256};
 
 use super::lower::{Program, lower};
+use super::replays::is_graph_lane;
 use crate::call::{Pattern, Position, Request, Signature};
 use crate::config::Settings;
 use crate::error::Error;
@@ -91,7 +92,7 @@ pub(super) struct Group {
     settings_digest: u64,
     /// A ring, whose length is a power of two.
     history: Box<[Envelope]>,
-    numbered: usize,
+    pub numbered: usize,
     started: usize,
 }
 
@@ -227,7 +228,8 @@ impl Group {
         self.renumber(request)
     }
 
-    /// As [`number`](Self::number), for a call that has had a place in another series.
+    /// As [`number`](Self::number), for a call that has had a place in another series, or for a
+    /// replay, whose steps are counted as they begin.
     #[inline(always)]
     pub fn renumber(&mut self, request: &Request<'_>) -> Envelope {
         let pair = Some(request.pattern).filter(|p| !matches!(p, Pattern::Collective(_)));
@@ -280,6 +282,9 @@ impl Group {
     /// Whether this rank has not started the collective call with this key, as far as it can tell.
     pub fn has_yet_to_start(&self, key: Key) -> bool {
         let Key { lane, sequence, .. } = key;
+        if is_graph_lane(lane) {
+            return false;
+        }
         let other = || self.series.get(&(lane, None)).copied().unwrap_or_default();
         let series = if lane == 0 { self.main_series } else { other() };
         // The numbers wrap.

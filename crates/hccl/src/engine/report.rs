@@ -7,6 +7,7 @@ use serde_json::json;
 
 use super::execution::Execution;
 use super::group::{Group, PAIRWISE};
+use super::replays::is_graph_lane;
 use crate::call::{Op, Pattern, Signature};
 use crate::error::{Error, ErrorKind};
 use crate::trace::{Span, Track};
@@ -110,6 +111,10 @@ impl Display for CallName<'_> {
             (_, Some(op)) => write!(f, "{op} #{number}")?,
             (_, None) => write!(f, "call #{number}")?,
         }
-        if lane != 0 { write!(f, " on lane {lane}") } else { Ok(()) }
+        match lane {
+            0 => Ok(()),
+            _ if is_graph_lane(lane) => write!(f, " in a graph"),
+            _ => write!(f, " on lane {lane}"),
+        }
     }
 }

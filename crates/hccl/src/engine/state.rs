@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
-use hcomm::{Endpoint, machine};
+use hcomm::{Endpoint, Envelope, machine};
 
 use super::group::{Group, topology_of};
 use super::job::Job;
@@ -159,6 +159,16 @@ impl State {
     /// Numbers the requests and readies them to run. They get no further here.
     #[inline(always)]
     pub fn begin(&mut self, id: GroupId, requests: &[Request<'_>]) -> Result<Box<Job>> {
+        self.begin_numbered(id, requests, Group::number)
+    }
+
+    #[inline(always)]
+    pub(super) fn begin_numbered(
+        &mut self,
+        id: GroupId,
+        requests: &[Request<'_>],
+        number: impl Fn(&mut Group, &Request<'_>) -> Envelope,
+    ) -> Result<Box<Job>> {
         let group = self.groups.get(id);
         let mut job = self.spare.pop().unwrap_or_default();
         (job.group, job.bytes, job.live, job.has_started) = (id, 0, requests.len(), false);
@@ -170,7 +180,7 @@ impl State {
         }
         for (call, request) in job.calls.iter_mut().zip(requests) {
             call.program = group.program_for(request);
-            call.envelope = group.number(request);
+            call.envelope = number(group, request);
             call.start(request, group, self.cache_share);
             job.bytes = job.bytes.saturating_add(call.bytes());
             if group.settings.diagnostics.logs_calls {
@@ -255,7 +265,7 @@ impl State {
 
     /// Fails a group on every rank, unless it has failed already.
     #[cold]
-    pub(super) fn fail(&mut self, id: GroupId, error: Error) {
+    pub fn fail(&mut self, id: GroupId, error: Error) {
         let group = self.groups.get(id);
         if group.health.is_err() {
             return;

@@ -11,6 +11,7 @@ use super::{Place, Stream};
 use crate::Config;
 use crate::engine::{Effort, Progress};
 use crate::error::{Error, ErrorKind, Result};
+use crate::graph::Trail;
 use crate::sync::{Lock, Maker, Signal, check_maker};
 
 /// A point in a [`Stream`]. Each [`Stream::record`] moves it.
@@ -40,6 +41,8 @@ struct Marks {
     current: Option<Arc<Mark>>,
     /// Records that waits are expecting, the oldest first. A wait that has failed expects nothing.
     expected: VecDeque<Weak<Mark>>,
+    /// The latest record, if it was captured. It means nothing once that capture is over.
+    captured: Option<Trail>,
 }
 
 /// One record of an event.
@@ -67,7 +70,7 @@ impl Event {
     /// Makes later waits ignore the records that earlier ones were for.
     pub fn reset(&self) {
         if let Ok(mut marks) = self.marks() {
-            marks.current = None;
+            (marks.current, marks.captured) = (None, None);
         }
     }
 
@@ -81,6 +84,7 @@ impl Event {
     /// Waits for the latest record, and returns the failure of a task before it, if its stream
     /// has yet to report one.
     pub fn synchronize(&self) -> Result<()> {
+        self.marks()?.captured.as_ref().map_or(Ok(()), Trail::check_synchronize)?;
         let Some(Place { queue, ticket }) =
             self.latest()?.and_then(|mark| mark.place.get().cloned())
         else {
@@ -126,6 +130,10 @@ impl Stream {
     /// Moves `event` to the end of this stream.
     pub fn record(&self, event: &Event) -> Result<()> {
         let mut marks = event.marks()?;
+        marks.captured = self.is_capturing().then(|| self.queue.trail()).transpose()?;
+        if marks.captured.is_some() {
+            return Ok(());
+        }
         marks.expected.retain(|mark| mark.strong_count() > 0);
         let mark = marks.expected.front().and_then(Weak::upgrade).unwrap_or_default();
         let place = self.queue.push_local(Record(mark.reached.clone()), &[])?;
@@ -141,6 +149,10 @@ impl Stream {
     /// Holds up this stream's later tasks, but not the caller, until `event` is reached.
     pub fn wait(&self, event: &Event) -> Result<()> {
         let mut marks = event.marks()?;
+        if marks.captured.as_ref().map_or(Ok(false), |trail| trail.lead(&self.queue))? {
+            return Ok(());
+        }
+        self.queue.capturing.refuse("a wait for an event that was not recorded in its capture")?;
         if let Some(place) = marks.current.as_ref().and_then(|mark| mark.place.get()) {
             return self.queue.push_local(After::new(place.clone()), &[]).map(drop);
         }

@@ -19,9 +19,10 @@ pub use event::Event;
 pub use pending::Pending;
 pub(crate) use queue::{Place, Queue, Ticket};
 pub(crate) use sides::Batch;
+pub(crate) use task::{Task, Write};
 
 use self::callback::{Callback, Invocation};
-use self::task::{Bytes, Write};
+use self::task::Bytes;
 use self::worker::Servant;
 use crate::data::{Form, Operands};
 use crate::error::{Error, Result};
@@ -79,7 +80,7 @@ impl Stream {
     /// behind a failed one still run, unless they belong to its communicator.
     #[inline]
     pub fn synchronize(&self) -> Result<()> {
-        self.queue.check_maker()?;
+        self.check_synchronize()?;
         self.queue.wait_for(Ticket::MAX);
         self.queue.take_failure()
     }
@@ -87,11 +88,17 @@ impl Stream {
     /// As [`synchronize`](Self::synchronize), but returns `false` if `timeout` runs out first. The
     /// calls then go on.
     pub fn synchronize_within(&self, timeout: Duration) -> Result<bool> {
-        self.queue.check_maker()?;
+        self.check_synchronize()?;
         match self.queue.wait_until(Ticket::MAX, Instant::now().checked_add(timeout)) {
             true => self.queue.take_failure().map(|()| true),
             false => Ok(false),
         }
+    }
+
+    #[inline(always)]
+    fn check_synchronize(&self) -> Result<()> {
+        self.queue.check_maker()?;
+        if self.is_capturing() { Err(self.queue.spoil_capture()) } else { Ok(()) }
     }
 
     /// Whether all calls have finished, so that [`synchronize`](Self::synchronize) would not wait.
@@ -151,6 +158,9 @@ impl Stream {
             Bytes::From(from) if from.addr().abs_diff(into.addr()) < len => Err(Error::invalid(
                 "the source and the target overlap; copy through a third buffer",
             )),
+            _ if self.is_capturing() => {
+                self.queue.capture_write(Write { into, bytes, left: len }, uses)
+            }
             _ => self.queue.push_local(Write { into, bytes, left: len }, uses).map(drop),
         }
     }
@@ -160,6 +170,7 @@ impl Stream {
     /// last handle of a later call's communicator.
     pub fn call(&self, function: impl FnOnce() + Send + 'static) -> Result<()> {
         self.queue.check_maker()?;
+        self.queue.capturing.refuse("a callback")?;
         let thread = match &mut *self.callbacks.lock() {
             Some(thread) => thread.orders().clone(),
             none => none.insert(Servant::start("hccl-callback", Invocation::run)?).orders().clone(),

@@ -3,6 +3,8 @@
 //! A thread that waits for a task drives the queue. Otherwise a job is left to its engine's
 //! progress thread, and any other task to the stream's own [`Worker`].
 
+mod replays;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -14,6 +16,7 @@ use super::worker::Worker;
 use crate::call::Request;
 use crate::engine::{Effort, Engine, GroupId, Job, Progress, wait};
 use crate::error::{Error, ErrorKind, Result};
+use crate::graph::{Capturing, Replay};
 use crate::storage::{Claims, Storage, Use};
 use crate::sync::{Lock, Maker, check_maker};
 
@@ -42,6 +45,7 @@ pub(crate) struct Queue {
     has_failure: AtomicBool,
     /// Whether its stream has been dropped.
     pub is_abandoned: AtomicBool,
+    pub capturing: Capturing,
     pub(super) stops_on_failure: AtomicBool,
     pub(super) worker: Worker,
     /// Where a group's transfers run that are on this stream but of further communicators.
@@ -62,11 +66,12 @@ enum Entry {
     Job(Arc<Engine>, Option<Box<Job>>),
     /// With the buffers that it keeps alive.
     Local(Box<dyn Task>, #[expect(dead_code)] Vec<Arc<Storage>>),
+    Replay(Replay),
 }
 
 impl Queue {
     #[inline(always)]
-    pub(super) fn check_maker(&self) -> Result<()> {
+    pub fn check_maker(&self) -> Result<()> {
         check_maker(self.maker, "stream")
     }
 
@@ -112,7 +117,7 @@ impl Queue {
     }
 
     /// Queues a task that involves no peer.
-    pub(super) fn push_local(
+    pub fn push_local(
         self: &Arc<Self>,
         task: impl Task + 'static,
         uses: &[Use<'_>],
@@ -253,7 +258,9 @@ impl Queue {
     /// behind, to be met in its turn.
     pub fn end_failed_jobs(&self, engine: &Engine, group: GroupId) {
         for entry in &mut self.tasks.lock().entries {
-            if let Entry::Job(owner, job) = entry
+            if let Entry::Replay(replay) = entry {
+                replay.forget(engine, group);
+            } else if let Entry::Job(owner, job) = entry
                 && std::ptr::eq(&**owner, engine)
                 && job.as_ref().is_some_and(|job| job.group == group)
                 && let Progress::Done(result) = { engine.lock().poll(job, Effort::Glance) }
@@ -314,6 +321,7 @@ impl Queue {
             None => return Progress::Done(()),
             Some(Entry::Local(task, _)) => task.poll(effort),
             Some(Entry::Job(engine, job)) => engine.lock().poll(job, effort),
+            Some(Entry::Replay(replay)) => replay.poll(effort),
         };
         let result = match progress.finished() {
             Ok(result) => result,
@@ -338,6 +346,7 @@ impl Queue {
                     state.abort(job.group, how);
                     state.poll(&mut Some(job), Effort::Glance);
                 }
+                Entry::Replay(replay) => replay.cancel(how),
                 other => drop(other),
             }
             self.finish(Err(Error::new(ErrorKind::Aborted, "the stream was stopped")));
@@ -367,7 +376,9 @@ impl Queue {
     fn hand_over(self: &Arc<Self>, tasks: &Tasks) {
         match tasks.entries.front().filter(|_| tasks.drivers == 0) {
             Some(Entry::Job(engine, _)) => engine.wake(),
-            Some(Entry::Local(..)) => self.send_for_worker(self.last_ticket(tasks)),
+            Some(Entry::Local(..) | Entry::Replay(_)) => {
+                self.send_for_worker(self.last_ticket(tasks))
+            }
             None => {}
         }
     }

@@ -22,6 +22,11 @@ impl Queue {
         let (first, others) = match batches {
             [] => return Ok(()),
             [only] => return only.communicator.enqueue(self, &only.requests),
+            _ if self.capturing.is_active() => {
+                return batches
+                    .iter()
+                    .try_for_each(|it| it.communicator.enqueue(self, &it.requests));
+            }
             [first, others @ ..] => (first, others),
         };
         self.check_maker()?;

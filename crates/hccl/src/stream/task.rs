@@ -1,5 +1,6 @@
 //! What a stream holds besides calls.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use super::Place;
@@ -11,7 +12,7 @@ use crate::error::Result;
 pub(super) const RECHECK: Duration = Duration::from_millis(100);
 
 /// Work that involves no peer. Any thread may poll it, so it never blocks or runs user code.
-pub(super) trait Task: Send {
+pub(crate) trait Task: Send {
     fn poll(&mut self, effort: Effort) -> Progress<Result<()>>;
 
     /// Whether it should happen soon even if nobody waits for the stream.
@@ -66,13 +67,14 @@ impl Task for Finished {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Bytes {
+pub(crate) enum Bytes {
     From(*const u8),
     Repeated(u8),
 }
 
 /// Copies or fills memory, a part at a time.
-pub(super) struct Write {
+#[derive(Clone, Copy)]
+pub(crate) struct Write {
     pub into: *mut u8,
     pub bytes: Bytes,
     pub left: usize,
@@ -80,10 +82,35 @@ pub(super) struct Write {
 
 // SAFETY: whoever queued the task keeps the memory valid until it ends, on whichever thread.
 unsafe impl Send for Write {}
+// SAFETY: a shared one is only addresses, until somebody who keeps the memory valid runs it.
+unsafe impl Sync for Write {}
 
-impl Task for Write {
-    fn poll(&mut self, effort: Effort) -> Progress<Result<()>> {
-        let len = self.left.min(effort.budget());
+impl Write {
+    pub fn copy(from: *const u8, into: *mut u8, len: usize) -> Self {
+        Self { into, bytes: Bytes::From(from), left: len }
+    }
+
+    pub fn reads(&self) -> Range<usize> {
+        match self.bytes {
+            Bytes::From(source) => source.addr()..source.addr() + self.left,
+            Bytes::Repeated(_) => 0..0,
+        }
+    }
+
+    pub fn writes(&self) -> Range<usize> {
+        self.into.addr()..self.into.addr() + self.left
+    }
+
+    /// Does all of it, and leaves it to be done again.
+    #[inline]
+    pub fn run(&self) {
+        { *self }.advance(usize::MAX);
+    }
+
+    /// Does at most `budget` bytes of it, and tells how many.
+    #[inline]
+    pub fn advance(&mut self, budget: usize) -> usize {
+        let len = self.left.min(budget);
         self.left -= len;
         // SAFETY: `left` bytes remain at both pointers, which do not overlap.
         unsafe {
@@ -96,6 +123,13 @@ impl Task for Write {
             }
             self.into = self.into.add(len);
         }
+        len
+    }
+}
+
+impl Task for Write {
+    fn poll(&mut self, effort: Effort) -> Progress<Result<()>> {
+        self.advance(effort.budget());
         if self.left == 0 { Progress::Done(Ok(())) } else { Progress::Moved }
     }
 

@@ -46,7 +46,7 @@ pub fn allocated_by(work: impl FnOnce()) -> usize {
 
 /// A wait that lasts asks the peers, which does allocate, and this machine can stall at any time.
 /// So this repeats until every rank has had one clean run. A call that always allocates has none.
-fn assert_allocates_nothing(
+pub fn assert_allocates_nothing(
     world: &Communicator,
     name: &str,
     mut call: impl FnMut() -> Result<()>,

@@ -15,6 +15,7 @@ mod dispatchers;
 mod events;
 mod failures;
 mod forks;
+mod graphs;
 mod groups;
 mod huge_counts;
 mod lanes;

@@ -1,0 +1,69 @@
+//! Numbering the calls of a graph, which run in any order.
+
+use std::hash::BuildHasher;
+
+use hcomm::{Envelope, Key};
+use rustc_hash::FxBuildHasher;
+
+use super::job::Job;
+use super::state::{GroupId, State};
+use crate::call::Request;
+use crate::error::Result;
+use crate::graph::Seating;
+
+/// The lanes of graphs begin with these bits, which no user is likely to choose.
+const GRAPH_LANES: u64 = 0x00c2_b2ae << HASH_BITS;
+const HASH_BITS: u32 = 40;
+
+/// Where two ranks count the graphs in which they only send to each other.
+pub(crate) const AGREEMENT_LANE: u64 = GRAPH_LANES;
+
+/// The envelope of the step with this `number`, in the replay for which `reserved` stands.
+#[inline]
+pub(crate) fn in_graph(reserved: Envelope, number: u64) -> Envelope {
+    // Added, so that no two steps of one replay can collide.
+    let offset = FxBuildHasher.hash_one((reserved.key.lane, GRAPH_LANES)).wrapping_add(number);
+    let lane = GRAPH_LANES | offset & ((1 << HASH_BITS) - 1);
+    Envelope { key: Key { lane, ..reserved.key }, ..reserved }
+}
+
+pub(super) fn is_graph_lane(lane: u64) -> bool {
+    lane >> HASH_BITS == GRAPH_LANES >> HASH_BITS
+}
+
+impl State {
+    /// This rank's place in a group, and whether that spans servers.
+    pub fn seating(&mut self, id: GroupId) -> (Seating, bool) {
+        let (group, servers) = (self.groups.get(id), self.endpoint.servers());
+        let (rank, ranks) = (group.position.rank, group.position.ranks);
+        let is_far = |&member: &usize| servers[member] != servers[self.node.endpoint];
+        let (communicator, label) = ((self.node.job, group.id), group.label());
+        (Seating { communicator, label, rank, ranks }, group.members.iter().any(is_far))
+    }
+
+    /// Picks the request's algorithm and lowers it, ahead of its first run.
+    pub fn prepare(&mut self, id: GroupId, request: &Request<'_>) {
+        self.group(id).program_for(request);
+    }
+
+    /// Takes the next number of the `marker`'s series, for a replay.
+    #[inline]
+    pub fn reserve(&mut self, id: GroupId, marker: &Request<'_>) -> Envelope {
+        self.group(id).renumber(marker)
+    }
+
+    /// As [`begin`](Self::begin), with the key and the digest of `mark`.
+    #[inline]
+    pub fn begin_in_graph(
+        &mut self,
+        id: GroupId,
+        requests: &[Request<'_>],
+        mark: Envelope,
+    ) -> Result<Box<Job>> {
+        self.begin_numbered(id, requests, |group, request| {
+            let digest = (mark.fingerprint[1] ^ request.shared_counts) >> 32;
+            group.numbered += 1;
+            Envelope { fingerprint: request.signature.fingerprint(digest as u32), ..mark }
+        })
+    }
+}

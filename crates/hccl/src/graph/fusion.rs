@@ -1,0 +1,183 @@
+//! Several calls of one kind as one. Each of its blocks is theirs, one after another.
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+use rustc_hash::FxBuildHasher;
+
+use super::capture::Recording;
+use super::node::{Call, Shape, Side, Work};
+use crate::Stream;
+use crate::call::{Op, Pattern, Position, Request, Share, Signature};
+use crate::engine::{Effort, Progress};
+use crate::error::{Error, Result};
+use crate::storage::{Access, Storage, Use};
+use crate::stream::{Task, Write};
+
+/// Keeps the staged output off the cache lines that peers are reading.
+const LINE: usize = 64;
+
+pub(super) struct Fused {
+    pub call: Call,
+    /// The copies into the staging memory before the call, and out of it afterwards.
+    pub packs: Vec<Write>,
+    pub unpacks: Vec<Write>,
+    staging: Option<Arc<Storage>>,
+}
+
+impl Fused {
+    /// A call that needs no copies.
+    pub fn alone(call: &Call) -> Self {
+        Self { call: call.clone(), packs: Vec::new(), unpacks: Vec::new(), staging: None }
+    }
+
+    /// The `calls` are of one kind, and none writes what another uses. There is at least one.
+    pub fn new(calls: &[&Call], position: Position) -> Result<Self> {
+        let mut call = calls[0].clone();
+        let inputs: Vec<_> = calls.iter().map(|call| &call.input).collect();
+        let outputs: Vec<_> = calls.iter().map(|call| &call.output).collect();
+        let (mut input, mut output) = (join(&inputs, position), join(&outputs, position));
+        let held = |side: &Side| side.held(position).map(|it| side.block(it).1).sum::<usize>();
+        let input_room = held(&input).next_multiple_of(LINE);
+        let staging = Arc::new(Storage::new(input_room + held(&output))?);
+        place(&mut input, staging.as_ptr(), position);
+        place(&mut output, staging.as_ptr().wrapping_add(input_room), position);
+        if output.share == Share::Nothing {
+            // A broadcast's schedule calls its one buffer the output, even on the root.
+            output.base = input.base;
+        }
+
+        let (mut packs, mut unpacks) = (Vec::new(), Vec::new());
+        for (own, staged, len) in pieces(&inputs, &input, position) {
+            push_copy(&mut packs, Write::copy(own, staged, len));
+        }
+        for (own, staged, len) in pieces(&outputs, &output, position) {
+            push_copy(&mut unpacks, Write::copy(staged, own, len));
+        }
+        let arguments = calls.iter().map(|call| (call.signature.count, call.shared_counts));
+        call.shared_counts = FxBuildHasher.hash_one(arguments.collect::<Vec<_>>());
+        call.signature.count = calls.iter().map(|call| call.signature.count).sum();
+        call.shared_bytes = calls.iter().map(|call| call.shared_bytes).sum();
+        let call = Call { input, output, in_place: false, ..call };
+        Ok(Self { call, packs, unpacks, staging: Some(staging) })
+    }
+}
+
+/// The side that holds all of `sides`, as if at address 0.
+fn join(sides: &[&Side], Position { ranks, .. }: Position) -> Side {
+    let length = |block| sides.iter().map(|side| side.block(block).1).sum();
+    let shape = match sides[0].shape {
+        Shape::Free { .. } => Shape::Free { bytes: length(0) },
+        Shape::Equal { .. } => Shape::Equal { block: length(0) },
+        Shape::Uneven { .. } => {
+            let lengths: Vec<usize> = (0..ranks).map(length).collect();
+            let starts =
+                lengths.iter().scan(0, |end, len| Some(std::mem::replace(end, *end + len)));
+            Shape::Uneven { starts: starts.collect(), lengths }
+        }
+    };
+    Side { base: std::ptr::null_mut(), shape, share: sides[0].share }
+}
+
+/// Moves a joined side so that this rank's part of it begins at `start`.
+fn place(side: &mut Side, start: *mut u8, position: Position) {
+    side.base = start.wrapping_sub(side.block(side.held(position).start).0.addr());
+}
+
+/// Each block that this rank holds of `sides`: its start, its place in `joined`, and its length.
+fn pieces(
+    sides: &[&Side],
+    joined: &Side,
+    position: Position,
+) -> impl Iterator<Item = (*mut u8, *mut u8, usize)> {
+    joined.held(position).flat_map(move |block| {
+        sides.iter().scan(joined.block(block).0, move |staged, side| {
+            let (own, len) = side.block(block);
+            Some((own, std::mem::replace(staged, staged.wrapping_add(len)), len))
+        })
+    })
+}
+
+fn push_copy(copies: &mut Vec<Write>, copy: Write) {
+    copies.extend(Some(copy).filter(|copy| copy.left > 0));
+}
+
+impl Stream {
+    /// Queues the collectives that `calls` gives this stream, with those of one kind and lane as a
+    /// single call. That costs two more copies of their data, so it suits small ones.
+    ///
+    /// It is a [`Graph`](super::Graph)'s fusion for calls whose buffers change each time. All ranks
+    /// fuse the same calls, and none may write what another uses.
+    ///
+    /// ```
+    /// # use hccl::{Buffer, Reduction::Sum};
+    /// # let (world, stream) = (hccl::Communicator::from_env()?, hccl::Stream::new());
+    /// let layers = [Buffer::from_slice(&[1.0_f32; 3])?, Buffer::from_slice(&[2.0; 5])?];
+    /// stream.fuse(|| layers.iter().try_for_each(|it| world.all_reduce(stream.with(it), Sum)))?;
+    /// assert_eq!(layers[1].read()?[4], 2.0 * world.size() as f32);
+    /// # Ok::<(), hccl::Error>(())
+    /// ```
+    pub fn fuse(&self, calls: impl FnOnce() -> Result<()>) -> Result<()> {
+        let capture = self.begin_capture()?;
+        let recording = calls().and_then(|()| capture.finish())?;
+        let uses: Vec<Use<'_>> = recording.uses.iter().map(|(it, access)| (it, *access)).collect();
+        let (mut fused, mut packs, mut unpacks) = (Vec::new(), Vec::new(), Vec::new());
+        for (seat, calls) in by_kind(&recording)? {
+            let seat = &recording.seats[seat];
+            let mut one = Fused::new(&calls, seat.position())?;
+            packs.append(&mut one.packs);
+            unpacks.append(&mut one.unpacks);
+            fused.push((seat.communicator()?, one));
+        }
+        let staged = fused.iter().filter_map(|(_, one)| one.staging.as_ref());
+        let uses = [uses, staged.map(|staging| (staging, Access::Write)).collect()].concat();
+
+        self.queue.push_local(Copies(packs), &uses)?;
+        // Every communicator gets its calls whatever happens to the others, as peers count on them.
+        let queued = fused.iter().map(|(communicator, Fused { call, staging, .. })| {
+            let storage = [staging.as_ref().zip(Some(Access::Write)), None];
+            communicator.enqueue(&self.queue, &[Request { storage, ..call.request() }])
+        });
+        let queued = queued.reduce(Result::and).unwrap_or(Ok(()));
+        queued.and(self.queue.push_local(Copies(unpacks), &uses).map(drop))
+    }
+}
+
+/// The seat and the calls of each fused call, in the order of their first.
+fn by_kind(recording: &Recording) -> Result<Vec<(usize, Vec<&Call>)>> {
+    let kind = |call: &Call| (call.lane, Signature::kind(call.signature.fingerprint(0)));
+    let mut kinds = Vec::<(usize, Vec<&Call>)>::new();
+    for (index, node) in recording.nodes.iter().enumerate() {
+        let Work::Call(seat, call @ Call { pattern: Pattern::Collective(_), .. }) = &node.work
+        else {
+            return Err(Error::invalid("only collectives can be fused; capture a graph instead"));
+        };
+        if let Some(earlier) = node.after.first() {
+            return Err(Error::invalid(format!(
+                "call {index} must follow call {earlier}, so they cannot be fused; capture a graph \
+                 instead"
+            )));
+        }
+        // Sums of their pairs' bytes could hide a mismatch.
+        let joins = call.signature.op != Op::AlltoAllV;
+        match kinds.iter_mut().find(|it| joins && it.0 == *seat && kind(it.1[0]) == kind(call)) {
+            Some((_, calls)) => calls.push(call),
+            None => kinds.push((*seat, vec![call])),
+        }
+    }
+    Ok(kinds)
+}
+
+/// Copies that are still to do, in any order.
+struct Copies(Vec<Write>);
+
+impl Task for Copies {
+    fn poll(&mut self, effort: Effort) -> Progress<Result<()>> {
+        let mut budget = effort.budget();
+        while let Some(copy) = self.0.last_mut().filter(|_| budget > 0) {
+            budget -= copy.advance(budget);
+            self.0.pop_if(|copy| copy.left == 0);
+        }
+        if self.0.is_empty() { Progress::Done(Ok(())) } else { Progress::Moved }
+    }
+}

@@ -1,0 +1,97 @@
+//! Graph mode: calls and copies that are recorded once, compiled, and replayed.
+//!
+//! [`capture`] records them as nodes, and finds what each must follow. As the first replay's first
+//! step, the ranks swap [`outline`]s of their graphs in an [`agreement`]. From those, each derives
+//! the same [`order`], and makes its own [`program`] of steps, some of which are a [`fusion`].
+
+mod agreement;
+mod capture;
+mod carrier;
+mod dag;
+mod fusion;
+#[cfg(test)]
+mod fuzz;
+mod hazards;
+mod node;
+mod order;
+mod outline;
+mod program;
+mod replay;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use capture::Capture;
+pub(crate) use capture::{Capturing, Trail};
+pub(crate) use carrier::Seat;
+pub(crate) use outline::Seating;
+pub(crate) use replay::Replay;
+
+use self::replay::Shared;
+use crate::Stream;
+use crate::error::Result;
+
+/// Calls and copies that have been [captured](Stream::capture), to be
+/// [replayed](Stream::replay) on whatever their buffers hold by then.
+///
+/// A replay gives what the calls would, but keeps their order only where they share memory or a
+/// barrier lies between them. Small calls of one kind travel as one, and independent ones overlap.
+///
+/// The graph keeps its [`Buffer`](crate::Buffer)s alive, but not its communicators. Raw memory
+/// must be valid during each replay, as for a call.
+///
+/// ```
+/// use hccl::{Buffer, Communicator, Reduction, Stream};
+///
+/// let (world, stream) = (Communicator::from_env()?, Stream::new());
+/// let layers = [Buffer::<f32>::zeroed(64)?, Buffer::zeroed(100)?];
+/// let step = stream.capture(|| {
+///     layers.iter().try_for_each(|layer| world.all_reduce(stream.with(layer), Reduction::Sum))
+/// })?;
+/// for value in [1.0, 2.0] {
+///     layers[1].write()?.fill(value);
+///     stream.replay(&step)?;
+///     assert_eq!(layers[1].read()?[0], value * world.size() as f32);
+/// }
+/// # Ok::<(), hccl::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Graph(Arc<Shared>);
+
+impl Graph {
+    /// The number of calls and copies that were captured.
+    pub fn captured(&self) -> usize {
+        self.0.nodes.len()
+    }
+
+    /// The number of calls and copies that a replay makes, once the first has fused them.
+    pub fn steps(&self) -> Option<usize> {
+        self.0.steps()
+    }
+}
+
+impl Stream {
+    /// Queues a run of `graph`. It need not be the stream that captured it, and the runs of one
+    /// graph follow one another.
+    ///
+    /// Every rank that the graph's calls involve replays a matching graph, at the same place among
+    /// its other calls. The first replay checks that, and fails the graph's communicators if the
+    /// graphs differ or would deadlock.
+    pub fn replay(&self, graph: &Graph) -> Result<()> {
+        Replay::queue(&graph.0, &self.queue)
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        if !self.0.maker.is_this_process() {
+            std::mem::forget(self.0.clone());
+        }
+    }
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Graph").field("captured", &self.captured()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,181 @@
+//! What a graph is made of: checked calls that own their arguments, and copies.
+
+use std::ops::Range;
+
+use hcomm::kernel::Reducer;
+
+use crate::DataType;
+use crate::call::{Blocks, Cut, Layout, Op, Pattern, Position, Request, Share, Signature};
+use crate::stream::Write;
+
+pub(super) struct Node {
+    pub work: Work,
+    /// The earlier nodes that it must follow.
+    pub after: Vec<usize>,
+}
+
+pub(super) enum Work {
+    /// With the index of its communicator's seat.
+    Call(usize, Call),
+    Write(Write),
+}
+
+/// A [`Request`] that can be kept.
+#[derive(Clone)]
+pub(super) struct Call {
+    pub signature: Signature,
+    pub pattern: Pattern,
+    pub lane: u64,
+    pub reducer: Option<Reducer>,
+    pub shared_counts: u64,
+    pub shared_bytes: usize,
+    pub input: Side,
+    pub output: Side,
+    pub in_place: bool,
+}
+
+/// A [`Layout`] that can be kept, and how much of it this rank has.
+#[derive(Clone)]
+pub(super) struct Side {
+    pub base: *mut u8,
+    pub shape: Shape,
+    pub share: Share,
+}
+
+// SAFETY: it is only an address. Whoever replays a call keeps its memory valid meanwhile.
+unsafe impl Send for Side {}
+// SAFETY: likewise.
+unsafe impl Sync for Side {}
+
+/// A [`Cut`], all in bytes.
+#[derive(Clone)]
+pub(super) enum Shape {
+    Free { bytes: usize },
+    Equal { block: usize },
+    Uneven { lengths: Vec<usize>, starts: Vec<usize> },
+}
+
+impl Call {
+    pub fn of(request: &Request<'_>, rank: usize) -> Self {
+        let Request { signature, pattern, lane, reducer, shared_counts, shared_bytes, .. } =
+            *request;
+        let (read, written) = pattern.shares(rank);
+        Self {
+            signature,
+            pattern,
+            lane,
+            reducer,
+            shared_counts,
+            shared_bytes,
+            input: Side::of(request.input, read),
+            output: Side::of(request.output, written),
+            in_place: request.in_place,
+        }
+    }
+
+    /// What stands for a whole replay in a series of calls. It is numbered, but never run.
+    pub fn marker(pattern: Pattern, lane: u64) -> Self {
+        let (base, shape) = (std::ptr::null_mut(), Shape::Free { bytes: 0 });
+        let (op, data_type) = (Op::Graph, DataType::U8);
+        let nothing = Side { base, shape, share: Share::Nothing };
+        Self {
+            signature: Signature { op, data_type, reduction: None, root: 0, count: 0 },
+            pattern,
+            lane,
+            reducer: None,
+            shared_counts: 0,
+            shared_bytes: 0,
+            input: nothing.clone(),
+            output: nothing,
+            in_place: false,
+        }
+    }
+
+    #[inline]
+    pub fn request(&self) -> Request<'_> {
+        Request {
+            signature: self.signature,
+            pattern: self.pattern,
+            lane: self.lane,
+            reducer: self.reducer,
+            shared_counts: self.shared_counts,
+            shared_bytes: self.shared_bytes,
+            input: self.input.layout(),
+            output: self.output.layout(),
+            in_place: self.in_place,
+            storage: [None; 2],
+            sender: None,
+        }
+    }
+
+    /// The size of its longer side, counting the blocks that other ranks have.
+    pub fn bytes(&self, position: Position) -> usize {
+        self.input.total(position.ranks).max(self.output.total(position.ranks))
+    }
+}
+
+impl Side {
+    fn of(Layout { base, cut }: Layout<'_>, share: Share) -> Self {
+        let shape = match cut {
+            Cut::Free { bytes } => Shape::Free { bytes },
+            Cut::Equal { block } => Shape::Equal { block },
+            Cut::Uneven { blocks, size } => {
+                let in_bytes = |block: Range<usize>| (block.len() * size, block.start * size);
+                let (lengths, starts) = blocks.ranges().map(in_bytes).unzip();
+                Shape::Uneven { lengths, starts }
+            }
+        };
+        Self { base, shape, share }
+    }
+
+    #[inline]
+    fn layout(&self) -> Layout<'_> {
+        let cut = match &self.shape {
+            &Shape::Free { bytes } => Cut::Free { bytes },
+            &Shape::Equal { block } => Cut::Equal { block },
+            Shape::Uneven { lengths, starts } => {
+                Cut::Uneven { blocks: Blocks::displaced(lengths, starts), size: 1 }
+            }
+        };
+        Layout { base: self.base, cut }
+    }
+
+    pub fn blocks(&self, ranks: usize) -> Range<usize> {
+        if let Shape::Free { .. } = self.shape { 0..1 } else { 0..ranks }
+    }
+
+    /// The blocks that are in this rank's memory.
+    pub fn held(&self, Position { rank, ranks }: Position) -> Range<usize> {
+        match self.share {
+            Share::All => self.blocks(ranks),
+            Share::OwnBlock => rank..rank + 1,
+            Share::Nothing => 0..0,
+        }
+    }
+
+    /// A block's start and length.
+    pub fn block(&self, index: usize) -> (*mut u8, usize) {
+        let (offset, len) = match &self.shape {
+            &Shape::Free { bytes } => (0, bytes),
+            &Shape::Equal { block } => (index * block, block),
+            Shape::Uneven { lengths, starts } => (starts[index], lengths[index]),
+        };
+        (self.base.wrapping_add(offset), len)
+    }
+
+    fn total(&self, ranks: usize) -> usize {
+        self.blocks(ranks).map(|index| self.block(index).1).fold(0, usize::saturating_add)
+    }
+
+    /// The addresses that this rank's part covers.
+    pub fn addresses(&self, position: Position) -> Vec<Range<usize>> {
+        let mut covered = Vec::<Range<usize>>::new();
+        for (start, len) in self.held(position).map(|index| self.block(index)) {
+            match covered.last_mut() {
+                Some(last) if last.end == start.addr() => last.end += len,
+                _ => covered.push(start.addr()..start.addr() + len),
+            }
+        }
+        covered
+    }
+}

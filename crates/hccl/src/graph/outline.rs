@@ -1,0 +1,133 @@
+//! What a rank tells the others about its graph.
+
+use std::hash::BuildHasher;
+
+use hcomm::Fingerprint;
+use rustc_hash::FxBuildHasher;
+use serde::{Deserialize, Serialize};
+
+use super::carrier::Seat;
+use super::node::{Call, Node, Work};
+use crate::call::{Pattern, Position, Signature};
+
+/// Up to these sizes, copying a call's data twice more costs less than a call of its own.
+const SMALL_ON_ONE_SERVER: usize = 4 << 10;
+const SMALL_ACROSS_SERVERS: usize = 64 << 10;
+
+/// A job and a context in it, which are the same on all of a communicator's ranks.
+pub(super) type Identity = (u64, u64);
+
+#[derive(Clone, Hash, Serialize, Deserialize)]
+pub(super) struct Outline {
+    pub seats: Vec<Seating>,
+    /// One for each node.
+    pub entries: Vec<Entry>,
+}
+
+/// A rank's place in one of its graph's communicators.
+#[derive(Clone, Hash, Serialize, Deserialize)]
+pub(crate) struct Seating {
+    pub communicator: Identity,
+    pub label: Option<String>,
+    pub rank: usize,
+    pub ranks: usize,
+}
+
+#[derive(Clone, Hash, Serialize, Deserialize)]
+pub(super) struct Entry {
+    pub after: Vec<usize>,
+    /// `None` for what involves no peer.
+    pub call: Option<Summary>,
+}
+
+#[derive(Clone, Copy, Hash, Serialize, Deserialize)]
+pub(super) struct Summary {
+    pub seat: usize,
+    pub route: Route,
+    pub lane: u64,
+    pub fingerprint: Fingerprint,
+    /// Its size, if it is worth fusing.
+    pub small: Option<u32>,
+    /// Over all ranks these add up to 0, if each pair agrees on the bytes that pass between them.
+    pub balance: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) enum Route {
+    Everyone,
+    To(usize),
+    From(usize),
+}
+
+impl Route {
+    pub fn of(pattern: Pattern) -> Self {
+        match pattern {
+            Pattern::Send { to } => Self::To(to),
+            Pattern::Recv { from } => Self::From(from),
+            Pattern::Collective(_) | Pattern::RecvAny => Self::Everyone,
+        }
+    }
+
+    pub fn peer(self) -> Option<usize> {
+        match self {
+            Self::To(peer) | Self::From(peer) => Some(peer),
+            Self::Everyone => None,
+        }
+    }
+}
+
+impl Outline {
+    pub fn of(nodes: &[Node], seats: &[Seat]) -> Self {
+        let entry = |node: &Node| Entry {
+            after: node.after.clone(),
+            call: match &node.work {
+                Work::Call(seat, call) => Some(Summary::of(call, *seat, &seats[*seat])),
+                _ => None,
+            },
+        };
+        let seats = seats.iter().map(|seat| seat.seating.clone()).collect();
+        Self { seats, entries: nodes.iter().map(entry).collect() }
+    }
+
+    pub fn calls(&self) -> impl Iterator<Item = &Summary> {
+        self.entries.iter().filter_map(|entry| entry.call.as_ref())
+    }
+
+    /// Whether every index in it is in range. It comes from a peer.
+    pub fn is_sound(&self) -> bool {
+        let is_sound = |call: &Summary| {
+            let has_peer = |seat: &Seating| call.route.peer().is_none_or(|peer| peer < seat.ranks);
+            self.seats.get(call.seat).is_some_and(has_peer)
+                && Signature::from_fingerprint(call.fingerprint).is_some()
+        };
+        let mut entries = self.entries.iter().enumerate();
+        !self.seats.is_empty()
+            && self.seats.iter().all(|seat| seat.rank < seat.ranks)
+            && entries.all(|(index, entry)| entry.after.iter().all(|&earlier| earlier < index))
+            && self.calls().all(is_sound)
+    }
+}
+
+impl Summary {
+    fn of(call: &Call, index: usize, seat: &Seat) -> Self {
+        let limit = if seat.spans_servers { SMALL_ACROSS_SERVERS } else { SMALL_ON_ONE_SERVER };
+        let (bytes, by_pair) = (call.bytes(seat.position()), call.signature.op.counts_by_pair());
+        Self {
+            seat: index,
+            route: Route::of(call.pattern),
+            lane: call.lane,
+            fingerprint: call.signature.fingerprint((call.shared_counts >> 32) as u32),
+            small: (bytes <= limit).then_some(bytes as u32),
+            balance: if by_pair { balance(call, seat.position()) } else { 0 },
+        }
+    }
+}
+
+fn balance(call: &Call, Position { rank, ranks }: Position) -> u64 {
+    // A sum of this hash's values would be nearly linear in the bytes, were it not taken twice.
+    let hash = |pair_and_bytes| FxBuildHasher.hash_one(FxBuildHasher.hash_one(pair_and_bytes));
+    (0..ranks).fold(0, |sum: u64, peer| {
+        let (sent, received) = (call.input.block(peer).1, call.output.block(peer).1);
+        sum.wrapping_add(hash((rank, peer, sent))).wrapping_sub(hash((peer, rank, received)))
+    })
+}

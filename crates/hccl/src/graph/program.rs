@@ -1,0 +1,240 @@
+//! A compiled graph: one rank's steps, and how far a replay has got with them.
+//!
+//! Steps start as soon as those that they follow are over, within a limit on how much runs at once.
+//! The earliest unfinished one is exempt from it. All ranks sort theirs by one order, so the earliest
+//! step of all is running on every rank that it needs, and the limit cannot cause a deadlock.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use hcomm::Envelope;
+
+use super::carrier::{Carrier, Seat};
+use super::dag::Dag;
+use super::fusion::Fused;
+use super::node::{Call, Node, Work};
+use super::order::Order;
+use super::outline::Route;
+use crate::engine::{Effort, Progress, in_graph};
+use crate::error::{Error, Result};
+use crate::stream::Write;
+
+/// The weight that may run at once while anything moves. More would crowd the cache.
+const CAPACITY: usize = 256 << 10;
+/// While nothing moves, further steps start, up to this many in all.
+const MOST_AT_ONCE: usize = 64;
+/// A transfer has this weight, since it overlaps well with any other. A collective has its bytes,
+/// but at least four times this.
+const LIGHT: usize = CAPACITY / MOST_AT_ONCE;
+
+/// What even an empty step takes of a poll's budget.
+const STEP_COST: usize = 1 << 10;
+
+/// In place of a count of unfinished leaders.
+const FINISHED: usize = usize::MAX;
+
+pub(super) struct Program {
+    steps: Vec<Step>,
+    dag: Dag,
+    digest: u32,
+    run: Run,
+}
+
+struct Step {
+    action: Action,
+    weight: usize,
+}
+
+enum Action {
+    Write(Write),
+    Call {
+        seat: usize,
+        /// The index of its seat and route, and how many steps have had that before it.
+        line: usize,
+        number: u64,
+        fused: Box<Fused>,
+    },
+}
+
+/// The state of one replay.
+#[derive(Default)]
+struct Run {
+    /// For each step, how many of those that it follows are unfinished.
+    waiting: Vec<usize>,
+    ready: BinaryHeap<Reverse<usize>>,
+    earliest: usize,
+    weight: usize,
+    /// Whether the agreement has used the number that the replay has among collectives.
+    is_first: bool,
+    failure: Option<Error>,
+}
+
+impl Program {
+    /// `lines` has each seat and route of the nodes.
+    pub fn new(
+        (nodes, seats, lines): (&[Node], &[Seat], &[(usize, Route)]),
+        order: &Order,
+        carrier: &mut Carrier,
+    ) -> Result<Self> {
+        let (mut step_of, mut used) = (vec![0; nodes.len()], vec![0; lines.len()]);
+        let mut steps = Vec::new();
+        for (index, members) in order.steps.iter().enumerate() {
+            members.iter().for_each(|&node| step_of[node] = index);
+            let calls = members.iter().filter_map(|&node| match &nodes[node].work {
+                Work::Call(_, call) => Some(call),
+                _ => None,
+            });
+            let calls: Vec<_> = calls.collect();
+            steps.push(match nodes[members[0]].work {
+                Work::Write(write) => Step::write(write),
+                Work::Call(seat, ref call) => {
+                    let (route, position) = (Route::of(call.pattern), seats[seat].position());
+                    if route.peer() == Some(position.rank) {
+                        steps.push(Step::write(own_transfer(&calls)));
+                        continue;
+                    }
+                    let fused = Box::new(match calls[..] {
+                        [only] => Fused::alone(only),
+                        _ => Fused::new(&calls, position)?,
+                    });
+                    let (engine, group) = carrier.engine(seat)?;
+                    engine.lock().prepare(group, &fused.call.request());
+                    let line = lines.iter().take_while(|&&it| it != (seat, route)).count();
+                    used[line] += 1;
+                    let weight = match route {
+                        Route::Everyone => fused.call.bytes(position).clamp(4 * LIGHT, CAPACITY),
+                        Route::To(_) | Route::From(_) => LIGHT,
+                    };
+                    Step {
+                        action: Action::Call { seat, line, number: used[line] - 1, fused },
+                        weight,
+                    }
+                }
+            });
+        }
+        let edges = nodes.iter().zip(&step_of).flat_map(|(node, &later)| {
+            node.after.iter().map(|&earlier| step_of[earlier]).map(move |earlier| (earlier, later))
+        });
+        let dag = Dag::new(steps.len(), edges);
+        let run = Run { ready: BinaryHeap::with_capacity(steps.len()), ..Run::default() };
+        carrier.reserve(steps.len().min(MOST_AT_ONCE + 1));
+        Ok(Self { steps, dag, digest: (order.digest >> 32) as u32, run })
+    }
+
+    pub fn len(&self) -> usize {
+        self.steps.len()
+    }
+
+    #[inline]
+    pub fn rewind(&mut self, is_first: bool) {
+        let run = &mut self.run;
+        run.waiting.clone_from(&self.dag.leaders);
+        run.ready.clear();
+        run.ready.extend((0..run.waiting.len()).filter(|&it| run.waiting[it] == 0).map(Reverse));
+        (run.earliest, run.weight, run.is_first, run.failure) = (0, 0, is_first, None);
+    }
+
+    /// `reserved` is the replay's envelope on each line. Steps after a failed one still run, since
+    /// the peers of other communicators count on them.
+    #[inline]
+    pub fn poll(
+        &mut self,
+        carrier: &mut Carrier,
+        reserved: &[Envelope],
+        effort: Effort,
+    ) -> Progress<Result<()>> {
+        let mut budget = effort.budget();
+        while budget > 0
+            && let Some(&Reverse(next)) = self.run.ready.peek()
+            && (next == self.run.earliest || self.run.weight + self.steps[next].weight <= CAPACITY)
+        {
+            budget = budget.saturating_sub(self.start_next(carrier, reserved));
+        }
+        let Self { steps, dag, run, .. } = self;
+        let progress = carrier.sweep(effort, |index, result| {
+            if let (Action::Call { fused, .. }, Ok(())) = (&steps[index].action, &result) {
+                fused.unpacks.iter().for_each(Write::run);
+            }
+            run.weight -= steps[index].weight;
+            run.finish(index, result, dag);
+        });
+        if run.earliest == steps.len() {
+            return Progress::Done(run.failure.take().map_or(Ok(()), Err));
+        }
+        // Brief waits are part of a large call, and a second one would only take its cache.
+        let patience = if run.weight < CAPACITY { Effort::Thorough } else { Effort::BeforeSleep };
+        let may_widen = effort >= patience && carrier.len() < MOST_AT_ONCE;
+        match progress {
+            _ if budget < effort.budget() => Progress::Moved,
+            Progress::Stuck { .. } | Progress::Sleep(_) if may_widen && !run.ready.is_empty() => {
+                self.start_next(carrier, reserved);
+                Progress::Moved
+            }
+            progress => progress,
+        }
+    }
+
+    /// Starts the earliest step that is ready, and returns what that has cost.
+    #[inline]
+    fn start_next(&mut self, carrier: &mut Carrier, reserved: &[Envelope]) -> usize {
+        let Some(Reverse(index)) = self.run.ready.pop() else { return 0 };
+        let Step { action, weight } = &self.steps[index];
+        let copied = match action {
+            Action::Write(write) if write.left <= Effort::Glance.budget() => {
+                write.run();
+                self.run.finish(index, Ok(()), &self.dag);
+                return write.left.max(1);
+            }
+            Action::Write(write) => {
+                carrier.launch_write(index, *write);
+                0
+            }
+            &Action::Call { seat, line, number, ref fused } => {
+                let is_taken = self.run.is_first && Route::of(fused.call.pattern).peer().is_none();
+                // One step has the replay's own key, to meet whatever else a peer does in its place.
+                let mut mark = match number {
+                    0 if !is_taken => reserved[line],
+                    _ => in_graph(reserved[line], number),
+                };
+                mark.fingerprint[1] ^= u64::from(self.digest) << 32;
+                fused.packs.iter().for_each(Write::run);
+                carrier.launch(index, seat, &[fused.call.request()], mark);
+                if fused.packs.is_empty() { 0 } else { *weight }
+            }
+        };
+        self.run.weight += weight;
+        copied + STEP_COST
+    }
+}
+
+impl Run {
+    #[inline]
+    fn finish(&mut self, step: usize, result: Result<()>, dag: &Dag) {
+        if let Err(error) = result {
+            self.failure.get_or_insert(error);
+        }
+        self.waiting[step] = FINISHED;
+        while self.waiting.get(self.earliest) == Some(&FINISHED) {
+            self.earliest += 1;
+        }
+        for &follower in &dag.followers[step] {
+            self.waiting[follower] -= 1;
+            self.ready.extend((self.waiting[follower] == 0).then_some(Reverse(follower)));
+        }
+    }
+}
+
+impl Step {
+    fn write(write: Write) -> Self {
+        Self { action: Action::Write(write), weight: write.left.min(CAPACITY) }
+    }
+}
+
+/// The copy that a send to this very rank and its receive amount to.
+fn own_transfer(halves: &[&Call]) -> Write {
+    let is_send = |call: &Call| matches!(Route::of(call.pattern), Route::To(_));
+    let (send, receive) = if is_send(halves[0]) { (0, 1) } else { (1, 0) };
+    let ((from, sent), (into, room)) =
+        (halves[send].input.block(0), halves[receive].output.block(0));
+    Write::copy(from, into, sent.min(room))
+}
