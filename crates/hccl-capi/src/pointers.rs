@@ -81,6 +81,13 @@ impl<T> Target<T> {
     }
 
     /// # Safety
+    /// The header has the caller put a `T` there.
+    pub unsafe fn get(&self) -> T {
+        // SAFETY: the caller's.
+        unsafe { self.0.read_unaligned() }
+    }
+
+    /// # Safety
     /// The header promises an array of more than `index` elements.
     pub unsafe fn element(&self, index: usize) -> Self {
         // SAFETY: the caller's.

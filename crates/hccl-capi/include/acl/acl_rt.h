@@ -243,8 +243,9 @@ aclError aclrtMapMem(void *virPtr, size_t size, size_t offset, aclrtDrvMemHandle
 /* Takes the start of a mapping. It stays in place for work that is already queued. */
 aclError aclrtUnmapMem(void *virPtr);
 
-/* ---- Stream capture. All but the query give ACL_ERROR_RT_FEATURE_NOT_SUPPORT. ---- */
+/* ---- Stream capture: record calls, copies and fills once, and replay them. ---- */
 
+/* Who may not call aclrtMemcpy or aclrtMemset during a capture: any thread, its own, or none. */
 typedef enum aclmdlRICaptureMode {
     ACL_MODEL_RI_CAPTURE_MODE_GLOBAL = 0,
     ACL_MODEL_RI_CAPTURE_MODE_THREAD_LOCAL = 1,
@@ -257,13 +258,18 @@ typedef enum aclmdlRICaptureStatus {
     ACL_MODEL_RI_CAPTURE_STATUS_INVALIDATED = 2
 } aclmdlRICaptureStatus;
 
-/* Answers that the stream is not capturing. `modelRI` may be null. */
+/* Whether the stream is part of a capture, and into which graph. `modelRI` may be null. */
 aclError aclmdlRICaptureGetInfo(aclrtStream stream, aclmdlRICaptureStatus *status,
                                 aclmdlRI *modelRI);
+/* A stream that waits for a captured event joins the capture. A synchronize invalidates it. */
 aclError aclmdlRICaptureBegin(aclrtStream stream, aclmdlRICaptureMode mode);
+/* On the stream that began it and, unless it is relaxed, the thread. It waits for no peer. */
 aclError aclmdlRICaptureEnd(aclrtStream stream, aclmdlRI *modelRI);
+/* Swaps `*mode` with this thread's, which limits the captures that restrict the thread. */
 aclError aclmdlRICaptureThreadExchangeMode(aclmdlRICaptureMode *mode);
+/* Queues a replay. All memory that the graph uses must still be allocated. */
 aclError aclmdlRIExecuteAsync(aclmdlRI modelRI, aclrtStream stream);
+/* Replays that are queued go on. */
 aclError aclmdlRIDestroy(aclmdlRI modelRI);
 
 #ifdef __cplusplus

@@ -99,6 +99,8 @@ pub unsafe extern "C" fn aclrtLaunchCallback(
         let (stream, deliver) = (stream::get(handle)?, move || callback.deliver(handle));
         match block_type {
             BLOCK => Ok(stream.call(deliver)?),
+            // It is refused, and the stream beside this one stays out of the capture.
+            NO_BLOCK if stream.is_capturing() => Ok(stream.call(deliver)?),
             NO_BLOCK => {
                 let (aside, turn) = (stream.aside.get_or_init(Box::default), Event::new());
                 stream.record(&turn)?;

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use super::stream;
+use super::{capture, stream};
 use crate::address_map::Span;
 use crate::failure::{Result, acl_call, require};
 use crate::handles::Handle;
@@ -29,6 +29,7 @@ pub unsafe extern "C" fn aclrtMemcpy(
     _kind: c_int,
 ) -> c_int {
     acl_call("aclrtMemcpy", || {
+        capture::check_synchronous_write()?;
         if has_work(count, ("destMax", room), &[("dst", into), ("src", from)])? {
             // SAFETY: the header's contract gives both buffers `count` bytes.
             unsafe { into.cast::<u8>().copy_from(from.cast(), count) };
@@ -64,6 +65,7 @@ pub unsafe extern "C" fn aclrtMemset(
     count: usize,
 ) -> c_int {
     acl_call("aclrtMemset", || {
+        capture::check_synchronous_write()?;
         if has_work(count, ("maxCount", room), &[("devPtr", into)])? {
             // SAFETY: the header's contract gives the buffer `count` bytes.
             unsafe { into.cast::<u8>().write_bytes(value as u8, count) };

@@ -4,8 +4,9 @@
 //! make. So the memory is kept until every stream that was busy has got past that point.
 
 use std::sync::Mutex;
+use std::time::Duration;
 
-use hccl::Event;
+use hccl::Pending;
 use hcomm::fork::PerProcess;
 
 use super::context;
@@ -19,7 +20,7 @@ struct Retired {
     /// The device of the thread that let go of it.
     device: Option<Device>,
     /// The end of each stream that was busy.
-    fences: Vec<(Device, Event)>,
+    fences: Vec<(Device, Pending)>,
     _memory: Box<dyn Send>,
 }
 
@@ -29,11 +30,9 @@ static RETIRED: PerProcess<Mutex<Vec<Retired>>> = PerProcess::new(Mutex::default
 pub fn add(span: Span, memory: impl Send + 'static) {
     let mut fences = Vec::new();
     for (_, stream) in STREAMS.iter() {
-        for queue in stream.queues().filter(|queue| !queue.is_idle()) {
-            let fence = Event::new();
-            // Only a stream that has stopped refuses, and nothing is left in it.
-            fences.extend(queue.record(&fence).ok().map(|()| (stream.device, fence)));
-        }
+        // Asking also has a busy stream go on in the background.
+        let busy = stream.queues().filter(|queue| !queue.is_idle());
+        fences.extend(busy.map(|queue| (stream.device, queue.pending())));
     }
     lock(&RETIRED).push(Retired {
         span,
@@ -48,7 +47,7 @@ pub fn add(span: Span, memory: impl Send + 'static) {
 pub fn sweep() -> usize {
     let mut retired = lock(&RETIRED);
     retired.retain_mut(|Retired { fences, .. }| {
-        fences.retain(|(_, fence)| !fence.is_complete());
+        fences.retain(|(_, fence)| !fence.is_finished());
         !fences.is_empty()
     });
     retired.iter().map(|retired| retired.span.len()).sum()
@@ -63,7 +62,7 @@ pub fn evict(span: Span, device: Device) {
         for (owner, fence) in &retired.fences {
             if *owner == device || Some(*owner) == retired.device {
                 // A failure stays with its stream, which reports it.
-                _ = fence.synchronize();
+                _ = fence.wait_within(Duration::MAX);
             }
         }
     }

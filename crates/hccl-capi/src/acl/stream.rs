@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 use hccl::Stream;
 
 use super::device::Device;
-use super::{callback, context, retired, time_limit};
+use super::{callback, capture, context, retired, time_limit};
 use crate::failure::{self, Code, Failure, Printed, Result, acl_call, require};
 use crate::handles::{Handle, Handles, Held};
 use crate::pointers::Out;
@@ -66,8 +66,9 @@ pub(super) fn create(device: Device) -> Result<Handle> {
 pub(super) fn destroy(handle: Handle) -> Result {
     let stream = STREAMS.get(handle)?;
     callback::unsubscribe(handle);
-    // A callback may be what the stream is waiting for.
-    if !callback::is_running() {
+    capture::abandon(handle);
+    // A callback may be what the stream is waiting for, and a synchronize would spoil a capture.
+    if !callback::is_running() && !stream.is_capturing() {
         // Whoever wanted to know of a failure has synchronized.
         stream.queues().for_each(|queue| _ = queue.synchronize());
     }

@@ -27,18 +27,8 @@ TEST(some_types_cannot_be_reduced) {
     }
 }
 
-TEST(saturating_arithmetic_and_capture_are_not_supported) {
-    const aclError unsupported = ACL_ERROR_RT_FEATURE_NOT_SUPPORT;
-    aclrtStream stream = alone().stream;
-    aclmdlRICaptureMode mode = ACL_MODEL_RI_CAPTURE_MODE_GLOBAL;
-    aclmdlRICaptureStatus status = ACL_MODEL_RI_CAPTURE_STATUS_ACTIVE;
-    aclmdlRI graph = NULL;
-    FAILS_WITH(unsupported, aclrtSetDeviceSatMode(ACL_RT_OVERFLOW_MODE_SATURATION), "");
-    FAILS_WITH(unsupported, aclmdlRICaptureBegin(stream, mode), "");
-    FAILS_WITH(unsupported, aclmdlRICaptureEnd(stream, &graph), "");
-    FAILS_WITH(unsupported, aclmdlRICaptureThreadExchangeMode(&mode), "");
-    FAILS_WITH(unsupported, aclmdlRIExecuteAsync(graph, stream), "");
-    FAILS_WITH(unsupported, aclmdlRIDestroy(graph), "");
-    OK(aclmdlRICaptureGetInfo(stream, &status, &graph));
-    EQUAL(status, ACL_MODEL_RI_CAPTURE_STATUS_NONE);
+TEST(saturating_arithmetic_is_not_supported) {
+    alone();
+    FAILS_WITH(ACL_ERROR_RT_FEATURE_NOT_SUPPORT,
+               aclrtSetDeviceSatMode(ACL_RT_OVERFLOW_MODE_SATURATION), "");
 }
