@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use hccl::{Blocks, Operands, RootInfo, Sender, Stream};
+use hccl::{Blocks, Operands, Pending, RootInfo, Sender, Stream};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
@@ -11,6 +11,7 @@ use pyo3::types::PyTuple;
 use crate::array::{Access, Arrays};
 use crate::config::Config;
 use crate::error::exception;
+use crate::graph::Graph;
 use crate::member::{Member, Route};
 use crate::request::Request;
 use crate::waiting::{self, Seconds};
@@ -37,8 +38,8 @@ pub fn root_info(py: Python<'_>) -> PyResult<Vec<u8>> {
 /// With `wait=False` it returns at once, and the arrays are its own until its request is over.
 #[pyclass(frozen, module = "hccl")]
 pub struct Communicator {
-    member: Arc<Member>,
-    timeout: Option<Duration>,
+    pub member: Arc<Member>,
+    pub timeout: Option<Duration>,
 }
 
 #[pymethods]
@@ -236,6 +237,13 @@ impl Communicator {
         })
     }
 
+    /// A graph that records the calls on this communicator and on the `others` that are made in its
+    /// `with` block, instead of running them.
+    #[pyo3(signature = (*others))]
+    fn capture(this: Py<Self>, others: Vec<Py<Self>>) -> Graph {
+        Graph::new([this].into_iter().chain(others).collect())
+    }
+
     /// Fails this communicator on every rank, so that its calls end at once with an error.
     fn abort(&self) {
         self.world().abort();
@@ -309,8 +317,23 @@ impl Communicator {
         wait: bool,
         call: impl FnOnce(Operands<'_>, &Stream) -> hccl::Result<Option<Sender>>,
     ) -> PyResult<Request> {
+        if let Some(recorder) = self.member.recorder() {
+            let sender = recorder.record(arrays, call)?;
+            return Ok(Request { member: self.member.clone(), route, call: None, sender });
+        }
         let is_large = arrays.bytes() >= BACKGROUND_BYTES;
         let (call, sender) = self.member.queue(route, self.timeout, arrays, call)?;
+        self.request(py, (route, call, sender), wait, is_large)
+    }
+
+    /// The request for a call that has just been queued.
+    pub fn request(
+        &self,
+        py: Python<'_>,
+        (route, call, sender): (Route, Pending, Option<Sender>),
+        wait: bool,
+        is_large: bool,
+    ) -> PyResult<Request> {
         if wait {
             // The caller gets no request to go on with, and takes its arrays back.
             let outcome = self.member.wait(py, (route, &call), Duration::MAX);
@@ -318,7 +341,7 @@ impl Communicator {
         } else if is_large {
             self.member.start(|other| other == route);
         }
-        Ok(Request { member: self.member.clone(), route, call, sender })
+        Ok(Request { member: self.member.clone(), route, call: Some(call), sender })
     }
 }
 

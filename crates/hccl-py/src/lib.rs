@@ -4,6 +4,7 @@ mod array;
 mod communicator;
 mod config;
 mod error;
+mod graph;
 mod member;
 mod program;
 mod request;
@@ -18,6 +19,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("Error", module.py().get_type::<error::Error>())?;
     module.add_class::<communicator::Communicator>()?;
     module.add_class::<config::Config>()?;
+    module.add_class::<graph::Graph>()?;
     module.add_class::<request::Request>()?;
     module.add_class::<shareable::ShareableBytes>()?;
     module.add_function(wrap_pyfunction!(communicator::root_info, module)?)?;

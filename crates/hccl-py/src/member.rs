@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
 use hccl::{Communicator, Operands, Pending, Stream};
@@ -13,6 +13,7 @@ use pyo3::prelude::*;
 
 use crate::array::Arrays;
 use crate::error::exception;
+use crate::graph::Recorder;
 use crate::waiting;
 
 /// Every call looks through the tracks, so with more than this the idle ones go.
@@ -29,6 +30,8 @@ pub enum Route {
 pub struct Member {
     /// Locked only by a thread that holds the GIL throughout, so a fork never finds it locked.
     tracks: Mutex<Vec<Track>>,
+    /// That of its latest capture. It is locked likewise.
+    recorder: Mutex<Weak<Recorder>>,
     was_interrupted: AtomicBool,
     pub world: Communicator,
 }
@@ -38,14 +41,25 @@ struct Track {
     route: Route,
     /// Before the arrays, because dropping it waits for their calls.
     stream: Stream,
-    calls: VecDeque<(Pending, Arrays)>,
+    calls: VecDeque<(Pending, Box<dyn Send>)>,
     /// Whether all its calls have been left to the background.
     is_started: bool,
 }
 
 impl Member {
     pub fn new(world: Communicator) -> Self {
-        Self { tracks: Mutex::default(), was_interrupted: AtomicBool::new(false), world }
+        let (tracks, recorder, was_interrupted) = Default::default();
+        Self { tracks, recorder, was_interrupted, world }
+    }
+
+    /// What takes its calls instead, during a capture.
+    pub fn recorder(&self) -> Option<Arc<Recorder>> {
+        let latest = self.recorder.lock().unwrap_or_else(PoisonError::into_inner).upgrade();
+        latest.filter(|recorder| recorder.stream.is_capturing())
+    }
+
+    pub fn record_with(&self, recorder: &Arc<Recorder>) {
+        *self.recorder.lock().unwrap_or_else(PoisonError::into_inner) = Arc::downgrade(recorder);
     }
 
     /// Queues a `call`, which must write only what `arrays` were borrowed to have written.
@@ -56,15 +70,28 @@ impl Member {
         arrays: Arrays,
         call: impl FnOnce(Operands<'_>, &Stream) -> hccl::Result<T>,
     ) -> PyResult<(Pending, T)> {
+        self.hold(route, timeout, arrays, |arrays, stream| {
+            // SAFETY: a refused call has not begun, and an unfinished one's arrays are kept.
+            call(unsafe { arrays.on(stream) }, stream)
+        })
+    }
+
+    /// Queues a `call`, and keeps `arrays` alive until it is over.
+    pub fn hold<A: Send + 'static, T>(
+        &self,
+        route: Route,
+        timeout: Option<Duration>,
+        arrays: A,
+        call: impl FnOnce(&A, &Stream) -> hccl::Result<T>,
+    ) -> PyResult<(Pending, T)> {
         let mut tracks = self.tracks();
         let track = track_for(&mut tracks, route);
         track.stream.set_timeout(timeout);
-        // SAFETY: a call that is refused has not begun, and an unfinished one's arrays are kept.
-        let queued = call(unsafe { arrays.on(&track.stream) }, &track.stream);
+        let queued = call(&arrays, &track.stream);
         let queued = queued.map(|value| (track.stream.pending(), value));
         match &queued {
             Ok((pending, _)) if !pending.is_finished() => {
-                track.calls.push_back((pending.clone(), arrays));
+                track.calls.push_back((pending.clone(), Box::new(arrays)));
                 track.is_started = false;
             }
             _ => {}

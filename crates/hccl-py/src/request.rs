@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hccl::{Pending, Sender};
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::error::exception;
@@ -15,7 +16,8 @@ use crate::waiting::Seconds;
 pub struct Request {
     pub member: Arc<Member>,
     pub route: Route,
-    pub call: Pending,
+    /// `None` for a call that has only been captured.
+    pub call: Option<Pending>,
     pub sender: Option<Sender>,
 }
 
@@ -27,17 +29,17 @@ impl Request {
     #[pyo3(signature = (timeout=None))]
     fn wait(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<bool> {
         let limit = timeout.map_or(Duration::MAX, |Seconds(limit)| limit);
-        let outcome = self.member.wait(py, (self.route, &self.call), limit)?;
+        let outcome = self.member.wait(py, (self.route, self.call()?), limit)?;
         Ok(outcome.transpose().map_err(exception)?.is_some())
     }
 
     /// Whether the call is over, with or without a failure.
-    fn done(&self) -> bool {
-        let is_over = self.call.is_finished();
+    fn done(&self) -> PyResult<bool> {
+        let is_over = self.call()?.is_finished();
         if !is_over {
             self.member.start(|_| true);
         }
-        is_over
+        Ok(is_over)
     }
 
     /// The rank that a receive has its data from, once that is known.
@@ -47,5 +49,12 @@ impl Request {
             Route::Recv { from, .. } => from.or_else(|| self.sender.as_ref()?.rank()),
             _ => None,
         }
+    }
+}
+
+impl Request {
+    fn call(&self) -> PyResult<&Pending> {
+        let message = "cannot wait for a captured call, which does not run; wait for a replay";
+        self.call.as_ref().ok_or_else(|| PyValueError::new_err(message))
     }
 }

@@ -2,15 +2,18 @@
 
 use std::time::Duration;
 
-use hccl_tensorflow::{Code, Split, groups, outbox};
+use hccl_tensorflow::{Code, Error, Item, Split, groups, outbox};
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
+use pyo3::types::PyBytes;
 
 use crate::waiting;
 
 pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("TF_MOST_FUSED_BYTES", hccl_tensorflow::MOST_FUSED_BYTES)?;
     [
         wrap_pyfunction!(tf_register, module)?,
+        wrap_pyfunction!(tf_add_pass, module)?,
         wrap_pyfunction!(tf_is_initialized, module)?,
         wrap_pyfunction!(tf_finish_sends, module)?,
         wrap_pyfunction!(tf_create_group, module)?,
@@ -45,6 +48,18 @@ fn unsigned(name: &str, values: Vec<i64>) -> PyResult<Vec<usize>> {
 #[pyfunction]
 fn tf_register(py: Python<'_>) -> PyResult<Vec<String>> {
     detached(py, hccl_tensorflow::register)
+}
+
+#[pyfunction]
+fn tf_add_pass(py: Python<'_>, path: &[u8], rewrite: Py<PyAny>) -> PyResult<()> {
+    let pass = move |Item { graph, fetched, preserved }: Item<'_>| {
+        Python::attach(|py| {
+            let rewritten = rewrite.call1(py, (PyBytes::new(py, graph), fetched, preserved));
+            let rewritten = rewritten.and_then(|it| Ok(it.extract::<&[u8]>(py)?.to_vec()));
+            rewritten.map_err(|error| Error::new(Code::Unknown, error))
+        })
+    };
+    detached(py, || hccl_tensorflow::add_pass(path, Box::new(pass)))
 }
 
 #[pyfunction]

@@ -3,7 +3,7 @@
 use hccl::{Blocks, Communicator, Operands, Reduction, Stream};
 
 use crate::error::{Error, Result};
-use crate::framework::{Run, Tensor};
+use crate::framework::{Port, Tensor};
 
 /// One call, which holds its tensors. It must live until the call is over.
 pub struct Call {
@@ -31,36 +31,36 @@ struct Layout {
 }
 
 impl Call {
-    pub fn all_reduce(run: &Run, reduction: Reduction) -> Result<Self> {
-        let output = run.output_like_input(0)?;
-        Ok(Self { kind: Kind::AllReduce(reduction), input: Some(run.input(0)?), output })
+    pub fn all_reduce(port: &Port<'_>, reduction: Reduction) -> Result<Self> {
+        let output = port.output_like_input()?;
+        Ok(Self { kind: Kind::AllReduce(reduction), input: Some(port.input(0)?), output })
     }
 
     /// The other ranks get zeroes, which makes a broadcast the gradient.
-    pub fn reduce(run: &Run, rank: usize, reduction: Reduction, root: usize) -> Result<Self> {
-        let input = run.input(0)?;
-        let mut output = run.output(&input.shape())?;
+    pub fn reduce(port: &Port<'_>, rank: usize, reduction: Reduction, root: usize) -> Result<Self> {
+        let input = port.input(0)?;
+        let mut output = port.output(&input.shape())?;
         if rank != root {
             output.clear();
         }
         Ok(Self { kind: Kind::Reduce(reduction, root), input: Some(input), output })
     }
 
-    pub fn broadcast(run: &Run, index: usize, rank: usize, root: usize) -> Result<Self> {
-        let output = if rank == root { run.pass_on(index) } else { run.output_like_input(index) };
+    pub fn broadcast(port: &Port<'_>, rank: usize, root: usize) -> Result<Self> {
+        let output = if rank == root { port.pass_on() } else { port.output_like_input() };
         Ok(Self { kind: Kind::Broadcast(root), input: None, output: output? })
     }
 
-    pub fn all_gather(run: &Run, ranks: usize) -> Result<Self> {
-        let input = run.input(0)?;
+    pub fn all_gather(port: &Port<'_>, ranks: usize) -> Result<Self> {
+        let input = port.input(0)?;
         let mut shape = input.shape();
         let rows = first_axis(&mut shape)?;
         *rows = rows.saturating_mul(ranks);
-        Ok(Self { kind: Kind::AllGather, input: Some(input), output: run.output(&shape)? })
+        Ok(Self { kind: Kind::AllGather, input: Some(input), output: port.output(&shape)? })
     }
 
-    pub fn reduce_scatter(run: &Run, ranks: usize, reduction: Reduction) -> Result<Self> {
-        let input = run.input(0)?;
+    pub fn reduce_scatter(port: &Port<'_>, ranks: usize, reduction: Reduction) -> Result<Self> {
+        let input = port.input(0)?;
         let mut shape = input.shape();
         let rows = first_axis(&mut shape)?;
         if !rows.is_multiple_of(ranks) {
@@ -69,31 +69,40 @@ impl Call {
             )));
         }
         *rows /= ranks;
-        let output = run.output(&shape)?;
+        let output = port.output(&shape)?;
         Ok(Self { kind: Kind::ReduceScatter(reduction), input: Some(input), output })
     }
 
     /// The output's gaps are zeroes.
-    pub fn all_to_all_v(run: &Run, ranks: usize) -> Result<Self> {
+    pub fn all_to_all_v(port: &Port<'_>, ranks: usize) -> Result<Self> {
         let (sent, received) =
-            (Layout::at(run, 1, "send", ranks)?, Layout::at(run, 3, "recv", ranks)?);
-        let input = send_data(run, sent.end())?;
-        let mut output = run.output(&[received.end()])?;
+            (Layout::at(port, 1, "send", ranks)?, Layout::at(port, 3, "recv", ranks)?);
+        let input = send_data(port, sent.end())?;
+        let mut output = port.output(&[received.end()])?;
         if total(&received.counts) < output.len() {
             output.clear();
         }
         Ok(Self { kind: Kind::AllToAllV(sent, received), input: Some(input), output })
     }
 
-    pub fn all_to_all_vc(run: &Run, rank: usize, ranks: usize) -> Result<Self> {
-        let matrix = counts(run, 1, "send_count_matrix", &[ranks, ranks])?;
-        let input = send_data(run, total(&matrix[rank * ranks..][..ranks]))?;
-        let output = run.output(&[total(matrix.iter().skip(rank).step_by(ranks))])?;
+    pub fn all_to_all_vc(port: &Port<'_>, rank: usize, ranks: usize) -> Result<Self> {
+        let matrix = counts(port, 1, "send_count_matrix", &[ranks, ranks])?;
+        let input = send_data(port, total(&matrix[rank * ranks..][..ranks]))?;
+        let output = port.output(&[total(matrix.iter().skip(rank).step_by(ranks))])?;
         Ok(Self { kind: Kind::AllToAllVC(matrix), input: Some(input), output })
     }
 
-    pub fn receive(run: &Run, shape: &[usize], source: usize) -> Result<Self> {
-        Ok(Self { kind: Kind::Receive(source), input: None, output: run.output(shape)? })
+    pub fn receive(port: &Port<'_>, shape: &[usize], source: usize) -> Result<Self> {
+        Ok(Self { kind: Kind::Receive(source), input: None, output: port.output(shape)? })
+    }
+
+    /// A measure of its size on which all ranks agree, for the calls that can be fused.
+    pub fn shared_bytes(&self) -> usize {
+        let elements = match &self.kind {
+            Kind::AllToAllVC(matrix) => total(matrix) / matrix.len().isqrt(),
+            _ => self.input.as_ref().map_or(0, Tensor::len).max(self.output.len()),
+        };
+        elements.saturating_mul(self.output.data_type().size())
     }
 
     /// # Safety
@@ -123,10 +132,10 @@ impl Call {
 
 impl Layout {
     /// From the input with this index, and the next.
-    fn at(run: &Run, index: usize, side: &str, ranks: usize) -> Result<Self> {
+    fn at(port: &Port<'_>, index: usize, side: &str, ranks: usize) -> Result<Self> {
         Ok(Self {
-            counts: counts(run, index, &format!("{side}_counts"), &[ranks])?,
-            displacements: counts(run, index + 1, &format!("{side}_displacements"), &[ranks])?,
+            counts: counts(port, index, &format!("{side}_counts"), &[ranks])?,
+            displacements: counts(port, index + 1, &format!("{side}_displacements"), &[ranks])?,
         })
     }
 
@@ -141,8 +150,8 @@ impl Layout {
     }
 }
 
-fn counts(run: &Run, index: usize, name: &str, shape: &[usize]) -> Result<Vec<usize>> {
-    let tensor = run.input(index)?;
+fn counts(port: &Port<'_>, index: usize, name: &str, shape: &[usize]) -> Result<Vec<usize>> {
+    let tensor = port.input(index)?;
     match tensor.shape() {
         given if given == shape => tensor.counts(name),
         given => Err(Error::invalid(format!(
@@ -155,8 +164,8 @@ fn total<'a>(counts: impl IntoIterator<Item = &'a usize>) -> usize {
     counts.into_iter().fold(0, |sum, &count| sum.saturating_add(count))
 }
 
-fn send_data(run: &Run, needed: usize) -> Result<Tensor> {
-    let data = run.input(0)?;
+fn send_data(port: &Port<'_>, needed: usize) -> Result<Tensor> {
+    let data = port.input(0)?;
     match data.len() {
         len if len < needed => Err(Error::invalid(format!(
             "send_data has {len} elements, but its blocks reach to {needed}; count in elements"

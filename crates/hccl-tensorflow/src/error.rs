@@ -31,7 +31,8 @@ pub struct Error {
 }
 
 impl Error {
-    pub(crate) fn new(code: Code, message: impl Display) -> Self {
+    /// One of this category.
+    pub fn new(code: Code, message: impl Display) -> Self {
         Self { code, message: message.to_string() }
     }
 

@@ -1,33 +1,11 @@
-//! The hints that say which of a graph's nodes may travel as one.
+//! The limits and the strategies of fusion. Python's `npu_bridge._fusion` merges the nodes.
 
 use crate::error::{Error, Result};
-use crate::framework::Attributes;
+
+/// A larger tensor travels alone, since copying it twice would cost more than an op of its own.
+pub const MOST_FUSED_BYTES: usize = 64 << 10;
 
 const MOST_SEGMENTS: usize = 8;
-
-/// What a node's `fusion` and `fusion_id` ask for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Fusion {
-    Never,
-    /// With the other AllReduces in its segment of the group's [`Split`].
-    BySplit,
-    /// With the nodes of its kind that have the same number.
-    ById(i32),
-}
-
-impl Fusion {
-    pub fn of(attributes: &Attributes) -> Result<Self> {
-        if !attributes.has(c"fusion") {
-            return Ok(Self::Never);
-        }
-        match attributes.integer::<i64>(c"fusion")? {
-            0 => Ok(Self::Never),
-            1 => Ok(Self::BySplit),
-            2 => attributes.integer(c"fusion_id").map(Self::ById),
-            other => Err(Error::invalid(format!("fusion is {other}; it must be 0, 1 or 2"))),
-        }
-    }
-}
 
 /// How a group's gradients, in order, are cut into segments.
 #[derive(Clone, Debug, PartialEq)]

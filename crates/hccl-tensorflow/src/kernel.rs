@@ -6,17 +6,24 @@ use hccl::{Communicator, Reduction, Stream};
 
 use crate::call::Call;
 use crate::error::{Error, Result};
-use crate::framework::{Attributes, Kernel, Run, Start};
-use crate::fusion::Fusion;
+use crate::framework::{Attributes, Kernel, Port, Run, Start};
+use crate::fusion::MOST_FUSED_BYTES;
 use crate::matching::Matching;
 use crate::{groups, outbox};
 
 /// What is particular to one kind of [`Node`].
-pub trait Operator: Send + Sync + Sized {
-    fn new(attributes: &Attributes) -> Result<Self>;
+pub trait Operator: Send + Sync {
+    fn new(attributes: &Attributes) -> Result<Self>
+    where
+        Self: Sized;
 
-    /// The calls of one run, made for `group`'s rank and size.
-    fn calls(&self, run: &Run, group: &Communicator) -> Result<Vec<Call>>;
+    /// How many inputs belong to each output.
+    fn inputs(&self) -> usize {
+        1
+    }
+
+    /// The call for one output, made for `group`'s rank and size.
+    fn call(&self, port: &Port<'_>, group: &Communicator) -> Result<Call>;
 }
 
 /// An op that is done when its calls are. No thread waits for them but the one dispatcher's.
@@ -24,8 +31,8 @@ pub struct Node<O> {
     operator: O,
     group: String,
     matching: Matching,
-    #[expect(dead_code, reason = "a hint, and each node travels alone")]
-    fusion: Fusion,
+    /// Whether its small calls travel as one.
+    fuses: bool,
 }
 
 impl<O: Operator> Kernel for Node<O> {
@@ -34,19 +41,30 @@ impl<O: Operator> Kernel for Node<O> {
             operator: O::new(attributes)?,
             group: attributes.text(c"group")?,
             matching: Matching::of(attributes)?,
-            fusion: Fusion::of(attributes)?,
+            fuses: attributes.has(c"fusion") && attributes.integer::<i64>(c"fusion")? != 0,
         })
     }
 
     fn prepare(&self, run: &Run) -> Result<Start> {
         let (group, matching) = (groups::find_for_op(&self.group)?, self.matching.clone());
         let lane = group.communicator.lane(matching.lane(run));
-        let work = Arc::new((self.operator.calls(run, &lane)?, lane));
+        let calls = (0..run.outputs()).map(|output| {
+            let port = Port { run, first_input: output * self.operator.inputs(), output };
+            self.operator.call(&port, &lane)
+        });
+        let calls = calls.collect::<Result<Vec<_>>>()?;
+        let fuses = self.fuses && calls.len() > 1;
+        let work = Arc::new((calls, lane));
         let kept = work.clone();
         let queue = move |stream: &Stream| {
             let (calls, lane) = &*work;
+            let is_fused = |call: &&Call| fuses && call.shared_bytes() <= MOST_FUSED_BYTES;
             // SAFETY: they were made for this communicator, and are kept until they are over.
-            calls.iter().try_for_each(|call| unsafe { call.queue(lane, stream) })
+            let queue = |call: &Call| unsafe { call.queue(lane, stream) };
+            if fuses {
+                stream.fuse(|| calls.iter().filter(is_fused).try_for_each(queue))?;
+            }
+            calls.iter().filter(|call| !is_fused(call)).try_for_each(queue)
         };
         Ok(Box::new(move |run| {
             group.dispatcher.start(queue, move |result| {
@@ -65,8 +83,8 @@ impl Operator for AllReduce {
         reduction(attributes).map(Self)
     }
 
-    fn calls(&self, run: &Run, _: &Communicator) -> Result<Vec<Call>> {
-        Ok(vec![Call::all_reduce(run, self.0)?])
+    fn call(&self, port: &Port<'_>, _: &Communicator) -> Result<Call> {
+        Call::all_reduce(port, self.0)
     }
 }
 
@@ -80,8 +98,8 @@ impl Operator for Reduce {
         Ok(Self { reduction: reduction(attributes)?, root: attributes.integer(c"root_rank")? })
     }
 
-    fn calls(&self, run: &Run, group: &Communicator) -> Result<Vec<Call>> {
-        Ok(vec![Call::reduce(run, group.rank(), self.reduction, self.root)?])
+    fn call(&self, port: &Port<'_>, group: &Communicator) -> Result<Call> {
+        Call::reduce(port, group.rank(), self.reduction, self.root)
     }
 }
 
@@ -94,10 +112,8 @@ impl Operator for Broadcast {
         Ok(Self { root: attributes.integer(c"root_rank")? })
     }
 
-    fn calls(&self, run: &Run, group: &Communicator) -> Result<Vec<Call>> {
-        (0..run.inputs())
-            .map(|index| Call::broadcast(run, index, group.rank(), self.root))
-            .collect()
+    fn call(&self, port: &Port<'_>, group: &Communicator) -> Result<Call> {
+        Call::broadcast(port, group.rank(), self.root)
     }
 }
 
@@ -110,9 +126,9 @@ impl Operator for AllGather {
         Ok(Self { ranks: attributes.integer(c"rank_size")? })
     }
 
-    fn calls(&self, run: &Run, group: &Communicator) -> Result<Vec<Call>> {
+    fn call(&self, port: &Port<'_>, group: &Communicator) -> Result<Call> {
         confirm("rank_size", self.ranks, group.size())?;
-        Ok(vec![Call::all_gather(run, self.ranks)?])
+        Call::all_gather(port, self.ranks)
     }
 }
 
@@ -126,9 +142,9 @@ impl Operator for ReduceScatter {
         Ok(Self { reduction: reduction(attributes)?, ranks: attributes.integer(c"rank_size")? })
     }
 
-    fn calls(&self, run: &Run, group: &Communicator) -> Result<Vec<Call>> {
+    fn call(&self, port: &Port<'_>, group: &Communicator) -> Result<Call> {
         confirm("rank_size", self.ranks, group.size())?;
-        Ok(vec![Call::reduce_scatter(run, self.ranks, self.reduction)?])
+        Call::reduce_scatter(port, self.ranks, self.reduction)
     }
 }
 
@@ -139,8 +155,8 @@ impl Operator for AllToAllV {
         Ok(Self)
     }
 
-    fn calls(&self, run: &Run, group: &Communicator) -> Result<Vec<Call>> {
-        Ok(vec![Call::all_to_all_v(run, group.size())?])
+    fn call(&self, port: &Port<'_>, group: &Communicator) -> Result<Call> {
+        Call::all_to_all_v(port, group.size())
     }
 }
 
@@ -153,9 +169,42 @@ impl Operator for AllToAllVC {
         Ok(Self { rank: attributes.integer(c"rank")? })
     }
 
-    fn calls(&self, run: &Run, group: &Communicator) -> Result<Vec<Call>> {
+    fn inputs(&self) -> usize {
+        2
+    }
+
+    fn call(&self, port: &Port<'_>, group: &Communicator) -> Result<Call> {
         confirm("rank", self.rank, group.rank())?;
-        Ok(vec![Call::all_to_all_vc(run, self.rank, group.size())?])
+        Call::all_to_all_vc(port, self.rank, group.size())
+    }
+}
+
+/// What several nodes of one kind have been merged into.
+pub struct Fused(Box<dyn Operator>);
+
+impl Operator for Fused {
+    fn new(attributes: &Attributes) -> Result<Self> {
+        Ok(Self(match &*attributes.text(c"kind")? {
+            "HcomAllReduce" => Box::new(AllReduce::new(attributes)?),
+            "HcomReduce" => Box::new(Reduce::new(attributes)?),
+            "HcomBroadcast" => Box::new(Broadcast::new(attributes)?),
+            "HcomAllGather" => Box::new(AllGather::new(attributes)?),
+            "HcomReduceScatter" => Box::new(ReduceScatter::new(attributes)?),
+            "HcomAllToAllVC" => Box::new(AllToAllVC::new(attributes)?),
+            other => return Err(Error::invalid(format!("nodes of {other:?} cannot be fused"))),
+        }))
+    }
+
+    fn inputs(&self) -> usize {
+        self.0.inputs()
+    }
+
+    fn call(&self, port: &Port<'_>, group: &Communicator) -> Result<Call> {
+        // The op's definition cannot tie its outputs' types to its inputs'.
+        if port.input(0)?.data_type() != port.run.output_type(port.output)? {
+            return Err(Error::invalid("an output's type is not its input's"));
+        }
+        self.0.call(port, group)
     }
 }
 
@@ -169,8 +218,8 @@ impl Operator for Receive {
         Ok(Self { shape: attributes.integers(c"shape")?, source: attributes.integer(c"src_rank")? })
     }
 
-    fn calls(&self, run: &Run, _: &Communicator) -> Result<Vec<Call>> {
-        Ok(vec![Call::receive(run, &self.shape, self.source)?])
+    fn call(&self, port: &Port<'_>, _: &Communicator) -> Result<Call> {
+        Call::receive(port, &self.shape, self.source)
     }
 }
 

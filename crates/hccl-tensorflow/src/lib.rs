@@ -14,5 +14,6 @@ mod ops;
 pub mod outbox;
 
 pub use error::{Code, Error, Result};
-pub use fusion::Split;
+pub use framework::{Item, Pass, add_pass};
+pub use fusion::{MOST_FUSED_BYTES, Split};
 pub use ops::register;

@@ -67,6 +67,8 @@ impl Matching {
 fn without_serial_numbers(name: &str) -> String {
     let is_body = |part: &str| matches!(part, "then" | "else" | "body" | "cond");
     let is_number = |part: &str| part.strip_prefix('_').is_some_and(|n| n.parse::<u64>().is_ok());
+    // What the pass that merges nodes calls one that it has kept.
+    let name = name.strip_suffix("/_alone").unwrap_or(name);
     let parts = name.split('/').zip([""].into_iter().chain(name.split('/')));
     let kept = parts.filter(|&(part, before)| {
         !(is_number(part) && (is_body(before) || before.starts_with("branch")))

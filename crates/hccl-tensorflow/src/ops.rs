@@ -22,6 +22,9 @@ const ROOT_RANK: &CStr = c"root_rank: int >= 0";
 const RANK_SIZE: &CStr = c"rank_size: int >= 1";
 const FUSION: &CStr = c"fusion: int";
 const FUSION_ID: &CStr = c"fusion_id: int";
+/// For the pass that merges nodes: the order in which they were built, and their bytes if known.
+const PLACE: &CStr = c"place: int = -1";
+const SIZE: &CStr = c"size: int = -1";
 const SR_TAG: &CStr = c"sr_tag: int >= 0";
 
 /// Registers the ops with the TensorFlow that this process has imported, and returns their names.
@@ -51,12 +54,15 @@ const fn bare(name: &'static CStr) -> Definition {
 
 type Define = fn(&Definition) -> Result<()>;
 
-const OPS: [(Define, Definition); 11] = [
+const OPS: [(Define, Definition); 12] = [
     (
         define::<Node<kernel::AllReduce>>,
         Definition {
             keeps_shapes: true,
-            ..unary(c"HcomAllReduce", &[REDUCIBLE, REDUCTION, GROUP, MATCHING, FUSION, FUSION_ID])
+            ..unary(
+                c"HcomAllReduce",
+                &[REDUCIBLE, REDUCTION, GROUP, MATCHING, FUSION, FUSION_ID, PLACE, SIZE],
+            )
         },
     ),
     (
@@ -65,7 +71,7 @@ const OPS: [(Define, Definition); 11] = [
             keeps_shapes: true,
             ..unary(
                 c"HcomReduce",
-                &[REDUCIBLE, REDUCTION, ROOT_RANK, GROUP, MATCHING, FUSION, FUSION_ID],
+                &[REDUCIBLE, REDUCTION, ROOT_RANK, GROUP, MATCHING, FUSION, FUSION_ID, PLACE, SIZE],
             )
         },
     ),
@@ -73,18 +79,24 @@ const OPS: [(Define, Definition); 11] = [
         define::<Node<kernel::Broadcast>>,
         Definition {
             keeps_shapes: true,
-            ..unary(c"HcomBroadcast", &[MOVABLES, ROOT_RANK, GROUP, MATCHING, FUSION, FUSION_ID])
+            ..unary(
+                c"HcomBroadcast",
+                &[MOVABLES, ROOT_RANK, GROUP, MATCHING, FUSION, FUSION_ID, PLACE, SIZE],
+            )
         },
     ),
     (
         define::<Node<kernel::AllGather>>,
-        unary(c"HcomAllGather", &[MOVABLE, RANK_SIZE, GROUP, MATCHING, FUSION, FUSION_ID]),
+        unary(
+            c"HcomAllGather",
+            &[MOVABLE, RANK_SIZE, GROUP, MATCHING, FUSION, FUSION_ID, PLACE, SIZE],
+        ),
     ),
     (
         define::<Node<kernel::ReduceScatter>>,
         unary(
             c"HcomReduceScatter",
-            &[REDUCIBLE, REDUCTION, RANK_SIZE, GROUP, MATCHING, FUSION, FUSION_ID],
+            &[REDUCIBLE, REDUCTION, RANK_SIZE, GROUP, MATCHING, FUSION, FUSION_ID, PLACE, SIZE],
         ),
     ),
     (
@@ -106,7 +118,7 @@ const OPS: [(Define, Definition); 11] = [
             inputs: &[c"send_data: T", c"send_count_matrix: int64"],
             ..unary(
                 c"HcomAllToAllVC",
-                &[MOVABLE, c"rank: int >= 0", GROUP, MATCHING, FUSION, FUSION_ID],
+                &[MOVABLE, c"rank: int >= 0", GROUP, MATCHING, FUSION, FUSION_ID, PLACE, SIZE],
             )
         },
     ),
@@ -124,6 +136,27 @@ const OPS: [(Define, Definition); 11] = [
             ..unary(
                 c"HcomReceive",
                 &[MOVABLE, c"shape: list(int)", SR_TAG, c"src_rank: int >= 0", GROUP],
+            )
+        },
+    ),
+    (
+        define::<Node<kernel::Fused>>,
+        Definition {
+            inputs: &[c"input: Tin"],
+            ..unary(
+                c"HcomFused",
+                &[
+                    c"Tin: list(type)",
+                    MOVABLES,
+                    c"kind: string",
+                    GROUP,
+                    MATCHING,
+                    c"fusion: int = 2",
+                    c"reduction: string = 'sum'",
+                    c"root_rank: int = 0",
+                    c"rank_size: int = 1",
+                    c"rank: int = 0",
+                ],
             )
         },
     ),

@@ -8,6 +8,7 @@ so every rank builds a group's ops alike. All ranks are numbered within `group`.
 """
 
 import functools
+import itertools
 import operator
 import re
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ import tensorflow as tf
 
 from hccl.manage.api import WORLD
 
+from .. import _fusion as _fusion_pass
 from .._raw_ops import OPS
 
 __all__ = [
@@ -36,6 +38,11 @@ TensorLike = Any
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+
+#: Numbers the nodes in the order that they are built.
+_PLACES = itertools.count()
+
+_fusion_pass.install()
 
 
 def _unconverted(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -222,7 +229,22 @@ def _collective(kind: str, group: str, *inputs: Any, **attributes: Any) -> Any:
     else:
         # Only here may a loop run beside itself, for several iterations of one around it.
         matching = "frame"
+    if matching != "order" and attributes.get("fusion"):
+        first = inputs[0] if kind == "HcomBroadcast" else tf.convert_to_tensor(inputs[0])
+        # Each rank has its own length of data for an all-to-all.
+        size = -1 if kind == "HcomAllToAllVC" else _bytes(tf.nest.flatten(first))
+        inputs, attributes = (
+            (first, *inputs[1:]),
+            {**attributes, "place": next(_PLACES), "size": size},
+        )
     return _op(kind, group, *inputs, matching=matching, **attributes)
+
+
+def _bytes(tensors: list[tf.Tensor]) -> int:
+    """-1 unless all their shapes are known."""
+    if not all(tensor.shape.is_fully_defined() for tensor in tensors):
+        return -1
+    return sum(tensor.shape.num_elements() * tensor.dtype.size for tensor in tensors)
 
 
 def _op(kind: str, group: str, *inputs: Any, **attributes: Any) -> Any:

@@ -141,6 +141,14 @@ impl Arrays {
         scalars.max().unwrap_or(0) * self.element.scalar.size()
     }
 
+    /// The starts of [`two`](Self::two) arrays of one length, and the bytes of each.
+    pub fn for_copy(&self) -> PyResult<(*const u8, *mut u8, usize)> {
+        match self.input.as_ref().map(Array::parts).zip(self.output.as_ref().map(Array::parts)) {
+            Some(((from, len), (into, room))) if len == room => Ok((from, into, self.bytes())),
+            _ => Err(PyValueError::new_err("data and out differ in length; give both one")),
+        }
+    }
+
     /// # Safety
     /// This must live until the call has finished, and the call write only what was borrowed for it.
     pub unsafe fn on<'a>(&self, stream: &'a Stream) -> Operands<'a> {

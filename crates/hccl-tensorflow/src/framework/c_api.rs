@@ -87,7 +87,7 @@ functions! {
 
     fn TF_GetFrameId(*mut Context) -> u64;
     fn TF_GetIterId(*mut Context) -> i64;
-    fn TF_NumInputs(*mut Context) -> c_int;
+    fn TF_NumOutputs(*mut Context) -> c_int;
     fn TF_GetInput(*mut Context, c_int, *mut *mut Tensor, *mut Status);
     fn TF_SetOutput(*mut Context, c_int, *const Tensor, *mut Status);
     fn TF_ExpectedOutputDataType(*mut Context, c_int) -> c_int;

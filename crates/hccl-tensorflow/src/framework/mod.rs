@@ -2,6 +2,7 @@
 
 mod attributes;
 mod c_api;
+mod optimizer;
 mod registry;
 mod run;
 mod status;
@@ -9,6 +10,7 @@ mod tensor;
 
 pub use attributes::Attributes;
 pub use c_api::load;
+pub use optimizer::{Item, Pass, add_pass};
 pub use registry::{Definition, Kernel, Start, define};
-pub use run::Run;
+pub use run::{Port, Run};
 pub use tensor::Tensor;

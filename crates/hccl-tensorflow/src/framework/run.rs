@@ -28,9 +28,9 @@ impl Run {
         unsafe { ((api().TF_GetFrameId)(self.context), (api().TF_GetIterId)(self.context) as u64) }
     }
 
-    pub fn inputs(&self) -> usize {
+    pub fn outputs(&self) -> usize {
         // SAFETY: the context is alive.
-        unsafe { (api().TF_NumInputs)(self.context) as usize }
+        unsafe { (api().TF_NumOutputs)(self.context) as usize }
     }
 
     pub fn input(&self, index: usize) -> Result<Tensor> {
@@ -41,29 +41,14 @@ impl Run {
         unsafe { Tensor::adopt(raw) }
     }
 
-    /// Allocates the op's one output.
-    pub fn output(&self, shape: &[usize]) -> Result<Tensor> {
-        self.allocate(0, shape, &[])
-    }
-
-    /// The output that is like the input of the same index, and takes over its memory if nothing
-    /// else holds that.
-    pub fn output_like_input(&self, index: usize) -> Result<Tensor> {
-        let shape = self.input(index)?.shape();
-        self.allocate(index as c_int, &shape, &[index as c_int])
-    }
-
-    /// Makes an input the output of the same index.
-    pub fn pass_on(&self, index: usize) -> Result<Tensor> {
-        let (set, input) = (api().TF_SetOutput, self.input(index)?);
-        // SAFETY: the context and the tensor are alive, and it checks the index.
-        checked(|status| unsafe { set(self.context, index as c_int, input.raw, status) })?;
-        Ok(input)
+    /// `index` is below [`outputs`](Self::outputs).
+    pub fn output_type(&self, index: usize) -> Result<hccl::DataType> {
+        // SAFETY: the context is alive, and checks the index.
+        data_type(unsafe { (api().TF_ExpectedOutputDataType)(self.context, index as c_int) })
     }
 
     fn allocate(&self, index: c_int, shape: &[usize], reusable: &[c_int]) -> Result<Tensor> {
-        // SAFETY: the context is alive, and each op that comes here has an output of this index.
-        let element = data_type(unsafe { (api().TF_ExpectedOutputDataType)(self.context, index) })?;
+        let element = self.output_type(index as usize)?;
         let multiply = |bytes: i64, &len: &usize| bytes.checked_mul(len.max(1).try_into().ok()?);
         if shape.len() > MOST_AXES || shape.iter().try_fold(element.size() as _, multiply).is_none()
         {
@@ -96,5 +81,38 @@ impl Run {
         }
         // SAFETY: this is the one call, since it consumes the run.
         unsafe { (api().TF_RunAsyncOpKernelDoneCallback)(self.done) };
+    }
+}
+
+/// One of a run's outputs, and the inputs that belong to it.
+pub struct Port<'a> {
+    pub run: &'a Run,
+    pub first_input: usize,
+    pub output: usize,
+}
+
+impl Port<'_> {
+    pub fn input(&self, index: usize) -> Result<Tensor> {
+        self.run.input(self.first_input + index)
+    }
+
+    pub fn output(&self, shape: &[usize]) -> Result<Tensor> {
+        self.run.allocate(self.output as c_int, shape, &[])
+    }
+
+    /// The output takes over the input's memory if nothing else holds that.
+    pub fn output_like_input(&self) -> Result<Tensor> {
+        let shape = self.input(0)?.shape();
+        self.run.allocate(self.output as c_int, &shape, &[self.first_input as c_int])
+    }
+
+    /// Makes the input the output.
+    pub fn pass_on(&self) -> Result<Tensor> {
+        let (set, input) = (api().TF_SetOutput, self.input(0)?);
+        // SAFETY: the context and the tensor are alive, and it checks the index.
+        checked(|status| unsafe {
+            set(self.run.context, self.output as c_int, input.raw, status)
+        })?;
+        Ok(input)
     }
 }

@@ -23,10 +23,11 @@ class NPUDistributedOptimizer(tf.compat.v1.train.Optimizer):  # type: ignore[mis
         pairs = self._optimizer.compute_gradients(*values, **named)
         ranks = get_rank_size()
         with tf.name_scope(self.get_name()):
+            # Split strategies count in this order, which is roughly that of the backward pass.
             return [
                 (None if ours is None else hccl_ops.allreduce(ours, "sum") / ranks, variable)
-                for ours, variable in pairs
-            ]
+                for ours, variable in reversed(pairs)
+            ][::-1]
 
     def apply_gradients(self, *values: Any, **named: Any) -> tf.Operation:
         return self._optimizer.apply_gradients(*values, **named)
