@@ -19,14 +19,14 @@ weights = tf.Variable(tf.random.normal([3]))
 weights.assign(hccl_ops.broadcast([weights], root_rank=0)[0])
 
 
-@tf.function
-def step():
+def step() -> None:
     with tf.GradientTape() as tape:
         loss = tf.reduce_mean((tf.linalg.matvec(features, weights) - targets) ** 2)
     gradient = hccl_ops.allreduce(tape.gradient(loss, weights), "sum") / ranks
     weights.assign_sub(0.1 * gradient)
 
 
+compiled_step = tf.function(step)
 for _ in range(100):
-    step()
+    compiled_step()
 print(f"rank {rank} of {ranks} learned {[round(float(weight), 2) for weight in weights.numpy()]}")

@@ -40,7 +40,7 @@ def test_it_installs_from_a_git_url_and_works_elsewhere(tmp_path):
     output_of(*pip, "wheel", *offline, url, cwd=tmp_path, env=quick_build, deadline=1800)
     (wheel,) = tmp_path.glob("hccl_rs-*-cp311-abi3-*.whl")
     files = zipfile.ZipFile(wheel).namelist()
-    assert {"hccl/py.typed", "hccl/_native.pyi"} <= set(files)
+    assert {"hccl/py.typed", "hccl/_native.pyi", "npu_bridge/npu_init.py"} <= set(files)
     assert not [file for file in files if "tests/" in file]
 
     home = tmp_path / "home"

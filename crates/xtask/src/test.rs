@@ -40,7 +40,7 @@ const ACROSS_SERVERS: &[&str] = &[
 ];
 
 pub fn workspace(shell: &Shell) -> Result<()> {
-    Ok(cmd!(shell, "cargo test --workspace --locked").run()?)
+    Ok(cmd!(shell, "cargo test --workspace --locked --no-fail-fast").run()?)
 }
 
 pub fn other_links(shell: &Shell) -> Result<()> {
