@@ -14,3 +14,11 @@ foreach(example quick_start processes config groups rank_table)
   add_executable(${example} ${example}.c)
   target_link_libraries(${example} PRIVATE hccl::hccl Threads::Threads)
 endforeach()
+
+# Custom operators on HCOMM.
+add_library(operators STATIC operators/send_recv.c operators/all_gather.c operators/world.c)
+target_link_libraries(operators PUBLIC hccl::hccl)
+foreach(program demo timing)
+  add_executable(operators_${program} operators/${program}.c)
+  target_link_libraries(operators_${program} PRIVATE operators)
+endforeach()

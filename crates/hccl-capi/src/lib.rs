@@ -9,6 +9,7 @@ mod address_map;
 mod comm;
 mod failure;
 mod handles;
+mod operators;
 mod pointers;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

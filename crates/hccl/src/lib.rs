@@ -39,6 +39,7 @@ mod error;
 mod graph;
 mod grouping;
 pub mod plan;
+pub mod primitives;
 mod rank_table;
 mod recovery;
 mod root_info;

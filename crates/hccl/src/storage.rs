@@ -63,13 +63,25 @@ thread_local!(static COHORT: Cell<Option<Cohort>> = const { Cell::new(None) });
 /// None of those tasks writes a byte that another of them uses, unless both are on one queue.
 pub(crate) unsafe fn as_cohort<T>(queue_tasks: impl FnOnce() -> T) -> T {
     static COHORTS: AtomicU64 = AtomicU64::new(0);
+    in_cohort(COHORTS.fetch_add(1, Ordering::Relaxed), queue_tasks)
+}
+
+/// As [`as_cohort`], for a cohort that lasts for as long as its `owner`.
+///
+/// # Safety
+/// No two of its tasks run at the same moment.
+pub(crate) unsafe fn as_cohort_of<T>(owner: *const (), queue_tasks: impl FnOnce() -> T) -> T {
+    in_cohort(!(owner.addr() as Cohort), queue_tasks)
+}
+
+fn in_cohort<T>(cohort: Cohort, queue_tasks: impl FnOnce() -> T) -> T {
     struct Leaving;
     impl Drop for Leaving {
         fn drop(&mut self) {
             COHORT.set(None);
         }
     }
-    COHORT.set(Some(COHORTS.fetch_add(1, Ordering::Relaxed)));
+    COHORT.set(Some(cohort));
     let _even_in_a_panic = Leaving;
     queue_tasks()
 }

@@ -34,6 +34,10 @@ impl<T> Lock<T> {
         self.queue_up()
     }
 
+    pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+        self.value.try_lock().ok()
+    }
+
     #[cold]
     fn queue_up(&self) -> MutexGuard<'_, T> {
         for _ in 0..64 {

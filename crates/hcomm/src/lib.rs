@@ -1,9 +1,10 @@
-//! The layer under `hccl`: rendezvous, links, shareable memory and reduction kernels.
+//! The layer under `hccl`: rendezvous, links, channels, shareable memory and reduction kernels.
 //!
 //! It moves and combines bytes, and knows no collective by name. This crate is internal: its
 //! interface changes without notice.
 
 pub mod bulletin;
+pub mod channels;
 mod endpoint;
 mod error;
 pub mod fork;

@@ -48,7 +48,7 @@ pub(super) static STREAMS: Handles<DeviceStream> = Handles::new("stream", 0x51);
 
 /// The handle that a stream argument means.
 #[inline(always)]
-pub(super) fn resolve(stream: Handle) -> Result<Handle> {
+pub fn resolve(stream: Handle) -> Result<Handle> {
     if stream == Handle::NULL { context::default_stream() } else { Ok(stream) }
 }
 

@@ -10,12 +10,14 @@ use hcomm::log::{self, Level};
 use super::identity::{Identity, NAME_BYTES};
 use super::window;
 use crate::acl::context;
-use crate::failure::{Code, Failure, hccl_call, require, unsupported};
+use crate::failure::{Code, Failure, Result, hccl_call, require, unsupported};
 use crate::handles::{Handle, Handles};
+use crate::operators::Resources;
 use crate::pointers::{In, Out};
 
 /// What an `HcclComm` stands for.
 pub struct Member {
+    pub resources: Resources,
     pub communicator: Communicator,
     pub identity: Arc<Identity>,
     pub window_gibibytes: u64,
@@ -60,20 +62,21 @@ pub extern "C" fn HcclGetCommName(comm: Handle, name: Out<[u8; NAME_BYTES]>) -> 
     })
 }
 
+/// The communicator of a name. Where several devices have it, the thread's own is preferred.
+pub fn named(argument: &str, name: &In<u8>) -> Result<Handle> {
+    let (name, device) = (name.text(argument, NAME_BYTES)?, context::device()?);
+    let namesakes = COMMUNICATORS.iter().filter(|(_, member)| member.identity.name == name);
+    let nearest =
+        namesakes.map(|(handle, member)| (member.identity.seat.device != device, handle)).min();
+    nearest.map(|(_, handle)| handle).ok_or_else(|| {
+        let name = String::from_utf8_lossy(name);
+        Failure::new(Code::NOT_FOUND, format!("no live communicator is called {name:?}"))
+    })
+}
+
 #[unsafe(no_mangle)]
 pub extern "C" fn HcclCommGetHandleWithName(name: In<u8>, comm: Out<Handle>) -> c_int {
-    hccl_call("HcclCommGetHandleWithName", || {
-        let (name, device) = (name.text("commName", NAME_BYTES)?, context::device()?);
-        let namesakes = COMMUNICATORS.iter().filter(|(_, member)| member.identity.name == name);
-        let nearest =
-            namesakes.map(|(handle, member)| (member.identity.seat.device != device, handle)).min();
-        comm.set_with("comm", || {
-            nearest.map(|(_, handle)| handle).ok_or_else(|| {
-                let name = String::from_utf8_lossy(name);
-                Failure::new(Code::NOT_FOUND, format!("no live communicator is called {name:?}"))
-            })
-        })
-    })
+    hccl_call("HcclCommGetHandleWithName", || comm.set_with("comm", || named("commName", &name)))
 }
 
 #[unsafe(no_mangle)]

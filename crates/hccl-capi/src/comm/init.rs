@@ -15,6 +15,7 @@ use crate::acl::device::Device;
 use crate::acl::{context, device};
 use crate::failure::{self, Code, Failure, Result, hccl_call, require};
 use crate::handles::Handle;
+use crate::operators::Resources;
 use crate::pointers::{In, Out, Target};
 
 /// The part of an `HcclRootInfo` that is used. Some clients keep no more.
@@ -46,8 +47,8 @@ impl Newcomer {
     /// Gives the caller its handle.
     pub fn admit(self, communicator: Communicator) -> Result {
         let Self { identity, options, comm } = self;
-        let member =
-            Member { communicator, identity, window_gibibytes: options.window_gibibytes() };
+        let (resources, window_gibibytes) = (Resources::default(), options.window_gibibytes());
+        let member = Member { resources, communicator, identity, window_gibibytes };
         COMMUNICATORS.insert(member).map(|handle| comm.set(handle))
     }
 }

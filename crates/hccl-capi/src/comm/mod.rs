@@ -1,7 +1,7 @@
 //! HCCL's own functions.
 
 mod collectives;
-mod communicator;
+pub mod communicator;
 mod config;
 mod determinism;
 mod group;
@@ -11,6 +11,6 @@ mod memory_range;
 mod point_to_point;
 mod recovery;
 mod result_text;
-mod types;
+pub mod types;
 mod uneven;
 mod window;

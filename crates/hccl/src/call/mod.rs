@@ -3,6 +3,7 @@
 mod even;
 mod sender;
 mod signature;
+mod step;
 mod uneven;
 
 use hccl_plan::Collective;
@@ -11,6 +12,7 @@ use smallvec::SmallVec;
 
 pub use sender::Sender;
 pub(crate) use signature::{Op, Signature};
+pub(crate) use step::{Action, Notifies, Primitive, Step};
 pub use uneven::Blocks;
 
 use crate::data::{Memory, Operands};
@@ -191,7 +193,7 @@ impl<'a> Arguments<'a> {
 }
 
 #[cold]
-fn irreducible(data_type: DataType, reduction: Reduction) -> Error {
+pub(crate) fn irreducible(data_type: DataType, reduction: Reduction) -> Error {
     let message = match Reduction::Sum.applies_to(data_type) {
         true => format!("bitwise {reduction} needs integers, not {data_type}; convert them first"),
         false => format!("data type {data_type} can be moved but not reduced; convert it first"),
@@ -201,7 +203,12 @@ fn irreducible(data_type: DataType, reduction: Reduction) -> Error {
 
 /// The bytes of `count` elements at `start`, if any buffer could hold them.
 #[inline(always)]
-fn extent(name: &str, start: *const u8, count: Option<usize>, size: usize) -> Result<usize> {
+pub(crate) fn extent(
+    name: &str,
+    start: *const u8,
+    count: Option<usize>,
+    size: usize,
+) -> Result<usize> {
     let bytes = count.and_then(|count| count.checked_mul(size));
     match bytes.filter(|&bytes| bytes <= isize::MAX as usize) {
         Some(1..) if start.is_null() => Err(null(name)),

@@ -25,10 +25,12 @@ pub(crate) enum Op {
     SendRecv,
     /// A replay as a whole, and the agreement that the first begins with.
     Graph,
+    /// A step of a custom operator. Its root tells which [`Primitive`](super::Primitive) it is.
+    Primitive,
 }
 
 impl Op {
-    const ALL: [Self; 15] = [
+    const ALL: [Self; 16] = [
         Self::AllReduce,
         Self::Broadcast,
         Self::Reduce,
@@ -44,6 +46,7 @@ impl Op {
         Self::Barrier,
         Self::SendRecv,
         Self::Graph,
+        Self::Primitive,
     ];
 
     fn reduces(self) -> bool {
@@ -53,7 +56,7 @@ impl Op {
     /// Whether no rank can finish it before every other has begun.
     pub fn needs_everyone(self) -> bool {
         use Op::*;
-        !matches!(self, Broadcast | Reduce | Scatter | Gather | SendRecv | Graph)
+        !matches!(self, Broadcast | Reduce | Scatter | Gather | SendRecv | Graph | Primitive)
     }
 
     /// Whether a message's count is the bytes of its own pair of ranks.

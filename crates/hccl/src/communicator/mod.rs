@@ -5,6 +5,7 @@ mod joining;
 mod operators;
 mod point_to_point;
 mod shrinking;
+mod steps;
 mod weak;
 
 use std::sync::Arc;

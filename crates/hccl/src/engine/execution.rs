@@ -98,6 +98,13 @@ impl Execution {
         self.loans.clear();
     }
 
+    /// Makes it stand for a step of a custom operator, in errors and in questions to peers.
+    pub fn stand_for(&mut self, envelope: Envelope) {
+        (self.envelope, self.pattern) = (envelope, None);
+        (self.scratch_bytes, self.pass, self.passes) = (0, 0, 1);
+        self.awaited.clear();
+    }
+
     #[inline]
     pub fn needs_scratch(&self) -> bool {
         self.scratch_bytes > 0

@@ -10,6 +10,7 @@ use sha2::{Digest, Sha256};
 
 use super::lower::{Program, lower};
 use super::replays::is_graph_lane;
+use super::resources::Resources;
 use crate::call::{Pattern, Position, Request, Signature};
 use crate::config::Settings;
 use crate::error::Error;
@@ -81,6 +82,7 @@ pub(super) struct Group {
     /// The streams that have had its calls, and the last ticket of each.
     pub streams: Vec<(Weak<Queue>, Ticket)>,
     pub idle_tracks: Vec<Track>,
+    pub resources: Resources,
     selector: Selector,
     /// How many communicators have been made from each list of ranks.
     children: FxHashMap<Vec<usize>, u64>,
@@ -89,7 +91,7 @@ pub(super) struct Group {
     /// The collectives of lane 0.
     main_series: Series,
     series: FxHashMap<SeriesKey, Series>,
-    settings_digest: u64,
+    pub settings_digest: u64,
     /// A ring, whose length is a power of two.
     history: Box<[Envelope]>,
     pub numbered: usize,
@@ -120,6 +122,7 @@ impl Group {
             is_closed: false,
             streams: Vec::new(),
             idle_tracks: Vec::new(),
+            resources: Resources::default(),
             selector: Selector::new(topology, settings.policy),
             last_program: None,
             main_series: Series::default(),

@@ -9,6 +9,7 @@ use super::execution::{Execution, Means};
 use super::group::Group;
 use super::lower::Program;
 use super::report::CallName;
+use super::script::Script;
 use super::search::Search;
 use super::stall::{Hope, Stall};
 use super::state::{GroupId, State};
@@ -35,6 +36,8 @@ pub(crate) struct Job {
     /// What replaces its communicator's timeout.
     pub timeout: Option<Duration>,
     pub(super) search: Option<Box<Search>>,
+    /// The steps of a custom operator, for which its one call then only stands.
+    pub(super) script: Script,
     /// The first `live` are not over. The rest are spare.
     pub(super) calls: Vec<Execution>,
     pub(super) live: usize,
@@ -144,6 +147,9 @@ impl Job {
     /// Advances every call, and tells whether any moved or could have.
     #[inline(always)]
     fn attempt(&mut self, state: &mut State, effort: Effort, may_spin: bool) -> bool {
+        if self.has_steps() {
+            return self.attempt_steps(state, effort, may_spin);
+        }
         let State { endpoint, groups, .. } = state;
         let group = groups.get(self.group);
         let Ok(context) = &group.health else { return false };

@@ -84,6 +84,7 @@ fn service(state: &mut State, ready: &Ready, streams: &mut Vec<Arc<Queue>>) {
         }
     }
     state.send_outbox();
+    state.serve_windows();
     state.endpoint.flush();
     if let Err(error) = result {
         fail_all(state, error);

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::execution::Execution;
 use super::group::{Group, PAIRWISE};
 use super::replays::is_graph_lane;
-use crate::call::{Op, Pattern, Signature};
+use crate::call::{Op, Pattern, Primitive, Signature};
 use crate::error::{Error, ErrorKind};
 use crate::trace::{Span, Track};
 
@@ -103,6 +103,10 @@ impl Display for CallName<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Key { lane, sequence, .. } = self.0.key;
         let number = sequence & !PAIRWISE;
+        if let Some((primitive, notify)) = Primitive::from_fingerprint(self.0.fingerprint) {
+            write!(f, "{primitive:?} #{number}")?;
+            return notify.map_or(Ok(()), |notify| write!(f, " of notify {notify}"));
+        }
         match (self.1, Signature::from_fingerprint(self.0.fingerprint).map(|call| call.op)) {
             (Some(Pattern::Send { to }), _) => write!(f, "Send #{number} to rank {to}")?,
             (Some(Pattern::Recv { from }), _) => write!(f, "Recv #{number} from rank {from}")?,

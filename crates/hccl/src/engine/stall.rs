@@ -232,11 +232,15 @@ impl State {
         let culprits = blame.culprits(self.node.job).into_iter();
         let culprits: Vec<_> = culprits.filter_map(|endpoint| group.rank_of(endpoint)).collect();
         let cause = blame.cause.clone();
+        let raise = match timeout == group.settings.timeout {
+            true => ", or raise HCCL_EXEC_TIMEOUT",
+            false => ", or raise this call's timeout",
+        };
         let sentence = self.describe(id, blame, timeout);
         let error = |advice| Error::new(ErrorKind::Timeout, format!("{sentence}{advice}"));
         match cause {
             Cause::Silent { .. } => error("").losing(culprits),
-            Cause::Late { .. } => error(", or raise HCCL_EXEC_TIMEOUT").blaming(culprits),
+            Cause::Late { .. } => error(raise).blaming(culprits),
             Cause::Absent | Cause::Cycle(..) => error("").blaming(culprits),
         }
     }

@@ -6,6 +6,7 @@ use hcomm::{Endpoint, Envelope, machine};
 
 use super::group::{Group, topology_of};
 use super::job::Job;
+use super::script::Script;
 use super::search::Search;
 use super::stall::Hope;
 use super::waits::{Thread, Waits};
@@ -42,7 +43,7 @@ pub(crate) struct State {
     pub(super) scratch: Vec<Vec<u8>>,
     #[expect(clippy::vec_box, reason = "a job is too large to move on every call")]
     spare: Vec<Box<Job>>,
-    cache_share: usize,
+    pub(super) cache_share: usize,
 }
 
 #[derive(Default)]
@@ -200,6 +201,9 @@ impl State {
             && job.calls.len() <= SPARE_CALLS
         {
             job.storage.clear();
+            if job.has_steps() {
+                job.script = Script::default();
+            }
             job.hope = Hope::Alive;
             self.spare.push(job);
         }

@@ -4,6 +4,7 @@
 //! progress thread, and any other task to the stream's own [`Worker`].
 
 mod replays;
+mod threads;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -14,7 +15,7 @@ use std::time::{Duration, Instant};
 use super::task::{Finished, Handoff, Task};
 use super::worker::Worker;
 use crate::call::Request;
-use crate::engine::{Effort, Engine, GroupId, Job, Progress, wait};
+use crate::engine::{Effort, Engine, GroupId, Job, Progress, State, wait};
 use crate::error::{Error, ErrorKind, Result};
 use crate::graph::{Capturing, Replay};
 use crate::storage::{Claims, Storage, Use};
@@ -57,6 +58,8 @@ struct Tasks {
     entries: VecDeque<Entry>,
     /// How many threads are waiting for tasks here, and so driving them.
     drivers: usize,
+    /// Set when a thread that waits for another stream has driven this one too.
+    is_helped: bool,
     /// What replaces its communicator's timeout for each new call.
     timeout: Option<Duration>,
 }
@@ -83,17 +86,29 @@ impl Queue {
         group: GroupId,
         requests: &[Request<'_>],
     ) -> Result<()> {
+        let uses = || requests.iter().flat_map(|request| request.storage).flatten();
+        let uses = requests.iter().any(Request::has_storage).then(uses);
+        self.push_job(engine, group, uses, |state| state.begin(group, requests))
+    }
+
+    #[inline(always)]
+    fn push_job<'a>(
+        self: &Arc<Self>,
+        engine: &Arc<Engine>,
+        group: GroupId,
+        uses: Option<impl Iterator<Item = Use<'a>>>,
+        begin: impl FnOnce(&mut State) -> Result<Box<Job>>,
+    ) -> Result<()> {
         self.check_maker()?;
         let mut tasks = self.tasks.lock();
         self.check_running()?;
-        let uses = || requests.iter().flat_map(|request| request.storage).flatten();
-        let claims = match requests.iter().any(Request::has_storage) {
-            true => Some(self.lock_claims(&mut tasks, uses())?),
-            false => None,
+        let claims = match uses {
+            Some(uses) => Some(self.lock_claims(&mut tasks, uses)?),
+            None => None,
         };
         let ticket = self.last_ticket(&tasks) + 1;
         let mut state = engine.lock();
-        let mut job = state.begin(group, requests)?;
+        let mut job = begin(&mut state)?;
         job.timeout = tasks.timeout;
         if let Some(claims) = claims {
             claims.grant(self, ticket, &mut job.storage);
@@ -206,7 +221,10 @@ impl Queue {
             let is_relieved = gives_way && tasks.drivers > 1;
             let progress = match is_relieved || self.has_finished(ticket) {
                 true => Progress::Moved,
-                false => self.advance(&mut tasks, effort),
+                false => match self.advance(&mut tasks, effort) {
+                    Progress::Moved => Progress::Moved,
+                    stuck => self.help_other_threads(&tasks, stuck, effort),
+                },
             };
             let is_over = self.has_finished(ticket);
             if is_over || is_relieved || deadline.is_some_and(|deadline| Instant::now() >= deadline)
@@ -236,6 +254,9 @@ impl Queue {
         effort: Effort,
     ) -> Progress<()> {
         let mut tasks = self.tasks.lock();
+        if std::mem::take(&mut tasks.is_helped) {
+            return Progress::Done(());
+        }
         match tasks.entries.front() {
             Some(Entry::Job(next, _)) if tasks.drivers == 0 && Arc::ptr_eq(next, engine) => {
                 self.advance(&mut tasks, effort)

@@ -25,6 +25,7 @@ mod networks;
 mod operators;
 mod pending;
 mod point_to_point;
+mod primitives;
 mod rank_tables;
 mod rendezvous;
 mod repeatability;

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Endpoint, Presence};
+use super::{Endpoint, Outcome, Presence};
 use crate::error::Result;
 use crate::memory::Segment;
 use crate::message::MAX_CONTROL;
@@ -33,6 +33,8 @@ enum Packet {
         context: u64,
         bytes: Vec<u8>,
     },
+    /// It brings a segment for this context.
+    Offer(u64),
 }
 
 /// Something that a peer has told this endpoint's user.
@@ -84,6 +86,26 @@ impl Endpoint {
         self.announcements.get(&context).map(Vec::as_slice)
     }
 
+    /// Passes a segment to `rank`, which is on this server.
+    pub(crate) fn offer_segment(
+        &mut self,
+        rank: usize,
+        context: u64,
+        segment: &Segment,
+    ) -> Result<Outcome> {
+        if self.connect(rank)?
+            && let Some(socket) = &self.peer(rank)?.outgoing
+            && let Attempt::Done(()) = socket.send(&Packet::Offer(context), &[segment.as_fd()])?
+        {
+            return Ok(Outcome::Done);
+        }
+        self.wait_for(rank)
+    }
+
+    pub(crate) fn take_segment(&mut self, rank: usize, context: u64) -> Option<Segment> {
+        self.offers.remove(&(rank, context))
+    }
+
     /// Handles what the poller found. After an error this endpoint takes no connections for a while.
     pub fn service(&mut self, ready: &Ready, notices: &mut Vec<Notice>) -> Result<()> {
         let result = self.try_service(ready, notices);
@@ -114,7 +136,7 @@ impl Endpoint {
                 self.announce(context, bytes);
                 notices.push(Notice::Announcement(context));
             }
-            Packet::Hello { .. } | Packet::Wake => {}
+            Packet::Hello { .. } | Packet::Wake | Packet::Offer(_) => {}
         }
     }
 
@@ -252,6 +274,11 @@ impl Endpoint {
                 return Ok(());
             };
             match socket.receive(&mut buffer)? {
+                Attempt::Done((Packet::Offer(context), mut files)) => {
+                    let segment = files.pop().filter(|_| !self.closed.contains(&context));
+                    let segment = segment.and_then(Segment::adopt);
+                    self.offers.extend(segment.map(|segment| ((rank, context), segment)));
+                }
                 Attempt::Done((packet, _)) => self.heed(rank, packet, notices),
                 Attempt::Busy if !peer.outgoing.as_ref().is_some_and(Socket::is_closed) => {
                     return Ok(());

@@ -16,7 +16,7 @@ pub use control::Notice;
 pub use transfer::{Delivery, Loan, Operand, Outcome, Target};
 
 use crate::error::{Error, Result};
-use crate::memory::Heap;
+use crate::memory::{Heap, Segment};
 use crate::poller::Poller;
 use crate::rendezvous::{self, Invitation, Roster, Terms};
 use crate::shm::{Around, Lease, Link, Outbox, order_wakeups};
@@ -73,6 +73,8 @@ pub struct Endpoint {
     closed: FxHashSet<u64>,
     /// The first announcement for each context.
     announcements: FxHashMap<u64, Vec<u8>>,
+    /// What peers have offered and nobody has taken yet, by peer and context.
+    offers: FxHashMap<(usize, u64), Segment>,
     /// The peers that have news, and may need waking.
     to_wake: Vec<usize>,
     workspace: transfer::Workspace,
@@ -107,6 +109,7 @@ impl Endpoint {
             strangers: Strangers::new(control::FIRST_STRANGER, terms.ranks),
             closed: FxHashSet::default(),
             announcements: FxHashMap::default(),
+            offers: FxHashMap::default(),
             to_wake: Vec::new(),
             workspace: transfer::Workspace::default(),
         };
@@ -159,6 +162,7 @@ impl Endpoint {
     pub fn close(&mut self, context: Context) {
         self.outbox.revoke(context.lease);
         self.closed.insert(context.id);
+        self.offers.retain(|&(_, offered_in), _| offered_in != context.id);
         if let Some(network) = &mut self.network {
             network.close(context.id);
         }
@@ -253,7 +257,7 @@ impl Endpoint {
     /// The outcome of a transfer that needs something more from `rank`. From now on its going is
     /// noticed.
     #[inline]
-    fn wait_for(&mut self, rank: usize) -> Result<Outcome> {
+    pub(crate) fn wait_for(&mut self, rank: usize) -> Result<Outcome> {
         if self.network_to(rank).is_some() || self.connect(rank)? {
             return Ok(Outcome::Waiting(rank));
         }

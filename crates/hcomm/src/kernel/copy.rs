@@ -24,26 +24,44 @@ pub unsafe fn copy(dst: *mut u8, src: *const u8, bytes: usize, store: Store) {
     // SAFETY: the caller vouches for the buffers.
     unsafe {
         match unaligned_head(dst, bytes) {
-            Some(_) => Isa::best().copy(CopyJob { dst, src, bytes, store }),
+            Some(_) => Isa::best().copy(CopyJob { dst, src, bytes, store, twin: None }),
             None => ptr::copy_nonoverlapping(src, dst, bytes),
         }
     }
 }
 
-/// The arguments of [`copy`], whose safety contract its method shares.
+/// Copies to two targets in one pass, so that their stores overlap and the source is read once.
+///
+/// # Safety
+/// As for [`copy`], for each target. They do not overlap.
+pub unsafe fn copy_twice(
+    [(dst, store), twin]: [(*mut u8, Store); 2],
+    src: *const u8,
+    bytes: usize,
+) {
+    // SAFETY: the caller vouches for the buffers.
+    unsafe { Isa::best().copy(CopyJob { dst, src, bytes, store, twin: Some(twin) }) }
+}
+
+/// The arguments of [`copy`] or [`copy_twice`], whose safety contract its method shares.
 #[derive(Clone, Copy)]
 pub(super) struct CopyJob {
     pub dst: *mut u8,
     pub src: *const u8,
     pub bytes: usize,
     pub store: Store,
+    pub twin: Option<(*mut u8, Store)>,
 }
 
 impl CopyJob {
     /// Also requires a processor that has `V`'s instruction set.
     #[inline(always)]
     pub unsafe fn run<V: Vector>(self) {
-        let Self { dst, src, bytes, store } = self;
+        let Self { dst, src, bytes, store, twin } = self;
+        if let Some(twin) = twin {
+            // SAFETY: the caller's.
+            return unsafe { run_twice::<V>([(dst, store), twin], src, bytes) };
+        }
         let head = unaligned_head(dst, bytes).unwrap_or(bytes);
         let (blocks, tail) = blocks::<V>(head, bytes);
         // SAFETY: each step stays below `bytes`. The head ends where a cache line of `dst` begins
@@ -56,9 +74,7 @@ impl CopyJob {
                     for at in blocks {
                         // Not past the end, where a peer may be reading.
                         if at + CLAIM_AHEAD < tail {
-                            for line in (0..size_of::<[V; BLOCK]>()).step_by(CACHE_LINE) {
-                                claim(dst.add(at + CLAIM_AHEAD + line));
-                            }
+                            claim_block::<V>(dst.add(at + CLAIM_AHEAD));
                         }
                         dst.add(at).cast::<[V; BLOCK]>().write_unaligned(load(at));
                     }
@@ -72,6 +88,50 @@ impl CopyJob {
             }
             ptr::copy_nonoverlapping(src.add(tail), dst.add(tail), bytes - tail);
         }
+    }
+}
+
+/// As [`copy_twice`], on a processor that has `V`'s instruction set.
+#[inline(always)]
+unsafe fn run_twice<V: Vector>(mut targets: [(*mut u8, Store); 2], src: *const u8, bytes: usize) {
+    // Blocks follow the lines of a target that streams. The other may only if its own fall alike.
+    if targets[0].1 == Store::Cached {
+        targets.reverse();
+    }
+    if !targets[0].0.addr().abs_diff(targets[1].0.addr()).is_multiple_of(CACHE_LINE) {
+        targets[1].1 = Store::Cached;
+    }
+    let head = unaligned_head(targets[0].0, bytes).unwrap_or(bytes);
+    let (blocks, tail) = blocks::<V>(head, bytes);
+    // SAFETY: as in `CopyJob::run`.
+    unsafe {
+        for at in blocks {
+            let block = src.add(at).cast::<[V; BLOCK]>().read_unaligned();
+            for (dst, store) in targets {
+                if store == Store::Streaming {
+                    V::stream(&block, dst.add(at));
+                    continue;
+                }
+                if at + CLAIM_AHEAD < tail {
+                    claim_block::<V>(dst.add(at + CLAIM_AHEAD));
+                }
+                dst.add(at).cast::<[V; BLOCK]>().write_unaligned(block);
+            }
+        }
+        if targets[0].1 == Store::Streaming {
+            V::fence();
+        }
+        for (dst, _) in targets {
+            ptr::copy_nonoverlapping(src, dst, head);
+            ptr::copy_nonoverlapping(src.add(tail), dst.add(tail), bytes - tail);
+        }
+    }
+}
+
+#[inline(always)]
+fn claim_block<V>(start: *const u8) {
+    for line in (0..size_of::<[V; BLOCK]>()).step_by(CACHE_LINE) {
+        claim(start.wrapping_add(line));
     }
 }
 

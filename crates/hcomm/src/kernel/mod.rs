@@ -17,7 +17,7 @@ mod types;
 mod vector;
 mod walk;
 
-pub use copy::copy;
+pub use copy::{copy, copy_twice};
 pub use reducer::Reducer;
 pub use store::Store;
 pub use types::{DataType, Reduction};

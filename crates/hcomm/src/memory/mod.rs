@@ -4,8 +4,10 @@ mod free_list;
 mod heap;
 mod mapping;
 mod reservation;
+mod window;
 
 pub use heap::Allocation;
 pub(crate) use heap::Heap;
 pub(crate) use mapping::{Access, Mapping, Segment};
 pub use reservation::Reservation;
+pub(crate) use window::Window;

@@ -53,7 +53,7 @@ use crate::machine;
 use crate::socket::Address;
 
 /// Changes with every change to what ranks send one another, here or on a link.
-const PROTOCOL: u16 = 4;
+const PROTOCOL: u16 = 5;
 
 /// The most ranks in a job.
 pub const MAX_RANKS: usize = 32_768;

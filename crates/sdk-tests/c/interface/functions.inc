@@ -136,3 +136,44 @@ FUNCTION(aclError, aclrtMallocAlign32, void **, size_t, aclrtMemMallocPolicy)
 FUNCTION(aclprofStepInfo *, aclprofCreateStepInfo, void)
 FUNCTION(void, aclprofDestroyStepInfo, aclprofStepInfo *)
 FUNCTION(aclError, aclprofGetStepTimestamp, aclprofStepInfo *, aclprofStepTag, aclrtStream)
+
+FUNCTION(HcclResult, HcclRankGraphGetLayers, HcclComm, uint32_t **, uint32_t *)
+FUNCTION(HcclResult, HcclRankGraphGetRanksByLayer, HcclComm, uint32_t, uint32_t **, uint32_t *)
+FUNCTION(HcclResult, HcclRankGraphGetRankSizeByLayer, HcclComm, uint32_t, uint32_t *)
+FUNCTION(HcclResult, HcclRankGraphGetTopoTypeByLayer, HcclComm, uint32_t, CommTopo *)
+FUNCTION(HcclResult, HcclRankGraphGetInstSizeListByLayer, HcclComm, uint32_t, uint32_t **,
+         uint32_t *)
+FUNCTION(HcclResult, HcclRankGraphGetLinks, HcclComm, uint32_t, uint32_t, uint32_t, CommLink **,
+         uint32_t *)
+FUNCTION(HcclResult, HcclRankGraphGetTopoInstsByLayer, HcclComm, uint32_t, uint32_t **, uint32_t *)
+FUNCTION(HcclResult, HcclGetHcclBuffer, HcclComm, void **, uint64_t *)
+FUNCTION(HcclResult, HcclThreadAcquire, HcclComm, CommEngine, uint32_t, uint32_t, ThreadHandle *)
+FUNCTION(HcclResult, HcclThreadAcquireWithStream, HcclComm, CommEngine, aclrtStream, uint32_t,
+         ThreadHandle *)
+FUNCTION(HcclResult, HcclChannelDescInit, HcclChannelDesc *, uint32_t)
+FUNCTION(HcclResult, HcclChannelAcquire, HcclComm, CommEngine, const HcclChannelDesc *, uint32_t,
+         ChannelHandle *)
+FUNCTION(HcclResult, HcclChannelGetHcclBuffer, HcclComm, ChannelHandle, void **, uint64_t *)
+FUNCTION(HcclResult, HcclEngineCtxCreate, HcclComm, const char *, CommEngine, uint64_t, void **)
+FUNCTION(HcclResult, HcclEngineCtxGet, HcclComm, const char *, CommEngine, void **, uint64_t *)
+FUNCTION(HcclResult, HcclEngineCtxCopy, HcclComm, CommEngine, const char *, const void *, uint64_t,
+         uint64_t)
+FUNCTION(int32_t, HcommLocalCopyOnThread, ThreadHandle, void *, const void *, uint64_t)
+FUNCTION(int32_t, HcommLocalReduceOnThread, ThreadHandle, void *, const void *, uint64_t,
+         HcommDataType, HcommReduceOp)
+FUNCTION(int32_t, HcommThreadNotifyRecordOnThread, ThreadHandle, ThreadHandle, uint32_t)
+FUNCTION(int32_t, HcommThreadNotifyWaitOnThread, ThreadHandle, uint32_t, uint32_t)
+FUNCTION(int32_t, HcommWriteOnThread, ThreadHandle, ChannelHandle, void *, const void *, uint64_t)
+FUNCTION(int32_t, HcommWriteReduceOnThread, ThreadHandle, ChannelHandle, void *, const void *,
+         uint64_t, HcommDataType, HcommReduceOp)
+FUNCTION(int32_t, HcommWriteReduceWithNotifyOnThread, ThreadHandle, ChannelHandle, void *,
+         const void *, uint64_t, HcommDataType, HcommReduceOp, uint32_t)
+FUNCTION(int32_t, HcommReadOnThread, ThreadHandle, ChannelHandle, void *, const void *, uint64_t)
+FUNCTION(int32_t, HcommReadReduceOnThread, ThreadHandle, ChannelHandle, void *, const void *,
+         uint64_t, HcommDataType, HcommReduceOp)
+FUNCTION(int32_t, HcommChannelNotifyRecordOnThread, ThreadHandle, ChannelHandle, uint32_t)
+FUNCTION(int32_t, HcommChannelNotifyWaitOnThread, ThreadHandle, ChannelHandle, uint32_t, uint32_t)
+FUNCTION(int32_t, HcommBatchModeStart, const char *)
+FUNCTION(int32_t, HcommBatchModeEnd, const char *)
+FUNCTION(int32_t, HcommAcquireComm, const char *)
+FUNCTION(int32_t, HcommReleaseComm, const char *)

@@ -4,6 +4,7 @@
 #include <acl/acl_prof.h>
 #include <assert.h>
 #include <hccl/hccl.h>
+#include <hccl/hccl_rank_graph.h>
 #include <stdalign.h>
 #include <stddef.h>
 
@@ -67,3 +68,34 @@ FIELD(aclrtPhysicalMemProp, allocationType, 4, 4);
 FIELD(aclrtPhysicalMemProp, memAttr, 8, 4);
 FIELD(aclrtPhysicalMemProp, location, 12, 8);
 FIELD(aclrtPhysicalMemProp, reserve, 24, 8);
+
+TYPE(ThreadHandle, 8, 8);
+TYPE(ChannelHandle, 8, 8);
+TYPE(CommAbiHeader, 16, 4);
+FIELD(CommAbiHeader, size, 8, 4);
+TYPE(CommAddr, 40, 4);
+FIELD(CommAddr, raws, 4, 36);
+FIELD(CommAddr, addr6, 4, 16);
+TYPE(EndpointLoc, 64, 4);
+FIELD(EndpointLoc, raws, 4, 60);
+FIELD(EndpointLoc, device.superPodIdx, 16, 4);
+FIELD(EndpointLoc, host.id, 4, 4);
+TYPE(EndpointDesc, 160, 4);
+FIELD(EndpointDesc, commAddr, 4, 40);
+FIELD(EndpointDesc, loc, 44, 64);
+FIELD(EndpointDesc, raws, 108, 52);
+TYPE(CommLink, 464, 4);
+FIELD(CommLink, srcEndpointDesc, 16, 160);
+FIELD(CommLink, dstEndpointDesc, 176, 160);
+FIELD(CommLink, linkAttr.linkProtocol, 336, 4);
+FIELD(CommLink, linkAttr.hop, 340, 1);
+TYPE(HcclChannelDesc, 496, 8);
+FIELD(HcclChannelDesc, remoteRank, 16, 4);
+FIELD(HcclChannelDesc, channelProtocol, 20, 4);
+FIELD(HcclChannelDesc, localEndpoint, 24, 160);
+FIELD(HcclChannelDesc, remoteEndpoint, 184, 160);
+FIELD(HcclChannelDesc, notifyNum, 344, 4);
+FIELD(HcclChannelDesc, memHandles, 352, 8);
+FIELD(HcclChannelDesc, memHandleNum, 360, 4);
+FIELD(HcclChannelDesc, raws, 364, 128);
+FIELD(HcclChannelDesc, roceAttr.sl, 377, 1);

@@ -3,6 +3,7 @@
 #include <acl/acl.h>
 #include <acl/acl_prof.h>
 #include <hccl/hccl.h>
+#include <hccl/hccl_rank_graph.h>
 #include <hccl/hccl_rs.h>
 
 #define FUNCTION(result, name, ...) result (*address_of_##name)(__VA_ARGS__) = name;

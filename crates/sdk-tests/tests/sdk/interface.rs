@@ -14,6 +14,7 @@ fn checks(language: &str) -> std::process::Command {
 #[test]
 fn each_header_compiles_alone_and_twice() {
     let headers = "hccl/hccl_types.h hccl/hccl.h hccl/hccl_comm.h hccl/hccl_rs.h \
+                   hccl/hccl_rank_graph.h hccl/hccl_res.h hccl/hcomm_primitives.h \
                    acl/acl_base.h acl/acl_rt.h acl/acl.h acl/acl_prof.h";
     let folder = tempfile::tempdir().unwrap();
     for (index, header) in headers.split_whitespace().enumerate() {

@@ -4,6 +4,7 @@ mod examples;
 mod interface;
 mod layout;
 mod logs;
+mod operators;
 mod scenarios;
 mod start_up;
 mod support;

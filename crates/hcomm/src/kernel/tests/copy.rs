@@ -18,7 +18,8 @@ fn check(name: &str, run: impl Fn(CopyJob)) {
             let edge = random.below(2);
             let expected = &data[edge * (data.len() - bytes)..][..bytes];
             let mut dst = Guarded::new(&vec![0; bytes], random.below(64));
-            run(CopyJob { dst: dst.pointer(), src: source.edges(bytes)[edge], bytes, store });
+            let src = source.edges(bytes)[edge];
+            run(CopyJob { dst: dst.pointer(), src, bytes, store, twin: None });
             assert!(dst.contents() == Some(expected), "{name}: {bytes} bytes, {store:?}");
         }
     }
@@ -29,6 +30,23 @@ fn every_instruction_set_copies_exactly() {
     for (name, isa) in runnable_isas() {
         // SAFETY: `check` passes separate buffers of the job's length.
         check(name, |job| unsafe { isa.copy(job) });
+    }
+}
+
+#[test]
+fn every_instruction_set_copies_to_two_targets_exactly() {
+    for (name, isa) in runnable_isas() {
+        for (store, skew) in STORES.into_iter().flat_map(|store| [(store, 0), (store, 17)]) {
+            check(name, |job| {
+                let mut other = Guarded::new(&vec![0; job.bytes], (job.dst.addr() + skew) % 64);
+                // SAFETY: `check` passes separate buffers of the job's length, and `other` is a third.
+                let expected = unsafe {
+                    isa.copy(CopyJob { twin: Some((other.pointer(), store)), ..job });
+                    std::slice::from_raw_parts(job.src, job.bytes)
+                };
+                assert!(other.contents() == Some(expected), "{name}: {} bytes", job.bytes);
+            });
+        }
     }
 }
 

@@ -1,0 +1,139 @@
+//! The checked form of a custom operator's calls.
+//!
+//! A step holds no sequence number and no state of a run, so it can be kept and queued again.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
+
+use hcomm::Fingerprint;
+use hcomm::channels::Transfer;
+
+use super::{Op, Signature};
+use crate::DataType;
+use crate::primitives::NOTIFIES;
+use crate::storage::{Access, Storage, Use};
+
+/// What messages call a step. These are HCOMM's names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Primitive {
+    ChannelAcquire,
+    LocalCopy,
+    LocalReduce,
+    Write,
+    WriteReduce,
+    Read,
+    ReadReduce,
+    ThreadNotifyRecord,
+    ThreadNotifyWait,
+    ChannelNotifyRecord,
+    ChannelNotifyWait,
+}
+
+impl Primitive {
+    const ALL: [Self; 11] = [
+        Self::ChannelAcquire,
+        Self::LocalCopy,
+        Self::LocalReduce,
+        Self::Write,
+        Self::WriteReduce,
+        Self::Read,
+        Self::ReadReduce,
+        Self::ThreadNotifyRecord,
+        Self::ThreadNotifyWait,
+        Self::ChannelNotifyRecord,
+        Self::ChannelNotifyWait,
+    ];
+
+    /// `count` is a transfer's bytes, or a notify's index.
+    pub fn signature(self, count: usize) -> Signature {
+        let (root, count) = (self as usize, count as u64);
+        Signature { op: Op::Primitive, data_type: DataType::U8, reduction: None, root, count }
+    }
+
+    /// The primitive that a fingerprint stands for, if any, and its notify, if it has one.
+    pub fn from_fingerprint(fingerprint: Fingerprint) -> Option<(Self, Option<u64>)> {
+        let call = Signature::from_fingerprint(fingerprint).filter(|it| it.op == Op::Primitive)?;
+        let has_notify = call.root >= Self::ThreadNotifyRecord as usize;
+        Some((*Self::ALL.get(call.root)?, has_notify.then_some(call.count)))
+    }
+}
+
+/// A thread's notifies. They change only under its engine's lock.
+pub(crate) struct Notifies {
+    /// The records that no wait has taken.
+    pub counts: [AtomicU64; NOTIFIES],
+    pub has_sleeper: AtomicBool,
+}
+
+impl Default for Notifies {
+    fn default() -> Self {
+        Self { counts: [const { AtomicU64::new(0) }; NOTIFIES], has_sleeper: false.into() }
+    }
+}
+
+/// Peers are known by their endpoints.
+#[derive(Clone)]
+pub(crate) enum Action {
+    /// It is sound to run, for as long as its raw memory lasts.
+    Transfer(Transfer),
+    RecordHere(Arc<Notifies>, usize),
+    WaitHere(Arc<Notifies>, usize),
+    /// With a peer and a signal.
+    Record(usize, u32),
+    Wait(usize, u32),
+    Offer(usize),
+    Attach(usize),
+}
+
+#[derive(Clone)]
+pub(crate) struct Step {
+    pub signature: Signature,
+    pub action: Action,
+    /// What replaces its stream's timeout.
+    pub timeout: Option<Duration>,
+    /// The buffers that it reads and writes.
+    pub source: Option<Arc<Storage>>,
+    pub target: Option<Arc<Storage>>,
+}
+
+impl Step {
+    pub fn new(signature: Signature, action: Action) -> Self {
+        Self { signature, action, timeout: None, source: None, target: None }
+    }
+
+    pub fn within(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    pub fn uses(&self) -> impl Iterator<Item = Use<'_>> + Clone {
+        let source = self.source.as_ref().zip(Some(Access::Read));
+        source.into_iter().chain(self.target.as_ref().zip(Some(Access::Write)))
+    }
+
+    pub fn bytes(&self) -> usize {
+        if let Action::Transfer(transfer) = &self.action { transfer.len } else { 0 }
+    }
+
+    /// The bytes that it writes outside the windows.
+    pub fn output_bytes(&self) -> usize {
+        match &self.action {
+            Action::Transfer(transfer) if transfer.into.owner.is_none() => transfer.len,
+            _ => 0,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_fingerprint_names_every_primitive_and_its_notify() {
+        for primitive in Primitive::ALL {
+            let notify = format!("{primitive:?}").contains("Notify").then_some(5);
+            let fingerprint = primitive.signature(5).fingerprint(u32::MAX);
+            assert_eq!(Primitive::from_fingerprint(fingerprint), Some((primitive, notify)));
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! What a communicator keeps for custom operators.
+
+use std::sync::Arc;
+
+use hccl_plan::Topology;
+use hcomm::channels::{Carrier, Channels};
+use hcomm::{Envelope, Key};
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use super::group::topology_of;
+use super::state::{GroupId, State};
+use crate::Buffer;
+use crate::call::{Action, Primitive, Step};
+use crate::error::{Error, Result};
+use crate::primitives::NOTIFIES;
+use crate::stream::Queue;
+
+/// The first of the channels' lanes: a number that no user is likely to choose.
+pub(super) const FIRST_LANE: u64 = 0x9e37_79b9_0000_0000;
+
+/// The signal by which two ranks open a channel. Each channel's own come after it.
+const HANDSHAKE: u32 = 0;
+
+#[derive(Default)]
+pub(super) struct Resources {
+    pub channels: Option<Box<Channels>>,
+    /// A peer that one of the threads is waiting for.
+    pub awaited: Option<usize>,
+    pub steps_begun: u32,
+    /// The last signal that a channel to each endpoint has been given.
+    signals: FxHashMap<usize, u32>,
+    contexts: FxHashMap<String, Buffer<u8>>,
+}
+
+impl State {
+    pub fn topology(&mut self, id: GroupId) -> Topology {
+        topology_of(&self.groups.get(id).members, self.endpoint.servers(), self.endpoint.pods())
+    }
+
+    pub fn contexts(&mut self, id: GroupId) -> &mut FxHashMap<String, Buffer<u8>> {
+        &mut self.group(id).resources.contexts
+    }
+
+    /// The channels, which are made on first use, and each rank's endpoint.
+    pub fn channels(&mut self, id: GroupId) -> Result<(&Channels, &[usize])> {
+        let group = self.group(id);
+        let channels = match &mut group.resources.channels {
+            Some(channels) => channels,
+            none => {
+                let key = Key { context: group.id, lane: FIRST_LANE, ..Key::default() };
+                let digest = group.settings_digest as u32;
+                let fingerprint = Primitive::ChannelAcquire.signature(0).fingerprint(digest);
+                let (own, len) = (group.members[group.position.rank], group.settings.buffer_bytes);
+                let channels = Channels::new(own, len, Envelope { key, fingerprint });
+                none.insert(Box::new(channels.map_err(Error::from_hcomm)?))
+            }
+        };
+        Ok((channels, &group.members))
+    }
+
+    /// The steps that open a channel to each of `ranks`, and each one's endpoint and first signal.
+    pub fn plan_channels(
+        &mut self,
+        id: GroupId,
+        ranks: &[usize],
+    ) -> (Vec<Step>, Vec<(usize, u32)>) {
+        let group = self.group(id);
+        let peers = ranks.iter().map(|&rank| group.members[rank]);
+        let greet = |peer| [Action::Offer(peer), Action::Record(peer, HANDSHAKE)];
+        let meet = |peer| [Action::Wait(peer, HANDSHAKE), Action::Attach(peer)];
+        let actions = peers.clone().flat_map(greet).chain(peers.clone().flat_map(meet));
+        let step = |action| {
+            let step = Step::new(Primitive::ChannelAcquire.signature(0), action);
+            step.within(group.settings.connect_timeout)
+        };
+        let ends = peers.map(|peer| {
+            let last = group.resources.signals.entry(peer).or_insert(HANDSHAKE);
+            let first = last.wrapping_add(1);
+            *last = last.wrapping_add(NOTIFIES as u32);
+            (peer, first)
+        });
+        (actions.map(step).collect(), ends.collect())
+    }
+
+    /// The streams other than `own` that hold unfinished calls of a group.
+    pub fn busy_streams(&mut self, id: GroupId, own: &Arc<Queue>) -> SmallVec<[Arc<Queue>; 16]> {
+        let others = self.group(id).streams.iter().filter(|it| it.0.as_ptr() != Arc::as_ptr(own));
+        others
+            .filter_map(|(queue, last)| queue.upgrade().filter(|it| !it.has_finished(*last)))
+            .collect()
+    }
+
+    /// Carries out the reads and writes that ranks on other servers have asked for.
+    pub(super) fn serve_windows(&mut self) {
+        let with_channels = self.groups.iter().filter(|(_, it)| it.resources.channels.is_some());
+        for id in with_channels.map(|(id, _)| id).collect::<SmallVec<[_; 8]>>() {
+            let group = self.groups.get(id);
+            if let (Ok(context), Some(channels)) = (&group.health, &mut group.resources.channels)
+                && let Err(error) =
+                    channels.serve(&mut Carrier { endpoint: &mut self.endpoint, context })
+            {
+                self.fail_locally(id, &Error::from_hcomm(error));
+            }
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! The one kind of memory that peers write.
+//!
+//! It is a segment of its own, so that a write that comes after its owner has let go hits nothing.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::mapping::{Access, HUGE_PAGE, Mapping, Segment};
+use crate::error::Result;
+
+/// After the data comes the lock: 0, or its holder's rank plus 1.
+const LOCK_BYTES: usize = 64;
+
+/// Huge pages cannot stay sparse, so only the start gets them, which is used most.
+const HUGE_START: usize = 4 * HUGE_PAGE;
+
+/// A rank's registered memory, as this process sees it.
+pub(crate) struct Window {
+    mapping: Mapping,
+    len: usize,
+    is_far: bool,
+}
+
+/// The right to reduce into a window.
+pub(crate) struct Locked<'a>(&'a AtomicUsize);
+
+impl Window {
+    /// `len` zeroes, and the segment by which peers map them.
+    pub fn new(len: usize) -> Result<(Self, Segment)> {
+        let segment = Segment::new("hccl-window", lock_offset(len) + LOCK_BYTES)?;
+        let window = Self::map(&segment, len)?;
+        // SAFETY: nobody else has the segment yet, and the range is whole huge pages of it.
+        unsafe { window.mapping.prefer_huge_pages(0, HUGE_START.min(len - len % HUGE_PAGE)) };
+        Ok((window, segment))
+    }
+
+    pub fn map(segment: &Segment, len: usize) -> Result<Self> {
+        let mapping = segment.map(0, lock_offset(len) + LOCK_BYTES, Access::Write)?;
+        Ok(Self { mapping, len, is_far: false })
+    }
+
+    /// Addresses that stand for a window on another server, and must not be followed.
+    pub fn far(len: usize) -> Result<Self> {
+        Ok(Self { mapping: Mapping::reserve(len + LOCK_BYTES, 0)?, len, is_far: true })
+    }
+
+    pub fn start(&self) -> *mut u8 {
+        self.mapping.start()
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// The end of its addresses, which go a little beyond its data.
+    pub fn end(&self) -> usize {
+        self.start().addr() + lock_offset(self.len) + LOCK_BYTES
+    }
+
+    pub fn is_far(&self) -> bool {
+        self.is_far
+    }
+
+    /// Locks it for `rank`, or tells which rank holds it. That may be any number.
+    pub fn try_lock(&self, rank: usize) -> Result<Locked<'_>, usize> {
+        assert!(!self.is_far);
+        // SAFETY: the word is mapped for as long as `self` lives, aligned, and outside the data.
+        let word = unsafe { AtomicUsize::from_ptr(self.start().add(lock_offset(self.len)).cast()) };
+        match word.compare_exchange(0, rank + 1, Ordering::Acquire, Ordering::Relaxed) {
+            Ok(_) => Ok(Locked(word)),
+            Err(holder) => Err(holder - 1),
+        }
+    }
+}
+
+impl Drop for Locked<'_> {
+    fn drop(&mut self) {
+        self.0.store(0, Ordering::Release);
+    }
+}
+
+fn lock_offset(len: usize) -> usize {
+    len.next_multiple_of(LOCK_BYTES)
+}
