@@ -38,6 +38,9 @@ impl Communicator {
             let gone = Error::invalid("the thread's stream is gone; make a thread on another");
             return Err(gone.met_by(self.rank(), "queueing a step"));
         }
+        if queue.capturing.is_active() {
+            return queue.capture_steps(self, steps, output_bytes);
+        }
         let (engine, group) = (&self.member.runtime.engine, self.member.group);
         let push = || queue.push_steps(engine, group, steps, output_bytes);
         // SAFETY: steps touch memory only under their engine's lock.

@@ -1,5 +1,6 @@
 //! Recording what streams are given, instead of running it.
 
+use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,9 +10,9 @@ use std::{fmt, mem};
 use super::Graph;
 use super::carrier::Seat;
 use super::hazards::Hazards;
-use super::node::{Call, Node, Work};
+use super::node::{Call, Node, Script, Work};
 use super::replay::Shared;
-use crate::call::{Op, Pattern, Request};
+use crate::call::{Op, Pattern, Request, Step};
 use crate::error::{Error, ErrorKind, Result};
 use crate::storage::{Access, Storage, Use};
 use crate::stream::{Queue, Write};
@@ -42,7 +43,18 @@ struct Recorder {
     hazards: Hazards,
     /// The capturing streams. It is empty once the capture is over.
     branches: Vec<(Weak<Queue>, Frontier)>,
+    /// The buffers that scripts use, and those that other nodes do, each with its node.
+    script_uses: Vec<(usize, BufferUse)>,
+    other_uses: Vec<(usize, BufferUse)>,
     spoilt_by: Option<Error>,
+}
+
+/// The address of a buffer's storage, and what is done to it.
+type BufferUse = (usize, Access);
+
+thread_local! {
+    /// The capture that this thread of the system has begun last.
+    static LATEST: RefCell<Option<(Maker, Weak<Lock<Recorder>>)>> = const { RefCell::new(None) };
 }
 
 /// What lies behind a point in a stream. Only a fence, such as a barrier, is ordered by that.
@@ -51,6 +63,8 @@ struct Frontier {
     fences: Vec<usize>,
     /// The nodes that no fence has followed yet.
     loose: Vec<usize>,
+    /// The script at this point, which further steps may join unless an event marks its end.
+    open_script: Option<usize>,
 }
 
 /// The point in a capture at which an event was recorded.
@@ -78,6 +92,8 @@ impl Stream {
         self.queue.check_maker()?;
         let capture = Capture { recorder: Arc::default(), maker: Maker::default() };
         capture.recorder.lock().branch(&capture.recorder, &self.queue)?;
+        let own = (capture.maker, Arc::downgrade(&capture.recorder));
+        let _ = LATEST.try_with(|latest| latest.replace(Some(own)));
         Ok(capture)
     }
 
@@ -171,12 +187,15 @@ impl Recorder {
         &mut self,
         queue: &Queue,
         work: Work,
-        uses: impl Iterator<Item = Use<'a>>,
+        uses: impl Iterator<Item = Use<'a>> + Clone,
     ) -> Result<()> {
         let (node, (reads, writes)) = (self.recording.nodes.len(), self.footprint(&work));
+        let is_script = matches!(work, Work::Script(..));
+        let mut after = self.rivals(uses.clone(), is_script);
         let frontier = self.frontier(queue).ok_or_else(ended)?;
-        let mut after = frontier.fences.clone();
-        if matches!(&work, Work::Call(_, call) if call.signature.op == Op::Barrier) {
+        after.extend(&frontier.fences);
+        frontier.open_script = is_script.then_some(node);
+        if is_script || matches!(&work, Work::Call(_, call) if call.signature.op == Op::Barrier) {
             after.append(&mut frontier.loose);
             frontier.fences = vec![node];
         } else {
@@ -188,8 +207,46 @@ impl Recorder {
         after.sort_unstable();
         after.dedup();
         self.recording.nodes.push(Node { work, after });
-        self.recording.uses.extend(uses.map(|(storage, access)| (storage.clone(), access)));
+        self.note_uses(node, uses, is_script);
         Ok(())
+    }
+
+    fn add_script(&mut self, queue: &Queue, seat: usize, script: Script) -> Result<()> {
+        let steps = script.steps.clone();
+        let uses = steps.iter().flat_map(Step::uses);
+        let rivals = self.rivals(uses.clone(), true);
+        let open = self.frontier(queue).and_then(|frontier| frontier.open_script);
+        if let Some(node) = open
+            && let Node { work: Work::Script(its_seat, open), after } =
+                &mut self.recording.nodes[node]
+            && *its_seat == seat
+            && rivals.iter().all(|rival| after.contains(rival))
+        {
+            open.steps.extend(script.steps);
+            open.output_bytes = open.output_bytes.max(script.output_bytes);
+            self.note_uses(node, uses, true);
+            return Ok(());
+        }
+        self.add(queue, Work::Script(seat, script), uses)
+    }
+
+    /// As on streams, a script and any other node use a buffer in turn, if either writes it.
+    fn rivals<'a>(&self, uses: impl Iterator<Item = Use<'a>>, is_script: bool) -> Vec<usize> {
+        let earlier = if is_script { &self.other_uses } else { &self.script_uses };
+        let rivals = uses.flat_map(|(storage, access)| {
+            earlier.iter().filter(move |(_, (buffer, theirs))| {
+                *buffer == Arc::as_ptr(storage).addr() && [access, *theirs].contains(&Access::Write)
+            })
+        });
+        rivals.map(|&(node, _)| node).collect()
+    }
+
+    fn note_uses<'a>(&mut self, node: usize, uses: impl Iterator<Item = Use<'a>>, is_script: bool) {
+        let list = if is_script { &mut self.script_uses } else { &mut self.other_uses };
+        for (storage, access) in uses {
+            list.push((node, (Arc::as_ptr(storage).addr(), access)));
+            self.recording.uses.push((storage.clone(), access));
+        }
     }
 
     /// The addresses that `work` reads, and those that it writes.
@@ -200,6 +257,7 @@ impl Recorder {
                 (call.input.addresses(position), call.output.addresses(position))
             }
             Work::Write(write) => (vec![write.reads()], vec![write.writes()]),
+            Work::Script(..) => Default::default(),
         }
     }
 }
@@ -244,10 +302,42 @@ impl Queue {
         self.with_recorder(|recorder| recorder.add(self, Work::Write(write), uses.iter().copied()))
     }
 
+    #[cold]
+    pub(crate) fn capture_steps(
+        &self,
+        communicator: &Communicator,
+        steps: &[Step],
+        output_bytes: usize,
+    ) -> Result<()> {
+        let add = |recorder: &mut Recorder| {
+            let seat = recorder.seat_of(communicator)?;
+            recorder.add_script(self, seat, Script { steps: steps.to_vec(), output_bytes })
+        };
+        communicator.check()?;
+        self.with_recorder(add).map_err(|it| it.met_by(communicator.rank(), "capturing a step"))
+    }
+
+    /// Joins the capture that the calling thread has begun, if that is under way. An operator may
+    /// give a thread of its own a wait before it queues the notify that would draw it in.
+    #[inline]
+    pub(crate) fn join_callers_capture(self: &Arc<Self>) -> Result<()> {
+        let latest = LATEST.try_with(|latest| latest.borrow().clone()).unwrap_or_default();
+        match latest {
+            Some((maker, recorder)) if maker.is_this_process() && !self.capturing.is_active() => {
+                Trail(recorder, Frontier::default()).lead(self).map(drop)
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Where this stream has got to in its capture.
     #[cold]
     pub(crate) fn trail(&self) -> Result<Trail> {
-        let frontier = self.with_recorder(|it| it.frontier(self).cloned().ok_or_else(ended))?;
+        let frontier = self.with_recorder(|recorder| {
+            let frontier = recorder.frontier(self).ok_or_else(ended)?;
+            frontier.open_script = None;
+            Ok(frontier.clone())
+        })?;
         Ok(Trail(self.capturing.recorder.lock().clone(), frontier))
     }
 
@@ -281,7 +371,8 @@ impl Trail {
     pub fn lead(&self, queue: &Arc<Queue>) -> Result<bool> {
         queue.check_maker()?;
         let led = self.while_active(|recorder, this| {
-            let Frontier { fences, loose } = recorder.branch(this, queue)?;
+            let Frontier { fences, loose, open_script } = recorder.branch(this, queue)?;
+            *open_script = None;
             for (own, more) in [(fences, &self.1.fences), (loose, &self.1.loose)] {
                 own.extend(more);
                 own.sort_unstable();

@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use hcomm::Envelope;
 
+use super::node::Script;
 use super::outline::Seating;
 use crate::Communicator;
 use crate::call::{Position, Request};
 use crate::communicator::WeakCommunicator;
-use crate::engine::{Effort, Engine, GroupId, Job, Nap, Progress};
+use crate::engine::{Effort, Engine, GroupId, Job, Nap, Progress, State};
 use crate::error::{Error, Result};
 use crate::stream::{Task, Write};
 
@@ -94,8 +95,23 @@ impl Carrier {
     /// its end, with `tag`.
     #[inline]
     pub fn launch(&mut self, tag: usize, seat: usize, requests: &[Request<'_>], mark: Envelope) {
+        self.launch_job(tag, seat, |state, group| state.begin_in_graph(group, requests, mark));
+    }
+
+    pub fn launch_script(&mut self, tag: usize, seat: usize, script: &Script) {
+        let Script { steps, output_bytes } = script;
+        self.launch_job(tag, seat, |state, group| state.begin_steps(group, steps, *output_bytes));
+    }
+
+    #[inline]
+    fn launch_job(
+        &mut self,
+        tag: usize,
+        seat: usize,
+        begin: impl FnOnce(&mut State, GroupId) -> Result<Box<Job>>,
+    ) {
         let load = self.engine(seat).and_then(|(engine, group)| {
-            let mut job = engine.lock().begin_in_graph(group, requests, mark)?;
+            let mut job = begin(&mut engine.lock(), group)?;
             job.timeout = self.timeout;
             Ok(Load::Job(engine, Some(job)))
         });

@@ -5,7 +5,7 @@ use std::ops::Range;
 use hcomm::kernel::Reducer;
 
 use crate::DataType;
-use crate::call::{Blocks, Cut, Layout, Op, Pattern, Position, Request, Share, Signature};
+use crate::call::{Blocks, Cut, Layout, Op, Pattern, Position, Request, Share, Signature, Step};
 use crate::stream::Write;
 
 pub(super) struct Node {
@@ -18,7 +18,21 @@ pub(super) enum Work {
     /// With the index of its communicator's seat.
     Call(usize, Call),
     Write(Write),
+    /// With its communicator's seat.
+    Script(usize, Script),
 }
+
+/// Steps of a custom operator that follow one another on a stream. They may wait for anything, and
+/// order memory by notifies, so they keep their place in that stream.
+#[derive(Clone)]
+pub(super) struct Script {
+    pub steps: Vec<Step>,
+    /// What their operator writes outside the windows.
+    pub output_bytes: usize,
+}
+
+// SAFETY: a shared step is only addresses and counted handles, until a replay runs it.
+unsafe impl Sync for Script {}
 
 /// A [`Request`] that can be kept.
 #[derive(Clone)]

@@ -2,7 +2,8 @@
 //!
 //! Steps start as soon as those that they follow are over, within a limit on how much runs at once.
 //! The earliest unfinished one is exempt from it. All ranks sort theirs by one order, so the earliest
-//! step of all is running on every rank that it needs, and the limit cannot cause a deadlock.
+//! step of all is running on every rank that it needs, and the limit cannot cause a deadlock. A script of a
+//! custom operator is outside that order, so it starts as soon as it is ready.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -12,7 +13,7 @@ use hcomm::Envelope;
 use super::carrier::{Carrier, Seat};
 use super::dag::Dag;
 use super::fusion::Fused;
-use super::node::{Call, Node, Work};
+use super::node::{Call, Node, Script, Work};
 use super::order::Order;
 use super::outline::Route;
 use crate::engine::{Effort, Progress, in_graph};
@@ -47,6 +48,7 @@ struct Step {
 
 enum Action {
     Write(Write),
+    Script(usize, Script),
     Call {
         seat: usize,
         /// The index of its seat and route, and how many steps have had that before it.
@@ -61,8 +63,13 @@ enum Action {
 struct Run {
     /// For each step, how many of those that it follows are unfinished.
     waiting: Vec<usize>,
-    ready: BinaryHeap<Reverse<usize>>,
+    /// Each with whether the limit applies to it, so that those without come first.
+    ready: BinaryHeap<Reverse<(bool, usize)>>,
+    /// For each step, whether it is not a script.
+    is_limited: Vec<bool>,
+    /// The first of those that is unfinished.
     earliest: usize,
+    unfinished: usize,
     weight: usize,
     /// Whether the agreement has used the number that the replay has among collectives.
     is_first: bool,
@@ -87,6 +94,9 @@ impl Program {
             let calls: Vec<_> = calls.collect();
             steps.push(match nodes[members[0]].work {
                 Work::Write(write) => Step::write(write),
+                Work::Script(seat, ref script) => {
+                    Step { action: Action::Script(seat, script.clone()), weight: 0 }
+                }
                 Work::Call(seat, ref call) => {
                     let (route, position) = (Route::of(call.pattern), seats[seat].position());
                     if route.peer() == Some(position.rank) {
@@ -116,7 +126,10 @@ impl Program {
             node.after.iter().map(|&earlier| step_of[earlier]).map(move |earlier| (earlier, later))
         });
         let dag = Dag::new(steps.len(), edges);
-        let run = Run { ready: BinaryHeap::with_capacity(steps.len()), ..Run::default() };
+        let is_limited =
+            steps.iter().map(|step| !matches!(step.action, Action::Script(..))).collect();
+        let run =
+            Run { ready: BinaryHeap::with_capacity(steps.len()), is_limited, ..Run::default() };
         carrier.reserve(steps.len().min(MOST_AT_ONCE + 1));
         Ok(Self { steps, dag, digest: (order.digest >> 32) as u32, run })
     }
@@ -130,8 +143,11 @@ impl Program {
         let run = &mut self.run;
         run.waiting.clone_from(&self.dag.leaders);
         run.ready.clear();
-        run.ready.extend((0..run.waiting.len()).filter(|&it| run.waiting[it] == 0).map(Reverse));
+        let first = (0..run.waiting.len()).filter(|&it| run.waiting[it] == 0);
+        run.ready.extend(first.map(|it| Reverse((run.is_limited[it], it))));
         (run.earliest, run.weight, run.is_first, run.failure) = (0, 0, is_first, None);
+        run.unfinished = run.waiting.len();
+        run.find_earliest();
     }
 
     /// `reserved` is the replay's envelope on each line. Steps after a failed one still run, since
@@ -145,8 +161,10 @@ impl Program {
     ) -> Progress<Result<()>> {
         let mut budget = effort.budget();
         while budget > 0
-            && let Some(&Reverse(next)) = self.run.ready.peek()
-            && (next == self.run.earliest || self.run.weight + self.steps[next].weight <= CAPACITY)
+            && let Some(&Reverse((is_limited, next))) = self.run.ready.peek()
+            && (!is_limited
+                || next == self.run.earliest
+                || self.run.weight + self.steps[next].weight <= CAPACITY)
         {
             budget = budget.saturating_sub(self.start_next(carrier, reserved));
         }
@@ -158,7 +176,7 @@ impl Program {
             run.weight -= steps[index].weight;
             run.finish(index, result, dag);
         });
-        if run.earliest == steps.len() {
+        if run.unfinished == 0 {
             return Progress::Done(run.failure.take().map_or(Ok(()), Err));
         }
         // Brief waits are part of a large call, and a second one would only take its cache.
@@ -177,7 +195,7 @@ impl Program {
     /// Starts the earliest step that is ready, and returns what that has cost.
     #[inline]
     fn start_next(&mut self, carrier: &mut Carrier, reserved: &[Envelope]) -> usize {
-        let Some(Reverse(index)) = self.run.ready.pop() else { return 0 };
+        let Some(Reverse((_, index))) = self.run.ready.pop() else { return 0 };
         let Step { action, weight } = &self.steps[index];
         let copied = match action {
             Action::Write(write) if write.left <= Effort::Glance.budget() => {
@@ -187,6 +205,10 @@ impl Program {
             }
             Action::Write(write) => {
                 carrier.launch_write(index, *write);
+                0
+            }
+            Action::Script(seat, script) => {
+                carrier.launch_script(index, *seat, script);
                 0
             }
             &Action::Call { seat, line, number, ref fused } => {
@@ -213,13 +235,22 @@ impl Run {
         if let Err(error) = result {
             self.failure.get_or_insert(error);
         }
-        self.waiting[step] = FINISHED;
-        while self.waiting.get(self.earliest) == Some(&FINISHED) {
-            self.earliest += 1;
-        }
+        (self.waiting[step], self.unfinished) = (FINISHED, self.unfinished - 1);
+        self.find_earliest();
         for &follower in &dag.followers[step] {
             self.waiting[follower] -= 1;
-            self.ready.extend((self.waiting[follower] == 0).then_some(Reverse(follower)));
+            if self.waiting[follower] == 0 {
+                self.ready.push(Reverse((self.is_limited[follower], follower)));
+            }
+        }
+    }
+
+    #[inline]
+    fn find_earliest(&mut self) {
+        while let Some(&waiting) = self.waiting.get(self.earliest)
+            && (waiting == FINISHED || !self.is_limited[self.earliest])
+        {
+            self.earliest += 1;
         }
     }
 }

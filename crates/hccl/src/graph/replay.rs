@@ -19,7 +19,7 @@ use super::node::{Call, Node, Work};
 use super::order::order;
 use super::outline::{Outline, Route};
 use super::program::Program;
-use crate::call::Pattern;
+use crate::call::{Pattern, Step};
 use crate::engine::{AGREEMENT_LANE, Effort, Engine, GroupId, Progress};
 use crate::error::{Error, Result};
 use crate::storage::{ClaimList, Room};
@@ -35,7 +35,7 @@ pub(super) struct Shared {
     buffers: ClaimList,
     /// Those of its largest node.
     bytes: usize,
-    /// The seat and route of each series, and what stands for a replay in it.
+    /// The seat and route of each series, in the order of the seats, and what stands for a replay in it.
     lines: Vec<(usize, Route)>,
     markers: Vec<Call>,
 }
@@ -72,6 +72,10 @@ impl Shared {
         for node in &nodes {
             let (seat, call) = match &node.work {
                 Work::Call(seat, call) => (*seat, call),
+                Work::Script(_, script) => {
+                    bytes = script.steps.iter().map(Step::bytes).fold(bytes, usize::max);
+                    continue;
+                }
                 Work::Write(write) => {
                     bytes = bytes.max(write.left);
                     continue;
@@ -83,8 +87,9 @@ impl Shared {
             match lines.iter().position(|&known| known == line) {
                 Some(index) => markers[index].lane = markers[index].lane.min(call.lane),
                 None => {
-                    lines.push(line);
-                    markers.push(Call::marker(call.pattern, call.lane));
+                    let place = lines.partition_point(|&(its, _): &(usize, _)| its <= seat);
+                    lines.insert(place, line);
+                    markers.insert(place, Call::marker(call.pattern, call.lane));
                 }
             }
         }
@@ -154,10 +159,13 @@ impl Replay {
             Some(last) if Arc::ptr_eq(&last.queue, queue) => last.ticket = ticket,
             last => *last = Some(Place { queue: queue.clone(), ticket }),
         }
-        for (&(seat, _), marker) in graph.lines.iter().zip(&graph.markers) {
-            let (mut state, group) = (engines[seat].lock(), graph.seats[seat].group);
-            runner.reserved.push_back(state.reserve(group, &marker.request()));
-            state.note_stream(group, queue, ticket);
+        let mut lines = graph.lines.iter().zip(&graph.markers).peekable();
+        for (index, (seat, engine)) in seats().enumerate() {
+            let mut state = engine.lock();
+            state.note_stream(seat.group, queue, ticket);
+            while let Some((_, marker)) = lines.next_if(|((its, _), _)| *its == index) {
+                runner.reserved.push_back(state.reserve(seat.group, &marker.request()));
+            }
         }
         if let Stage::Captured = runner.stage {
             runner.stage = Stage::Agreeing(graph.propose(&runner.reserved, &engines));

@@ -35,6 +35,8 @@ impl Thread {
     }
 
     /// A thread with a stream of its own. Dropping it waits for its steps.
+    ///
+    /// Steps that it gets from a caller who has begun a [capture](Stream::capture) become part of that.
     pub fn new(communicator: &Communicator) -> Self {
         let stream = Stream::new();
         let thread = Self::on_stream(communicator, &stream);
@@ -172,6 +174,9 @@ impl Thread {
         };
         let rank = self.communicator.rank();
         let step = step.map_err(|error| error.met_by(rank, format_args!("{primitive:?}")))?;
+        if self.own_stream.is_some() {
+            self.queue.join_callers_capture()?;
+        }
         batch::submit(&self.communicator, &self.queue, step)
     }
 }

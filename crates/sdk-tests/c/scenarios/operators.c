@@ -87,6 +87,33 @@ static void transfer_in_every_way(Rank *me) {
 
 TEST(every_transfer_works_on_both_links) { on_both_links(transfer_in_every_way); }
 
+static void replay_a_read(Rank *me) {
+    Ends ends = connect_pair(me);
+    ThreadHandle helper;
+    aclmdlRI graph;
+    int32_t *mine = blank(COUNT), *read = blank(COUNT);
+    OK(HcclThreadAcquire(me->comm, ENGINE, 1, 1, &helper));
+    OK(aclmdlRICaptureBegin(me->stream, ACL_MODEL_RI_CAPTURE_MODE_GLOBAL));
+    OK(HcommLocalCopyOnThread(ends.thread, ends.own, mine, BYTES));
+    swap_notifies(ends);
+    OK(HcommThreadNotifyWaitOnThread(helper, 0, 0));
+    OK(HcommThreadNotifyRecordOnThread(ends.thread, helper, 0));
+    OK(HcommReadOnThread(helper, ends.channel, read, ends.theirs, BYTES));
+    OK(HcommThreadNotifyRecordOnThread(helper, ends.thread, 0));
+    OK(HcommThreadNotifyWaitOnThread(ends.thread, 0, 0));
+    swap_notifies(ends);
+    OK(HcclAllReduce(read, read, COUNT, INT32, SUM, me->comm, me->stream));
+    OK(aclmdlRICaptureEnd(me->stream, &graph));
+    for (size_t first = 0; first < 3; first++) {
+        for (size_t i = 0; i < COUNT; i++) mine[i] = number(me->id, first + i);
+        OK(aclmdlRIExecuteAsync(graph, me->stream));
+        OK(aclrtSynchronizeStream(me->stream));
+        CHECK(has_sums(read, COUNT, 2, first));
+    }
+}
+
+TEST(an_operator_is_captured_with_its_threads) { on_both_links(replay_a_read); }
+
 static void ask_for_the_graph(Rank *me) {
     bool is_spread = getenv("HCCL_LINK") != NULL;
     uint32_t *layers, *list, layer_count, count, top = is_spread;

@@ -2,6 +2,7 @@
 
 mod control;
 mod faults;
+mod graphs;
 mod misuse;
 mod notifies;
 mod transfers;
