@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use hccl::Communicator;
+use hccl::{Communicator, Reduction};
 
 use crate::run;
 
@@ -25,19 +25,26 @@ pub fn main(&Arguments { ranks }: &Arguments, copy: &[OsString]) -> Result<ExitC
         drop(world);
         return run::own_ranks::start(run::own_ranks::count(ranks), copy);
     }
-    world.barrier()?;
+    let mut has_rdma = vec![0_u8; world.size()];
+    has_rdma[world.rank()] = world.rdma_port().is_some().into();
+    world.all_reduce(&mut has_rdma, Reduction::Max)?;
+    let has_rdma = Vec::from_iter(has_rdma.into_iter().map(|flag| flag == 1));
     if world.rank() == 0 {
-        io::stdout().write_all(describe(&world.servers()).as_bytes())?;
+        io::stdout().write_all(describe(&world.servers(), &has_rdma).as_bytes())?;
     }
     Ok(ExitCode::SUCCESS)
 }
 
-/// `servers` has each rank's server.
-fn describe(servers: &[usize]) -> String {
+/// Takes each rank's server, and whether it has an RDMA port.
+fn describe(servers: &[usize], has_rdma: &[bool]) -> String {
     let mut members = vec![Vec::new(); servers.iter().max().map_or(0, |last| last + 1)];
     servers.iter().enumerate().for_each(|(rank, &server)| members[server].push(rank));
     let pairs = |ranks: usize| ranks * ranks.saturating_sub(1) / 2;
     let within: usize = members.iter().map(|ranks| pairs(ranks.len())).sum();
+    let pairs_with_rdma =
+        |ranks: &Vec<usize>| pairs(ranks.iter().filter(|&&it| has_rdma[it]).count());
+    let roce =
+        pairs_with_rdma(&members.concat()) - members.iter().map(pairs_with_rdma).sum::<usize>();
 
     let mut text =
         format!("{} on {}\n", counted(servers.len(), "rank"), counted(members.len(), "server"));
@@ -45,25 +52,32 @@ fn describe(servers: &[usize]) -> String {
         text += &format!("server {server}: {}\n", abridged(ranks));
     }
     text += &format!("shm within a server: {}\n", counted(within, "pair"));
-    text += &format!("tcp between servers: {}\n", counted(pairs(servers.len()) - within, "pair"));
+    if roce > 0 {
+        text += &format!("roce between servers: {}\n", counted(roce, "pair"));
+    }
+    text += &format!(
+        "tcp between servers: {}\n",
+        counted(pairs(servers.len()) - within - roce, "pair")
+    );
     if (2..=MOST_IN_TABLE).contains(&servers.len()) {
-        text += &table_of_pairs(servers);
+        text += &table_of_pairs(servers, has_rdma);
     }
     text
 }
 
-fn table_of_pairs(servers: &[usize]) -> String {
-    let ranks = 0..servers.len();
+fn table_of_pairs(servers: &[usize], has_rdma: &[bool]) -> String {
+    let (ranks, width) = (0..servers.len(), if has_rdma.contains(&true) { 5 } else { 4 });
     let link = |from: usize, to: usize| match servers[from] == servers[to] {
-        true if from == to => "   -",
-        true => " shm",
-        false => " tcp",
+        true if from == to => "-",
+        true => "shm",
+        false if has_rdma[from] && has_rdma[to] => "roce",
+        false => "tcp",
     };
     let row = |from| {
-        let links: String = ranks.clone().map(|to| link(from, to)).collect();
+        let links: String = ranks.clone().map(|to| format!("{:>width$}", link(from, to))).collect();
         format!("{from:>4}{links}\n")
     };
-    let heading: String = ranks.clone().map(|rank| format!("{rank:>4}")).collect();
+    let heading: String = ranks.clone().map(|rank| format!("{rank:>width$}")).collect();
     format!("\nrank{heading}\n{}", ranks.clone().map(row).collect::<String>())
 }
 
@@ -86,4 +100,11 @@ fn abridged(mut numbers: &[usize]) -> String {
 
 fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+#[test]
+fn a_pair_on_two_servers_uses_roce_if_both_have_a_port() {
+    let text = describe(&[0, 0, 1, 2], &[true, true, true, false]);
+    assert!(text.contains("roce between servers: 2 pairs\ntcp between servers: 3 pairs"), "{text}");
+    assert!(text.contains("   0    -  shm roce  tcp\n"), "{text}");
 }

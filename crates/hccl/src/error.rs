@@ -117,6 +117,7 @@ impl Error {
             | Below::Reset(_)
             | Below::Revoked(_)
             | Below::Unreachable { .. } => (ErrorKind::PeerLost, vec![]),
+            Below::NoRdma(_) => (ErrorKind::Unsupported, vec![]),
             Below::Mismatch { .. } => (ErrorKind::Mismatch, vec![]),
             Below::Rendezvous(refusal) => match refusal {
                 Refusal::Damaged | Refusal::Stale | Refusal::Launcher(_) | Refusal::Taken => {

@@ -34,6 +34,9 @@ pub enum Error {
     /// The peer may be alive, but messages to or from it have been lost.
     #[error("the connection to rank {0} was reset")]
     Reset(usize),
+    /// RDMA is required, and this rank cannot use it.
+    #[error("HCCL_LINK is roce, but {0}")]
+    NoRdma(String),
     /// The peer gave up on a call while this rank was reading its buffer.
     #[error("rank {0} has taken its buffer back")]
     Revoked(usize),

@@ -16,6 +16,7 @@ mod message;
 pub mod overlay;
 mod poller;
 pub mod rendezvous;
+pub mod roce;
 mod shm;
 mod socket;
 mod strangers;

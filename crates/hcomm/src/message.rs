@@ -1,6 +1,7 @@
 //! How messages are named, on any link.
 
 use bytemuck::{Pod, Zeroable};
+use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 
@@ -14,7 +15,9 @@ pub const MAX_MESSAGE: usize = 256 << 10;
 pub type Fingerprint = [u64; 2];
 
 /// Tells one message apart from all others between the same two endpoints.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable, Serialize, Deserialize,
+)]
 #[repr(C, packed(4))]
 pub struct Key {
     /// The communicator.

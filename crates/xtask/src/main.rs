@@ -3,6 +3,7 @@
 mod fuzz;
 mod packages;
 mod python;
+mod roce;
 mod shaped;
 mod test;
 
@@ -20,6 +21,8 @@ use crate::python::Environment;
 enum Task {
     /// Install what the tests need, then run all of them
     Test,
+    /// Run the tests of the RoCE link in a QEMU guest with Soft-RoCE
+    TestRoce(roce::Arguments),
     /// Set up target/python, then run the Python tests
     Python {
         /// Arguments for pytest
@@ -69,11 +72,21 @@ fn run(task: Task) -> Result<()> {
     match task {
         Task::Test => {
             packages::install_missing(&shell)?;
+            packages::install(&shell, &packages::FOR_ROCE)?;
             let python = Environment::prepare(&shell)?;
             test::workspace(&shell)?;
             test::other_links(&shell)?;
             python.test(&[])?;
-            test::loom_models(&shell)
+            test::loom_models(&shell)?;
+            if let Some(why) = roce::obstacle() {
+                eprintln!("Skipped the RoCE link: {why}");
+                return Ok(());
+            }
+            roce::run(&shell, &roce::Arguments::default())
+        }
+        Task::TestRoce(arguments) => {
+            packages::install(&shell, &packages::FOR_ROCE)?;
+            roce::run(&shell, &arguments)
         }
         Task::Python { arguments } => Environment::prepare(&shell)?.test(&arguments),
         Task::LintPython => Environment::prepare(&shell)?.lint(),

@@ -28,6 +28,10 @@ const NEEDED: [(&str, &str); 16] = [
 /// Each library as `pkg-config` knows it, and the Debian package that has its headers.
 const LIBRARIES: [(&str, &str); 2] = [("ompi-c", "libopenmpi-dev"), ("mpich", "libmpich-dev")];
 
+/// The Debian packages that the Soft-RoCE guest uses. Another BusyBox would not run in it.
+pub const FOR_ROCE: [&str; 5] =
+    ["busybox-static", "ibverbs-providers", "iproute2", "libibverbs-dev", "perftest"];
+
 /// Debian starts a daemon on installing it, unless `policy-rc.d` forbids that. The tests start
 /// their own, so a machine with no policy gets one for the duration.
 const INSTALL: &str = r#"
@@ -49,6 +53,16 @@ pub fn install_missing(shell: &Shell) -> Result<()> {
     let libraries = (LIBRARIES.iter())
         .filter(|(name, _)| cmd!(shell, "pkg-config --exists {name}").quiet().run().is_err());
     let packages: Vec<&str> = programs.chain(libraries).map(|&(_, package)| package).collect();
+    install(shell, &packages)
+}
+
+/// Installs those of the Debian `packages` that are missing.
+pub fn install(shell: &Shell, packages: &[&str]) -> Result<()> {
+    let is_missing = |package: &&str| {
+        let status = cmd!(shell, "dpkg-query --status {package}").ignore_stderr().read();
+        !status.is_ok_and(|status| status.contains("install ok installed"))
+    };
+    let packages = Vec::from_iter(packages.iter().copied().filter(is_missing));
     if packages.is_empty() {
         return Ok(());
     }
@@ -73,7 +87,7 @@ fn way_to_root(shell: &Shell) -> Option<&'static [&'static str]> {
     })
 }
 
-fn is_installed(program: &str) -> bool {
+pub fn is_installed(program: &str) -> bool {
     let path = env::var_os("PATH").unwrap_or_default();
     // Daemons live in a folder that only root has on its path.
     env::split_paths(&path).chain(["/usr/sbin".into()]).any(|folder| folder.join(program).is_file())

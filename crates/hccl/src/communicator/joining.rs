@@ -148,6 +148,7 @@ impl Applicant {
                 only_shm: settings.only_shm,
                 pod: settings.super_pod.clone(),
                 network: settings.network.clone(),
+                rdma: settings.rdma.clone(),
                 ..Terms::default()
             };
             let invitation = invite(&mut terms, &settings.token)

@@ -110,13 +110,21 @@ impl Communicator {
 
     /// Each rank's server, numbered from 0 in order of first appearance.
     ///
-    /// Ranks of one server use shared memory, and all other pairs TCP. So with `HCCL_LINK=tcp`,
-    /// each rank counts as a server. A forked child gets an empty list.
+    /// Ranks of one server use shared memory, and all other pairs the network. So with
+    /// `HCCL_LINK=tcp` or `roce`, each rank counts as a server. A forked child gets an empty list.
     pub fn servers(&self) -> Vec<usize> {
         if self.check_maker().is_err() {
             return Vec::new();
         }
         self.member.runtime.engine.lock().servers(self.member.group)
+    }
+
+    /// The RDMA device, port and GID that this rank offers to ranks on other servers, if any.
+    ///
+    /// Two ranks that have one use RDMA, unless they find no path between the two.
+    pub fn rdma_port(&self) -> Option<String> {
+        self.check_maker().ok()?;
+        self.member.runtime.engine.lock().rdma_port()
     }
 
     /// This communicator, with its calls on another lane than the default, 0.

@@ -2,6 +2,7 @@
 
 mod network;
 mod preferences;
+mod rdma;
 mod settings;
 mod variables;
 

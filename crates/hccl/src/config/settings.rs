@@ -8,7 +8,7 @@ use hcomm::log::{self, Level};
 use hcomm::rendezvous::{Agreed, Network};
 
 use super::variables::{Variables, title};
-use super::{Config, network, preferences};
+use super::{Config, network, preferences, rdma};
 use crate::error::{Error, Result};
 use crate::schedule::Part;
 
@@ -36,6 +36,7 @@ pub(crate) struct Settings {
     pub only_tcp: bool,
     pub only_shm: bool,
     pub network: Network,
+    pub rdma: hcomm::roce::Settings,
     pub super_pod: Option<String>,
     /// Part of the secret of a job that has no root info.
     pub token: String,
@@ -111,6 +112,7 @@ impl Config {
             variables.text("HCCL_ALGO").and_then(preferences::parse).unwrap_or_default();
         (policy.strict, policy.algorithm) = (determinism == "strict", self.algorithm);
 
+        let rdma = rdma::read(&variables, as_given);
         Ok(Settings {
             name: self.name.clone(),
             policy,
@@ -121,9 +123,10 @@ impl Config {
                 .unwrap_or(seconds("HCCL_CONNECT_TIMEOUT", DEFAULT_CONNECT_TIMEOUT)),
             grace: Duration::from_secs(grace.and_then(|n| n.parse().ok()).unwrap_or(DEFAULT_GRACE)),
             buffer_bytes: (buffer as usize) << 20,
-            only_tcp: variables.text("HCCL_LINK") == Some("tcp"),
+            only_tcp: rdma::forgoes_shared_memory(&variables, &rdma),
             only_shm: variables.text("HCCL_LINK") == Some("shm"),
             network: network::read(&variables, as_given)?,
+            rdma,
             super_pod: as_given("HCCL_LOGIC_SUPERPOD_ID")
                 .map(|name| name.trim().to_owned())
                 .filter(|name| !name.is_empty()),

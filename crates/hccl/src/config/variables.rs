@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
-use super::preferences;
+use super::{preferences, rdma};
 use crate::error::{Error, Result};
 
 enum Syntax {
@@ -39,7 +39,7 @@ const VARIABLES: &[(&str, Option<&str>, Syntax)] = &[
             "the form level0:NA;level1:ring, or such forms after allreduce= and the like, joined by /",
         ),
     ),
-    ("HCCL_LINK", None, OneOf(&["shm", "tcp"])),
+    ("HCCL_LINK", None, OneOf(&["shm", "tcp", "roce"])),
     ("HCCL_IF_IP", None, Form(|text| text.parse::<IpAddr>().is_ok(), "one IPv4 or IPv6 address")),
     (
         "HCCL_SOCKET_IFNAME",
@@ -63,6 +63,16 @@ const VARIABLES: &[(&str, Option<&str>, Syntax)] = &[
             "a multiple of 4 from 0 to 252",
         ),
     ),
+    (
+        "HCCL_RDMA_DEVICE",
+        None,
+        Form(
+            |text| rdma::device_and_port(text).is_some(),
+            "a device such as mlx5_0, or one and its port, such as mlx5_0:1",
+        ),
+    ),
+    ("HCCL_RDMA_GID_INDEX", None, Number(0..=255)),
+    ("HCCL_RDMA_MTU", None, OneOf(&["256", "512", "1024", "2048", "4096"])),
     ("HCCL_RDMA_SL", Some("hcclRdmaServiceLevel"), Number(0..=7)),
     ("HCCL_RDMA_TIMEOUT", None, Number(5..=24)),
     ("HCCL_RDMA_RETRY_CNT", None, Number(1..=7)),
@@ -230,7 +240,9 @@ mod tests {
             ("HCCL_EXEC_TIMEOUT", "", "1 0"),
             ("HCCL_CONNECT_TIMEOUT", "1", "7201"),
             ("HCCL_BUFFSIZE", "200", "0"),
-            ("HCCL_LINK", "tcp", "roce"),
+            ("HCCL_LINK", "RoCE", "udp"),
+            ("HCCL_RDMA_DEVICE", "mlx5_0:2", "mlx5_0:0"),
+            ("HCCL_RDMA_MTU", "1024", "1500"),
             ("HCCL_ALGO", "level0:NA; level1:H-D_R;", "level0:ring"),
             (
                 "HCCL_ALGO",

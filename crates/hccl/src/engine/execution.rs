@@ -5,12 +5,13 @@
 
 use std::collections::VecDeque;
 
-use hccl_plan::slicing::{LARGEST_SLICE, SMALLEST_SLICE, WINDOW, slice_bytes};
+use hccl_plan::slicing::{LARGEST_SLICE, MESSAGE_BITS, SMALLEST_SLICE, WINDOW, slice_bytes};
 use hcomm::kernel::{Reducer, Store};
+use hcomm::roce::DIRECT_FROM;
 use hcomm::{Context, Endpoint, Envelope, Loan, MAX_MESSAGE, Operand, Outcome};
 
 use super::group::Group;
-use super::lower::{Block, FoldTask, Program, SendTask, Source};
+use super::lower::{Block, FoldTask, Message, Program, SendTask, Source};
 use super::region::Region;
 use crate::call::{Pattern, Request};
 
@@ -242,6 +243,11 @@ impl Execution {
         if !means.affords(into.1) {
             return Ok(false);
         }
+        if self.passes > 1
+            && let Some(message) = task.early
+        {
+            self.expect(task.into, message, means)?;
+        }
         let reducer = self.reducer.filter(|_| task.sources.len() > 1);
         let reduction = reducer.map(|reducer| (reducer, task.completes.then_some(self.ranks)));
         let streams = self.streams_stores && task.write_only;
@@ -255,6 +261,25 @@ impl Execution {
         // length, and that it names a peer once; blocks are the same memory or apart.
         let outcome = unsafe { means.endpoint.fold(&envelope, into, operands, reduction, store)? };
         Ok(self.note(outcome, into.1, means))
+    }
+
+    /// Lets the sender of a long block write the rest of it in place.
+    #[inline(never)]
+    fn expect(&mut self, block: Block, from: Message, means: &mut Means<'_>) -> hcomm::Result<()> {
+        let (start, _, whole) = self.piece(block);
+        let (next, left) = (from.in_pass(self.pass), whole.saturating_sub(self.pass * self.slice));
+        if left < DIRECT_FROM {
+            return Ok(());
+        }
+        // SAFETY: as in `send`. Lowering has found that no task touches a slice before its fold.
+        unsafe {
+            means.endpoint.expect(
+                &self.envelope,
+                (next, 1 << MESSAGE_BITS),
+                (start, left),
+                self.slice,
+            )
+        }
     }
 
     #[inline(always)]

@@ -73,11 +73,18 @@ impl State {
     pub(super) fn note_reset(&mut self, endpoint: usize) {
         let ends = [self.node.endpoint, endpoint];
         let [here, there] = ends.map(|end| self.endpoint.host(end));
+        let (link, event) = match self.endpoint.rdma_fault(endpoint) {
+            Some(fault) => ("RDMA", format!("failed: {fault}")),
+            None => (
+                "TCP",
+                "was reset; check the firewalls and routers between them, and join anew".into(),
+            ),
+        };
         let errors = self.groups.iter().filter_map(|(id, group)| {
             let (us, them) = (group.position.rank, group.rank_of(endpoint)?);
             let message = format!(
-                "the TCP connection between rank {us} (host {here}) and rank {them} (host {there}) \
-                 was reset; check the firewalls and routers between them, and join anew"
+                "the {link} connection between rank {us} (host {here}) and rank {them} (host {there}) \
+                 {event}"
             );
             Some((id, Error::new(ErrorKind::PeerLost, message).blaming([us, them])))
         });

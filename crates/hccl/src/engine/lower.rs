@@ -52,6 +52,9 @@ pub(super) struct FoldTask {
     pub completes: bool,
     /// Whether the call does not otherwise touch this block, which then need not enter the cache.
     pub write_only: bool,
+    /// The message, if it just copies one into output that no earlier task touches. Such a block
+    /// may be written ahead of its turn.
+    pub early: Option<Message>,
 }
 
 /// A round's tasks: first all sends, and then the folds in any order.
@@ -94,11 +97,12 @@ struct Lowering<'a> {
     /// Memory that peers may still be reading.
     lent: FxHashSet<Block>,
     read: FxHashSet<Block>,
+    written: FxHashSet<Block>,
 }
 
 impl Lowering<'_> {
     fn stage(&mut self, round: &Round) -> Stage {
-        let folds = self.folds(round);
+        let mut folds = self.folds(round);
         let changes = |fold: &&FoldTask| match fold.sources[..] {
             [Source::Local(from)] => self.memory_of(from) != self.memory_of(fold.into),
             _ => true,
@@ -109,7 +113,15 @@ impl Lowering<'_> {
         if awaits_loans {
             self.lent.clear();
         }
-        Stage { sends: self.sends(round, &written), awaits_loans, folds }
+        let sends = self.sends(round, &written);
+        for fold in &mut folds {
+            let is_untouched = self.written.insert(self.memory_of(fold.into))
+                && !self.read.contains(&self.memory_of(fold.into));
+            if let (Block::Output(_), &[Source::Peer(message)]) = (fold.into, &fold.sources[..]) {
+                fold.early = is_untouched.then_some(message);
+            }
+        }
+        Stage { sends, awaits_loans, folds }
     }
 
     fn folds(&mut self, round: &Round) -> Vec<FoldTask> {
@@ -129,6 +141,7 @@ impl Lowering<'_> {
                     sources,
                     completes: fold.completes,
                     write_only: false,
+                    early: None,
                 });
             }
         }
@@ -227,6 +240,15 @@ mod tests {
             let program = mesh(Collective::AllReduce, 1 << 20, in_place);
             let awaits: Vec<_> = program.stages.iter().map(|stage| stage.awaits_loans).collect();
             assert_eq!(awaits, [false, in_place]);
+        }
+    }
+
+    #[test]
+    fn only_a_block_that_nothing_has_touched_may_be_written_early() {
+        for (in_place, early) in [(false, [0, 3]), (true, [0, 0])] {
+            let stages = mesh(Collective::AllReduce, 1 << 20, in_place).stages;
+            let count = |stage: &Stage| stage.folds.iter().filter(|it| it.early.is_some()).count();
+            assert_eq!(Vec::from_iter(stages.iter().map(count)), early);
         }
     }
 

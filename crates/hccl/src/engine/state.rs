@@ -152,6 +152,10 @@ impl State {
         self.groups.get(id).members.iter().map(renumber).collect()
     }
 
+    pub fn rdma_port(&self) -> Option<String> {
+        self.endpoint.rdma_port()
+    }
+
     /// The error that has failed a group, if any has.
     pub fn health(&mut self, id: GroupId) -> Result<()> {
         self.group(id).health.as_ref().map(drop).map_err(Error::clone)

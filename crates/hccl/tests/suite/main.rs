@@ -31,6 +31,7 @@ mod rendezvous;
 mod repeatability;
 mod resets;
 mod resources;
+mod roce;
 mod servers;
 mod shrinking;
 mod start_up_faults;

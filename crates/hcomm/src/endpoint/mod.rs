@@ -19,6 +19,7 @@ use crate::error::{Error, Result};
 use crate::memory::{Heap, Segment};
 use crate::poller::Poller;
 use crate::rendezvous::{self, Invitation, Roster, Terms};
+use crate::roce::Usage;
 use crate::shm::{Around, Lease, Link, Outbox, order_wakeups};
 use crate::socket::{Listener, Socket};
 use crate::strangers::Strangers;
@@ -86,13 +87,25 @@ impl Endpoint {
         // What can fail comes first, so that the others are not told of a rank that never starts.
         let (listener, address) = Listener::bind_anywhere()?;
         let (heap, outbox) = (Heap::get()?, Outbox::new(terms.ranks)?);
+        if terms.rdma.usage == Usage::Always
+            && let Some(why) = terms.rdma.obstacle()
+        {
+            return Err(Error::NoRdma(why).into());
+        }
         let poller = Arc::new(Poller::new()?);
         poller.watch(&listener, control::LISTENER)?;
         let (mut roster, tcp_listener) = rendezvous::join(invitation, terms, address)?;
         let addresses = std::mem::take(&mut roster.network);
         let network = tcp_listener.filter(|_| addresses.len() == terms.ranks).map(|listener| {
-            Network::new(terms.rank, roster.secret, addresses, listener, poller.clone())
-                .map(Box::new)
+            Network::new(
+                terms.rank,
+                roster.secret,
+                addresses,
+                listener,
+                poller.clone(),
+                &terms.rdma,
+            )
+            .map(Box::new)
         });
         let mut endpoint = Self {
             rank: terms.rank,
@@ -141,6 +154,16 @@ impl Endpoint {
     /// Each rank's super pod, numbered in order of first appearance.
     pub fn pods(&self) -> &[u32] {
         &self.roster.pods
+    }
+
+    /// The RDMA device, port and GID that it offers to ranks on other servers, if any.
+    pub fn rdma_port(&self) -> Option<String> {
+        self.network.as_ref()?.rdma_port()
+    }
+
+    /// Why the link to `rank` was [reset](Notice::Reset), if it was RDMA that failed.
+    pub fn rdma_fault(&self, rank: usize) -> Option<&str> {
+        self.network.as_ref()?.fault(rank)
     }
 
     /// Where to sleep until there is something for [`service`](Self::service).

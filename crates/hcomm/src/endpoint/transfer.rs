@@ -6,6 +6,7 @@ use super::{Context, Endpoint, Presence};
 use crate::error::Result;
 use crate::kernel::{self, Reducer, Store};
 use crate::message::{Envelope, MAX_MESSAGE, Wanted};
+use crate::roce::Destination;
 use crate::shm::{Frame, INLINE_BYTES, Lease, Lent, Place};
 
 /// Below this, copying a payload costs less than waiting for its reader to return it.
@@ -248,6 +249,28 @@ impl Endpoint {
             || peer.presence != Presence::Here
             || (self.connect(rank)? && self.with_link(rank, |link, _| Ok(link.repay()))?);
         Ok(if settled { Outcome::Done } else { Outcome::Waiting(rank) })
+    }
+
+    /// Says that the `len` bytes at `into` are to be copied from the `next` message and those after
+    /// it, whose steps are `stride` apart and which have `slice` bytes but for the last. Over RDMA,
+    /// the peer may then write them there itself. Each is still to be [folded](Self::fold).
+    ///
+    /// # Safety
+    /// The bytes are writable, and nothing else uses a slice until its fold is done or the context
+    /// is closed. One of the two happens for every slice.
+    #[inline(never)]
+    pub unsafe fn expect(
+        &mut self,
+        envelope: &Envelope,
+        (next, stride): (Target, u32),
+        (into, len): (*mut u8, usize),
+        slice: usize,
+    ) -> Result<()> {
+        let Some(network) = self.network_to(next.rank) else { return Ok(()) };
+        let (first, fingerprint) = (envelope.key_at(next.step), envelope.fingerprint);
+        let destination = Destination { first, stride, fingerprint, slice, len };
+        // SAFETY: the caller's.
+        unsafe { network.expect(next.rank, destination, into) }
     }
 
     /// Once all `operands` are here, writes `len` bytes at `into` with their reduction, in one

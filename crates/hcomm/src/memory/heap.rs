@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, PoisonError, RwLock};
+use std::sync::{Mutex, MutexGuard, PoisonError, RwLock};
 
 use rustix::process::{Resource, getrlimit};
 
 use super::free_list::FreeList;
 use super::mapping::{Access, HUGE_PAGE, Mapping, Segment};
+use super::pins::{Keys, PIN_FROM, Pin, Pins};
 use crate::error::{Error, Result};
 use crate::fork::{self, Maker, PerProcess};
 
@@ -22,6 +23,7 @@ pub(crate) struct Heap {
     mapping: Mapping,
     maker: Maker,
     space: Mutex<Space>,
+    pins: Mutex<Pins>,
     /// Ranges of the segment that are mapped a second time, by address, and whether any ever was.
     aliases: RwLock<BTreeMap<usize, Range<usize>>>,
     has_aliases: AtomicBool,
@@ -57,8 +59,8 @@ impl Heap {
         let mut free = FreeList::default();
         free.give(0..segment.len());
         let space = Mutex::new(Space { free, allowance });
-        let (aliases, has_aliases) = Default::default();
-        Ok(Self { segment, mapping, maker: Maker::default(), space, aliases, has_aliases })
+        let (pins, aliases, has_aliases) = Default::default();
+        Ok(Self { segment, mapping, maker: Maker::default(), space, pins, aliases, has_aliases })
     }
 
     /// Where `len` bytes at `address` lie in the segment, if they do.
@@ -69,6 +71,32 @@ impl Heap {
             return Some(offset);
         }
         self.has_aliases.load(Ordering::Relaxed).then(|| self.locate_alias(address.addr(), len))?
+    }
+
+    /// The address at which `owner` has registered these bytes, and its keys. On first use, `make`
+    /// registers the whole allocation, if that is large.
+    pub fn pin(
+        &self,
+        address: *const u8,
+        len: usize,
+        owner: usize,
+        make: impl FnOnce(*mut u8, usize) -> Option<Box<dyn Pin>>,
+    ) -> Option<(*mut u8, Keys)> {
+        let at = |offset| self.mapping.start().wrapping_add(offset);
+        let offset = self.locate(address, len)?;
+        let make = |whole: Range<usize>| make(at(whole.start), whole.len());
+        Some((at(offset), self.pins().get(offset..offset + len, owner, make)?))
+    }
+
+    /// Drops all of `owner`'s registrations.
+    pub fn unpin(&self, owner: usize) {
+        if self.maker.is_this_process() {
+            self.pins().forget_owner(owner);
+        }
+    }
+
+    fn pins(&self) -> MutexGuard<'_, Pins> {
+        self.pins.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn locate_alias(&self, address: usize, len: usize) -> Option<usize> {
@@ -101,6 +129,9 @@ impl Allocation {
         if align == HUGE_PAGE {
             // SAFETY: the free list has just given this aligned range to us alone.
             unsafe { heap.mapping.prefer_huge_pages(range.start, range.len()) };
+        }
+        if range.len() >= PIN_FROM {
+            heap.pins().add(&range);
         }
         Ok(Self { heap, range })
     }
@@ -138,6 +169,9 @@ impl Drop for Allocation {
     fn drop(&mut self) {
         if !self.heap.maker.is_this_process() {
             return;
+        }
+        if self.range.len() >= PIN_FROM {
+            self.heap.pins().remove(&self.range);
         }
         let mut space = self.heap.space.lock().unwrap_or_else(PoisonError::into_inner);
         space.allowance += self.range.len();

@@ -83,7 +83,7 @@ pub struct Terms {
     /// How much longer it waits for the host, which knows who is missing. Also how long it tries to
     /// let the others know of a failure.
     pub grace: Duration,
-    /// Whether every pair uses TCP, as if each rank had a server of its own.
+    /// Whether every pair uses the network, as if each rank had a server of its own.
     pub only_tcp: bool,
     /// Whether a second server is an error.
     pub only_shm: bool,
@@ -92,6 +92,9 @@ pub struct Terms {
     /// How it may use the network.
     #[serde(skip)]
     pub network: Network,
+    /// How it may use RDMA.
+    #[serde(skip)]
+    pub rdma: crate::roce::Settings,
     /// Why it cannot take part after all.
     pub failure: Option<String>,
     /// Whether the host has heard from it.

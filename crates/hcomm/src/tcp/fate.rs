@@ -20,6 +20,8 @@ pub(super) struct Fate {
     /// Why the outgoing connection ended, if the network does not carry it.
     pub obstacle: Option<io::Error>,
     pub is_reset: bool,
+    /// Why, if it was RDMA that failed.
+    pub fault: Option<String>,
     is_refused: bool,
     more_calls: u32,
     /// Whether the listener has been searched for the peer's connection since ours ended.

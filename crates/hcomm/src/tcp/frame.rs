@@ -11,8 +11,10 @@
 use bytemuck::{Pod, Zeroable};
 use sha2::{Digest, Sha256};
 
+use super::pool::{Payload, Pool};
 use crate::message::{Fingerprint, Key, MAX_CONTROL, MAX_MESSAGE};
 use crate::rendezvous::Secret;
+use crate::roce::Note;
 
 const _: () = assert!(cfg!(target_endian = "little"));
 
@@ -51,6 +53,10 @@ pub(super) enum Frame {
     Want(Key),
     /// A wanted message has come, perhaps having crossed the request for it.
     Got(Key),
+    /// A [`Note`] about RDMA.
+    Note {
+        len: usize,
+    },
 }
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -63,6 +69,11 @@ struct Header {
 }
 
 impl Frame {
+    pub fn note(note: &Note, pool: &mut Pool) -> (Self, Payload) {
+        let payload = pool.copy(&postcard::to_stdvec(note).unwrap_or_default());
+        (Self::Note { len: payload.len() }, payload)
+    }
+
     pub fn encode(self) -> [u8; HEADER_BYTES] {
         let blank = Header::default();
         bytemuck::cast(match self {
@@ -73,6 +84,7 @@ impl Frame {
             Self::Credit(freed) => Header { kind: 2, words: [freed, 0], ..blank },
             Self::Want(key) => Header { kind: 3, key, ..blank },
             Self::Got(key) => Header { kind: 4, key, ..blank },
+            Self::Note { len } => Header { kind: 5, len: len as u32, ..blank },
         })
     }
 
@@ -85,13 +97,14 @@ impl Frame {
             (2, 0) => Some(Self::Credit(words[0])),
             (3, 0) => Some(Self::Want(key)),
             (4, 0) => Some(Self::Got(key)),
+            (5, len @ ..=MAX_CONTROL) => Some(Self::Note { len }),
             _ => None,
         }
     }
 
     pub fn payload_len(self) -> usize {
         match self {
-            Self::Message { len, .. } | Self::Control { len } => len,
+            Self::Message { len, .. } | Self::Control { len } | Self::Note { len } => len,
             Self::Credit(_) | Self::Want(_) | Self::Got(_) => 0,
         }
     }
@@ -111,6 +124,7 @@ mod tests {
             Frame::Credit(7),
             Frame::Want(key),
             Frame::Got(key),
+            Frame::Note { len: 8 },
         ] {
             assert_eq!(Frame::decode(&frame.encode()), Some(frame));
         }

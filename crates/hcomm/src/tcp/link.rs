@@ -2,24 +2,29 @@
 
 use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, TcpStream};
+use std::sync::Arc;
 use std::time::Instant;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use socket2::{Domain, SockRef, Socket, Type};
 
+use super::bypass::Bypass;
 use super::congestion::avoid_bbr;
 use super::fate::Fate;
 use super::frame::{CREDIT, Frame, charge};
 use super::pool::{Payload, Pool};
 use super::reader::Reader;
-use super::writer::{Bytes, Writer};
+use super::writer::{Bytes, Message, Writer};
 use crate::error::{Error, Result, failed_to};
 use crate::fork::Descriptor;
 use crate::message::{Fingerprint, Key, Wanted};
+use crate::roce::Adapter;
 
 /// What all of an endpoint's links share.
-#[derive(Default)]
 pub(super) struct Common {
+    pub rank: usize,
+    /// Or why this endpoint does not use RDMA.
+    pub adapter: Result<Arc<Adapter>, String>,
     pub pool: Pool,
     /// Contexts whose messages are dropped.
     pub closed: FxHashSet<u64>,
@@ -29,6 +34,15 @@ pub(super) struct Common {
     pub burst: u64,
     /// Set when any bytes pass, or a connection ends.
     pub moved: bool,
+    /// Set when the progress thread has something to do that no socket tells it of.
+    pub needs_service: bool,
+}
+
+impl Common {
+    pub fn new(rank: usize, adapter: Result<Arc<Adapter>, String>) -> Self {
+        let (pool, closed, mail, burst, moved, needs_service) = Default::default();
+        Self { rank, adapter, pool, closed, mail, burst, moved, needs_service }
+    }
 }
 
 pub(super) type Stream = Descriptor<TcpStream>;
@@ -53,12 +67,14 @@ impl Connection {
 }
 
 pub(super) struct Link {
-    peer: usize,
+    pub peer: usize,
     address: SocketAddr,
     pub outgoing: Connection,
     pub incoming: Connection,
     pub fate: Fate,
-    writer: Writer,
+    /// It may read what the writer has been lent, so it goes first.
+    pub bypass: Option<Box<Bypass>>,
+    pub writer: Writer,
     reader: Reader,
     /// The bursts in which the sockets were last found empty and full.
     empty_in: Option<u64>,
@@ -76,14 +92,23 @@ pub(super) struct Link {
 
 impl Link {
     /// Starts connecting to `peer`.
-    pub fn dial(peer: usize, address: SocketAddr, greeting: &[u8]) -> Result<Self> {
+    pub fn dial(
+        peer: usize,
+        address: SocketAddr,
+        greeting: &[u8],
+        common: &Common,
+    ) -> Result<Self> {
+        let mut writer = Writer::starting_with(greeting);
+        let bypass = (common.adapter.as_ref().ok())
+            .map(|adapter| Box::new(Bypass::new(adapter.clone(), std::mem::take(&mut writer))));
         let mut link = Self {
             peer,
             address,
             outgoing: Connection::NotYet,
             incoming: Connection::NotYet,
             fate: Fate::default(),
-            writer: Writer::starting_with(greeting),
+            bypass,
+            writer,
             reader: Reader::new(),
             empty_in: None,
             full_in: None,
@@ -121,7 +146,7 @@ impl Link {
     }
 
     pub fn call_again(&mut self, greeting: &[u8]) -> Result<()> {
-        self.writer.restart_with(greeting);
+        self.socket_writer().restart_with(greeting);
         self.full_in = None;
         self.connect()
     }
@@ -135,22 +160,36 @@ impl Link {
     }
 
     /// Queues a message, and returns its serial number.
-    pub fn send(&mut self, key: Key, fingerprint: Fingerprint, len: usize, bytes: Bytes) -> u64 {
-        self.writer.send(Frame::Message { key, fingerprint, len }, key, bytes)
+    pub fn send(
+        &mut self,
+        key: Key,
+        fingerprint: Fingerprint,
+        bytes: Bytes,
+        common: &mut Common,
+    ) -> Result<u64> {
+        let serial = self.writer.next_serial();
+        let message = Message { serial, key, fingerprint, bytes };
+        if self.bypass.is_none() {
+            self.writer.send(message);
+        } else if let Some(unsent) = self.send_directly(message, common)? {
+            self.writer.send(unsent);
+        }
+        Ok(serial)
     }
 
     pub fn post(&mut self, packet: &[u8], common: &mut Common) {
         if self.outgoing.stream().is_some() {
-            self.writer.signal(Frame::Control { len: packet.len() }, common.pool.copy(packet));
+            self.socket_writer()
+                .signal(Frame::Control { len: packet.len() }, common.pool.copy(packet));
         }
     }
 
-    /// Whether a message is in the kernel's hands. Fails if it never will be.
+    /// Whether a message is in the kernel's hands, or the peer's. Fails if it never will be.
     pub fn is_written(&mut self, serial: u64, common: &mut Common) -> Result<bool> {
         self.write(common);
         if !self.writer.is_written(serial) {
             // For credit, and because the peer may be waiting for the same.
-            self.read(None, common)?;
+            self.read_messages(None, common)?;
             self.write(common);
         }
         match self.writer.is_written(serial) {
@@ -163,12 +202,18 @@ impl Link {
     pub fn find(&mut self, wanted: &Wanted<'_>, common: &mut Common) -> Result<Option<*const u8>> {
         let key = wanted.envelope.key_at(wanted.step);
         if !self.arrived.contains_key(&key) {
-            self.read(Some(key), common)?;
+            self.read_messages(Some(key), common)?;
         }
         if let Some((theirs, payload)) = self.arrived.get(&key) {
             wanted.check(self.peer, *theirs, payload.len())?;
             self.reading = key;
             return Ok(Some(payload.as_ptr()));
+        }
+        if let Some(bypass) = &self.bypass
+            && let Some(place) = bypass.find(self.peer, key, wanted)?
+        {
+            self.reading = key;
+            return Ok(Some(place));
         }
         if self.received - self.reported >= CREDIT && self.asked.insert(key) {
             self.writer.signal(Frame::Want(key), Payload::default());
@@ -185,35 +230,70 @@ impl Link {
         if let Some((_, payload)) = self.arrived.remove(&self.reading) {
             self.free(payload, common);
         }
+        self.finish_directly(self.reading, common);
     }
 
     /// Drops what has come for a context, and stops using its memory.
     pub fn purge(&mut self, context: u64, common: &mut Common) {
+        self.revoke(context, common);
         self.writer.withdraw(context, &mut common.pool);
         self.asked.retain(|key| key.context != context);
         let dropped: Vec<_> = self.arrived.extract_if(|key, _| key.context == context).collect();
         dropped.into_iter().for_each(|(_, (_, payload))| self.free(payload, common));
     }
 
-    /// Whether there are frames that the socket has yet to take.
+    /// Whether there are frames that the socket or the pipe has yet to take.
     pub fn has_output(&self) -> bool {
-        self.writer.has_ready() && self.outgoing.stream().is_some()
+        self.awaits_socket() || self.uses_rdma() && self.writer.has_ready()
+    }
+
+    pub fn awaits_socket(&self) -> bool {
+        let writer = self.bypass.as_ref().map_or(&self.writer, |bypass| &bypass.control);
+        writer.has_ready() && self.outgoing.stream().is_some()
+    }
+
+    pub fn socket_writer(&mut self) -> &mut Writer {
+        self.bypass.as_mut().map_or(&mut self.writer, |bypass| &mut bypass.control)
+    }
+
+    fn uses_rdma(&self) -> bool {
+        self.bypass.as_ref().is_some_and(|bypass| bypass.is_open())
     }
 
     pub fn write(&mut self, common: &mut Common) {
+        self.write_pipe(common);
         let Some(stream) = self.outgoing.stream().filter(|_| self.full_in != Some(common.burst))
         else {
             return;
         };
-        match self.writer.write(stream, &mut common.pool) {
+        let writer = self.bypass.as_mut().map_or(&mut self.writer, |bypass| &mut bypass.control);
+        match writer.write(stream, &mut common.pool) {
             Ok(moved) => common.moved |= moved,
             Err(error) => self.break_off(error),
         }
-        self.full_in = self.writer.has_ready().then_some(common.burst);
+        self.full_in = self.awaits_socket().then_some(common.burst);
     }
 
-    /// Reads until the socket is empty, or the message with the key `until` has come.
+    /// Reads until there is no more, or the message with the key `until` has come.
     pub fn read(&mut self, until: Option<Key>, common: &mut Common) -> Result<()> {
+        self.read_socket(until, common)?;
+        if self.bypass.is_some() {
+            self.read_pipe(common)?;
+            self.review_rdma(common);
+        }
+        Ok(())
+    }
+
+    /// As [`read`](Self::read), but makes no system call once messages come by RDMA.
+    fn read_messages(&mut self, until: Option<Key>, common: &mut Common) -> Result<()> {
+        if self.uses_rdma() {
+            return self.read_pipe(common);
+        }
+        self.want_rdma(common);
+        self.read(until, common)
+    }
+
+    fn read_socket(&mut self, until: Option<Key>, common: &mut Common) -> Result<()> {
         // More than the peer sends unasked, so a peer that keeps sending cannot keep us here.
         let enough = self.received + 2 * CREDIT;
         while let Some(stream) =
@@ -231,7 +311,7 @@ impl Link {
                 self.reader.next(&mut common.pool).map_err(|_| self.damaged())?
             {
                 common.moved = true;
-                self.take(frame, payload, common);
+                self.take(frame, payload, common)?;
             }
             if until.is_some_and(|key| self.arrived.contains_key(&key)) || self.received > enough {
                 break;
@@ -278,26 +358,37 @@ impl Link {
         }
     }
 
-    fn take(&mut self, frame: Frame, payload: Payload, common: &mut Common) {
+    pub fn take(&mut self, frame: Frame, payload: Payload, common: &mut Common) -> Result<()> {
         match frame {
             Frame::Message { key, fingerprint, len } => {
                 self.received += charge(len);
                 if common.closed.contains(&{ key.context }) {
-                    return self.free(payload, common);
+                    self.free(payload, common);
+                    return Ok(());
                 }
-                if self.asked.remove(&key) {
-                    self.writer.signal(Frame::Got(key), Payload::default());
-                }
+                self.note_arrival(key);
                 self.arrived.insert(key, (fingerprint, payload));
-                return self.report_credit();
+                self.report_credit();
+                return Ok(());
             }
             Frame::Control { .. } => common.mail.push((self.peer, payload.to_vec())),
             Frame::Credit(freed) => self.writer.credit(freed),
             Frame::Want(key) if common.closed.contains(&{ key.context }) => {}
             Frame::Want(key) => self.writer.want(key),
             Frame::Got(key) => self.writer.forget_want(key),
+            Frame::Note { .. } => {
+                let note = postcard::from_bytes(&payload).map_err(|_| self.damaged())?;
+                self.heed(note, common);
+            }
         }
         common.pool.give(payload);
+        Ok(())
+    }
+
+    pub fn note_arrival(&mut self, key: Key) {
+        if self.asked.remove(&key) {
+            self.writer.signal(Frame::Got(key), Payload::default());
+        }
     }
 
     fn free(&mut self, payload: Payload, common: &mut Common) {
@@ -321,7 +412,8 @@ impl Link {
     }
 
     /// Nothing more can be told apart on the stream.
-    fn damaged(&mut self) -> Box<Error> {
+    pub fn damaged(&mut self) -> Box<Error> {
+        self.end_rdma();
         self.incoming.end();
         self.reader = Reader::new();
         Error::Damaged(self.peer).into()

@@ -1,9 +1,10 @@
-//! The TCP link.
+//! The TCP link, whose messages may go by RDMA instead.
 //!
 //! Each direction has a connection of its own. The kernel throws away what a process has yet to
 //! send if it exits with input unread, and a socket that only sends never has any: so what has been
 //! written survives the sender's exit. Nor need two ranks that dial at once agree on anything.
 
+mod bypass;
 mod congestion;
 mod fate;
 mod frame;
@@ -29,11 +30,13 @@ use self::link::{Common, Link, Stream};
 use self::watch::{KINDS, LISTENER, REST, STRANGER, Watch};
 use self::writer::Bytes;
 use crate::endpoint::Notice;
-use crate::error::{Result, failed_to};
+use crate::error::{Error, Result, failed_to};
 use crate::fork::Descriptor;
+use crate::log;
 use crate::message::{Envelope, Wanted};
 use crate::poller::Poller;
 use crate::rendezvous::Secret;
+use crate::roce::{self, Adapter, Destination, Usage};
 use crate::strangers::Strangers;
 
 /// Callers that keep coming must not keep this thread from all else.
@@ -78,8 +81,6 @@ pub(crate) struct Network {
     common: Common,
     /// Whether a thread may be asleep, counting on the poller.
     has_sleeper: bool,
-    /// Set when the progress thread has something to do that no socket tells it of.
-    needs_service: bool,
 }
 
 impl Network {
@@ -89,7 +90,16 @@ impl Network {
         addresses: Vec<SocketAddr>,
         listener: TcpListener,
         poller: Arc<Poller>,
+        rdma: &roce::Settings,
     ) -> Result<Self> {
+        let adapter = Adapter::open(rdma, rank, addresses[rank].ip()).map(Arc::new);
+        match (&adapter, rdma.usage) {
+            (Err(why), Usage::Always) => return Err(Error::NoRdma(why.clone()).into()),
+            (Err(why), Usage::IfPossible) if log::enabled(roce::level_of_fallback()) => {
+                log::write(format_args!("rank {rank}: using TCP between servers, not RDMA: {why}"));
+            }
+            _ => {}
+        }
         listener.set_nonblocking(true).map_err(failed_to("listen for peers"))?;
         poller.watch(&listener, LISTENER)?;
         Ok(Self {
@@ -101,9 +111,8 @@ impl Network {
             poller,
             peers: FxHashMap::default(),
             writing: Vec::new(),
-            common: Common::default(),
+            common: Common::new(rank, adapter),
             has_sleeper: false,
-            needs_service: false,
         })
     }
 
@@ -136,7 +145,35 @@ impl Network {
         let data = if len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(data, len) } };
         self.with_link(rank, |link, common| {
             let bytes = if lent { Bytes::Lent(data) } else { Bytes::Owned(common.pool.copy(data)) };
-            Ok(link.send(envelope.key_at(step), envelope.fingerprint, len, bytes))
+            link.send(envelope.key_at(step), envelope.fingerprint, bytes, common)
+        })
+    }
+
+    /// The RDMA device, port and GID in use, if any is.
+    pub fn rdma_port(&self) -> Option<String> {
+        self.common.adapter.as_ref().ok().map(|adapter| adapter.port())
+    }
+
+    /// Why RDMA to `rank` has failed, if it has.
+    pub fn fault(&self, rank: usize) -> Option<&str> {
+        self.peers.get(&rank)?.link.fate.fault.as_deref()
+    }
+
+    /// # Safety
+    /// As for [`Endpoint::expect`](crate::Endpoint::expect).
+    pub unsafe fn expect(
+        &mut self,
+        rank: usize,
+        destination: Destination,
+        start: *mut u8,
+    ) -> Result<()> {
+        if self.common.adapter.is_err() {
+            return Ok(());
+        }
+        self.with_link(rank, |link, common| {
+            // SAFETY: the caller's.
+            unsafe { link.expect(destination, start, common) };
+            Ok(())
         })
     }
 
@@ -182,7 +219,7 @@ impl Network {
         self.writing.retain(|rank| {
             let Some(peer) = self.peers.get_mut(rank) else { return false };
             peer.link.write(&mut self.common);
-            self.needs_service |= peer.needs_service();
+            self.common.needs_service |= peer.needs_service();
             peer.is_writing = peer.link.has_output();
             peer.is_writing
         });
@@ -197,12 +234,14 @@ impl Network {
                 && watch.misses_room(link)
                 && (self.has_sleeper || watch.resting_since.is_none())
             {
-                self.needs_service |= watch.resume(*rank, link, &self.poller).is_err();
+                self.common.needs_service |= watch.resume(*rank, link, &self.poller).is_err();
             }
         }
         // Bytes that this thread took may have been a sleeper's.
         let robbed_sleeper = std::mem::take(&mut self.common.moved) && self.has_sleeper;
-        if std::mem::take(&mut self.needs_service) || robbed_sleeper || !self.common.mail.is_empty()
+        if std::mem::take(&mut self.common.needs_service)
+            || robbed_sleeper
+            || !self.common.mail.is_empty()
         {
             self.has_sleeper = false;
             self.poller.wake();
@@ -212,7 +251,7 @@ impl Network {
     pub fn announce_nap(&mut self) {
         self.has_sleeper = true;
         for (&rank, Peer { link, watch, .. }) in &mut self.peers {
-            self.needs_service |= watch.resume(rank, link, &self.poller).is_err();
+            self.common.needs_service |= watch.resume(rank, link, &self.poller).is_err();
         }
     }
 
@@ -224,11 +263,11 @@ impl Network {
             if watch.resting_since.is_some_and(|since| since + REST <= now) {
                 watch.resume(rank, link, &self.poller)?;
             }
-            if link.fate.deadline().is_some_and(|deadline| deadline <= now) {
+            if link.deadline().is_some_and(|deadline| deadline <= now) {
                 self.poller.wake();
             }
             let rest_ends = watch.resting_since.map(|since| since + REST);
-            soonest = [soonest, rest_ends, link.fate.deadline()].into_iter().flatten().min();
+            soonest = [soonest, rest_ends, link.deadline()].into_iter().flatten().min();
         }
         Ok(soonest.map(|due| due.saturating_duration_since(now)))
     }
@@ -286,7 +325,8 @@ impl Network {
                 link.fate.is_searched_for = true;
             }
         }
-        for Peer { link, .. } in self.peers.values_mut() {
+        for Peer { link, watch, .. } in self.peers.values_mut() {
+            watch.adopt_channel(link);
             link.look_into_end(&mut self.common)?;
             watch::close_ended(link, &self.poller);
         }
@@ -374,14 +414,14 @@ impl Network {
             Entry::Occupied(peer) => peer.into_mut(),
             Entry::Vacant(vacant) => {
                 let greeting = frame::greeting(&self.secret, self.rank, rank);
-                let (link, mut watch) =
-                    (Link::dial(rank, self.addresses[rank], &greeting)?, Watch::default());
-                watch.resume(rank, &link, &self.poller)?;
+                let mut link = Link::dial(rank, self.addresses[rank], &greeting, &self.common)?;
+                let mut watch = Watch::default();
+                watch.resume(rank, &mut link, &self.poller)?;
                 vacant.insert(Peer { link, watch, is_writing: false, is_reported_lost: false })
             }
         };
         let result = action(&mut peer.link, &mut self.common);
-        self.needs_service |= peer.needs_service();
+        self.common.needs_service |= peer.needs_service();
         if peer.link.has_output() && !std::mem::replace(&mut peer.is_writing, true) {
             self.writing.push(rank);
         }

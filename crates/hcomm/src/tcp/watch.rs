@@ -19,12 +19,14 @@ pub(super) const INCOMING: u64 = 1 << 60;
 pub(super) const OUTGOING: u64 = 2 << 60;
 pub(super) const STRANGER: u64 = 3 << 60;
 pub(super) const LISTENER: u64 = 4 << 60;
+pub(super) const COMPLETIONS: u64 = 5 << 60;
 pub(super) const KINDS: u64 = 7 << 60;
 
 /// What the poller would report of one link.
 #[derive(Default)]
 pub(super) struct Watch {
     input: bool,
+    completions: bool,
     /// The outgoing connection's end, and whether room in it too.
     output: Option<bool>,
     /// Since when it has been less than there is to watch.
@@ -35,18 +37,26 @@ impl Watch {
     pub fn note_report(&mut self, token: u64) {
         match token & KINDS {
             INCOMING => self.input = false,
+            COMPLETIONS => self.completions = false,
             _ => self.output = None,
         }
         self.resting_since.get_or_insert_with(Instant::now);
     }
 
+    /// Sees to it that a new completion channel comes to be watched.
+    pub fn adopt_channel(&mut self, link: &mut Link) {
+        if !self.completions && link.rdma().is_some() {
+            self.resting_since.get_or_insert_with(Instant::now);
+        }
+    }
+
     /// Whether the link has output that nothing would prompt anybody to write.
     pub fn misses_room(&self, link: &Link) -> bool {
-        link.has_output() && self.output != Some(true)
+        link.awaits_socket() && self.output != Some(true)
     }
 
     /// Watches all that the link is waiting for.
-    pub fn resume(&mut self, rank: usize, link: &Link, poller: &Poller) -> Result<()> {
+    pub fn resume(&mut self, rank: usize, link: &mut Link, poller: &Poller) -> Result<()> {
         self.resting_since = None;
         if let Some(stream) = link.incoming.stream().filter(|_| !self.input) {
             poller.watch_once(stream, INCOMING + rank as u64, EventFlags::IN)?;
@@ -55,9 +65,17 @@ impl Watch {
         if let Some(stream) =
             link.outgoing.stream().filter(|_| self.output.is_none() || self.misses_room(link))
         {
-            let room = if link.has_output() { EventFlags::OUT } else { EventFlags::empty() };
+            let room = if link.awaits_socket() { EventFlags::OUT } else { EventFlags::empty() };
             poller.watch_once(stream, OUTGOING + rank as u64, EventFlags::IN | room)?;
-            self.output = Some(link.has_output());
+            self.output = Some(link.awaits_socket());
+        }
+        if let Some(rdma) = link.rdma().filter(|_| !self.completions) {
+            rdma.arm();
+            poller.watch_once(&*rdma, COMPLETIONS + rank as u64, EventFlags::IN)?;
+            self.completions = true;
+            if rdma.poll() {
+                poller.wake();
+            }
         }
         Ok(())
     }

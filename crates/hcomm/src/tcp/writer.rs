@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, IoSlice};
-use std::os::fd::AsFd;
+use std::net::TcpStream;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::io::Errno;
@@ -10,7 +10,7 @@ use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
 
 use super::frame::{CREDIT, Frame, HEADER_BYTES, charge};
 use super::pool::{Payload, Pool};
-use crate::message::Key;
+use crate::message::{Fingerprint, Key};
 
 /// Frames in one system call.
 const BATCH: usize = 32;
@@ -28,12 +28,43 @@ pub(super) enum Bytes {
 unsafe impl Send for Bytes {}
 
 impl Bytes {
-    fn get(&self) -> &[u8] {
+    pub fn get(&self) -> &[u8] {
         match self {
             Self::Owned(payload) => payload,
             // SAFETY: see `Lent`.
             Self::Lent(bytes) => unsafe { &**bytes },
         }
+    }
+}
+
+pub(super) struct Message {
+    /// From [`Writer::next_serial`].
+    pub serial: u64,
+    pub key: Key,
+    pub fingerprint: Fingerprint,
+    pub bytes: Bytes,
+}
+
+/// Where a writer's bytes go.
+pub(super) trait Sink {
+    /// Takes what it has room for, which may be nothing.
+    fn take(&mut self, slices: &mut [IoSlice<'_>]) -> io::Result<usize>;
+
+    /// What must be [confirmed](Writer::confirm), if anything, before the bytes that it has taken
+    /// would survive this process.
+    fn receipt(&self) -> Option<u64>;
+}
+
+impl Sink for &TcpStream {
+    fn take(&mut self, slices: &mut [IoSlice<'_>]) -> io::Result<usize> {
+        match sendmsg(*self, slices, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL) {
+            Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+            other => Ok(other?),
+        }
+    }
+
+    fn receipt(&self) -> Option<u64> {
+        None
     }
 }
 
@@ -55,6 +86,8 @@ pub(super) struct Writer {
     /// Messages that the peer asked for before they were sent.
     wanted: FxHashSet<Key>,
     unwritten: FxHashSet<u64>,
+    /// Receipts, in ascending order, each with a serial number.
+    unconfirmed: VecDeque<(u64, u64)>,
     next_serial: u64,
     spent: u64,
     freed: u64,
@@ -93,11 +126,27 @@ impl Writer {
         }
     }
 
-    /// Queues a message, and returns its serial number.
-    pub fn send(&mut self, frame: Frame, key: Key, bytes: Bytes) -> u64 {
-        let serial = self.next_serial;
+    /// Takes over the stream of another writer, which has no messages. This one has not written.
+    pub fn follow(&mut self, mut earlier: Self) {
+        earlier.ready.append(&mut self.ready);
+        (self.ready, self.written) = (earlier.ready, earlier.written);
+    }
+
+    /// Numbers a message, which counts as unwritten from now on.
+    pub fn next_serial(&mut self) -> u64 {
+        self.unwritten.insert(self.next_serial);
         self.next_serial += 1;
-        self.unwritten.insert(serial);
+        self.next_serial - 1
+    }
+
+    /// Queues a frame, which needs no credit, in place of the message with this number and key.
+    pub fn stand_in(&mut self, frame: Frame, payload: Payload, message: (u64, Key)) {
+        let (header, bytes) = (frame.encode(), Bytes::Owned(payload));
+        self.ready.push_back(Parcel { header, bytes, message: Some(message) });
+    }
+
+    pub fn send(&mut self, Message { serial, key, fingerprint, bytes }: Message) {
+        let frame = Frame::Message { key, fingerprint, len: bytes.get().len() };
         let parcel = Parcel { header: frame.encode(), bytes, message: Some((serial, key)) };
         if self.wanted.remove(&key) || self.has_credit() {
             self.admit(parcel);
@@ -105,7 +154,13 @@ impl Writer {
             self.held.insert(serial, parcel);
             self.held_by_key.insert(key, serial);
         }
-        serial
+    }
+
+    pub fn confirm(&mut self, receipt: u64) {
+        while let Some(&(_, serial)) = self.unconfirmed.front().filter(|it| it.0 <= receipt) {
+            self.unconfirmed.pop_front();
+            self.unwritten.remove(&serial);
+        }
     }
 
     pub fn is_written(&self, serial: u64) -> bool {
@@ -162,8 +217,8 @@ impl Writer {
         }
     }
 
-    /// Writes as much as the socket takes, and tells whether that was anything.
-    pub fn write(&mut self, socket: impl AsFd, pool: &mut Pool) -> io::Result<bool> {
+    /// Writes as much as the sink takes, and tells whether that was anything.
+    pub fn write(&mut self, mut sink: impl Sink, pool: &mut Pool) -> io::Result<bool> {
         let mut moved = false;
         while !self.ready.is_empty() {
             let mut slices = [IoSlice::new(&[]); 2 * BATCH];
@@ -176,18 +231,9 @@ impl Writer {
             let mut slices = &mut slices[..2 * self.ready.len().min(BATCH)];
             IoSlice::advance_slices(&mut slices, self.written);
             let offered: usize = slices.iter().map(|slice| slice.len()).sum();
-            let taken = match sendmsg(
-                &socket,
-                slices,
-                &mut SendAncillaryBuffer::default(),
-                SendFlags::NOSIGNAL,
-            ) {
-                Ok(taken) => taken,
-                Err(Errno::AGAIN | Errno::INTR) => break,
-                Err(error) => return Err(error.into()),
-            };
-            moved = true;
-            self.advance(taken, pool);
+            let taken = sink.take(slices)?;
+            moved |= taken > 0;
+            self.advance(taken, sink.receipt(), pool);
             if taken < offered {
                 break;
             }
@@ -195,7 +241,7 @@ impl Writer {
         Ok(moved)
     }
 
-    fn advance(&mut self, taken: usize, pool: &mut Pool) {
+    fn advance(&mut self, taken: usize, receipt: Option<u64>, pool: &mut Pool) {
         self.written += taken;
         while let Some(rest) = self
             .ready
@@ -204,8 +250,10 @@ impl Writer {
             && let Some(Parcel { bytes, message, .. }) = self.ready.pop_front()
         {
             self.written = rest;
-            if let Some((serial, _)) = message {
-                self.unwritten.remove(&serial);
+            match (message, receipt) {
+                (Some((serial, _)), Some(receipt)) => self.unconfirmed.push_back((receipt, serial)),
+                (Some((serial, _)), None) => drop(self.unwritten.remove(&serial)),
+                (None, _) => {}
             }
             if let Bytes::Owned(payload) = bytes {
                 pool.give(payload);

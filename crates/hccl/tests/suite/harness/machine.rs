@@ -46,7 +46,7 @@ pub fn cpu_time() -> Duration {
 }
 
 /// A field that `file` gives in kB, in bytes.
-fn size(file: &str, field: &str) -> usize {
+pub fn size(file: &str, field: &str) -> usize {
     let text = fs::read_to_string(file).unwrap();
     let value = text.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
     value.unwrap().trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10

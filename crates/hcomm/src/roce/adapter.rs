@@ -1,0 +1,66 @@
+//! One endpoint's use of an RDMA device.
+
+use std::net::IpAddr;
+use std::sync::{Arc, Once};
+
+use super::verbs::{Device, Place, Registration};
+use super::{Settings, Usage, ports};
+use crate::log::{self, Level};
+use crate::memory::{Heap, Pin};
+
+pub(crate) struct Adapter {
+    pub(super) device: Arc<Device>,
+    pub rank: usize,
+    pub is_required: bool,
+    heap: &'static Heap,
+    warning: Once,
+}
+
+impl Adapter {
+    /// Opens the best port for the `rank` whose TCP address is `ip`, or tells why it cannot.
+    pub fn open(settings: &Settings, rank: usize, ip: IpAddr) -> Result<Self, String> {
+        if settings.usage == Usage::Never {
+            return Err("it is switched off".into());
+        }
+        let port = ports::choose(ports::SYSFS.as_ref(), settings, Some(ip))?;
+        Ok(Self {
+            device: Arc::new(Device::open(port, settings)?),
+            rank,
+            is_required: settings.usage == Usage::Always,
+            heap: Heap::get().map_err(|error| error.to_string())?,
+            warning: Once::new(),
+        })
+    }
+
+    pub fn port(&self) -> String {
+        self.device.port.to_string()
+    }
+
+    /// The place of `len` bytes for this device and for peers, if they lie in a large allocation.
+    /// That is registered whole on first use, and stays so until it is freed.
+    pub(super) fn locate(&self, start: *const u8, len: usize) -> Option<[Place; 2]> {
+        let (address, keys) = self.heap.pin(start, len, self.id(), |start, len| {
+            // SAFETY: the heap drops a pin before it frees the allocation.
+            let registration = unsafe { Registration::new(&self.device, start, len) };
+            Some(Box::new(registration.inspect_err(|why| self.warn(why)).ok()?) as Box<dyn Pin>)
+        })?;
+        Some([keys.local, keys.remote].map(|key| Place { address: address.addr() as u64, key }))
+    }
+
+    fn warn(&self, why: &str) {
+        if log::enabled(Level::Warning) {
+            let line = format!("rank {}: RDMA will copy some buffers: {why}", self.rank);
+            self.warning.call_once(|| log::write(line));
+        }
+    }
+
+    fn id(&self) -> usize {
+        Arc::as_ptr(&self.device).addr()
+    }
+}
+
+impl Drop for Adapter {
+    fn drop(&mut self) {
+        self.heap.unpin(self.id());
+    }
+}

@@ -1,0 +1,115 @@
+//! Testing the RoCE link on Soft-RoCE.
+
+mod guest;
+
+use std::env::consts::ARCH;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use xshell::{Shell, cmd};
+
+use self::guest::{Guest, quoted};
+use crate::packages;
+
+/// The tests of the `hccl` crate's suite that run with `HCCL_LINK=roce`, ...
+const OVER_ROCE: &[&str] = &[
+    "any_source::",
+    "collectives::subsets",
+    "failures::",
+    "forks::",
+    "lanes::",
+    "mismatches::a_",
+    "mismatches::different_counts",
+    "mismatches::one_wrong_count",
+    "operators::an_operator_runs",
+    "point_to_point::",
+    "repeatability::all_reduce_gives",
+    "shrinking::",
+    "streams::",
+    "timeouts::",
+];
+
+/// ... but for those that take too long under emulation.
+const TOO_SLOW: &[&str] = &[
+    "a_rank_killed_in_mid_call",
+    "a_death_is_not_hidden_by_a_late_rank",
+    "the_error_for_a_death_gives",
+    "a_shrunk_communicator_and_a_subset",
+    "threads_share_a_rank",
+];
+
+#[derive(clap::Args, Default)]
+pub struct Arguments {
+    /// Instead of testing, measure the bandwidth beside `ib_write_bw`
+    #[arg(long, conflicts_with = "filters")]
+    bandwidth: bool,
+    /// The Cargo profile to measure [default: release]
+    #[arg(long, value_name = "NAME", requires = "bandwidth")]
+    profile: Option<String>,
+    /// Instead of testing, run this shell command in the guest
+    #[arg(long, value_name = "COMMAND", conflicts_with_all = ["filters", "bandwidth"])]
+    shell: Option<String>,
+    /// Run only the suite's tests whose names contain one of these, however slow
+    filters: Vec<String>,
+}
+
+/// Why this machine cannot run the guest, if it cannot.
+pub fn obstacle() -> Option<&'static str> {
+    let tools = ["apt-get", "busybox", "rdma", "ib_write_bw"];
+    (ARCH != "x86_64" || !tools.into_iter().all(packages::is_installed))
+        .then_some("Soft-RoCE needs x86-64 Debian with busybox-static, iproute2 and perftest")
+}
+
+pub fn run(shell: &Shell, arguments: &Arguments) -> Result<()> {
+    obstacle().map_or(Ok(()), |why| Err(anyhow::anyhow!(why)))?;
+    let target =
+        shell.current_dir().join(shell.var_os("CARGO_TARGET_DIR").unwrap_or("target".into()));
+    let script = match &arguments.shell {
+        Some(command) => command.clone(),
+        None if arguments.bandwidth => {
+            measurement(shell, &target, arguments.profile.as_deref().unwrap_or("release"))?
+        }
+        None => tests(shell, &arguments.filters)?,
+    };
+    Guest::prepare(shell, target.join("roce"))?.run(&script)
+}
+
+fn measurement(shell: &Shell, target: &Path, profile: &str) -> Result<String> {
+    cmd!(shell, "cargo build --locked --profile {profile} --bin=hccl").run()?;
+    let program = target.join(if profile == "dev" { "debug" } else { profile }).join("hccl");
+    Ok(format!("sh -e crates/xtask/guest/bandwidth {}", quoted(&program)))
+}
+
+fn tests(shell: &Shell, filters: &[String]) -> Result<String> {
+    // With the whole workspace, so that features are the same and nothing is built again.
+    let build = cmd!(shell, "cargo test --workspace --locked --no-run --lib --test suite");
+    let messages = build.arg("--message-format=json-render-diagnostics").read()?;
+    let (suite, units) = (executable(&messages, "suite")?, executable(&messages, "hcomm")?);
+    let listing = cmd!(shell, "{suite} --list").read()?;
+    let chosen = Vec::from_iter(filters.iter().map(|it| quoted(it.as_ref())));
+    let named = filters.iter().map(String::as_str);
+    for filter in OVER_ROCE.iter().chain(TOO_SLOW).copied().chain(named) {
+        ensure!(listing.contains(filter), "no test matches {filter}");
+    }
+    let (suite, units) = (quoted(&suite), quoted(&units));
+    if !chosen.is_empty() {
+        let chosen = chosen.join(" ");
+        return Ok(format!("HCCL_LINK=roce {suite} --include-ignored --test-threads 1 {chosen}"));
+    }
+    let skips: String = TOO_SLOW.iter().map(|name| format!(" --skip {name}")).collect();
+    // The link's own tests read the device's counters, so they take turns.
+    Ok(format!(
+        "{units} --ignored roce::
+         HCCL_LINK=roce {suite} --ignored --test-threads 1 roce::
+         HCCL_LINK=roce {suite} {}{skips}",
+        OVER_ROCE.join(" ")
+    ))
+}
+
+/// The test program called `name`, from Cargo's messages.
+fn executable(messages: &str, name: &str) -> Result<PathBuf> {
+    let messages = messages.lines().filter_map(|line| serde_json::from_str(line).ok());
+    let mut named = messages.filter(|it: &serde_json::Value| it["target"]["name"] == name);
+    let path = named.find_map(|message| message["executable"].as_str().map(PathBuf::from));
+    path.with_context(|| format!("Cargo built no test called {name}"))
+}
