@@ -33,7 +33,6 @@ impl Communicator {
         output_bytes: usize,
     ) -> Result<()> {
         self.check_maker()?;
-        queue.capturing.refuse("a step of a custom operator")?;
         if queue.is_abandoned.load(Ordering::Relaxed) {
             let gone = Error::invalid("the thread's stream is gone; make a thread on another");
             return Err(gone.met_by(self.rank(), "queueing a step"));

@@ -243,7 +243,9 @@ impl Execution {
         if !means.affords(into.1) {
             return Ok(false);
         }
+        // A receive that has yet to find its sender would offer one place to them all.
         if self.passes > 1
+            && self.pattern != Some(Pattern::RecvAny)
             && let Some(message) = task.early
         {
             self.expect(task.into, message, means)?;

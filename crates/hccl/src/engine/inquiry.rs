@@ -89,6 +89,7 @@ impl State {
             Ok(Letter::Closed { context }) => {
                 if let Some(group) = self.groups.find(context) {
                     self.group(group).closed_by.insert(from);
+                    self.endpoint.note_closed_by(from, context);
                 }
             }
             Ok(Letter::Mismatch { context, rank, settings, recent, otherwise }) => {

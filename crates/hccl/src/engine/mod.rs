@@ -31,7 +31,7 @@ use hcomm::Poller;
 pub(crate) use job::Job;
 pub(crate) use patience::{Effort, Nap, Progress, wait};
 pub(crate) use progress::Runtime;
-pub(crate) use replays::{AGREEMENT_LANE, in_graph};
+pub(crate) use replays::{agreement_lane, in_graph};
 pub(crate) use report::CallName;
 pub(crate) use state::{GroupId, State};
 pub(crate) use waits::work_in_background;

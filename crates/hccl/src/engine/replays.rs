@@ -15,16 +15,23 @@ use crate::graph::Seating;
 const GRAPH_LANES: u64 = 0x00c2_b2ae << HASH_BITS;
 const HASH_BITS: u32 = 40;
 
-/// Where two ranks count the graphs in which they only send to each other.
-pub(crate) const AGREEMENT_LANE: u64 = GRAPH_LANES;
+/// Where two ranks count the graphs in which they only send to each other, by the `lowest` lane
+/// on which they do.
+pub(crate) fn agreement_lane(lowest: u64) -> u64 {
+    graph_lane(FxBuildHasher.hash_one(lowest))
+}
+
+#[inline]
+fn graph_lane(hash: u64) -> u64 {
+    GRAPH_LANES | hash & ((1 << HASH_BITS) - 1)
+}
 
 /// The envelope of the step with this `number`, in the replay for which `reserved` stands.
 #[inline]
 pub(crate) fn in_graph(reserved: Envelope, number: u64) -> Envelope {
     // Added, so that no two steps of one replay can collide.
     let offset = FxBuildHasher.hash_one((reserved.key.lane, GRAPH_LANES)).wrapping_add(number);
-    let lane = GRAPH_LANES | offset & ((1 << HASH_BITS) - 1);
-    Envelope { key: Key { lane, ..reserved.key }, ..reserved }
+    Envelope { key: Key { lane: graph_lane(offset), ..reserved.key }, ..reserved }
 }
 
 pub(super) fn is_graph_lane(lane: u64) -> bool {

@@ -53,8 +53,8 @@ struct Recorder {
 type BufferUse = (usize, Access);
 
 thread_local! {
-    /// The capture that this thread of the system has begun last.
-    static LATEST: RefCell<Option<(Maker, Weak<Lock<Recorder>>)>> = const { RefCell::new(None) };
+    /// The captures that this thread of the system has begun. Some may have ended.
+    static BEGUN: RefCell<Vec<(Maker, Weak<Lock<Recorder>>)>> = const { RefCell::new(Vec::new()) };
 }
 
 /// What lies behind a point in a stream. Only a fence, such as a barrier, is ordered by that.
@@ -93,7 +93,11 @@ impl Stream {
         let capture = Capture { recorder: Arc::default(), maker: Maker::default() };
         capture.recorder.lock().branch(&capture.recorder, &self.queue)?;
         let own = (capture.maker, Arc::downgrade(&capture.recorder));
-        let _ = LATEST.try_with(|latest| latest.replace(Some(own)));
+        let _ = BEGUN.try_with(|begun| {
+            let mut begun = begun.borrow_mut();
+            begun.retain(|(maker, other)| maker.is_this_process() && other.strong_count() > 0);
+            begun.push(own);
+        });
         Ok(capture)
     }
 
@@ -169,18 +173,26 @@ impl Recorder {
     }
 
     fn seat_of(&mut self, communicator: &Communicator) -> Result<usize> {
-        let seats = &mut self.recording.seats;
-        if let Some(known) = seats.iter().position(|seat| seat.belongs_to(communicator)) {
+        if let Some(known) = self.known_seat(communicator) {
             return Ok(known);
         }
-        let new = communicator.seat();
-        if seats.iter().any(|seat| seat.seating.communicator == new.seating.communicator) {
+        if self.seats_another_rank_of(communicator) {
             let message = "a graph holds the calls of one rank of a communicator; capture a graph \
                            for each";
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        seats.push(new);
-        Ok(seats.len() - 1)
+        self.recording.seats.push(communicator.seat());
+        Ok(self.recording.seats.len() - 1)
+    }
+
+    fn known_seat(&self, communicator: &Communicator) -> Option<usize> {
+        self.recording.seats.iter().position(|seat| seat.belongs_to(communicator))
+    }
+
+    fn seats_another_rank_of(&self, communicator: &Communicator) -> bool {
+        let identity = communicator.seat().seating.communicator;
+        let mut seats = self.recording.seats.iter();
+        seats.any(|seat| seat.seating.communicator == identity && !seat.belongs_to(communicator))
     }
 
     fn add<'a>(
@@ -190,8 +202,12 @@ impl Recorder {
         uses: impl Iterator<Item = Use<'a>> + Clone,
     ) -> Result<()> {
         let (node, (reads, writes)) = (self.recording.nodes.len(), self.footprint(&work));
-        let is_script = matches!(work, Work::Script(..));
-        let mut after = self.rivals(uses.clone(), is_script);
+        let is_script = work.script_seat().is_some();
+        let mut after = self.rivals(uses.clone(), work.script_seat());
+        // Steps that joined such a script later might wait for this node.
+        for (_, frontier) in &mut self.branches {
+            frontier.open_script.take_if(|script| after.contains(script));
+        }
         let frontier = self.frontier(queue).ok_or_else(ended)?;
         after.extend(&frontier.fences);
         frontier.open_script = is_script.then_some(node);
@@ -214,7 +230,7 @@ impl Recorder {
     fn add_script(&mut self, queue: &Queue, seat: usize, script: Script) -> Result<()> {
         let steps = script.steps.clone();
         let uses = steps.iter().flat_map(Step::uses);
-        let rivals = self.rivals(uses.clone(), true);
+        let rivals = self.rivals(uses.clone(), Some(seat));
         let open = self.frontier(queue).and_then(|frontier| frontier.open_script);
         if let Some(node) = open
             && let Node { work: Work::Script(its_seat, open), after } =
@@ -230,11 +246,15 @@ impl Recorder {
         self.add(queue, Work::Script(seat, script), uses)
     }
 
-    /// As on streams, a script and any other node use a buffer in turn, if either writes it.
-    fn rivals<'a>(&self, uses: impl Iterator<Item = Use<'a>>, is_script: bool) -> Vec<usize> {
-        let earlier = if is_script { &self.other_uses } else { &self.script_uses };
+    /// As on streams, a script and any other node use a buffer in turn, if either writes it. Only
+    /// the scripts of one seat are left to order themselves, by notifies.
+    fn rivals<'a>(&self, uses: impl Iterator<Item = Use<'a>>, seat: Option<usize>) -> Vec<usize> {
+        let is_foreign =
+            |(node, _): &&(usize, _)| self.recording.nodes[*node].work.script_seat() != seat;
+        let others = if seat.is_some() { &self.other_uses[..] } else { &[] };
+        let earlier = self.script_uses.iter().filter(is_foreign).chain(others);
         let rivals = uses.flat_map(|(storage, access)| {
-            earlier.iter().filter(move |(_, (buffer, theirs))| {
+            earlier.clone().filter(move |(_, (buffer, theirs))| {
                 *buffer == Arc::as_ptr(storage).addr() && [access, *theirs].contains(&Access::Write)
             })
         });
@@ -320,13 +340,38 @@ impl Queue {
     /// Joins the capture that the calling thread has begun, if that is under way. An operator may
     /// give a thread of its own a wait before it queues the notify that would draw it in.
     #[inline]
-    pub(crate) fn join_callers_capture(self: &Arc<Self>) -> Result<()> {
-        let latest = LATEST.try_with(|latest| latest.borrow().clone()).unwrap_or_default();
-        match latest {
-            Some((maker, recorder)) if maker.is_this_process() && !self.capturing.is_active() => {
-                Trail(recorder, Frontier::default()).lead(self).map(drop)
-            }
-            _ => Ok(()),
+    pub(crate) fn join_callers_capture(self: &Arc<Self>, member: &Communicator) -> Result<()> {
+        let under_way = |begun: &RefCell<Vec<(Maker, Weak<Lock<Recorder>>)>>| {
+            let begun = begun.borrow();
+            let own = begun.iter().filter(|(maker, _)| maker.is_this_process());
+            Vec::from_iter(own.filter_map(|(_, recorder)| recorder.upgrade()))
+        };
+        match BEGUN.try_with(under_way).unwrap_or_default() {
+            recorders if recorders.is_empty() || self.capturing.is_active() => Ok(()),
+            recorders => self.join_one_of(recorders, member),
+        }
+    }
+
+    #[cold]
+    fn join_one_of(
+        self: &Arc<Self>,
+        mut recorders: Vec<Arc<Lock<Recorder>>>,
+        member: &Communicator,
+    ) -> Result<()> {
+        recorders.retain(|recorder| !recorder.lock().seats_another_rank_of(member));
+        let seats_it =
+            |recorder: &Arc<Lock<Recorder>>| recorder.lock().known_seat(member).is_some();
+        if recorders.iter().any(seats_it) {
+            recorders.retain(seats_it);
+        }
+        match &recorders[..] {
+            [] => Ok(()),
+            [only] => Trail(Arc::downgrade(only), Frontier::default()).lead(self).map(drop),
+            _ => Err(Error::invalid(
+                "this thread has begun several captures that the step could be part of; give the \
+                 operator's first step to its thread on the captured stream, or end the others",
+            )
+            .met_by(member.rank(), "capturing a step")),
         }
     }
 

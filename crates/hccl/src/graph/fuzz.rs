@@ -16,7 +16,7 @@ fn sample(rank: usize) -> Outline {
     ];
     Outline {
         seats: vec![Seating { communicator: (1, 0), label: None, rank, ranks: 2 }],
-        entries: entries.map(|(after, call)| Entry { after, call }).into(),
+        entries: entries.map(|(after, call)| Entry { after, call, is_script: false }).into(),
     }
 }
 

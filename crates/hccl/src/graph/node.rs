@@ -22,6 +22,12 @@ pub(super) enum Work {
     Script(usize, Script),
 }
 
+impl Work {
+    pub fn script_seat(&self) -> Option<usize> {
+        if let Self::Script(seat, _) = self { Some(*seat) } else { None }
+    }
+}
+
 /// Steps of a custom operator that follow one another on a stream. They may wait for anything, and
 /// order memory by notifies, so they keep their place in that stream.
 #[derive(Clone)]

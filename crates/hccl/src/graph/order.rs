@@ -150,10 +150,11 @@ impl<'a> Events<'a> {
     /// For each event, the first of those that it travels with.
     ///
     /// An event's level is the most calls on any path to it. So no path joins two calls of one
-    /// level, and fusing them closes no cycle.
+    /// level, and fusing them closes no cycle. They must also follow the same scripts, or one could
+    /// come to wait for a notify that follows it.
     fn fuse(&self, dag: &Dag, sorted: &[usize]) -> Vec<usize> {
         let (mut levels, mut host) = (vec![0; sorted.len()], Vec::from_iter(0..sorted.len()));
-        let mut open = FxHashMap::default();
+        let (mut open, eras) = (FxHashMap::default(), self.eras(dag, sorted));
         for &event in sorted {
             let (level, call) = (levels[event], self.call(self.parts[event][0]));
             for &follower in &dag.followers[event] {
@@ -161,7 +162,7 @@ impl<'a> Events<'a> {
             }
             if let Some(((seat, call), bytes)) = call.zip(self.fusable_bytes(event)) {
                 let kind = (channel(seat, call.route), Signature::kind(call.fingerprint));
-                let (first, filled) = open.entry((level, kind)).or_insert((event, 0));
+                let (first, filled) = open.entry((level, eras[event], kind)).or_insert((event, 0));
                 if *filled + bytes > MOST_FUSED_BYTES {
                     (*first, *filled) = (event, 0);
                 }
@@ -169,6 +170,26 @@ impl<'a> Events<'a> {
             }
         }
         host
+    }
+
+    /// For each event a number, which only events that follow the same scripts share.
+    fn eras(&self, dag: &Dag, sorted: &[usize]) -> Vec<Option<usize>> {
+        let (mut eras, mut inherited) = (vec![None; sorted.len()], vec![Vec::new(); sorted.len()]);
+        let mut mergers = FxHashMap::default();
+        for &event in sorted {
+            let mut before: Vec<usize> = std::mem::take(&mut inherited[event]);
+            before.sort_unstable();
+            before.dedup();
+            let Part { outline, entry, .. } = self.parts[event][0];
+            eras[event] = match before[..] {
+                _ if self.outlines[outline].entries[entry].is_script => Some(event),
+                [] => None,
+                [only] => Some(only),
+                _ => Some(*mergers.entry(before).or_insert(event)),
+            };
+            dag.followers[event].iter().for_each(|&later| inherited[later].extend(eras[event]));
+        }
+        eras
     }
 
     /// Pairs that disagree on their bytes travel alone, so that their call tells who they are.

@@ -38,6 +38,8 @@ pub(super) struct Entry {
     pub after: Vec<usize>,
     /// `None` for what involves no peer.
     pub call: Option<Summary>,
+    /// A script may wait for a notify, which no edge shows.
+    pub is_script: bool,
 }
 
 #[derive(Clone, Copy, Hash, Serialize, Deserialize)]
@@ -84,6 +86,7 @@ impl Outline {
                 Work::Call(seat, call) => Some(Summary::of(call, *seat, &seats[*seat])),
                 _ => None,
             },
+            is_script: node.work.script_seat().is_some(),
         };
         let seats = seats.iter().map(|seat| seat.seating.clone()).collect();
         Self { seats, entries: nodes.iter().map(entry).collect() }

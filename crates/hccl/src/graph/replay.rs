@@ -20,7 +20,7 @@ use super::order::order;
 use super::outline::{Outline, Route};
 use super::program::Program;
 use crate::call::{Pattern, Step};
-use crate::engine::{AGREEMENT_LANE, Effort, Engine, GroupId, Progress};
+use crate::engine::{Effort, Engine, GroupId, Progress, agreement_lane};
 use crate::error::{Error, Result};
 use crate::storage::{ClaimList, Room};
 use crate::stream::{Place, Queue};
@@ -123,7 +123,10 @@ impl Shared {
                 return (ends, reserved[line.count()]);
             };
             // Both number it alike, whichever of them sends in the graph.
-            let marker = Call::marker(Pattern::Send { to }, AGREEMENT_LANE);
+            let lines = self.lines.iter().zip(&self.markers);
+            let theirs = lines.filter(|((its, route), _)| (*its, route.peer()) == ends);
+            let lowest = theirs.map(|(_, marker)| marker.lane).min().unwrap_or(0);
+            let marker = Call::marker(Pattern::Send { to }, agreement_lane(lowest));
             (ends, engines[seat].lock().reserve(self.seats[seat].group, &marker.request()))
         });
         Box::new(Agreement::new(outline, &self.seats, links))

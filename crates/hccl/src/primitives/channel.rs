@@ -7,7 +7,7 @@ use crate::grouping::{self, Kind};
 use crate::{Communicator, Element};
 
 /// One end of a connection to a peer: the way to its [`Window`], and [`NOTIFIES`](super::NOTIFIES)
-/// notifies of its own. It uses shared memory within a server, and TCP between servers.
+/// notifies of its own. It uses shared memory within a server, and the network between servers.
 #[derive(Clone, Debug)]
 pub struct Channel {
     peer: usize,

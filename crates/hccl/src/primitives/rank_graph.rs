@@ -35,8 +35,8 @@ pub struct Link {
 pub enum Transport {
     /// A peer's window is mapped.
     SharedMemory,
-    /// A peer's window is reached through its owner.
-    Tcp,
+    /// A peer's window is reached through its owner, by TCP or RDMA.
+    Network,
 }
 
 impl Communicator {
@@ -65,7 +65,7 @@ impl RankGraph {
     pub fn link(&self, from: usize, to: usize) -> Option<Link> {
         self.layers[0].instance_of(from).filter(|_| from != to)?;
         let layer = self.layers.iter().position(|it| it.instance_of(from) == it.instance_of(to))?;
-        let transport = if layer == 0 { Transport::SharedMemory } else { Transport::Tcp };
+        let transport = if layer == 0 { Transport::SharedMemory } else { Transport::Network };
         Some(Link { layer, transport })
     }
 }

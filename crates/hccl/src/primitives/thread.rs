@@ -175,7 +175,7 @@ impl Thread {
         let rank = self.communicator.rank();
         let step = step.map_err(|error| error.met_by(rank, format_args!("{primitive:?}")))?;
         if self.own_stream.is_some() {
-            self.queue.join_callers_capture()?;
+            self.queue.join_callers_capture(&self.communicator)?;
         }
         batch::submit(&self.communicator, &self.queue, step)
     }

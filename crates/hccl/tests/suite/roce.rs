@@ -187,6 +187,48 @@ fn a_failed_call_takes_its_buffer_back_and_spares_the_others() {
 
 #[test]
 #[ignore = "needs Soft-RoCE; run `cargo xtask test-roce`"]
+fn a_receive_from_any_rank_leaves_its_buffer_to_no_other_sender() {
+    const LEN: usize = MIB / 4;
+    Job::processes(3).run(|rank| {
+        let (world, stream) = (rank.join(), Stream::new());
+        let [first, second] = [(); 2].map(|()| filled(rank.index as u32, LEN));
+        if rank.index == 0 {
+            world.recv_any(stream.with(&first)).unwrap();
+        }
+        for sender in [1, 2] {
+            let_grants_arrive(&world, &stream);
+            if rank.index == sender {
+                world.send(stream.with(&first), 0).unwrap();
+            } else if (rank.index, sender) == (0, 2) {
+                world.recv(stream.with(&second), 2).unwrap();
+            }
+            stream.synchronize().unwrap();
+            world.barrier().unwrap();
+        }
+        if rank.index == 0 {
+            assert_filled(&first, 1);
+            assert_filled(&second, 2);
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE; run `cargo xtask test-roce`"]
+fn a_peer_killed_while_it_is_written_to_is_named() {
+    Job::processes(3).losing(2).run(|rank| {
+        let (world, buffer) = (rank.join(), filled(1, MIB / 2));
+        let result = (0..).try_for_each(|round| {
+            if (round, rank.index) == (3, 1) {
+                rank.kill(2);
+            }
+            world.broadcast(&mut buffer.write()?, 0)
+        });
+        assert_eq!(assert_error(result, PeerLost, &["rank 2"]).ranks(), [2]);
+    });
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE; run `cargo xtask test-roce`"]
 fn a_waiting_rank_sleeps() {
     const WAIT: Duration = Duration::from_secs(3);
     Job::processes(2).run(|rank| {

@@ -181,6 +181,12 @@ impl Endpoint {
         self.closed.contains(&context)
     }
 
+    /// Notes that `peer` has closed a context. It may have taken messages whose acknowledgement is
+    /// yet to come, and it needs no others.
+    pub fn note_closed_by(&mut self, peer: usize, context: u64) {
+        self.network.iter_mut().for_each(|network| network.confirm_context(peer, context));
+    }
+
     /// Takes back all that the context has lent, and drops its messages from now on.
     pub fn close(&mut self, context: Context) {
         self.outbox.revoke(context.lease);

@@ -17,14 +17,20 @@ pub(crate) struct Adapter {
 }
 
 impl Adapter {
-    /// Opens the best port for the `rank` whose TCP address is `ip`, or tells why it cannot.
+    /// Opens the best port that it can for the `rank` whose TCP address is `ip`, or tells why it cannot.
     pub fn open(settings: &Settings, rank: usize, ip: IpAddr) -> Result<Self, String> {
         if settings.usage == Usage::Never {
             return Err("it is switched off".into());
         }
-        let port = ports::choose(ports::SYSFS.as_ref(), settings, Some(ip))?;
+        // A container may see devices that it is not allowed to open.
+        let mut ports = ports::choose(ports::SYSFS.as_ref(), settings, Some(ip))?.into_iter();
+        let mut open_next = || ports.next().map(|port| Device::open(port, settings));
+        let device = match open_next().ok_or("it has no port")? {
+            Ok(device) => device,
+            Err(why) => std::iter::from_fn(open_next).find_map(Result::ok).ok_or(why)?,
+        };
         Ok(Self {
-            device: Arc::new(Device::open(port, settings)?),
+            device: Arc::new(device),
             rank,
             is_required: settings.usage == Usage::Always,
             heap: Heap::get().map_err(|error| error.to_string())?,

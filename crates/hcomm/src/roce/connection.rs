@@ -16,7 +16,7 @@ use super::pipe::{self, Pipe};
 use super::verbs::{Completions, Result};
 use super::{Adapter, Note};
 
-/// How long the first write may take, where TCP would do instead.
+/// How long the first write may take after it has been sent again, where TCP would do instead.
 const PROBE_TIME: Duration = Duration::from_secs(3);
 /// Writes to a peer that has died fail too. Its sockets get this long to show that.
 const GRACE: Duration = Duration::from_millis(500);
@@ -93,7 +93,8 @@ impl<M: Outgoing> Connection<M> {
             }
             (Note::Ready, Stage::Connected) if self.fault.is_none() => {
                 self.stage = Stage::Probing;
-                self.deadline = (!self.adapter.is_required).then(|| Instant::now() + PROBE_TIME);
+                self.deadline =
+                    (!self.adapter.is_required).then(|| Instant::now() + self.patience());
                 self.pipe.probe().unwrap_or_else(|why| self.fail(why));
             }
             (Note::Proven, _) => self.is_peer_proven = true,
@@ -139,7 +140,8 @@ impl<M: Outgoing> Connection<M> {
         }
         // This process may have been stopped since it last looked.
         self.poll();
-        let silence = || format!("the first write had no answer in {PROBE_TIME:?}; {NO_PATH}");
+        let patience = self.patience();
+        let silence = || format!("the first write had no answer in {patience:.1?}; {NO_PATH}");
         let why = self.deadline.map(|_| self.fault.clone().unwrap_or_else(silence))?;
         let why = format!("{}: {why}", self.route());
         Some(if self.stage == Stage::Proven {
@@ -157,7 +159,10 @@ impl<M: Outgoing> Connection<M> {
             }
             pipe::RECEIVE => return self.pipe.note_arrival(u32::from_be(completion.imm_data)),
             pipe::WRITE => self.pipe.note_delivery(),
-            id => self.direct.note_completion(id, is_success),
+            id if is_success => self.direct.note_completion(id, Ok(())),
+            id => self
+                .direct
+                .note_completion(id, Err(failure(self.adapter.device.library, completion))),
         }
         if self.stage == Stage::Probing && self.fault.is_none() {
             (self.stage, self.deadline) = (Stage::Proven, None);
@@ -175,7 +180,11 @@ impl<M: Outgoing> Connection<M> {
         }
     }
 
-    fn route(&self) -> String {
+    fn patience(&self) -> Duration {
+        self.adapter.device.resend_time() + PROBE_TIME
+    }
+
+    pub fn route(&self) -> String {
         let to = self.peers_gid.map(|gid| format!(" to GID {gid}")).unwrap_or_default();
         format!("from {}{to}", self.adapter.device.port)
     }

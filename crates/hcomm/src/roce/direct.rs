@@ -38,6 +38,8 @@ pub(crate) enum Step<M> {
     Announce(M),
     /// Send it through the pipe after all.
     Resend(M),
+    /// Say why a write has failed.
+    Warn(String),
 }
 
 /// A block that comes in slices, of which each is a message.
@@ -211,13 +213,14 @@ impl<M: Outgoing> Direct<M> {
     }
 
     /// Takes the completion of the write with this `id`.
-    pub(super) fn note_completion(&mut self, id: u64, is_success: bool) {
+    pub(super) fn note_completion(&mut self, id: u64, outcome: Result<()>) {
         if id != self.write_id() {
             return;
         }
-        let Some(first) = self.transfers.front_mut().filter(|_| is_success) else {
-            return self.fail();
-        };
+        if let Err(why) = outcome {
+            return self.fail(why);
+        }
+        let Some(first) = self.transfers.front_mut() else { return };
         first.unfinished -= 1;
         if first.unfinished == 0
             && first.posted == first.message.bytes().len()
@@ -235,9 +238,7 @@ impl<M: Outgoing> Direct<M> {
     }
 
     fn advance(&mut self) {
-        if self.post().is_err() {
-            self.fail();
-        }
+        self.post().unwrap_or_else(|why| self.fail(why));
     }
 
     /// Posts what there is room for, in pieces that the device can take.
@@ -267,8 +268,9 @@ impl<M: Outgoing> Direct<M> {
         Ok(())
     }
 
-    fn fail(&mut self) {
+    fn fail(&mut self, why: String) {
         self.faults += 1;
+        self.steps.push_back(Step::Warn(why));
         self.renew(self.generation + 1);
     }
 

@@ -34,8 +34,12 @@ impl fmt::Display for Port {
     }
 }
 
-/// The best port for a rank whose TCP address is `ip`, or why there is none.
-pub(super) fn choose(root: &Path, settings: &Settings, ip: Option<IpAddr>) -> Result<Port, String> {
+/// The ports for a rank whose TCP address is `ip`, the best first, or why there is none.
+pub(super) fn choose(
+    root: &Path,
+    settings: &Settings,
+    ip: Option<IpAddr>,
+) -> Result<Vec<Port>, String> {
     let devices = devices(root);
     if devices.is_empty() {
         return Err("this machine has no RDMA device".into());
@@ -52,7 +56,8 @@ pub(super) fn choose(root: &Path, settings: &Settings, ip: Option<IpAddr>) -> Re
         let is_our_family = ip.is_none_or(|ip| ip.is_ipv4() == address.is_ipv4());
         (port.fabric, !port.gid.is_unicast_link_local(), is_our_family, ip == Some(address))
     };
-    ports.into_iter().min_by_key(|port| Reverse(merit(port))).ok_or_else(|| {
+    ports.sort_by_key(|port| Reverse(merit(port)));
+    (!ports.is_empty()).then_some(ports).ok_or_else(|| {
         format!(
             "no RDMA port is active, has a usable GID and fits HCCL_RDMA_DEVICE and \
              HCCL_RDMA_GID_INDEX (the devices are {}); see `ibv_devinfo -v`",
@@ -126,7 +131,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let (root, any) = (folder.path(), Settings::default());
         let chosen = |settings: &Settings, ip: &str| {
-            let port = choose(root, settings, ip.parse().ok())?;
+            let port = choose(root, settings, ip.parse().ok())?.remove(0);
             Ok::<_, String>(format!("{}:{}:{}", port.device, port.number, port.gid_index))
         };
         assert!(chosen(&any, "").unwrap_err().contains("no RDMA device"));
@@ -152,6 +157,7 @@ mod tests {
 
         add_port(root, "c/ports/1", ["4: ACTIVE", "InfiniBand"], &[("fe80::2", "")]);
         assert_eq!(chosen(&any, "192.0.2.1").unwrap(), "c:1:0");
+        assert_eq!(choose(root, &any, None).unwrap()[1].device, "b");
         let named = Settings { device: Some("b".into()), port: Some(2), ..any };
         assert_eq!(chosen(&named, "192.0.2.1").unwrap(), "b:2:0");
     }

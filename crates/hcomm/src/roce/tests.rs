@@ -54,7 +54,7 @@ fn run(ends: &mut Ends, mut is_done: impl FnMut(&mut Ends, bool) -> bool) {
                 match step {
                     Step::Tell(note) => notes.push(note),
                     Step::Announce(_) => is_placed = true,
-                    Step::Resend(_) => panic!("a direct write has failed"),
+                    Step::Resend(_) | Step::Warn(_) => panic!("a direct write has failed"),
                 }
             }
             notes.into_iter().for_each(|note| ends[1 - from].heed(note));

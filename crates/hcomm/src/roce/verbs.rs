@@ -6,6 +6,7 @@ use std::net::Ipv6Addr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustix::mm::{Advice, madvise};
 use serde::{Deserialize, Serialize};
@@ -119,6 +120,11 @@ impl Device {
             _files: files,
             context,
         })
+    }
+
+    /// How long a lost packet waits to be sent again.
+    pub fn resend_time(&self) -> Duration {
+        Duration::from_nanos(4096 << self.settings.timeout.unwrap_or(TIMEOUT))
     }
 }
 

@@ -237,6 +237,14 @@ impl Link {
                     }
                 }
                 Step::Resend(message) => self.writer.send(message),
+                Step::Warn(why) if log::enabled(Level::Warning) => {
+                    let (rank, peer, route) = (common.rank, self.peer, rdma.route());
+                    log::write(format_args!(
+                        "rank {rank}: copying a message to rank {peer}, because a write in place \
+                         {route} failed: {why}"
+                    ));
+                }
+                Step::Warn(_) => {}
             }
         }
         if bypass.known_deadline != rdma.deadline {

@@ -210,6 +210,12 @@ impl Network {
         });
     }
 
+    pub fn confirm_context(&mut self, rank: usize, context: u64) {
+        if let Some(peer) = self.peers.get_mut(&rank) {
+            peer.link.writer.confirm_context(context);
+        }
+    }
+
     pub fn drain(&mut self) -> Result<()> {
         self.with_every_link(|link, common| link.read(None, common))
     }

@@ -86,8 +86,8 @@ pub(super) struct Writer {
     /// Messages that the peer asked for before they were sent.
     wanted: FxHashSet<Key>,
     unwritten: FxHashSet<u64>,
-    /// Receipts, in ascending order, each with a serial number.
-    unconfirmed: VecDeque<(u64, u64)>,
+    /// Receipts, in ascending order, each with a message's serial number and key.
+    unconfirmed: VecDeque<(u64, (u64, Key))>,
     next_serial: u64,
     spent: u64,
     freed: u64,
@@ -157,9 +157,17 @@ impl Writer {
     }
 
     pub fn confirm(&mut self, receipt: u64) {
-        while let Some(&(_, serial)) = self.unconfirmed.front().filter(|it| it.0 <= receipt) {
+        while let Some(&(_, (serial, _))) = self.unconfirmed.front().filter(|it| it.0 <= receipt) {
             self.unconfirmed.pop_front();
             self.unwritten.remove(&serial);
+        }
+    }
+
+    /// Needs no receipt for what the sink has taken of a context's messages.
+    pub fn confirm_context(&mut self, context: u64) {
+        for (_, (serial, _)) in self.unconfirmed.iter().filter(|(_, (_, it))| it.context == context)
+        {
+            self.unwritten.remove(serial);
         }
     }
 
@@ -251,7 +259,7 @@ impl Writer {
         {
             self.written = rest;
             match (message, receipt) {
-                (Some((serial, _)), Some(receipt)) => self.unconfirmed.push_back((receipt, serial)),
+                (Some(message), Some(receipt)) => self.unconfirmed.push_back((receipt, message)),
                 (Some((serial, _)), None) => drop(self.unwritten.remove(&serial)),
                 (None, _) => {}
             }
@@ -268,5 +276,39 @@ impl Writer {
     fn admit(&mut self, parcel: Parcel) {
         self.spent += charge(parcel.bytes.get().len());
         self.ready.push_back(parcel);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Unacknowledged;
+
+    impl Sink for Unacknowledged {
+        fn take(&mut self, slices: &mut [IoSlice<'_>]) -> io::Result<usize> {
+            Ok(slices.iter().map(|slice| slice.len()).sum())
+        }
+
+        fn receipt(&self) -> Option<u64> {
+            Some(1)
+        }
+    }
+
+    #[test]
+    fn a_context_that_the_peer_has_closed_awaits_no_receipt() {
+        let mut writer = Writer::default();
+        writer.trust();
+        let serials = [1, 2].map(|context| {
+            let (serial, key) = (writer.next_serial(), Key { context, ..Key::default() });
+            let bytes = Bytes::Owned(Payload::default());
+            writer.send(Message { serial, key, fingerprint: [0; 2], bytes });
+            serial
+        });
+        writer.write(Unacknowledged, &mut Pool::default()).unwrap();
+        writer.confirm_context(2);
+        assert_eq!(serials.map(|serial| writer.is_written(serial)), [false, true]);
+        writer.confirm(1);
+        assert!(writer.is_written(serials[0]));
     }
 }

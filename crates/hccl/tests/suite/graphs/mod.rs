@@ -191,6 +191,23 @@ fn graphs_on_different_lanes_are_replayed_in_any_order() {
 }
 
 #[test]
+fn so_are_graphs_of_transfers_alone_even_the_first_time() {
+    Job::threads(2).run(|rank| {
+        let world = rank.join();
+        let lanes = [1, 2].map(|it| (Stream::new(), filled(it * (1 - rank.index as u32), 3)));
+        for which in [rank.index, 1 - rank.index] {
+            let (lane, (stream, buffer)) = (world.lane(which as u64 + 1), &lanes[which]);
+            let graph = stream.capture(|| match rank.index {
+                0 => lane.send(stream.with(buffer), 1),
+                _ => lane.recv(stream.with(buffer), 0),
+            });
+            stream.replay(&graph.unwrap()).unwrap();
+        }
+        lanes.iter().zip(1..).for_each(|((_, buffer), value)| assert_filled(buffer, value));
+    });
+}
+
+#[test]
 fn fuse_makes_one_call_of_each_kind() {
     Job::threads(2).run(|rank| {
         let (world, stream) = (rank.join(), Stream::new());

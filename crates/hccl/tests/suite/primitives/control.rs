@@ -1,7 +1,7 @@
 //! The rank graph, contexts, and the lives of windows.
 
 use hccl::ErrorKind::InvalidArgument;
-use hccl::primitives::Transport::{SharedMemory, Tcp};
+use hccl::primitives::Transport::{Network, SharedMemory};
 use hccl::primitives::{Channel, RankGraph, Thread};
 use hccl::{Buffer, Config};
 
@@ -23,7 +23,8 @@ fn layers_are_servers_super_pods_and_the_cluster() {
         let pods = vec![vec![0, 2, 3], vec![1, 4]];
         assert_eq!(instances(&graph), [servers, pods, vec![vec![0, 1, 2, 3, 4]]]);
         let link = |to| graph.link(3, to).map(|link| (link.layer, link.transport));
-        let expected = [Some((0, SharedMemory)), Some((2, Tcp)), Some((1, Tcp)), None, None];
+        let expected =
+            [Some((0, SharedMemory)), Some((2, Network)), Some((1, Network)), None, None];
         assert_eq!([0, 1, 2, 3, 5].map(link), expected);
 
         let members: &[usize] = if rank.index % 3 == 1 { &[4, 1] } else { &[2, 3, 0] };

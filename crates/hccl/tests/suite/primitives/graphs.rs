@@ -5,7 +5,7 @@ use std::time::Duration;
 use hccl::ErrorKind::{InvalidArgument, Timeout};
 use hccl::Reduction::Sum;
 use hccl::primitives::{Thread, batch};
-use hccl::{Config, Result};
+use hccl::{Communicator, Config, Event, Result, Stream};
 
 use super::{Mesh, NEVER, on_every_link};
 use crate::harness::{Job, assert_error};
@@ -61,6 +61,93 @@ fn a_replayed_wait_times_out_and_a_graph_of_steps_needs_its_communicator() {
         }
         rank.meet();
         drop(mesh);
-        assert_error(hccl::Stream::new().replay(&graph), InvalidArgument, &["is gone"]);
+        assert_error(Stream::new().replay(&graph), InvalidArgument, &["is gone"]);
     });
+}
+
+#[test]
+fn an_operator_is_captured_twice_with_a_call_on_its_output_between() {
+    on_every_link(|_, Mesh { main, stream, world, .. }| {
+        let (helper, [input, output]) = (Thread::new(world), [1, 0].map(|it| filled(it, 10)));
+        let operator = |from, into| -> Result<()> {
+            helper.wait(0, NEVER)?;
+            helper.copy(from, into)?;
+            helper.notify(main, 0)?;
+            main.notify(&helper, 0)?;
+            main.wait(0, NEVER)
+        };
+        let graph = stream.capture(|| {
+            operator(&input, &output)?;
+            world.all_reduce(stream.with(&output), Sum)?;
+            operator(&output, &input)
+        })?;
+        for expected in [3, 9] {
+            stream.replay(&graph)?;
+            assert_filled(&input, expected);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn operators_of_two_communicators_take_turns_with_a_buffer() {
+    Job::threads(2).run(|rank| {
+        let mesh = Mesh::join(rank, &Config::new());
+        let Mesh { main, channels, stream, world } = &mesh;
+        let other = Thread::new(&world.subset(&[rank.index], &Config::new()).unwrap());
+        let [new, shared, seen] = [7, 0, 0].map(|it| filled(it, 10));
+        if rank.index == 0 {
+            let graph = stream.capture(|| {
+                main.wait_for_peer(&channels[0], 0, NEVER)?;
+                main.copy(&new, &shared)?;
+                other.copy(&shared, &seen)
+            });
+            stream.replay(&graph.unwrap()).unwrap();
+            (0..100).for_each(|_| assert!(!stream.is_idle()));
+        }
+        rank.meet();
+        if rank.index == 1 {
+            main.notify_peer(&channels[0], 0).unwrap();
+        }
+        mesh.meet().and_then(|()| stream.synchronize()).unwrap();
+        assert_filled(&seen, [7, 0][rank.index]);
+    });
+}
+
+#[test]
+fn calls_that_only_a_notify_orders_are_not_fused() {
+    on_every_link(|_, Mesh { main, stream, world, .. }| {
+        let (side, fork) = (Stream::new(), Event::new());
+        let (second, [early, late]) =
+            (Thread::on_stream(world, &side), [1, 2].map(|it| filled(it, 4)));
+        let graph = stream.capture(|| {
+            stream.record(&fork)?;
+            side.wait(&fork)?;
+            world.all_reduce(stream.with(&early), Sum)?;
+            main.notify(&second, 0)?;
+            second.wait(0, NEVER)?;
+            world.all_reduce(side.with(&late), Sum)
+        })?;
+        stream.replay(&graph)?;
+        assert_filled(&late, 6);
+        assert_eq!(graph.steps(), Some(4));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_thread_of_its_own_joins_the_capture_that_holds_its_rank() {
+    let ranks = Communicator::for_threads(2, &Config::new()).unwrap();
+    let (streams, [from, into]) = ([Stream::new(), Stream::new()], [1, 0].map(|it| filled(it, 4)));
+    let (main, helper) = (Thread::on_stream(&ranks[0], &streams[0]), Thread::new(&ranks[0]));
+    let [first, second] = streams.each_ref().map(|stream| stream.begin_capture().unwrap());
+    Stream::new().capture(|| Ok(())).unwrap();
+    assert_error(helper.wait(0, NEVER), InvalidArgument, &["several captures"]);
+    main.notify(&helper, 0).unwrap();
+    helper.wait(0, NEVER).and_then(|()| helper.copy(&from, &into)).unwrap();
+    let [first, second] = [first, second].map(|capture| capture.end().unwrap());
+    assert_eq!(second.captured(), 0);
+    assert_filled(&into, 0);
+    streams[0].replay(&first).unwrap();
+    assert_filled(&into, 1);
 }

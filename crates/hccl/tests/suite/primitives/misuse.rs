@@ -68,8 +68,6 @@ fn bad_arguments_are_named() {
         }
         let wide = Buffer::<i128>::zeroed(1)?;
         assert_error(main.reduce(&wide, &wide, Sum), Unsupported, &["not reduced"]);
-        let captured = mesh.stream.capture(|| main.copy(&data, &data)).map(drop);
-        assert_error(captured, Unsupported, &["a graph cannot hold a step"]);
         let _guard = data.read()?;
         assert_error(main.copy(&data, &data), Busy, &["guard"]);
 

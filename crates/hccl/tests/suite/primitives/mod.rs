@@ -45,13 +45,18 @@ fn over(link: &str) -> Config {
 }
 
 /// Runs three ranks: as threads and as processes on shared memory, over TCP, and on both links.
+/// Where the suite runs over RoCE, that is the only link.
 fn on_every_link(body: fn(&Rank, &Mesh) -> hccl::Result<()>) {
-    for (job, config) in [
-        (Job::threads(3), over("shm")),
-        (Job::processes(3), over("shm")),
-        (Job::processes(3), over("tcp")),
-        (Job::on_servers(&[0, 1, 0]), Config::new()),
-    ] {
+    let jobs = match std::env::var("HCCL_LINK").as_deref() {
+        Ok("roce") => vec![(Job::processes(3), Config::new())],
+        _ => vec![
+            (Job::threads(3), over("shm")),
+            (Job::processes(3), over("shm")),
+            (Job::processes(3), over("tcp")),
+            (Job::on_servers(&[0, 1, 0]), Config::new()),
+        ],
+    };
+    for (job, config) in jobs {
         job.run(move |rank| {
             let mesh = Mesh::join(rank, &config);
             body(rank, &mesh).unwrap();
