@@ -31,11 +31,15 @@ struct Belongings {
     descriptors: Box<[AtomicU64]>,
     words_used: AtomicUsize,
     heap: OnceLock<(Range<usize>, RawFd)>,
+    /// Those that were [`NEWEST`] before.
+    older: AtomicPtr<Self>,
 }
 
 static ESTATE: AtomicPtr<Estate> = AtomicPtr::new(null_mut());
 /// The belongings of the process that last called `fork`, if it had any.
 static BEQUEST: AtomicPtr<Belongings> = AtomicPtr::new(null_mut());
+/// A leak checker does not look into an estate's pages, so it finds all belongings from here.
+static NEWEST: AtomicPtr<Belongings> = AtomicPtr::new(null_mut());
 
 impl Estate {
     fn existing() -> Option<&'static Self> {
@@ -71,12 +75,15 @@ impl Estate {
                 |it| it.cast::<Self>(),
             )
         };
-        let belongings = Belongings {
+        let belongings: &Belongings = Box::leak(Box::new(Belongings {
             descriptors: vec![0; DESCRIPTORS / 64].into_iter().map(AtomicU64::new).collect(),
             words_used: AtomicUsize::new(0),
             heap: OnceLock::new(),
-        };
-        estate.belongings.store(Box::into_raw(Box::new(belongings)), Relaxed);
+            older: AtomicPtr::default(),
+        }));
+        let address = ptr::from_ref(belongings).cast_mut();
+        belongings.older.store(NEWEST.swap(address, Relaxed), Relaxed);
+        estate.belongings.store(address, Relaxed);
         estate.is_ours.store(true, Relaxed);
         estate
     }

@@ -10,6 +10,15 @@ use super::values::Values;
 /// of memory. It is prime, so data that is misplaced by whole chunks still differs.
 const PERIOD: usize = 65_521;
 
+/// Each expected result takes every rank's input, so many ranks get a shorter period.
+fn period_for(ranks: usize) -> usize {
+    match ranks {
+        ..=8 => PERIOD,
+        9..=64 => 8191,
+        _ => 1021,
+    }
+}
+
 pub struct Checker {
     pub shape: Shape,
     pub values: Values,
@@ -76,12 +85,12 @@ impl Checker {
     }
 
     fn stretch(&self, bytes: Range<usize>, source: Source) -> Stretch {
-        let size = self.shape.element_size;
-        let mut period = vec![0; bytes.len().min(PERIOD * size)];
+        let (size, len) = (self.shape.element_size, period_for(self.values.ranks));
+        let mut period = vec![0; bytes.len().min(len * size)];
         for (index, element) in period.chunks_mut(size).enumerate() {
             let bits = match source {
-                Source::Input { rank, start } => self.values.input(rank, (start + index) % PERIOD),
-                Source::Reduction { start } => self.values.reduced((start + index) % PERIOD),
+                Source::Input { rank, start } => self.values.input(rank, (start + index) % len),
+                Source::Reduction { start } => self.values.reduced((start + index) % len),
             };
             element.copy_from_slice(&bits.to_le_bytes()[..size]);
         }

@@ -116,7 +116,8 @@ impl Values {
     fn float(&self, precision: u32, reduction: Reduction, rank: usize, index: usize) -> f64 {
         let random = self.random(rank, index);
         let sign = if random & 1 == 0 { 1.0 } else { -1.0 };
-        let whole_up_to = |limit: usize| sign * (1 + (random >> 1) % limit as u64) as f64;
+        let whole_up_to =
+            |limit: usize| sign * (1 + ((u128::from(random) * limit as u128) >> 64) as u64) as f64;
         // Every whole number up to this one is exact.
         let exact = 1_usize << precision;
         // Where ranks are too many for all to contribute to an element, they take turns.

@@ -52,9 +52,12 @@ struct Recorder {
 /// The address of a buffer's storage, and what is done to it.
 type BufferUse = (usize, Access);
 
+/// Captures, each with the process that began it.
+type Begun = RefCell<Vec<(Maker, Weak<Lock<Recorder>>)>>;
+
 thread_local! {
     /// The captures that this thread of the system has begun. Some may have ended.
-    static BEGUN: RefCell<Vec<(Maker, Weak<Lock<Recorder>>)>> = const { RefCell::new(Vec::new()) };
+    static BEGUN: Begun = const { RefCell::new(Vec::new()) };
 }
 
 /// What lies behind a point in a stream. Only a fence, such as a barrier, is ordered by that.
@@ -341,7 +344,7 @@ impl Queue {
     /// give a thread of its own a wait before it queues the notify that would draw it in.
     #[inline]
     pub(crate) fn join_callers_capture(self: &Arc<Self>, member: &Communicator) -> Result<()> {
-        let under_way = |begun: &RefCell<Vec<(Maker, Weak<Lock<Recorder>>)>>| {
+        let under_way = |begun: &Begun| {
             let begun = begun.borrow();
             let own = begun.iter().filter(|(maker, _)| maker.is_this_process());
             Vec::from_iter(own.filter_map(|(_, recorder)| recorder.upgrade()))

@@ -189,6 +189,9 @@ fn a_rank_that_sleeps_through_a_shrink_does_not_wait_for_those_that_gave_up() {
         }
         rank.wait_until(1, "stop");
         assert_error(world.shrink(&[]), ErrorKind::Timeout, &["rank 0"]);
+        // The second attempt of one would end the first of the other, as a mismatch.
+        rank.reach("timeout");
+        rank.wait_until(3 - rank.index, "timeout");
         assert_eq!(members(&world.shrink(&[0]).unwrap(), rank.index), [1, 2]);
         if rank.index == 1 {
             rank.resume(0);
