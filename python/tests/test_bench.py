@@ -1,0 +1,47 @@
+"""The benchmark's own workings. Its timers check every result; no test looks at a time."""
+
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+from bench.report import speed_ups, steepest_steps
+from bench.timing import Sample, Times, ratio
+from ranks import ROOT, output_of
+
+
+def test_only_runs_whose_cores_lay_alike_are_compared():
+    near, far = Sample(1, 0.1), Sample(9, 0.5)
+    assert ratio([Sample(2, 0.11)], [near, far, far]) == 2
+    assert ratio([Sample(18, 5)], [near, far, far]) == 2
+
+
+def test_a_row_is_judged_against_its_fastest_rival():
+    calls = {"ours": [1, 8], "a": [4, 32], "b": [8, 2]}
+    samples = {
+        (name, "Op", size): [Sample(call, 1)]
+        for name, row in calls.items()
+        for size, call in zip([8, 2048], row, strict=True)
+    }
+    times = Times(["Op"], [8, 2048], samples)
+    table = speed_ups(times, "ours", ["a", "b"])
+    assert "mean 1.00x, worst row 0.25x" in table
+    assert table.endswith(
+        "| | 8 B | 2 KiB |\n|---|---:|---:|\n| Op | 4.00x (1.00) | 0.25x (8.00) |"
+    )
+    assert "8.00x to 2 KiB" in steepest_steps(times, "ours")
+
+
+@pytest.mark.parametrize(
+    ("run", "options"), [("runtime", []), ("sums", []), ("torch", ["--operations", "AllGather"])]
+)
+def test_it_writes_tables_and_plots(run, options, tmp_path):
+    build = ["cargo", "xtask", "sdk", "--profile", "dev"]
+    sdk = subprocess.check_output(build, cwd=ROOT, text=True).strip()
+    bench = [sys.executable, "-m", "bench", "--sdk", sdk, "--folder", tmp_path, "--runs", run]
+    output_of(*bench, "--peers", "--rounds=1", "--sizes", "8", "1048576", *options, cwd=ROOT)
+    assert "| | 8 B | 1 MiB |" in (tmp_path / f"{run}.md").read_text()
+    assert "microseconds" in "".join(
+        ElementTree.parse(tmp_path / f"{run}.svg").getroot().itertext()
+    )
