@@ -1,5 +1,7 @@
 //! `cargo xtask`: the jobs that take more than one Cargo command.
 
+mod aarch64;
+mod dist;
 mod fuzz;
 mod packages;
 mod python;
@@ -11,7 +13,6 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use xshell::Shell;
 use xtask::sdk;
 
 use crate::python::Environment;
@@ -23,6 +24,19 @@ enum Task {
     Test,
     /// Run the tests of the RoCE link in a QEMU guest with Soft-RoCE
     TestRoce(roce::Arguments),
+    /// Build for aarch64, and run the tests of the kernels and of shared memory under qemu-user
+    TestAarch64 {
+        /// Run the suite's tests whose names contain one of these instead
+        filters: Vec<String>,
+    },
+    /// Time this library beside MPI and Gloo, into target/bench; `bench --help` lists its options
+    #[command(disable_help_flag = true)]
+    Bench {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        options: Vec<String>,
+    },
+    /// Build a manylinux wheel and an SDK archive into target/dist
+    Dist,
     /// Set up target/python, then run the Python tests
     Python {
         /// Arguments for pytest
@@ -67,27 +81,16 @@ fn main() -> ExitCode {
 }
 
 fn run(task: Task) -> Result<()> {
-    let shell = Shell::new()?;
-    shell.change_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../.."));
+    let shell = xtask::shell()?;
     match task {
-        Task::Test => {
-            packages::install_missing(&shell)?;
-            packages::install(&shell, &packages::FOR_ROCE)?;
-            let python = Environment::prepare(&shell)?;
-            test::workspace(&shell)?;
-            test::other_links(&shell)?;
-            python.test(&[])?;
-            test::loom_models(&shell)?;
-            if let Some(why) = roce::obstacle() {
-                eprintln!("Skipped the RoCE link: {why}");
-                return Ok(());
-            }
-            roce::run(&shell, &roce::Arguments::default())
-        }
+        Task::Test => test::everything(&shell),
         Task::TestRoce(arguments) => {
             packages::install(&shell, &packages::FOR_ROCE)?;
             roce::run(&shell, &arguments)
         }
+        Task::TestAarch64 { filters } => aarch64::test(&shell, &filters),
+        Task::Bench { options } => Environment::prepare(&shell)?.bench(&options),
+        Task::Dist => dist::build(&shell),
         Task::Python { arguments } => Environment::prepare(&shell)?.test(&arguments),
         Task::LintPython => Environment::prepare(&shell)?.lint(),
         Task::Fuzz { seconds, filter } => fuzz::run(&shell, seconds, &filter),

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
 /// Each program, and the Debian package that has it.
-const NEEDED: [(&str, &str); 16] = [
+const NEEDED: [(&str, &str); 15] = [
     ("gcc", "gcc"),
     ("g++", "g++"),
     ("make", "make"),
@@ -18,7 +18,6 @@ const NEEDED: [(&str, &str); 16] = [
     ("hostname", "hostname"),
     ("mpirun.openmpi", "openmpi-bin"),
     ("mpirun.mpich", "mpich"),
-    ("torchrun", "python3-torch"),
     ("srun", "slurm-client"),
     ("slurmctld", "slurmctld"),
     ("slurmd", "slurmd"),
@@ -53,7 +52,7 @@ pub fn install_missing(shell: &Shell) -> Result<()> {
     let libraries = (LIBRARIES.iter())
         .filter(|(name, _)| cmd!(shell, "pkg-config --exists {name}").quiet().run().is_err());
     let packages: Vec<&str> = programs.chain(libraries).map(|&(_, package)| package).collect();
-    install(shell, &packages)
+    install(shell, &[&packages[..], &FOR_ROCE].concat())
 }
 
 /// Installs those of the Debian `packages` that are missing.

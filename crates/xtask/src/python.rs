@@ -8,32 +8,38 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use xshell::{Cmd, Shell, cmd};
+use xtask::{TEST_BUILD, sdk};
 
 pub struct Environment<'a> {
     shell: &'a Shell,
-    target: PathBuf,
     bin: PathBuf,
 }
 
 impl<'a> Environment<'a> {
     /// Makes it or brings it up to date, and puts its programs first on `shell`'s path.
     pub fn prepare(shell: &'a Shell) -> Result<Self> {
-        let folder = shell.var_os("CARGO_TARGET_DIR").unwrap_or("target".into());
-        let target = shell.current_dir().canonicalize()?.join(folder);
-        let (home, bin) = (target.join("python"), target.join("python/bin"));
+        let home = xtask::target(shell).join("python");
+        let bin = home.join("bin");
         if !bin.join("uv").exists() {
             let venv = cmd!(shell, "python3 -m venv {home}").run();
             venv.context("the tests need Python 3.11 or later, with its venv module")?;
             cmd!(shell, "{bin}/pip install --quiet uv").run()?;
         }
-        cmd!(shell, "{bin}/uv pip install --quiet --python {bin}/python --group dev").run()?;
 
         let path = env::var_os("PATH").unwrap_or_default();
         let folders = [bin.clone()].into_iter().chain(env::split_paths(&path));
         shell.set_var("PATH", env::join_paths(folders)?);
         // Without cached bytecode, each import of a framework compiles thousands of files.
         shell.set_var("PYTHONDONTWRITEBYTECODE", "");
-        Ok(Self { shell, target, bin })
+        let environment = Self { shell, bin };
+        environment.install("dev").map(|()| environment)
+    }
+
+    /// Installs a dependency group of `pyproject.toml`.
+    pub fn install(&self, group: &str) -> Result<()> {
+        let Self { shell, bin } = self;
+        Ok(cmd!(shell, "{bin}/uv pip install --quiet --python {bin}/python --group {group}")
+            .run()?)
     }
 
     pub fn lint(&self) -> Result<()> {
@@ -43,19 +49,28 @@ impl<'a> Environment<'a> {
     }
 
     pub fn test(&self, arguments: &[String]) -> Result<()> {
-        self.install_package()?;
+        // Not `maturin develop`, which would compile every crate once more with features of its own.
+        cmd!(self.shell, "cargo build --locked {TEST_BUILD...}").run()?;
+        self.install_package("dev")?;
         Ok(self.program("pytest").args(arguments).run()?)
     }
 
-    /// As `maturin develop`, which would compile every crate once more with features of its own.
-    fn install_package(&self) -> Result<()> {
+    pub fn bench(&self, arguments: &[String]) -> Result<()> {
+        let (sdk, folder) =
+            (sdk::build("release", "sdk")?, xtask::target(self.shell).join("bench"));
+        cmd!(self.shell, "cargo build --locked --release -p hccl-py").run()?;
+        self.install_package("release")?;
+        let bench = self.program("python").args(["-m", "bench", "--sdk"]).arg(sdk);
+        Ok(bench.arg("--folder").arg(folder).args(arguments).quiet().run()?)
+    }
+
+    /// Makes this checkout importable, with the extension module that Cargo has built.
+    fn install_package(&self, profile: &str) -> Result<()> {
         let shell = self.shell;
-        // Asking for examples gives the crates the features that they have in the tests.
-        cmd!(shell, "cargo build --workspace --locked --lib --examples").run()?;
-        let sources = shell.current_dir().canonicalize()?.join("python");
+        let sources = shell.current_dir().join("python");
         let module = sources.join("hccl/_native.abi3.so");
         shell.remove_path(&module)?;
-        symlink(self.target.join("debug/libhccl_py.so"), module)?;
+        symlink(xtask::built_with(shell, profile).join("libhccl_py.so"), module)?;
 
         let script = "import sysconfig; print(sysconfig.get_path('platlib'))";
         let packages = PathBuf::from(self.program("python").args(["-c", script]).read()?);
@@ -64,7 +79,7 @@ impl<'a> Environment<'a> {
         Ok(self.program("maturin").args(describe).arg(packages).ignore_stdout().run()?)
     }
 
-    fn program(&self, name: &str) -> Cmd<'a> {
+    pub fn program(&self, name: &str) -> Cmd<'a> {
         self.shell.cmd(self.bin.join(name))
     }
 }

@@ -7,6 +7,9 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
+/// Cargo's arguments for the crates that it holds.
+pub const PACKAGES: &[&str] = &["-p", "hccl-capi", "-p", "hccl-cli"];
+
 /// They are one library, so that they share their streams and memory.
 const OTHER_NAMES: [&str; 4] =
     ["libhcomm.so", "libascendcl.so", "libacl_rt.so", "libmsprofiler.so"];
@@ -36,18 +39,18 @@ const TEMPLATES: [&str; 4] = [
 
 /// Builds with this Cargo profile, replaces `folder` of Cargo's target folder, and returns its path.
 pub fn build(profile: &str, folder: impl AsRef<Path>) -> Result<PathBuf> {
-    let shell = Shell::new()?;
-    shell.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").canonicalize()?);
-    cmd!(shell, "cargo build --locked --profile {profile} -p hccl-capi -p hccl-cli").run()?;
+    let shell = crate::shell()?;
+    let choice = if profile == "dev" { crate::TEST_BUILD } else { PACKAGES };
+    cmd!(shell, "cargo build --locked --profile {profile} {choice...}").run()?;
+    let sdk = crate::target(&shell).join(folder);
+    lay_out(&shell, &crate::built_with(&shell, profile), &sdk).map(|()| sdk)
+}
 
-    let target =
-        shell.current_dir().join(shell.var_os("CARGO_TARGET_DIR").unwrap_or("target".into()));
-    let built = target.join(if profile == "dev" { "debug" } else { profile });
-    let sdk = target.join(folder);
-    shell.remove_path(&sdk)?;
-    copy_files(&shell, &built, &sdk)?;
-    link_other_names(&shell, &sdk)?;
-    Ok(sdk)
+/// Replaces the folder `sdk`, from one in which Cargo has `built` the [`PACKAGES`].
+pub fn lay_out(shell: &Shell, built: &Path, sdk: &Path) -> Result<()> {
+    shell.remove_path(sdk)?;
+    copy_files(shell, built, sdk)?;
+    link_other_names(shell, sdk)
 }
 
 fn copy_files(shell: &Shell, built: &Path, sdk: &Path) -> Result<()> {

@@ -55,9 +55,7 @@ pub fn run(shell: &Shell, arguments: &Arguments) -> Result<()> {
         None => ("--bin=hccl", "hccl", vec!["test", "--json"]),
     };
     cmd!(shell, "cargo build --locked --profile {profile} {build}").run()?;
-    let target =
-        shell.current_dir().join(shell.var_os("CARGO_TARGET_DIR").unwrap_or("target".into()));
-    let program = target.join(if profile == "dev" { "debug" } else { profile }).join(file);
+    let program = xtask::built_with(shell, profile).join(file);
 
     let servers = Servers::make(*count).context("this needs user namespaces and iproute2")?;
     if let Some(rate) = rate {

@@ -1,7 +1,13 @@
 //! Running the tests.
 
+use std::panic::resume_unwind;
+use std::thread;
+
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
+
+use crate::python::Environment;
+use crate::{packages, roce};
 
 /// The tests of the `hccl` crate's suite whose outcome depends on the link.
 const OVER_TCP: &[&str] = &[
@@ -39,11 +45,38 @@ const ACROSS_SERVERS: &[&str] = &[
     "warnings::the_warning_and",
 ];
 
-pub fn workspace(shell: &Shell) -> Result<()> {
-    Ok(cmd!(shell, "cargo test --workspace --locked --no-fail-fast").run()?)
+pub fn everything(shell: &Shell) -> Result<()> {
+    let workspace = || cmd!(shell, "cargo test --workspace --locked --no-fail-fast");
+    let installer = thread::spawn(install_all);
+    let built = workspace().arg("--no-run").run();
+    installer.join().unwrap_or_else(|panic| resume_unwind(panic))?;
+    built?;
+
+    let python = Environment::prepare(shell)?;
+    // Much of the tests' time goes to waiting for timeouts.
+    let threads = 2 * thread::available_parallelism()?.get();
+    shell.set_var(
+        "RUST_TEST_THREADS",
+        shell.var("RUST_TEST_THREADS").unwrap_or(threads.to_string()),
+    );
+    workspace().run()?;
+    other_links(shell)?;
+    python.test(&[])?;
+    loom_models(shell)?;
+    match roce::obstacle() {
+        Some(why) => eprintln!("Skipped the RoCE link: {why}"),
+        None => roce::run(shell, &roce::Arguments::default())?,
+    }
+    Ok(())
 }
 
-pub fn other_links(shell: &Shell) -> Result<()> {
+fn install_all() -> Result<()> {
+    let shell = xtask::shell()?;
+    packages::install_missing(&shell)?;
+    Environment::prepare(&shell).map(drop)
+}
+
+fn other_links(shell: &Shell) -> Result<()> {
     // With the whole workspace, so that features are the same and nothing is built again.
     let suite = || cmd!(shell, "cargo test --workspace --locked --test suite --");
     let listing = suite().arg("--list").read()?;
@@ -60,9 +93,10 @@ pub fn chaos(shell: &Shell, options: &[String]) -> Result<()> {
     Ok(cmd!(shell, "cargo run --quiet --locked --package chaos -- {options...}").run()?)
 }
 
-pub fn loom_models(shell: &Shell) -> Result<()> {
+fn loom_models(shell: &Shell) -> Result<()> {
     // The flag changes every crate, so sharing a folder would rebuild them all each time.
     let _flags = shell.push_env("RUSTFLAGS", "--cfg loom");
+    let _quick = shell.push_env("CARGO_PROFILE_DEV_OPT_LEVEL", "0");
     let test = || cmd!(shell, "cargo test --locked --target-dir target/loom -p hcomm --lib models");
     // A filter that matches nothing passes.
     let listing = test().args(["--", "--list"]).read()?;

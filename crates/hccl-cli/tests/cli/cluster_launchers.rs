@@ -58,9 +58,8 @@ fn torchrun() {
     let Some(servers) = Servers::for_test(2) else { return };
     let scratch = tempfile::tempdir().unwrap();
     let launchers = [(0, 2), (1, 3)].map(|(server, ranks)| {
-        // On Python 3.11, PyTorch 1.13 cannot parse its own default for the first two.
         let flags = format!(
-            "--redirects 9:1 --tee 9:1 --no_python --monitor_interval 1 --master_addr server0 \
+            "--no_python --master_addr server0 \
              --nnodes 2 --node_rank {server} --nproc_per_node {ranks}"
         );
         start(servers.place(server, command(&torchrun, &flags).env("TMPDIR", scratch.path())))

@@ -20,7 +20,9 @@ static PROGRAMS: LazyLock<PathBuf> = LazyLock::new(|| {
     fs::copy(root.join("Cargo.lock"), copy.join("Cargo.lock")).unwrap();
     let manifest = fs::read_to_string(package.join("Cargo.toml")).unwrap();
     let manifest = manifest.replace("../..", root.to_str().unwrap());
-    fs::write(copy.join("Cargo.toml"), manifest + UNOPTIMISED).unwrap();
+    let manual = "\n[[bin]]\nname = 'manual'\npath = 'manual.rs'\n";
+    fs::write(copy.join("Cargo.toml"), manifest + manual + UNOPTIMISED).unwrap();
+    fs::write(copy.join("manual.rs"), manuals_examples()).unwrap();
 
     // Not `Running`, whose deadline a build on a busy machine could pass.
     let mut build = command(env!("CARGO"), "build --offline --target-dir");
@@ -39,6 +41,23 @@ hccl-plan = { opt-level = 0, debug = false }
 hcomm = { opt-level = 0, debug = false }
 "#;
 
+/// The manual's Rust as one program, with the variables that it takes for granted.
+fn manuals_examples() -> String {
+    let [readme, operators, graphs] = ["README.md", "docs/custom-operators.md", "docs/graphs.md"]
+        .map(|page| xtask::docs::examples(page, "rust").unwrap().join("\n"));
+    format!(
+        r#"fn main() -> Result<(), Box<dyn std::error::Error>> {{
+            std::env::set_current_dir(std::env::args().nth(1).unwrap())?;
+            {readme}
+            let (stream, gradients) = (hccl::Stream::new(), [hccl::Buffer::from_slice(&gradients)?]);
+            {graphs}
+            {operators}
+            println!("{{}} {{all:?}}", gradients[0].read()?[0]);
+            Ok(())
+        }}"#
+    )
+}
+
 fn run(example: &str, ranks: usize, link: &str, arguments: &[&Path]) -> Finished {
     let mut run = command(HCCL, &format!("run -n {ranks}"));
     run.arg(PROGRAMS.join(example)).args(arguments).env("HCCL_LINK", link);
@@ -51,6 +70,14 @@ fn every_rank_says(example: &str, words: &str) {
         let expected = (0..ranks).map(|rank| format!("rank {rank} {words}"));
         assert_eq!(run(example, ranks, link, &[]).sorted_lines(), Vec::from_iter(expected));
     }
+}
+
+#[test]
+fn the_manuals_examples_run() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = run("manual", 2, "shm", &[folder.path()]);
+    assert_eq!(run.stdout.matches("4 [0, 1]\n").count(), 2, "{}", run.stdout);
+    assert!(folder.path().join("backwards.svg").exists());
 }
 
 #[test]

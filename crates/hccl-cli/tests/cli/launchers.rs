@@ -56,9 +56,7 @@ fn mpich() {
 #[test]
 fn torchrun() {
     let Some(torchrun) = installed("torchrun") else { return };
-    // On Python 3.11, PyTorch 1.13 cannot parse its own default for these. No rank 9 exists.
-    let flags =
-        "--redirects 9:1 --tee 9:1 --no_python --monitor_interval 1 --master_addr 127.0.0.1";
+    let flags = "--no_python --master_addr 127.0.0.1";
     let ports = free_ports::<2>();
     two_jobs_stay_apart("RANK", |ranks| {
         let port = ports[ranks % 2];

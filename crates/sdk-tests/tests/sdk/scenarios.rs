@@ -1,5 +1,6 @@
 //! The C program of `c/scenarios`, run once for each of its tests.
 
+use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::LazyLock;
@@ -14,9 +15,23 @@ static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
     let program = workshop("scenarios");
     let mut gcc = compiler("gcc", "-std=c11 -D_GNU_SOURCE -g -pthread");
     gcc.args(["harness", "scenarios"].iter().flat_map(|folder| files(&source(folder), "c")));
+    gcc.arg("-I").arg(manuals_examples());
     gcc.args(["-lhccl", "-lascendcl", "-o"]).arg(&program).succeeds();
     program
 });
+
+/// A folder with a file for each paragraph of the manual's C, which `manual.c` includes.
+fn manuals_examples() -> PathBuf {
+    let folder = workshop("manual");
+    fs::create_dir(&folder).unwrap();
+    for page in ["custom-operators", "graphs"] {
+        let blocks = xtask::docs::examples(&format!("docs/{page}.md"), "c").unwrap();
+        for (index, code) in blocks.iter().flat_map(|block| block.split("\n\n")).enumerate() {
+            fs::write(folder.join(format!("{page}-{index}.inc")), code).unwrap();
+        }
+    }
+    folder
+}
 
 /// The command that runs one `TEST` or `SCENARIO`.
 pub fn scenario(name: &str) -> Command {

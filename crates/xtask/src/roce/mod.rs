@@ -3,7 +3,7 @@
 mod guest;
 
 use std::env::consts::ARCH;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
@@ -17,12 +17,16 @@ const OVER_ROCE: &[&str] = &[
     "collectives::subsets",
     "failures::",
     "forks::",
+    "graphs::a_chain",
+    "graphs::misuse",
+    "graphs::small_calls",
     "lanes::",
     "mismatches::a_",
     "mismatches::different_counts",
     "mismatches::one_wrong_count",
     "operators::an_operator_runs",
     "point_to_point::",
+    "primitives::",
     "repeatability::all_reduce_gives",
     "shrinking::",
     "streams::",
@@ -62,21 +66,19 @@ pub fn obstacle() -> Option<&'static str> {
 
 pub fn run(shell: &Shell, arguments: &Arguments) -> Result<()> {
     obstacle().map_or(Ok(()), |why| Err(anyhow::anyhow!(why)))?;
-    let target =
-        shell.current_dir().join(shell.var_os("CARGO_TARGET_DIR").unwrap_or("target".into()));
     let script = match &arguments.shell {
         Some(command) => command.clone(),
         None if arguments.bandwidth => {
-            measurement(shell, &target, arguments.profile.as_deref().unwrap_or("release"))?
+            measurement(shell, arguments.profile.as_deref().unwrap_or("release"))?
         }
         None => tests(shell, &arguments.filters)?,
     };
-    Guest::prepare(shell, target.join("roce"))?.run(&script)
+    Guest::prepare(shell, xtask::target(shell).join("roce"))?.run(&script)
 }
 
-fn measurement(shell: &Shell, target: &Path, profile: &str) -> Result<String> {
+fn measurement(shell: &Shell, profile: &str) -> Result<String> {
     cmd!(shell, "cargo build --locked --profile {profile} --bin=hccl").run()?;
-    let program = target.join(if profile == "dev" { "debug" } else { profile }).join("hccl");
+    let program = xtask::built_with(shell, profile).join("hccl");
     Ok(format!("sh -e crates/xtask/guest/bandwidth {}", quoted(&program)))
 }
 

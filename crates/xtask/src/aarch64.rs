@@ -1,0 +1,38 @@
+//! Building for aarch64, and running the kernels' and shared memory's tests under `qemu-user`.
+
+use anyhow::{Context, Result};
+use xshell::{Shell, cmd};
+
+use crate::packages;
+
+const TRIPLE: &str = "aarch64-unknown-linux-gnu";
+const PACKAGES: [&str; 3] = ["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross", "qemu-user"];
+
+/// The suite's tests whose ranks are threads, on shared memory. Starting a process of another
+/// architecture would need the kernel's help.
+const SUITE: &[&str] = &["collectives::threads_match_the_reference_at_1_to_5", "streams::"];
+
+pub fn test(shell: &Shell, filters: &[String]) -> Result<()> {
+    packages::install(shell, &PACKAGES)?;
+    let folder = xtask::target(shell).join("aarch64");
+    let toolchain = folder.join("rust");
+    // A compiler takes only the standard library that was built with it.
+    if !toolchain.join("lib/rustlib").join(TRIPLE).exists() {
+        cmd!(shell, "micromamba create -yq -p {toolchain} -c conda-forge rust rust-std-{TRIPLE}")
+            .run()
+            .context("this needs micromamba, to install Rust for aarch64")?;
+    }
+    shell.set_var("RUSTC", toolchain.join("bin/rustc"));
+    shell.set_var("CARGO_TARGET_DIR", folder);
+    let prefix = format!("CARGO_TARGET_{}", TRIPLE.to_uppercase().replace('-', "_"));
+    shell.set_var(format!("{prefix}_LINKER"), "aarch64-linux-gnu-gcc");
+    shell.set_var(format!("{prefix}_RUNNER"), "qemu-aarch64 -L /usr/aarch64-linux-gnu");
+
+    cmd!(shell, "cargo build --locked --target {TRIPLE} --lib --bins --examples").run()?;
+    let test = || cmd!(shell, "cargo test --locked --target {TRIPLE}");
+    if !filters.is_empty() {
+        return Ok(test().args(["--test", "suite", "--"]).args(filters).run()?);
+    }
+    test().args(["--lib", "--", "kernel::", "shm::", "memory::"]).run()?;
+    Ok(test().args(["--test", "suite", "--"]).args(SUITE).run()?)
+}
