@@ -164,12 +164,14 @@ impl Round {
         1 + count(|kind| kind < EXTENT || kind == PEER) - count(|kind| kind >= FOLD)
     }
 
+    /// Its sends, in order. For the executor: users of `hccl` only build rounds.
     #[doc(hidden)]
     pub fn sends(&self) -> impl Iterator<Item = Send> {
         let sends = self.transfers().filter(|(head, _)| head.kind() == SEND);
         sends.map(|(head, mut rest)| Send { to: head.number(), blocks: take_span(&mut rest) })
     }
 
+    /// Its folds, in order.
     #[doc(hidden)]
     pub fn folds(&self) -> impl Iterator<Item = Fold> {
         self.transfers().filter(|(head, _)| head.kind() != SEND).map(|(head, mut rest)| {

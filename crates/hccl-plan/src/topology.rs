@@ -93,8 +93,13 @@ impl Topology {
     }
 
     /// The ranks on `server`, in ascending order.
-    pub fn ranks_on(&self, server: usize) -> &[usize] {
+    pub(crate) fn ranks_on(&self, server: usize) -> &[usize] {
         &self.servers[server]
+    }
+
+    /// The number of `rank` among those of its server.
+    pub(crate) fn lane_of(&self, rank: usize) -> usize {
+        self.ranks_on(self.server_of(rank)).partition_point(|&other| other < rank)
     }
 
     pub(crate) fn servers_in(&self, pod: usize) -> Range<usize> {

@@ -18,7 +18,7 @@ const NAME: &str = "hccl-status-1";
 const LEN: usize = 64 << 10;
 
 /// How many [`Bulletin::words`] there are.
-pub const WORDS: usize = 8;
+const WORDS: usize = 8;
 const TEXT: usize = WORDS * size_of::<u64>();
 
 /// A few words that are cheap to change, and a text.

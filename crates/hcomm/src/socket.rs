@@ -58,15 +58,17 @@ pub(crate) fn peer_of(socket: RawFd) -> Option<libc::ucred> {
     (status == 0).then_some(peer)
 }
 
-fn is_this_user(socket: &OwnedFd) -> bool {
-    peer_of(socket.as_raw_fd()).is_some_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
+/// Whether the other end of a connected Unix socket is a process of this user.
+pub(crate) fn is_this_user(socket: &impl AsFd) -> bool {
+    let user = rustix::process::geteuid().as_raw();
+    peer_of(socket.as_fd().as_raw_fd()).is_some_and(|peer| peer.uid == user)
 }
 
 pub(crate) struct Listener(Descriptor);
 
 impl Listener {
     /// Listens at `address`, or returns `None` if another listener does.
-    pub fn bind(address: Address) -> Result<Option<Self>> {
+    fn bind(address: Address) -> Result<Option<Self>> {
         let bound = open().and_then(|socket| {
             net::bind(&socket, &address.resolve()?)?;
             net::listen(&socket, i32::MAX)?;

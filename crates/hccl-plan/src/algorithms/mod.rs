@@ -102,6 +102,11 @@ impl Seat {
         if self.rank == root { Buffer::Output } else { Buffer::Scratch }
     }
 
+    /// The output blocks of every rank but `rank`.
+    fn outputs_but(self, rank: usize) -> [Span; 2] {
+        [Buffer::Output.blocks(0..rank), Buffer::Output.blocks(rank + 1..self.ranks)]
+    }
+
     /// A schedule over one block for each rank.
     fn split(self, rounds: impl IntoIterator<Item = Round>) -> Schedule {
         cut_into(self.ranks, rounds)

@@ -125,17 +125,16 @@ fn reduce_scatter(me: Seat, partials: Buffer, into: Buffer) -> Vec<Round> {
 fn all_gather(me: Seat, from: Buffer) -> Vec<Round> {
     let cube = Cube::new(me);
     let (edges, own) = (cube.edges_by_rank(), from.block(me.rank));
-    let all_but = |rank: usize| [Output.blocks(0..rank), Output.blocks(rank + 1..me.ranks)];
     match cube.role() {
         Role::Alone => double(&edges, from).collect(),
         Role::Guest { host } => vec![
             Round::new().keep(own).send(host, own),
-            Round::new().recv_each(all_but(me.rank).map(|blocks| (host, blocks))),
+            Round::new().recv_each(me.outputs_but(me.rank).map(|blocks| (host, blocks))),
         ],
         Role::Host { guest } => between(
             Round::new().keep(own).recv(guest, Output.block(guest)),
             double(&edges, Output),
-            Round::new().send_each(all_but(guest).map(|blocks| (guest, blocks))),
+            Round::new().send_each(me.outputs_but(guest).map(|blocks| (guest, blocks))),
         ),
     }
 }

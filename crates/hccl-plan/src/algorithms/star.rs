@@ -33,12 +33,11 @@ fn reduce_scatter(me: Seat) -> [Round; 2] {
 
 fn all_gather(me: Seat) -> [Round; 2] {
     let own = Input.block(me.rank);
-    let all_but = |rank: usize| [Output.blocks(0..rank), Output.blocks(rank + 1..me.ranks)];
     if me.rank != HUB {
-        let rest = all_but(me.rank).map(|blocks| (HUB, blocks));
+        let rest = me.outputs_but(me.rank).map(|blocks| (HUB, blocks));
         return [Round::new().keep(own).send(HUB, own), Round::new().recv_each(rest)];
     }
-    let rest = me.others().flat_map(|peer| all_but(peer).map(|blocks| (peer, blocks)));
+    let rest = me.others().flat_map(|peer| me.outputs_but(peer).map(|blocks| (peer, blocks)));
     [
         Round::new().keep(own).recv_each(me.others().map(|peer| (peer, Output.block(peer)))),
         Round::new().send_each(rest),

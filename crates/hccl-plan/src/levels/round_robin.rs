@@ -42,7 +42,7 @@ struct Visitor<'a> {
 impl<'a> Visitor<'a> {
     fn new(topology: &'a Topology, rank: usize) -> Self {
         let server = Seat { rank: topology.server_of(rank), ranks: topology.servers() };
-        let lane = topology.ranks_on(server.rank).partition_point(|&other| other < rank);
+        let lane = topology.lane_of(rank);
         Self { topology, server, lane: Seat { rank: lane, ranks: *topology.server_sizes().end() } }
     }
 

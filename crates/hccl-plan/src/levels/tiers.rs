@@ -83,7 +83,7 @@ impl<'a> Tiers<'a> {
 
     pub(super) fn place_of(self, rank: usize) -> Place {
         let server = self.topology.server_of(rank);
-        let lane = self.topology.ranks_on(server).partition_point(|&other| other < rank);
+        let lane = self.topology.lane_of(rank);
         let row = if self.rows_are_pods { self.topology.pod_of(server) } else { server };
         let column =
             if self.rows_are_pods { server - self.topology.servers_in(row).start } else { 0 };

@@ -109,7 +109,7 @@ fn arrow(flights: &[Flight], heights: &[usize]) -> (String, String) {
 
 fn numbers(span: Span) -> String {
     match span.count {
-        ..=4 => (0..span.count).map(|k| span.nth(k).to_string()).collect::<Vec<_>>().join(","),
+        ..=4 => span.numbers().map(|number| number.to_string()).collect::<Vec<_>>().join(","),
         count => format!("{},{}..{}", span.first, span.nth(1), span.nth(count - 1)),
     }
 }

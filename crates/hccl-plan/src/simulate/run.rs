@@ -160,7 +160,10 @@ impl<'a> Run<'a> {
                     }
                     // Over a network, the earlier blocks are folded while the later ones travel.
                     let all_blocks = into.count as f64 * per_block;
-                    let streams = |source: &Source<_>| matches!(source, Source::Sent(letter) if self.fabric.reach(letter.from, rank) != Reach::Server);
+                    let streams = |source: &Source<Arrival>| match source {
+                        Source::Sent(sent) => self.fabric.reach(sent.from, rank) != Reach::Server,
+                        Source::Local(_) => false,
+                    };
                     let after_arrival = if into.count > 1 && self.sources.iter().any(streams) {
                         per_block
                     } else {

@@ -59,7 +59,7 @@ pub enum Advance {
     Over(usize),
     /// A part of this many bytes is done.
     Moved(usize),
-    /// Nothing was done, because this rank has yet to do its part.
+    /// Nothing was done, because the peer with this number has yet to do its part.
     Waiting(usize),
 }
 

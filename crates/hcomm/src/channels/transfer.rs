@@ -128,6 +128,7 @@ impl Channels {
                 return Err(Error::Damaged(owner).into());
             }
             Some((_, Err(holder))) => on.endpoint.wait_for(holder)?,
+            // The binding holds the lock, if there is one, until the part is written.
             _locked => write(on, *done, into, len)?,
         };
         if let Outcome::Waiting(rank) = outcome {

@@ -4,13 +4,13 @@
 //! again later.
 
 mod control;
-mod identity;
 mod transfer;
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use sha2::{Digest, Sha256};
 
 pub use control::Notice;
 pub use transfer::{Delivery, Loan, Operand, Outcome, Target};
@@ -26,7 +26,7 @@ use crate::strangers::Strangers;
 use crate::tcp::Network;
 use crate::{machine, overlay};
 
-/// A few microseconds' worth.
+/// How often [`Endpoint::watch`] looks: a few microseconds' worth.
 const WATCH_SPINS: usize = 128;
 
 /// A link, with the sockets that set it up, wake its ends and report their going.
@@ -65,7 +65,7 @@ pub struct Endpoint {
     poller: Arc<Poller>,
     /// The ranks on other servers, if there are any.
     network: Option<Box<Network>>,
-    /// The ranks on this one.
+    /// The ranks on this server, each from the first use of its link.
     peers: Vec<Option<Box<Peer>>>,
     /// The ranks that have an entry in `peers`.
     linked: Vec<usize>,
@@ -134,6 +134,12 @@ impl Endpoint {
         }
         endpoint.flush();
         Ok(endpoint)
+    }
+
+    /// A number that these ranks share, and no other job has. It is no secret.
+    pub fn job(&self) -> u64 {
+        let hash = Sha256::digest(self.roster.addresses[0].0);
+        u64::from_le_bytes(std::array::from_fn(|index| hash[index]))
     }
 
     /// Whether the ranks outnumber their cores, so that spinning only delays the awaited one.

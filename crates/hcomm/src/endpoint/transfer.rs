@@ -19,7 +19,7 @@ const LEND_FROM_WHEN_CROWDED: usize = 32 << 10;
 pub enum Outcome {
     /// It is done.
     Done,
-    /// Nothing was done, because this rank has yet to do its part.
+    /// Nothing was done, because the peer with this number has yet to do its part.
     Waiting(usize),
 }
 

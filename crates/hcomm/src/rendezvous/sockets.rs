@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, ErrorKind, Read};
 use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener};
-use std::os::fd::AsRawFd;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
@@ -16,7 +15,7 @@ use super::network::interfaces;
 use super::party::{Event, Line, Miss, Party, Route, Wires};
 use super::{ANSWER_TIME, Network, Refusal};
 use crate::error::{Error, Result, failed_to};
-use crate::socket::{Address, peer_of, random};
+use crate::socket::{Address, is_this_user, random};
 
 /// How often to look for what a name has resolved to.
 const LOOKUP_INTERVAL: Duration = Duration::from_millis(10);
@@ -359,10 +358,6 @@ fn open(domain: Domain) -> io::Result<Socket> {
 
 fn abstract_name(address: Address) -> io::Result<SockAddr> {
     SockAddr::unix(format!("\0hccl-meeting-{:032x}", u128::from_be_bytes(address.0)))
-}
-
-fn is_this_user(socket: &Socket) -> bool {
-    peer_of(socket.as_raw_fd()).is_some_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
 }
 
 fn route_of(socket: &Socket) -> Option<Route> {

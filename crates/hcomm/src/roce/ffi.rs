@@ -245,7 +245,8 @@ impl Library {
     }
 
     fn load() -> Result<Self, libloading::Error> {
-        // SAFETY: loading it has no conditions, and it is never unloaded. Nor have the two calls.
+        // SAFETY: loading it and the two calls about forks have no conditions. It is leaked, so
+        // the bound functions stay valid.
         unsafe {
             let file = Box::leak(Box::new(libloading::Library::new("libibverbs.so.1")?));
             let library = Self::bind(file)?;

@@ -443,7 +443,8 @@ impl QueuePair {
     }
 
     fn post<Request>(&self, verb: Option<Post<Request>>, request: &mut Request) -> Result<()> {
-        // SAFETY: the pair is alive, and the request is copied.
+        // SAFETY: the pair is alive, and the request is copied. Only a write's names memory, which
+        // the caller of `write` keeps readable.
         let post = |post: Post<Request>| unsafe { post(self.pair.get(), request, &mut null_mut()) };
         check(verb.map_or(libc::ENOSYS, post), "post to a queue pair")
     }

@@ -22,7 +22,7 @@ const SIZES: usize = (MAX_MESSAGE / SMALLEST_SLOT).ilog2() as usize + 1;
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(C)]
 pub(crate) struct Lease {
-    /// Never 0.
+    /// 0 only in [`NONE`](Self::NONE), since a revoked promise holds 0.
     pub(super) token: u32,
     /// Where the token is kept, in smallest slots.
     pub(super) promise: u32,

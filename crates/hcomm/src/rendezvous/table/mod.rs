@@ -23,6 +23,7 @@ const MAX_BYTES: u64 = 64 << 20;
 #[derive(Clone, Debug)]
 pub struct Table {
     seats: Vec<Seat>,
+    /// The ranks of each `pod_name`. These pods are containers, not super pods.
     pods: HashMap<String, Vec<usize>>,
     /// Each server's super pod, if it is in one.
     super_pods: Vec<Option<String>>,
