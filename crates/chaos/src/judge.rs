@@ -4,9 +4,9 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
-use hccl::{Error, ErrorKind};
+use hccl::ErrorKind;
 
-use crate::report::{self, Ending, STRUCK};
+use crate::report::{self, Ending, Failure, STRUCK};
 use crate::scenario::{Fault, Scenario};
 
 /// Returns the time from the fault to the last error of a rank other than the victim.
@@ -62,8 +62,8 @@ fn check_ending(scenario: &Scenario, rank: usize, ending: &Ending) -> Result<()>
     Ok(())
 }
 
-fn check_error(scenario: &Scenario, rank: usize, error: &Error) -> Result<()> {
-    let (victim, ranks) = (scenario.victim, error.ranks());
+fn check_error(scenario: &Scenario, rank: usize, error: &Failure) -> Result<()> {
+    let (victim, ranks) = (scenario.victim, error.ranks.as_slice());
     let has_victim = ranks.contains(&victim);
     let (kind, blames_rightly, words): (_, _, &[&str]) = match &scenario.fault {
         Fault::None | Fault::Late => bail!("an error without a fault"),
@@ -80,12 +80,10 @@ fn check_error(scenario: &Scenario, rank: usize, error: &Error) -> Result<()> {
         Fault::Crossed { .. } => (ErrorKind::Timeout, has_victim && ranks.len() >= 2, &["cycle"]),
         Fault::Absent => (ErrorKind::Timeout, ranks == [victim], &[]),
         Fault::Twice(other) => (ErrorKind::Mismatch, ranks == [*other], &[]),
-        Fault::BadSetting => {
-            (error.kind(), rank == victim || ranks == [victim], &["HCCL_BUFFSIZE"])
-        }
+        Fault::BadSetting => (error.kind, rank == victim || ranks == [victim], &["HCCL_BUFFSIZE"]),
     };
     ensure!(blames_rightly, "a wrong culprit");
-    ensure!(error.kind() == kind, "the kind is not {kind:?}");
-    ensure!(words.iter().all(|word| error.to_string().contains(word)), "it lacks {words:?}");
+    ensure!(error.kind == kind, "the kind is not {kind:?}");
+    ensure!(words.iter().all(|word| error.message.contains(word)), "it lacks {words:?}");
     Ok(())
 }

@@ -7,7 +7,7 @@ use std::{process, thread};
 use hccl::{Communicator, Config, Error, Result, RootInfo};
 
 use crate::faults;
-use crate::report::{self, Ending, ROOT_INFO};
+use crate::report::{self, Ending, Failure, ROOT_INFO};
 use crate::scenario::{Fault, Links, STALL_WARNING, Scenario, TIMEOUT};
 use crate::steps::Op;
 
@@ -25,6 +25,7 @@ pub fn play(scenario: &Scenario, rank: usize, folder: &Path) -> ! {
     let ending = match player.join(0) {
         Ok(world) => player.work(&world).unwrap_or_else(|error| player.recover(&world, error)),
         Err(error) => {
+            let error = Failure::from(error);
             Ending::Failed { error, at: SystemTime::now(), lost: vec![], regrouped: None }
         }
     };
@@ -154,6 +155,7 @@ impl Player<'_> {
             }
             Ok(survivors.size())
         });
-        wrong.unwrap_or(Ending::Failed { error, at, lost, regrouped })
+        let regrouped = regrouped.map(|outcome: Result<usize>| outcome.map_err(Failure::from));
+        wrong.unwrap_or(Ending::Failed { error: error.into(), at, lost, regrouped })
     }
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 use std::{fs, thread};
 
-use hccl::Error;
+use hccl::{Error, ErrorKind};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -22,11 +22,25 @@ pub enum Ending {
         index: usize,
     },
     Failed {
-        error: Error,
+        error: Failure,
         at: SystemTime,
         lost: Vec<usize>,
-        regrouped: Option<Result<usize, Error>>,
+        regrouped: Option<Result<usize, Failure>>,
     },
+}
+
+/// What an error shows its caller.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Failure {
+    pub kind: ErrorKind,
+    pub ranks: Vec<usize>,
+    pub message: String,
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self { kind: error.kind(), ranks: error.ranks().to_vec(), message: error.to_string() }
+    }
 }
 
 pub fn ending_of(rank: usize) -> String {

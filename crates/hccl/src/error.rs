@@ -18,7 +18,8 @@ pub enum ErrorKind {
     NullBuffer,
     /// The request makes sense, but this library cannot meet it. The communicator stays usable.
     Unsupported,
-    /// A buffer is in use elsewhere. The communicator stays usable.
+    /// A buffer is in use elsewhere, an event has yet to be reached, or another thread is
+    /// shrinking. The communicator stays usable.
     Busy,
     /// Ranks disagree about a call or a setting.
     Mismatch,
@@ -26,7 +27,8 @@ pub enum ErrorKind {
     PeerLost,
     /// A wait lasted longer than allowed.
     Timeout,
-    /// A rank called [`abort`](crate::Communicator::abort).
+    /// A rank called [`abort`](crate::Communicator::abort), panicked or cancelled a stream, or the
+    /// communicator is closed.
     Aborted,
     /// Memory ran out.
     OutOfMemory,
@@ -38,12 +40,13 @@ pub enum ErrorKind {
 ///
 /// Unless its [`kind`](Self::kind) says otherwise, the communicator has failed on every rank, and
 /// the outputs of its unfinished calls are unspecified. Other communicators go on.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{}", .0.message)]
-pub struct Error(Box<Details>);
+pub struct Error(pub(crate) Box<Details>);
 
+/// What travels between ranks. Serializing [`Error`] itself would make this layout public.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-struct Details {
+pub(crate) struct Details {
     kind: ErrorKind,
     message: String,
     ranks: Vec<usize>,

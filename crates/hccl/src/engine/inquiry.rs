@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::execution::Execution;
 use super::report::CallName;
 use super::state::{GroupId, State};
-use crate::error::Error;
+use crate::error::{Details, Error};
 use crate::recovery::{Blame, Cause, Message};
 
 /// How many of a lane's calls are searched for the one in which two ranks first differed.
@@ -32,7 +32,7 @@ enum Letter {
         settings: Agreed,
         recent: Vec<Call>,
         context: u64,
-        otherwise: Error,
+        otherwise: Box<Details>,
     },
     Recovery(Message),
 }
@@ -78,7 +78,7 @@ impl State {
             rank: group.position.rank,
             settings: group.settings.agreed.clone(),
             recent: recent.take(LOOK_BACK).map(Call::from).collect(),
-            otherwise,
+            otherwise: otherwise.0,
         };
         self.post(peer, &letter);
     }
@@ -102,7 +102,7 @@ impl State {
                         group.mismatch(ours, from, theirs.fingerprint).ok()
                     });
                     let setting = setting.err().map(|refusal| Error::from_hcomm(refusal.into()));
-                    self.fail(id, setting.or(earlier).unwrap_or(otherwise));
+                    self.fail(id, setting.or(earlier).unwrap_or(Error(otherwise)));
                 }
             }
             Ok(Letter::Recovery(message)) => self.hear(from, message),

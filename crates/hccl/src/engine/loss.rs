@@ -147,7 +147,7 @@ impl State {
     pub(super) fn disown(&mut self, context: u64) {
         let message = "a rank gave up while this communicator was being made; shrink it again";
         let error = Error::new(ErrorKind::PeerLost, message);
-        self.endpoint.announce(context, postcard::to_stdvec(&error).unwrap_or_default());
+        self.endpoint.announce(context, postcard::to_stdvec(&error.0).unwrap_or_default());
     }
 
     fn open_shrunk(

@@ -287,7 +287,7 @@ impl State {
                 .for_each(|call| group.log_call("before the failure: ", call, None));
         }
         if group.settings.diagnostics.spreads_failures {
-            self.endpoint.announce(group.id, postcard::to_stdvec(&error).unwrap_or_default());
+            self.endpoint.announce(group.id, postcard::to_stdvec(&error.0).unwrap_or_default());
         }
         self.shut(id, error);
     }
@@ -306,7 +306,7 @@ impl State {
         {
             let unreadable =
                 |_| Error::new(ErrorKind::System, "another rank failed; see its output");
-            let error = postcard::from_bytes(bytes).unwrap_or_else(unreadable);
+            let error = postcard::from_bytes(bytes).map_or_else(unreadable, Error);
             self.fail(group, error);
         }
     }
