@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use rustc_hash::FxBuildHasher;
 
-use super::capture::Recording;
 use super::node::{Call, Shape, Side, Work};
+use super::recorder::Recording;
 use crate::Stream;
 use crate::call::{Op, Pattern, Position, Request, Share, Signature};
 use crate::engine::{Effort, Progress};

@@ -1,8 +1,9 @@
 //! Graph mode: calls and copies that are recorded once, compiled, and replayed.
 //!
-//! [`capture`] records them as nodes, and finds what each must follow. As the first replay's first
-//! step, the ranks swap [`outline`]s of their graphs in an [`agreement`]. From those, each derives
-//! the same [`order`], and makes its own [`program`] of steps, some of which are a [`fusion`].
+//! A [`capture`] hands them to a [`recorder`], which finds what each must follow. As the first
+//! replay's first step, the ranks swap [`outline`]s of their graphs in an [`agreement`]. From
+//! those, each derives the same [`order`], and makes its own [`program`] of steps, some of which
+//! are a [`fusion`].
 
 mod agreement;
 mod capture;
@@ -16,6 +17,7 @@ mod node;
 mod order;
 mod outline;
 mod program;
+mod recorder;
 mod replay;
 
 use std::fmt;

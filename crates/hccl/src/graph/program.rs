@@ -1,9 +1,9 @@
 //! A compiled graph: one rank's steps, and how far a replay has got with them.
 //!
 //! Steps start as soon as those that they follow are over, within a limit on how much runs at once.
-//! The earliest unfinished one is exempt from it. All ranks sort theirs by one order, so the earliest
-//! step of all is running on every rank that it needs, and the limit cannot cause a deadlock. A script of a
-//! custom operator is outside that order, so it starts as soon as it is ready.
+//! The earliest unfinished one is exempt from it. All ranks sort theirs by one order, so the
+//! earliest step of all is running on every rank that it needs, and the limit cannot cause a
+//! deadlock. A custom operator's script is outside that order, so it starts as soon as it is ready.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;

@@ -13,12 +13,12 @@ use hcomm::Envelope;
 use smallvec::SmallVec;
 
 use super::agreement::{self, Agreement, Ends};
-use super::capture::Recording;
 use super::carrier::{Carrier, Seat};
 use super::node::{Call, Node, Work};
 use super::order::order;
 use super::outline::{Outline, Route};
 use super::program::Program;
+use super::recorder::Recording;
 use crate::call::{Pattern, Step};
 use crate::engine::{Effort, Engine, GroupId, Progress, agreement_lane};
 use crate::error::{Error, Result};
