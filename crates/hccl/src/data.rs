@@ -110,6 +110,7 @@ impl<'a> Operands<'a> {
     /// # Safety
     /// As for [`raw`](Self::raw).
     #[inline]
+    #[doc(hidden)]
     pub unsafe fn raw_parts(
         input: Option<(*const u8, usize)>,
         output: (*mut u8, usize),

@@ -56,7 +56,19 @@ thread_local! {
     static GROUP: RefCell<ManuallyDrop<Group>> = RefCell::default();
 }
 
-/// Runs `calls` between [`group_start`] and [`group_end`].
+/// Makes the `calls` of this thread a unit. Groups nest, and may span communicators. At the end of
+/// the outermost, its calls start, without being waited for.
+///
+/// A group holds one kind of call, none of which may block:
+/// - [`Joining`](crate::Joining) and [`close`](Communicator::close), for many ranks;
+/// - collectives on streams, which keep their order;
+/// - sends and receives on streams, which start together at the group's end, so that none waits
+///   for another.
+///
+/// A call that does not fit is an error and is left out. The group goes on.
+///
+/// If a receive overlaps another transfer, a buffer has a guard or a stream has been dropped, that
+/// is an error, and none of the sends and receives starts.
 ///
 /// ```
 /// # let world = hccl::Communicator::from_env()?;
@@ -91,23 +103,12 @@ pub fn group<T>(calls: impl FnOnce() -> Result<T>) -> Result<T> {
     result.and_then(|value| ended.map(|()| value))
 }
 
-/// Opens a group on this thread. Groups nest, and may span communicators.
-///
-/// A group holds one kind of call, none of which may block:
-/// - [`Joining`](crate::Joining) and [`close`](Communicator::close), for many ranks;
-/// - collectives on streams, which keep their order;
-/// - sends and receives on streams, which start together at the group's end, so that none waits
-///   for another.
-///
-/// A call that does not fit is an error and is left out. The group goes on.
+/// Opens a [`group`] on this thread.
 pub fn group_start() {
     DEPTH.set(DEPTH.get() + 1);
 }
 
-/// Closes the innermost group. The outermost one's calls then start, without being waited for.
-///
-/// If a receive overlaps another transfer, a buffer has a guard or a stream has been dropped, that
-/// is an error, and none of the sends and receives starts.
+/// Closes the innermost [`group`].
 pub fn group_end() -> Result<()> {
     let Some(Group { transfers, streams, .. }) = leave()? else { return Ok(()) };
     let mut by_stream: Vec<Vec<Vec<&Deferred>>> = Vec::new();

@@ -27,6 +27,9 @@
 //!
 //! The same call on the same ranks gives the same bits on every run and on every rank. A call that
 //! cannot finish returns an [`Error`] that names the rank at fault.
+//!
+//! Items that this documentation hides serve the library's other crates, and may change in any
+//! release.
 
 mod buffer;
 mod call;
@@ -44,6 +47,7 @@ mod rank_table;
 mod recovery;
 mod root_info;
 pub mod schedule;
+#[doc(hidden)]
 pub mod status;
 mod storage;
 mod stream;
@@ -58,10 +62,16 @@ pub use data::{Data, DataMut, Elements, Operands};
 pub use element::{Element, F8E4M3, F8E5M2, F8E8M0, HiF8};
 pub use error::{Error, ErrorKind, Result};
 pub use graph::{Capture, Graph};
-pub use grouping::{group, group_end, group_start};
+pub use grouping::group;
 pub use half::{bf16, f16};
 pub use hccl_plan::Algorithm;
 pub use hcomm::kernel::{DataType, Reduction};
 pub use rank_table::RankTable;
 pub use root_info::RootInfo;
-pub use stream::{Dispatcher, Event, Pending, Stream};
+pub use stream::{Event, Stream};
+
+// For the C, Python and TensorFlow interfaces.
+#[doc(hidden)]
+pub use grouping::{group_end, group_start};
+#[doc(hidden)]
+pub use stream::{Dispatcher, Pending};

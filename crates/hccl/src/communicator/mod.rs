@@ -65,7 +65,8 @@ impl Communicator {
     /// A communicator of some of these ranks, numbered in the order given.
     ///
     /// Only they call this, and it does not wait. It shares this communicator's links, but fails
-    /// on its own. What `config` leaves unset is as here.
+    /// on its own. What `config` leaves unset is as here, but for the name and the values to
+    /// [agree on](Config::agree_on).
     ///
     /// ```
     /// # let world = hccl::Communicator::from_env()?;
@@ -122,6 +123,7 @@ impl Communicator {
     /// The RDMA device, port and GID that this rank offers to ranks on other servers, if any.
     ///
     /// Two ranks that have one use RDMA, unless they find no path between the two.
+    #[doc(hidden)]
     pub fn rdma_port(&self) -> Option<String> {
         self.check_maker().ok()?;
         self.member.runtime.engine.lock().rdma_port()
@@ -130,7 +132,8 @@ impl Communicator {
     /// This communicator, with its calls on another lane than the default, 0.
     ///
     /// A call meets only the calls on its own lane, and lanes never hold one another up. So a lane
-    /// is a message tag, or the name of a collective that ranks reach in different orders.
+    /// is a message tag, or the name of a collective that ranks reach in different orders. The
+    /// library keeps for itself the lanes whose top byte is `0x9e` or `0xc2`.
     ///
     /// ```
     /// # let world = hccl::Communicator::from_env()?;
@@ -167,6 +170,7 @@ impl Communicator {
 
     /// As [`close`](Self::close), but unfinished calls fail here alone. To the others, this rank
     /// has exited, which matters only if they still need it.
+    #[doc(hidden)]
     pub fn leave(&self) -> Result<()> {
         self.check_maker()?;
         grouping::admit(Kind::Management, false)

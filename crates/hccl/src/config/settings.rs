@@ -31,8 +31,9 @@ pub(crate) struct Settings {
     pub connect_timeout: Duration,
     /// How much longer a joining rank waits to be told why it could not.
     pub grace: Duration,
-    /// A ceiling on what one call stages.
+    /// The size of the window, and a ceiling on what one call stages.
     pub buffer_bytes: usize,
+    /// Whether it uses the network, by TCP or RDMA, even within its server.
     pub only_tcp: bool,
     pub only_shm: bool,
     pub network: Network,

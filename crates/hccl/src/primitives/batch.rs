@@ -23,8 +23,15 @@ thread_local! {
     static HELD: RefCell<ManuallyDrop<Vec<Run>>> = RefCell::default();
 }
 
-/// Runs `calls` between [`batch_start`] and [`batch_end`]. If they fail and no other batch is open,
-/// none of their steps is queued.
+/// Holds back the steps that `calls` gives to any [`Thread`](super::Thread), from the calling
+/// thread of the system. They are checked at once.
+///
+/// Batches nest, and the end of the outermost queues the steps. None is queued if its `calls` fail,
+/// or if a guard of one of their buffers is in the way.
+///
+/// A batch costs less than its steps would alone. It shows how much an operator writes, so that an
+/// output too large for the cache can go past it. And two copies of one source that stand side by
+/// side, into a window and elsewhere, take one pass.
 pub fn batch<T>(calls: impl FnOnce() -> Result<T>) -> Result<T> {
     struct Abandoning;
     impl Drop for Abandoning {
@@ -39,18 +46,12 @@ pub fn batch<T>(calls: impl FnOnce() -> Result<T>) -> Result<T> {
     batch_end().map(|()| value)
 }
 
-/// Holds back the steps that the calling thread of the system gives to any [`Thread`](super::Thread).
-/// They are checked at once. Batches nest.
-///
-/// A batch costs less than its steps would alone. It shows how much an operator writes, so that an
-/// output too large for the cache can go past it. And two copies of one source that stand side by
-/// side, into a window and elsewhere, take one pass.
+/// Opens a [`batch()`] on the calling thread of the system.
 pub fn batch_start() {
     DEPTH.set(DEPTH.get() + 1);
 }
 
-/// Closes the innermost batch. The outermost one's steps are then queued, unless a guard of one of
-/// their buffers is in the way, in which case none is.
+/// Closes the innermost [`batch()`].
 pub fn batch_end() -> Result<()> {
     let runs = leave()?;
     let steps = || runs.iter().flat_map(|run| &run.steps);

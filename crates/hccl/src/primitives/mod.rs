@@ -40,7 +40,9 @@ mod span;
 mod thread;
 mod window;
 
-pub use batch::{batch, batch_end, batch_start};
+pub use batch::batch;
+#[doc(hidden)]
+pub use batch::{batch_end, batch_start};
 pub use channel::Channel;
 pub use rank_graph::{Layer, Link, RankGraph, Transport};
 pub use span::Span;

@@ -44,6 +44,7 @@ impl Thread {
     }
 
     /// The stream that [`new`](Self::new) made.
+    #[doc(hidden)]
     pub fn own_stream(&self) -> Option<&Stream> {
         self.own_stream.as_ref()
     }

@@ -63,11 +63,13 @@ impl Event {
 
     /// An event for which a wait may come first: it then means the next record, and fails after
     /// `HCCL_EXEC_TIMEOUT` without one, or when the event is dropped.
+    #[doc(hidden)]
     pub fn latch() -> Self {
         Self { is_latch: true, marks: Lock::default(), maker: Maker::default() }
     }
 
     /// Makes later waits ignore the records that earlier ones were for.
+    #[doc(hidden)]
     pub fn reset(&self) {
         if let Ok(mut marks) = self.marks() {
             (marks.current, marks.captured) = (None, None);

@@ -107,6 +107,7 @@ impl Stream {
     }
 
     /// Makes a failure [`cancel`](Self::cancel) all behind it, and every later use return it.
+    #[doc(hidden)]
     pub fn stop_on_failure(&self, stop: bool) {
         self.queue.stops_on_failure.store(stop, Ordering::Relaxed);
     }

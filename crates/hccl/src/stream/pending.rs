@@ -24,18 +24,21 @@ pub struct Pending(Place);
 
 impl Stream {
     /// A handle to all that is queued so far.
+    #[doc(hidden)]
     pub fn pending(&self) -> Pending {
         Pending(self.queue.end())
     }
 
     /// Has what is queued go on in the background now. Otherwise a small call does so only once a
     /// peer is waiting for it.
+    #[doc(hidden)]
     pub fn start(&self) {
         self.queue.leave_to_background();
     }
 
     /// Replaces the [timeout](crate::Config::timeout) of the calls that are queued from now on.
     /// With `None`, each has its communicator's again.
+    #[doc(hidden)]
     pub fn set_timeout(&self, timeout: Option<Duration>) {
         self.queue.set_timeout(timeout);
     }
