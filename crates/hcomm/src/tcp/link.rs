@@ -8,6 +8,7 @@ use std::time::Instant;
 use rustc_hash::{FxHashMap, FxHashSet};
 use socket2::{Domain, SockRef, Socket, Type};
 
+use super::acknowledgements::Owed;
 use super::bypass::Bypass;
 use super::congestion::avoid_bbr;
 use super::fate::Fate;
@@ -76,6 +77,7 @@ pub(super) struct Link {
     pub bypass: Option<Box<Bypass>>,
     pub writer: Writer,
     reader: Reader,
+    owed: Owed,
     /// The bursts in which the sockets were last found empty and full.
     empty_in: Option<u64>,
     full_in: Option<u64>,
@@ -110,6 +112,7 @@ impl Link {
             bypass,
             writer,
             reader: Reader::new(),
+            owed: Owed::default(),
             empty_in: None,
             full_in: None,
             arrived: FxHashMap::default(),
@@ -311,13 +314,24 @@ impl Link {
                 self.reader.next(&mut common.pool).map_err(|_| self.damaged())?
             {
                 common.moved = true;
+                self.owed.add_frame();
                 self.take(frame, payload, common)?;
+            }
+            if self.owed.is_due() {
+                self.acknowledge();
             }
             if until.is_some_and(|key| self.arrived.contains_key(&key)) || self.received > enough {
                 break;
             }
         }
         Ok(())
+    }
+
+    /// Has TCP acknowledge the frames that have been read, in case the peer waits for that.
+    pub fn acknowledge(&mut self) {
+        if let Some(stream) = self.incoming.stream().filter(|_| self.owed.is_any()) {
+            self.owed.pay(stream);
+        }
     }
 
     /// Whether the peer has gone, and all that it sent has been read.

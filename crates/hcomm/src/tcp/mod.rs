@@ -4,6 +4,7 @@
 //! send if it exits with input unread, and a socket that only sends never has any: so what has been
 //! written survives the sender's exit. Nor need two ranks that dial at once agree on anything.
 
+mod acknowledgements;
 mod bypass;
 mod congestion;
 mod fate;
@@ -217,7 +218,7 @@ impl Network {
     }
 
     pub fn drain(&mut self) -> Result<()> {
-        self.with_every_link(|link, common| link.read(None, common))
+        self.with_every_link(|link, common| link.read(None, common).map(|()| link.acknowledge()))
     }
 
     /// Writes what has been queued. Until then, a round's messages to one peer can share a packet.
