@@ -7,16 +7,21 @@ use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 use xtask::sdk;
 
+use crate::licences;
 use crate::python::Environment;
 
 /// Both need no glibc newer than 2 and this. Zig's linker brings that release's symbols.
 const GLIBC_MINOR: u32 = 28;
+
+/// `pyproject.toml` puts it in the wheel.
+const LICENCES: &str = "LICENSE-THIRD-PARTY";
 
 pub fn build(shell: &Shell) -> Result<()> {
     let python = Environment::prepare(shell)?;
     python.install("dist")?;
     let folder = xtask::target(shell).join("dist");
     shell.remove_path(&folder)?;
+    shell.write_file(LICENCES, licences::of_dependencies(shell)?)?;
     // Line tables would make up most of the size, and name this machine's folders.
     let _debug = shell.push_env("CARGO_PROFILE_RELEASE_DEBUG", "0");
 
@@ -36,6 +41,7 @@ fn archive_sdk(shell: &Shell, folder: &Path) -> Result<()> {
     let name = format!("hccl-rs-{}-{ARCH}-linux", env!("CARGO_PKG_VERSION"));
     let sdk = folder.join(&name);
     sdk::lay_out(shell, &xtask::target(shell).join(triple).join("release"), &sdk)?;
+    shell.copy_file(LICENCES, &sdk)?;
     for file in ["bin/hccl", "lib64/libhccl.so"].map(|file| sdk.join(file)) {
         let newest = newest_glibc(&cmd!(shell, "readelf --version-info {file}").read()?);
         let is_old_enough = newest.is_some_and(|minor| minor <= GLIBC_MINOR);

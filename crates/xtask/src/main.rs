@@ -3,6 +3,7 @@
 mod aarch64;
 mod dist;
 mod fuzz;
+mod licences;
 mod packages;
 mod python;
 mod roce;
