@@ -1,13 +1,13 @@
 """Registers the native ops with TensorFlow, and has it write their Python functions."""
 
 import atexit
-import sys
 from typing import Any
 
 from tensorflow.core.framework import op_def_pb2
 from tensorflow.python.framework import _pywrap_python_op_gen, op_def_registry
 
 from hccl import _native
+from hccl._exit import script_has_failed
 
 
 def _load() -> dict[str, Any]:
@@ -21,7 +21,7 @@ def _load() -> dict[str, Any]:
 @atexit.register
 def _finish_sends() -> None:
     # After an uncaught exception, a rank should die and be named, not wait for its peers.
-    if not hasattr(sys, "last_value"):
+    if not script_has_failed():
         _native.tf_finish_sends()
 
 

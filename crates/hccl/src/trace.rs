@@ -66,14 +66,16 @@ pub fn mark(name: &str) {
     }
 }
 
+/// Only for a process's first communicator, so that a later one does not undo [`stop`].
 pub(crate) fn start_if_asked() -> Result<()> {
-    static STARTING: PerProcess<Lock<()>> = PerProcess::new(Lock::default);
-    let _one_at_a_time = STARTING.lock();
-    let is_started = SINK.lock().is_some();
-    match std::env::var_os("HCCL_TRACE").filter(|folder| !folder.is_empty()) {
-        Some(folder) if !is_started => start(folder),
-        _ => Ok(()),
+    static HAS_STARTED: PerProcess<Lock<bool>> = PerProcess::new(Lock::default);
+    let mut has_started = HAS_STARTED.lock();
+    let folder = std::env::var_os("HCCL_TRACE").filter(|folder| !folder.is_empty());
+    if let Some(folder) = folder.filter(|_| !*has_started && SINK.lock().is_none()) {
+        start(folder)?;
+        *has_started = true;
     }
+    Ok(())
 }
 
 #[inline]

@@ -2,16 +2,16 @@
 
 import atexit
 import os
-import sys
 from typing import Any
 
 import torch.distributed as dist
 
+from .._exit import script_has_failed
 from .._native import Communicator
 from ._copier import Copier
 from ._errors import CAUGHT, translate
 from ._futures import Completer
-from ._options import config_of
+from ._options import configs_of
 from ._store import share_root_info
 
 
@@ -20,8 +20,8 @@ class Membership:
 
     def __init__(self, world: Communicator) -> None:
         self.world = world
-        # The default group keeps the communicator of which all groups are subsets. It has no
-        # options and makes no calls, so they share its links and nothing else.
+        # The default group keeps the communicator of which all groups are subsets. It makes
+        # no calls, so they share its links and nothing else.
         self.job: Communicator | None = None
         self.completer, self.copier = Completer(), Copier()
         _open.add(self)
@@ -46,11 +46,11 @@ def join(group: Any, options: object) -> Membership:
     global _default
     members, rank, size = group.global_ranks_in_group, group.group_rank, group.group_size
     try:
-        config = config_of(options, group.timeout, f"process group {group.group_id}")
+        of_links, config = configs_of(options, group.timeout, f"process group {group.group_id}")
         job = _job_of_default_group() if members else None
         if job is None:
             root = share_root_info(group.store, rank, size, group.timeout)
-            job, members = Communicator(root, rank, size), range(size)
+            job, members = Communicator(root, rank, size, of_links), range(size)
         membership = Membership(job.subset(members, config))
     except CAUGHT as error:
         raise translate(error) from None
@@ -68,8 +68,8 @@ def _job_of_default_group() -> Communicator | None:
 def _close_all() -> None:
     """A thread that is inside PyTorch when the interpreter ends would abort the process."""
     memberships = list(_open)
-    if hasattr(sys, "last_value"):
-        # The script has failed, so its peers should hear of that now.
+    if script_has_failed():
+        # Its peers should hear of that now.
         for membership in memberships:
             membership.world.abort()
     for membership in memberships:

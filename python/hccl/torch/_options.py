@@ -19,12 +19,15 @@ class Options:
     hccl_config: dict[str, int | str] = field(default_factory=dict)
 
 
-def config_of(options: object, timeout: timedelta, name: str) -> Config:
-    """`options` is None, or anything with an `hccl_config`, which may replace the `name`."""
+def configs_of(options: object, timeout: timedelta, name: str) -> tuple[Config, Config]:
+    """For the links, if this group makes them, and for the group.
+
+    `options` is None, or anything with an `hccl_config`, which may replace the `name`.
+    """
     given = {} if options is None else getattr(options, "hccl_config", None)
     if not isinstance(given, Mapping):
         raise ValueError(f"pg_options is {options!r}; pass an hccl.torch.Options")
-    variables = {}
+    of_links, variables = {}, {}
     for key, value in given.items():
         match key:
             case "group_name":
@@ -36,16 +39,17 @@ def config_of(options: object, timeout: timedelta, name: str) -> Config:
             case "qos_service_level" | "qos_traffic_class" if value == _UNSET:
                 pass
             case "qos_service_level":
-                variables["HCCL_RDMA_SL"] = str(_number(key, value, 0, 7))
+                of_links["HCCL_RDMA_SL"] = str(_number(key, value, 0, 7))
             case "qos_traffic_class":
                 # Unlike the variable, it may have its two low bits set, which select nothing.
-                variables["HCCL_RDMA_TC"] = str(_number(key, value, 0, 255) & ~3)
+                of_links["HCCL_RDMA_TC"] = str(_number(key, value, 0, 255) & ~3)
             case "hccl_op_expansion_mode":
                 if mode := _EXPANSION_MODES[_number(key, value, 0, 3)]:
                     variables["HCCL_OP_EXPANSION_MODE"] = mode
             case _:
                 warnings.warn(f"hccl_config has the unknown key {key!r}; ignoring it", stacklevel=1)
-    return Config(name=name, timeout=timeout.total_seconds(), variables=variables)
+    of_group = Config(name=name, timeout=timeout.total_seconds(), variables=variables)
+    return Config(variables=of_links), of_group
 
 
 def _number(key: str, value: object, least: int, most: int) -> int:

@@ -172,3 +172,11 @@ def test_options_apply_to_their_own_group(capfd, monkeypatch):
     config = {"hccl_buffer_size": 64, "group_name": "data_parallel", "hccl_op_expansion_mode": 1}
     run_group(2, body, pg_options=hccl.torch.Options(config))
     assert "data_parallel" in capfd.readouterr().err
+
+
+def test_the_default_groups_options_reach_the_links(monkeypatch):
+    # Joining would refuse these, unless the options replace them.
+    monkeypatch.setenv("HCCL_RDMA_SL", "8")
+    monkeypatch.setenv("HCCL_RDMA_TC", "256")
+    options = hccl.torch.Options({"qos_service_level": 3, "qos_traffic_class": 8})
+    run_group(2, lambda rank: dist.barrier(), pg_options=options)

@@ -21,8 +21,8 @@ typedef enum CommTopo {
     COMM_TOPO_CUSTOM = 5
 } CommTopo;
 
-/* Its protocol is HCCS for shared memory, and ROCE for TCP. Each end has its rank as its address
- * `id` and as `superDevId`, and its place among its server's ranks as `devPhyId`. */
+/* Its protocol is HCCS for shared memory, and ROCE for RDMA or TCP. Each end has its rank as its
+ * address `id` and as `superDevId`, and its place among its server's ranks as `devPhyId`. */
 typedef struct CommLink {
     CommAbiHeader header;
     EndpointDesc srcEndpointDesc, dstEndpointDesc;

@@ -24,7 +24,7 @@ typedef enum CommEngine {
     COMM_ENGINE_CCU = 5
 } CommEngine;
 
-/* A hint: a channel uses shared memory within a server, and TCP between servers. */
+/* A hint: a channel uses shared memory within a server, and RDMA or TCP between servers. */
 typedef enum CommProtocol {
     COMM_PROTOCOL_RESERVED = -1,
     COMM_PROTOCOL_HCCS = 0,

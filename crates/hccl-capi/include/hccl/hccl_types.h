@@ -128,12 +128,12 @@ typedef enum HcclCommConfigCapability {
  * All ranks give the same values, but for the two fields marked "per rank". */
 typedef struct HcclCommConfigDef {
     char reserved[HCCL_COMM_CONFIG_INFO_BYTES];
-    uint32_t hcclBufferSize;                 /* MB; HCCL_BUFFSIZE */
+    uint32_t hcclBufferSize;                 /* MiB; HCCL_BUFFSIZE */
     uint32_t hcclDeterministic;              /* 0, 1, or 2 for strict; HCCL_DETERMINISTIC */
     char hcclCommName[COMM_NAME_MAX_LENGTH]; /* Unique on its device; generated if empty. */
     char hcclUdi[UDI_MAX_LENGTH];            /* Per rank: free text for logs and traces. */
     uint32_t hcclOpExpansionMode;            /* 0 to 7; HCCL_OP_EXPANSION_MODE */
-    uint32_t hcclRdmaTrafficClass;           /* 0 to 252, in fours; HCCL_RDMA_TC */
+    uint32_t hcclRdmaTrafficClass;           /* 0 to 255; HCCL_RDMA_TC */
     uint32_t hcclRdmaServiceLevel;           /* 0 to 7; HCCL_RDMA_SL */
     uint32_t hcclWorldRankID;                /* Per rank. */
     uint64_t hcclJobID;
@@ -144,7 +144,7 @@ typedef struct HcclCommConfigDef {
     char hcclRetryParams[HCCL_COMM_RETRY_PARAMS_MAX_LENGTH]; /* HCCL_OP_RETRY_PARAMS */
     char hcclBufferName[BUFFER_NAME_MAX_LENGTH];
     uint32_t hcclQos;
-    uint64_t hcclSymWinMaxMemSizePerRank; /* GB that one window may be asked to hold. */
+    uint64_t hcclSymWinMaxMemSizePerRank; /* GiB that one window may be asked to hold. */
 } HcclCommConfig;
 
 #ifdef __cplusplus

@@ -15,7 +15,7 @@ use clap::builder::RangedU64ValueParser;
 use job::Job;
 use spawn::Spawner;
 
-/// The most that a communicator holds on one server. It also keeps a typo from filling the machine.
+/// It keeps a typo from filling the machine.
 const MAX_RANKS: u64 = 4096;
 
 #[derive(clap::Args)]

@@ -133,7 +133,7 @@ impl Communicator {
     ///
     /// A call meets only the calls on its own lane, and lanes never hold one another up. So a lane
     /// is a message tag, or the name of a collective that ranks reach in different orders. The
-    /// library keeps for itself the lanes whose top byte is `0x9e` or `0xc2`.
+    /// library keeps for itself the lanes whose top three bytes are `0x9e3779` or `0xc2b2ae`.
     ///
     /// ```
     /// # let world = hccl::Communicator::from_env()?;

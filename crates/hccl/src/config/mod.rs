@@ -7,6 +7,7 @@ mod settings;
 mod variables;
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,7 +26,7 @@ use crate::schedule::Part;
 /// let world = hccl::Communicator::from_env_with_config(&config)?;
 /// # Ok::<(), hccl::Error>(())
 /// ```
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 #[must_use]
 pub struct Config {
     name: Option<String>,
@@ -38,6 +39,23 @@ pub struct Config {
     failure: Option<String>,
     /// Proven for one communicator, so no subset inherits them.
     pub(crate) operators: Vec<Arc<Part>>,
+}
+
+/// Variables show only by name, since one may be the job's secret.
+///
+/// ```
+/// let shown = format!("{:?}", hccl::Config::new().variable("HCCL_TOKEN", "sesame"));
+/// assert!(shown.contains("HCCL_TOKEN") && !shown.contains("sesame"));
+/// ```
+impl fmt::Debug for Config {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (formatter.debug_struct("Config"))
+            .field("name", &self.name)
+            .field("algorithm", &self.algorithm)
+            .field("timeout", &self.timeout)
+            .field("variables", &self.variables.keys())
+            .finish_non_exhaustive()
+    }
 }
 
 impl Config {

@@ -110,7 +110,7 @@ impl State {
         if group.settings.diagnostics.logs_resources {
             let cores =
                 if self.endpoint.is_crowded() { "share their cores" } else { "have a core each" };
-            group.log(format_args!("opened on shared memory; its ranks {cores}"));
+            group.log(format_args!("opened; its ranks {cores}"));
         }
         if id == 0 {
             self.page.set_name(group.settings.name.as_deref());

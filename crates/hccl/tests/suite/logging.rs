@@ -11,7 +11,7 @@ use crate::harness::{Job, Rank, assert_error, set_variable};
 const CALL: &str = "Entry-HcclAllReduce #0: count 6, type";
 const ALGORITHM: &str = "AllReduce of 24 bytes uses";
 const TASKS: &str = "AllReduce runs";
-const OPENED: &str = "opened on shared memory";
+const OPENED: &str = ": opened";
 const CLOSED: &str = ": closed";
 
 fn make_a_call(rank: &Rank) {

@@ -111,6 +111,18 @@ fn only_calls_between_start_and_stop_show_and_a_failure_has_its_reason() {
 }
 
 #[test]
+fn a_later_communicator_does_not_restart_a_stopped_trace() {
+    Job::processes(1).run(|rank| {
+        set_variable("HCCL_TRACE", rank.path("trace").display());
+        rank.join().barrier().unwrap();
+        trace::stop().unwrap();
+        Communicator::from_env().unwrap().barrier().unwrap();
+        trace::stop().unwrap();
+        assert_eq!(Timeline::read(&rank.path("trace")).calls("rank 0 of 1"), ["Barrier"]);
+    });
+}
+
+#[test]
 fn a_process_that_exits_with_its_communicator_open_keeps_its_calls() {
     Job::processes(2).losing(1).run(|rank| {
         set_variable("HCCL_TRACE", rank.path("trace").display());
