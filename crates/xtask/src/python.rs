@@ -3,7 +3,6 @@
 //! What it holds is the `dev` group of `pyproject.toml`, and this checkout's package.
 
 use std::env;
-use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
@@ -64,13 +63,14 @@ impl<'a> Environment<'a> {
         Ok(bench.arg("--folder").arg(folder).args(arguments).quiet().run()?)
     }
 
-    /// Makes this checkout importable, with the extension module that Cargo has built.
+    /// Makes this checkout importable, with the extension module and the program that Cargo has built.
     fn install_package(&self, profile: &str) -> Result<()> {
         let shell = self.shell;
         let sources = shell.current_dir().join("python");
         let module = sources.join("hccl/_native.abi3.so");
-        shell.remove_path(&module)?;
-        symlink(xtask::built_with(shell, profile).join("libhccl_py.so"), module)?;
+        for (built, link) in [("libhccl_py.so", module), ("hccl", self.bin.join("hccl"))] {
+            cmd!(shell, "ln -sf").arg(xtask::built_with(shell, profile).join(built)).arg(link).run()?;
+        }
 
         let script = "import sysconfig; print(sysconfig.get_path('platlib'))";
         let packages = PathBuf::from(self.program("python").args(["-c", script]).read()?);
