@@ -69,7 +69,10 @@ impl<'a> Environment<'a> {
         let sources = shell.current_dir().join("python");
         let module = sources.join("hccl/_native.abi3.so");
         for (built, link) in [("libhccl_py.so", module), ("hccl", self.bin.join("hccl"))] {
-            cmd!(shell, "ln -sf").arg(xtask::built_with(shell, profile).join(built)).arg(link).run()?;
+            cmd!(shell, "ln -sf")
+                .arg(xtask::built_with(shell, profile).join(built))
+                .arg(link)
+                .run()?;
         }
 
         let script = "import sysconfig; print(sysconfig.get_path('platlib'))";

@@ -28,6 +28,9 @@ const OVER_TCP: &[&str] = &[
     "timeouts::",
 ];
 
+/// This one is long, and about the kernels.
+const KERNELS_ALONE: &str = "every_type_works_with_every_reduction";
+
 /// Those that also run with both links at once. Only processes can be dealt to servers.
 const ACROSS_SERVERS: &[&str] = &[
     "collectives::processes_match",
@@ -61,7 +64,7 @@ pub fn everything(shell: &Shell) -> Result<()> {
     );
     workspace().run()?;
     other_links(shell)?;
-    python.test(&[])?;
+    python.test(&["--numprocesses=2".into()])?;
     loom_models(shell)?;
     match roce::obstacle() {
         Some(why) => eprintln!("Skipped the RoCE link: {why}"),
@@ -84,7 +87,7 @@ fn other_links(shell: &Shell) -> Result<()> {
         ensure!(listing.lines().any(|line| line.starts_with(filter)), "no test matches {filter}");
     }
     eprintln!("Over TCP:");
-    suite().args(OVER_TCP).env("HCCL_LINK", "tcp").run()?;
+    suite().args(OVER_TCP).args(["--skip", KERNELS_ALONE]).env("HCCL_LINK", "tcp").run()?;
     eprintln!("Across servers:");
     Ok(suite().args(ACROSS_SERVERS).env("SUITE_SPREAD", "1").run()?)
 }

@@ -13,7 +13,7 @@ const DRIVERS: &str = "virtio_pci 9pnet_virtio 9p crc32_generic rdma_rxe dummy v
 const MODULES: &str = r".*/\(virtio.*\|9p.*\|netfs\|fscache\|crc32_generic\|rdma_rxe\|ib_core\|ib_uverbs\|.*udp_tunnel\|dummy\|veth\|bridge\|stp\|llc\|sch_tbf\)\.ko.*";
 
 /// Only a hang takes this long.
-const DEADLINE: &str = "30m";
+const DEADLINE: &str = "60m";
 
 pub struct Guest<'a> {
     shell: &'a Shell,

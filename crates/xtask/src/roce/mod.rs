@@ -11,7 +11,28 @@ use xshell::{Shell, cmd};
 use self::guest::{Guest, quoted};
 use crate::packages;
 
-/// The tests of the `hccl` crate's suite that run with `HCCL_LINK=roce`, ...
+/// The tests of the `hccl` crate's suite that always run with `HCCL_LINK=roce`.
+const SAMPLE: &[&str] = &[
+    "any_source::every_message_arrives_once",
+    "failures::a_death_spares",
+    "failures::a_reader_never_gets",
+    "failures::a_send_whose_reader_dies",
+    "forks::a_death_shows",
+    "forks::what_a_child_writes",
+    "graphs::small_calls",
+    "lanes::large_tagged_messages",
+    "lanes::unreceived_messages_beyond_the_credits",
+    "mismatches::different_counts",
+    "operators::an_operator_runs",
+    "point_to_point::a_message_outlives",
+    "primitives::transfers::a_write_changes",
+    "primitives::transfers::an_operator_of_several_threads",
+    "shrinking::a_rank_that_was_given_up_on",
+    "streams::a_call_does_not_start",
+    "timeouts::the_late_rank_at_the_end",
+];
+
+/// Those that `--all` runs, ...
 const OVER_ROCE: &[&str] = &[
     "any_source::",
     "collectives::subsets",
@@ -26,7 +47,12 @@ const OVER_ROCE: &[&str] = &[
     "mismatches::one_wrong_count",
     "operators::an_operator_runs",
     "point_to_point::",
-    "primitives::",
+    "primitives::control::a_",
+    "primitives::faults::",
+    "primitives::graphs::",
+    "primitives::misuse::",
+    "primitives::notifies::",
+    "primitives::transfers::",
     "repeatability::all_reduce_gives",
     "shrinking::",
     "streams::",
@@ -44,6 +70,9 @@ const TOO_SLOW: &[&str] = &[
 
 #[derive(clap::Args, Default)]
 pub struct Arguments {
+    /// Run the suite that TCP passes, rather than a sample. Emulation makes that slow
+    #[arg(long, conflicts_with_all = ["filters", "bandwidth", "shell"])]
+    all: bool,
     /// Instead of testing, measure the bandwidth beside `ib_write_bw`
     #[arg(long, conflicts_with = "filters")]
     bandwidth: bool,
@@ -71,7 +100,7 @@ pub fn run(shell: &Shell, arguments: &Arguments) -> Result<()> {
         None if arguments.bandwidth => {
             measurement(shell, arguments.profile.as_deref().unwrap_or("release"))?
         }
-        None => tests(shell, &arguments.filters)?,
+        None => tests(shell, arguments)?,
     };
     Guest::prepare(shell, xtask::target(shell).join("roce"))?.run(&script)
 }
@@ -82,7 +111,7 @@ fn measurement(shell: &Shell, profile: &str) -> Result<String> {
     Ok(format!("sh -e crates/xtask/guest/bandwidth {}", quoted(&program)))
 }
 
-fn tests(shell: &Shell, filters: &[String]) -> Result<String> {
+fn tests(shell: &Shell, Arguments { all, filters, .. }: &Arguments) -> Result<String> {
     // With the whole workspace, so that features are the same and nothing is built again.
     let build = cmd!(shell, "cargo test --workspace --locked --no-run --lib --test suite");
     let messages = build.arg("--message-format=json-render-diagnostics").read()?;
@@ -90,7 +119,7 @@ fn tests(shell: &Shell, filters: &[String]) -> Result<String> {
     let listing = cmd!(shell, "{suite} --list").read()?;
     let chosen = Vec::from_iter(filters.iter().map(|it| quoted(it.as_ref())));
     let named = filters.iter().map(String::as_str);
-    for filter in OVER_ROCE.iter().chain(TOO_SLOW).copied().chain(named) {
+    for filter in [SAMPLE, OVER_ROCE, TOO_SLOW].concat().into_iter().chain(named) {
         ensure!(listing.contains(filter), "no test matches {filter}");
     }
     let (suite, units) = (quoted(&suite), quoted(&units));
@@ -104,7 +133,7 @@ fn tests(shell: &Shell, filters: &[String]) -> Result<String> {
         "{units} --ignored roce::
          HCCL_LINK=roce {suite} --ignored --test-threads 1 roce::
          HCCL_LINK=roce {suite} {}{skips}",
-        OVER_ROCE.join(" ")
+        if *all { OVER_ROCE } else { SAMPLE }.join(" ")
     ))
 }
 
