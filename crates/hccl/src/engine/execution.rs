@@ -48,7 +48,7 @@ pub(super) struct Execution {
     counts_by_pair: bool,
     reducer: Option<Reducer>,
     ranks: u32,
-    streams_stores: bool,
+    outgrows_cache: bool,
     input: Region,
     output: Region,
     scratch: Vec<u8>,
@@ -79,7 +79,7 @@ impl Execution {
         self.pattern = Some(request.pattern);
         self.counts_by_pair = request.signature.op.counts_by_pair();
         (self.reducer, self.ranks) = (request.reducer, ranks as u32);
-        self.streams_stores = self.bytes().saturating_mul(2) > cache_share;
+        self.outgrows_cache = self.bytes().saturating_mul(2) > cache_share;
 
         let longest = self.input.longest().max(self.output.longest());
         (self.slice, self.passes) = (longest, 1);
@@ -244,19 +244,21 @@ impl Execution {
             return Ok(false);
         }
         // A receive that has yet to find its sender would offer one place to them all.
+        let is_copy = task.sources.len() == 1 && self.pattern != Some(Pattern::RecvAny);
         if self.passes > 1
-            && self.pattern != Some(Pattern::RecvAny)
+            && is_copy
             && let Some(message) = task.early
         {
             self.expect(task.into, message, means)?;
         }
         let reducer = self.reducer.filter(|_| task.sources.len() > 1);
         let reduction = reducer.map(|reducer| (reducer, task.completes.then_some(self.ranks)));
-        let streams = self.streams_stores && task.write_only;
-        let store = if streams { Store::Streaming } else { Store::Cached };
+        let store =
+            if self.outgrows_cache { Store::beyond_cache(task.write_only) } else { Store::Cached };
         let envelope = self.envelope;
         let operands = task.sources.iter().map(|source| match *source {
             Source::Local(block) => Operand::Local(self.piece(block).0),
+            Source::Peer(message) if is_copy => Operand::Copied(message.in_pass(self.pass)),
             Source::Peer(message) => Operand::Peer(message.in_pass(self.pass)),
         });
         // SAFETY: as in `send`. The verifier proves that a fold's blocks have one number, and so one

@@ -25,7 +25,7 @@ pub(super) struct Script {
     /// That of the first of them, among all of its communicator's.
     number: u32,
     cursor: Cursor,
-    streams_stores: bool,
+    outgrows_cache: bool,
     /// The job's timeout from before any step's replaced it.
     usual_timeout: Option<Option<Duration>>,
     is_waiting_for_peer: bool,
@@ -53,7 +53,7 @@ impl State {
         let begun = &mut group.resources.steps_begun;
         script.number = std::mem::replace(begun, begun.wrapping_add(steps.len() as u32));
         script.steps.extend(steps.iter().cloned());
-        script.streams_stores = output_bytes.saturating_mul(2) > self.cache_share;
+        script.outgrows_cache = output_bytes.saturating_mul(2) > self.cache_share;
         script.usual_timeout = None;
         job.bytes = steps.iter().map(Step::bytes).fold(0, usize::saturating_add);
         job.calls.resize_with(job.calls.len().max(1), Default::default);
@@ -161,7 +161,7 @@ impl Script {
         effort: Effort,
     ) -> hcomm::Result<Advance> {
         let channels = || channels.expect("a window is made before any step that may use one");
-        let store = if self.streams_stores { Store::Streaming } else { Store::Cached };
+        let store = if self.outgrows_cache { Store::beyond_cache(true) } else { Store::Cached };
         Ok(match self.steps[0].action {
             // SAFETY: the step was checked, and its job keeps its buffers alive. It does not end
             // before the transfer is over, unless its context is closed.

@@ -1,6 +1,7 @@
 //! The data plane's two tasks: sending one payload to some peers, and folding several into one.
 
 use std::collections::VecDeque;
+use std::slice;
 
 use super::{Context, Endpoint, Presence};
 use crate::error::Result;
@@ -55,6 +56,9 @@ pub enum Operand {
     Local(*const u8),
     /// A message.
     Peer(Target),
+    /// A message that is a fold's only operand, and may be written to its destination as it comes.
+    /// Every attempt must give the same destination, and leave it alone until the fold is done.
+    Copied(Target),
 }
 
 /// Room for one transfer's lists, kept so that it allocates nothing.
@@ -298,10 +302,16 @@ impl Endpoint {
         for operand in operands {
             let source = match operand {
                 Operand::Local(source) => source,
-                Operand::Peer(Target { rank, step }) => {
+                Operand::Peer(Target { rank, step }) | Operand::Copied(Target { rank, step }) => {
                     let wanted = Wanted { envelope, step, len };
                     let found = match self.network_to(rank) {
-                        Some(network) => network.find(rank, &wanted)?,
+                        Some(network) => {
+                            let lands = matches!(operand, Operand::Copied(_)) && len > 0;
+                            // SAFETY: the caller's, and there is no other operand to overlap it.
+                            let into =
+                                lands.then(|| unsafe { slice::from_raw_parts_mut(into, len) });
+                            network.find(rank, &wanted, into)?
+                        }
                         None => self.with_link(rank, |link, around| link.find(&wanted, around))?,
                     };
                     let Some(payload) = found else { return self.wait_for(rank) };
@@ -314,7 +324,7 @@ impl Endpoint {
 
         let sources = &self.workspace.sources;
         // SAFETY: each message has `len` bytes, and its link has not been used since it was found.
-        // A peer's memory is mapped apart from `into`. The rest is the caller's.
+        // It lies at `into`, or apart from it. The rest is the caller's.
         unsafe {
             match reduction {
                 Some((reducer, ranks)) => reducer.fold(into, sources, len, ranks, store),

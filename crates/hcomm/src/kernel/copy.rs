@@ -3,16 +3,13 @@
 //! Long ones do not go to `memcpy`: on Zen 3 it runs ten times slower when the target lies a few
 //! bytes further into its page than the source, as `malloc`'s memory does beside ours.
 
-use std::arch::asm;
 use std::ptr;
 
 use super::Store;
 use super::isa::Isa;
+use super::prefetch::{AHEAD, claim, fetch};
 use super::vector::Vector;
 use super::walk::{BLOCK, CACHE_LINE, blocks, unaligned_head};
-
-/// How far ahead of its stores a cached copy asks for its target's lines.
-const CLAIM_AHEAD: usize = 2048;
 
 /// Copies `bytes` bytes from `src` to `dst`.
 ///
@@ -70,11 +67,14 @@ impl CopyJob {
             ptr::copy_nonoverlapping(src, dst, head);
             let load = |at| src.add(at).cast::<[V; BLOCK]>().read_unaligned();
             match store {
-                Store::Cached => {
+                Store::Cached | Store::Prefetched => {
                     for at in blocks {
                         // Not past the end, where a peer may be reading.
-                        if at + CLAIM_AHEAD < tail {
-                            claim_block::<V>(dst.add(at + CLAIM_AHEAD));
+                        if at + AHEAD < tail {
+                            claim::<V>(dst.add(at + AHEAD));
+                            if store == Store::Prefetched {
+                                fetch::<V>(src.add(at + AHEAD));
+                            }
                         }
                         dst.add(at).cast::<[V; BLOCK]>().write_unaligned(load(at));
                     }
@@ -95,7 +95,7 @@ impl CopyJob {
 #[inline(always)]
 unsafe fn run_twice<V: Vector>(mut targets: [(*mut u8, Store); 2], src: *const u8, bytes: usize) {
     // Blocks follow the lines of a target that streams. The other may only if its own fall alike.
-    if targets[0].1 == Store::Cached {
+    if targets[0].1 != Store::Streaming {
         targets.reverse();
     }
     if !targets[0].0.addr().abs_diff(targets[1].0.addr()).is_multiple_of(CACHE_LINE) {
@@ -112,8 +112,8 @@ unsafe fn run_twice<V: Vector>(mut targets: [(*mut u8, Store); 2], src: *const u
                     V::stream(&block, dst.add(at));
                     continue;
                 }
-                if at + CLAIM_AHEAD < tail {
-                    claim_block::<V>(dst.add(at + CLAIM_AHEAD));
+                if at + AHEAD < tail {
+                    claim::<V>(dst.add(at + AHEAD));
                 }
                 dst.add(at).cast::<[V; BLOCK]>().write_unaligned(block);
             }
@@ -125,24 +125,5 @@ unsafe fn run_twice<V: Vector>(mut targets: [(*mut u8, Store); 2], src: *const u
             ptr::copy_nonoverlapping(src, dst, head);
             ptr::copy_nonoverlapping(src.add(tail), dst.add(tail), bytes - tail);
         }
-    }
-}
-
-#[inline(always)]
-fn claim_block<V>(start: *const u8) {
-    for line in (0..size_of::<[V; BLOCK]>()).step_by(CACHE_LINE) {
-        claim(start.wrapping_add(line));
-    }
-}
-
-/// Starts taking a line from the caches of the cores that last read it.
-#[inline(always)]
-fn claim(line: *const u8) {
-    // SAFETY: a prefetch changes nothing and never faults. Processors without this one ignore it.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        asm!("prefetchw [{}]", in(reg) line, options(readonly, nostack, preserves_flags));
-        #[cfg(target_arch = "aarch64")]
-        asm!("prfm pstl1keep, [{}]", in(reg) line, options(readonly, nostack, preserves_flags));
     }
 }

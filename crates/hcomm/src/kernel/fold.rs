@@ -6,6 +6,7 @@
 use std::arch::asm;
 
 use super::element::Element;
+use super::prefetch::{AHEAD, claim, fetch};
 use super::scalar::Operator;
 use super::vector::Vector;
 use super::walk::{BLOCK, blocks};
@@ -39,9 +40,18 @@ impl FoldJob<'_> {
         // stays aligned, and it is fenced.
         unsafe {
             for at in blocks {
+                if self.store == Store::Prefetched && at + AHEAD < self.end {
+                    claim::<V>(self.out.add(at + AHEAD));
+                    for input in self.inputs {
+                        keep_rolled();
+                        fetch::<V>(input.add(at + AHEAD));
+                    }
+                }
                 let result = self.fold_at::<V, E, O, BLOCK>(at, None);
                 match self.store {
-                    Store::Cached => self.out.add(at).cast::<[V; BLOCK]>().write_unaligned(result),
+                    Store::Cached | Store::Prefetched => {
+                        self.out.add(at).cast::<[V; BLOCK]>().write_unaligned(result)
+                    }
                     Store::Streaming => V::stream(&result, self.out.add(at)),
                 }
             }

@@ -8,6 +8,7 @@ mod element;
 mod float_mode;
 mod fold;
 mod isa;
+mod prefetch;
 mod reducer;
 mod scalar;
 mod store;

@@ -67,7 +67,7 @@ impl Reducer {
     unsafe fn run_aligned(self, job: &FoldJob, head: usize, store: Store) {
         // In place, the output is fetched anyway, and streaming over it is slower.
         let in_place = job.inputs.contains(&job.out.cast_const());
-        let store = if in_place { Store::Cached } else { store };
+        let store = if in_place && store == Store::Streaming { Store::Cached } else { store };
         // SAFETY: the caller vouches for the job, which is only split between elements.
         unsafe {
             if !head.is_multiple_of(self.data_type.size()) {

@@ -1,4 +1,4 @@
-//! The two ways to write output.
+//! The ways to write output.
 
 /// Whether output goes through the cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -10,4 +10,29 @@ pub enum Store {
     ///
     /// Short outputs and in-place folds use ordinary stores anyway, which are faster for them.
     Streaming,
+    /// Ordinary stores, for buffers far larger than the cache: all lines are asked for ahead.
+    Prefetched,
+}
+
+impl Store {
+    /// The best way for buffers far larger than the cache. Only output that `is_write_only` gains
+    /// by streaming.
+    #[inline]
+    pub fn beyond_cache(is_write_only: bool) -> Self {
+        match streams_slowly() {
+            true => Self::Prefetched,
+            false if is_write_only => Self::Streaming,
+            false => Self::Cached,
+        }
+    }
+}
+
+/// One core of a Xeon from Skylake to Cooper Lake streams at most about 6 GB/s. Those are the
+/// processors that have AVX-512 without VBMI.
+#[inline]
+fn streams_slowly() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("avx512bw") && !is_x86_feature_detected!("avx512vbmi");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
 }

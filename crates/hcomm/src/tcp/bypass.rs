@@ -160,7 +160,7 @@ impl Link {
                     common.moved = true;
                     self.take(frame, payload, common)?;
                 }
-                Ok(None) if rdma.pipe.has_input() && reader.fill(&mut rdma.pipe).is_ok() => {}
+                Ok(None) if rdma.pipe.has_input() && reader.fill(&mut rdma.pipe, None).is_ok() => {}
                 Ok(None) => {
                     rdma.repay();
                     self.writer.confirm(rdma.pipe.progress().1);

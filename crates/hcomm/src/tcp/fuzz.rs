@@ -10,7 +10,7 @@ fn read(stream: &[u8], cut: usize, pool: &mut Pool) -> (Vec<(Frame, Vec<u8>)>, b
     let (mut reader, mut frames) = (Reader::new(), Vec::new());
     for mut piece in stream.chunks(cut) {
         while !piece.is_empty() {
-            reader.fill(&mut piece).unwrap();
+            reader.fill(&mut piece, None).unwrap();
             while let Some(next) = reader.next(pool).transpose() {
                 let Ok((frame, payload)) = next else { return (frames, false) };
                 frames.push((frame, payload.to_vec()));

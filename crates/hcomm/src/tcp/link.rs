@@ -14,7 +14,7 @@ use super::congestion::avoid_bbr;
 use super::fate::Fate;
 use super::frame::{CREDIT, Frame, charge};
 use super::pool::{Payload, Pool};
-use super::reader::Reader;
+use super::reader::{Landing, Reader};
 use super::writer::{Bytes, Message, Writer};
 use crate::error::{Error, Result, failed_to};
 use crate::fork::Descriptor;
@@ -192,7 +192,7 @@ impl Link {
         self.write(common);
         if !self.writer.is_written(serial) {
             // For credit, and because the peer may be waiting for the same.
-            self.read_messages(None, common)?;
+            self.read_messages(None, None, common)?;
             self.write(common);
         }
         match self.writer.is_written(serial) {
@@ -202,15 +202,27 @@ impl Link {
     }
 
     /// The payload of the wanted message, if it has come. Fails if it never will.
-    pub fn find(&mut self, wanted: &Wanted<'_>, common: &mut Common) -> Result<Option<*const u8>> {
+    pub fn find(
+        &mut self,
+        wanted: &Wanted<'_>,
+        destination: Option<&mut [u8]>,
+        common: &mut Common,
+    ) -> Result<Option<*const u8>> {
         let key = wanted.envelope.key_at(wanted.step);
+        let frame =
+            Frame::Message { key, fingerprint: wanted.envelope.fingerprint, len: wanted.len };
+        let mut landing = destination.map(|destination| Landing { frame, destination });
         if !self.arrived.contains_key(&key) {
-            self.read_messages(Some(key), common)?;
+            self.read_messages(Some(key), landing.as_mut(), common)?;
         }
-        if let Some((theirs, payload)) = self.arrived.get(&key) {
+        if let Some((theirs, payload)) = self.arrived.get_mut(&key) {
             wanted.check(self.peer, *theirs, payload.len())?;
             self.reading = key;
-            return Ok(Some(payload.as_ptr()));
+            let Some(Landing { destination, .. }) = landing.filter(|_| payload.landed > 0) else {
+                return Ok(Some(payload.as_ptr()));
+            };
+            payload.land(destination, wanted.len);
+            return Ok(Some(destination.as_ptr()));
         }
         if let Some(bypass) = &self.bypass
             && let Some(place) = bypass.find(self.peer, key, wanted)?
@@ -277,9 +289,19 @@ impl Link {
         self.full_in = self.awaits_socket().then_some(common.burst);
     }
 
-    /// Reads until there is no more, or the message with the key `until` has come.
-    pub fn read(&mut self, until: Option<Key>, common: &mut Common) -> Result<()> {
-        self.read_socket(until, common)?;
+    /// Reads until there is no more.
+    pub fn read(&mut self, common: &mut Common) -> Result<()> {
+        self.read_until(None, None, common)
+    }
+
+    /// As [`read`](Self::read), but stops once the message with the key `until` has come.
+    fn read_until(
+        &mut self,
+        until: Option<Key>,
+        landing: Option<&mut Landing>,
+        common: &mut Common,
+    ) -> Result<()> {
+        self.read_socket(until, landing, common)?;
         if self.bypass.is_some() {
             self.read_pipe(common)?;
             self.review_rdma(common);
@@ -287,22 +309,32 @@ impl Link {
         Ok(())
     }
 
-    /// As [`read`](Self::read), but makes no system call once messages come by RDMA.
-    fn read_messages(&mut self, until: Option<Key>, common: &mut Common) -> Result<()> {
+    /// As [`read_until`](Self::read_until), but makes no system call once messages come by RDMA.
+    fn read_messages(
+        &mut self,
+        until: Option<Key>,
+        landing: Option<&mut Landing>,
+        common: &mut Common,
+    ) -> Result<()> {
         if self.uses_rdma() {
             return self.read_pipe(common);
         }
         self.want_rdma(common);
-        self.read(until, common)
+        self.read_until(until, landing, common)
     }
 
-    fn read_socket(&mut self, until: Option<Key>, common: &mut Common) -> Result<()> {
+    fn read_socket(
+        &mut self,
+        until: Option<Key>,
+        mut landing: Option<&mut Landing>,
+        common: &mut Common,
+    ) -> Result<()> {
         // More than the peer sends unasked, so a peer that keeps sending cannot keep us here.
         let enough = self.received + 2 * CREDIT;
         while let Some(stream) =
             self.incoming.stream().filter(|_| self.empty_in != Some(common.burst))
         {
-            match self.reader.fill(stream) {
+            match self.reader.fill(stream, landing.as_deref_mut()) {
                 Ok(has_more) => self.empty_in = (!has_more).then_some(common.burst),
                 Err(error) => {
                     self.fate.note_incoming_end(&error);
@@ -352,7 +384,7 @@ impl Link {
     pub fn look_into_end(&mut self, common: &mut Common) -> Result<()> {
         if self.fate.is_searched_for {
             // The time comes first: this process may be stopped between the two.
-            let (now, read) = (Instant::now(), self.read(None, common));
+            let (now, read) = (Instant::now(), self.read(common));
             self.fate.judge(self.incoming.stream().map(|_| self.reader.total), now);
             if self.fate.is_reset && self.incoming.stream().is_some() {
                 // The peer may have no other way to learn of it.

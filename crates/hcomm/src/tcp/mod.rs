@@ -183,8 +183,14 @@ impl Network {
     }
 
     /// The payload of the wanted message, which stays readable until [`finish`](Self::finish).
-    pub fn find(&mut self, rank: usize, wanted: &Wanted<'_>) -> Result<Option<*const u8>> {
-        self.with_link(rank, |link, common| link.find(wanted, common))
+    /// It may be put in `destination`, which must then be the same in every attempt.
+    pub fn find(
+        &mut self,
+        rank: usize,
+        wanted: &Wanted<'_>,
+        destination: Option<&mut [u8]>,
+    ) -> Result<Option<*const u8>> {
+        self.with_link(rank, |link, common| link.find(wanted, destination, common))
     }
 
     pub fn finish(&mut self, rank: usize) -> Result<()> {
@@ -218,7 +224,7 @@ impl Network {
     }
 
     pub fn drain(&mut self) -> Result<()> {
-        self.with_every_link(|link, common| link.read(None, common).map(|()| link.acknowledge()))
+        self.with_every_link(|link, common| link.read(common).map(|()| link.acknowledge()))
     }
 
     /// Writes what has been queued. Until then, a round's messages to one peer can share a packet.
@@ -292,7 +298,7 @@ impl Network {
                 (_, Some(Peer { link, watch, .. })) => {
                     watch.note_report(token);
                     link.check_outgoing();
-                    self.with_link(rank, |link, common| link.read(None, common))
+                    self.with_link(rank, |link, common| link.read(common))
                 }
                 (_, None) => Ok(()),
             });
@@ -397,7 +403,7 @@ impl Network {
         }
         self.with_link(rank, |link, common| {
             link.admit(stream);
-            link.read(None, common)
+            link.read(common)
         })?;
         self.peers.entry(rank).and_modify(|peer| peer.watch.note_report(watch::INCOMING));
         Ok(())

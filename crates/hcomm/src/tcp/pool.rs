@@ -13,6 +13,16 @@ const SPARES: usize = 16;
 pub(super) struct Payload {
     room: Box<[u8]>,
     len: usize,
+    /// How many of the first bytes are not here, but at their destination.
+    pub landed: usize,
+}
+
+impl Payload {
+    /// Copies to `destination` those of the first `len` bytes that are not there yet.
+    pub fn land(&mut self, destination: &mut [u8], len: usize) {
+        destination[self.landed..len].copy_from_slice(&self[self.landed..len]);
+        self.landed = len;
+    }
 }
 
 impl Deref for Payload {
@@ -38,7 +48,7 @@ impl Pool {
     pub fn take(&mut self, len: usize) -> Payload {
         let size = len.next_power_of_two();
         let room = self.0[size.ilog2() as usize].pop().unwrap_or_else(|| vec![0; size].into());
-        Payload { room, len }
+        Payload { room, len, landed: 0 }
     }
 
     pub fn copy(&mut self, bytes: &[u8]) -> Payload {

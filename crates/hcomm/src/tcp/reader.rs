@@ -8,6 +8,12 @@ use super::pool::{Payload, Pool};
 /// One read takes many short frames, or the start of a long one.
 const READ_AHEAD: usize = 8 << 10;
 
+/// The frame that a receiver is waiting for, and where its payload is to go.
+pub(super) struct Landing<'a> {
+    pub frame: Frame,
+    pub destination: &'a mut [u8],
+}
+
 pub(super) struct Reader {
     ahead: Box<[u8; READ_AHEAD]>,
     /// The part of `ahead` that is read and not yet used.
@@ -42,13 +48,23 @@ impl Reader {
     }
 
     /// Reads once, when [`next`](Self::next) has nothing, and tells whether more may be waiting.
-    pub fn fill(&mut self, mut source: impl Read) -> io::Result<bool> {
+    pub fn fill(
+        &mut self,
+        mut source: impl Read,
+        landing: Option<&mut Landing>,
+    ) -> io::Result<bool> {
         self.ahead.copy_within(self.unused.clone(), 0);
         self.unused = 0..self.unused.len();
-        let rest = self
-            .partial
-            .as_mut()
-            .map_or(&mut [][..], |(_, payload, filled)| &mut payload[*filled..]);
+        let landing = landing.filter(|it| self.partial.as_ref().is_some_and(|p| p.0 == it.frame));
+        let is_landing = landing.is_some();
+        let rest = match (&mut self.partial, landing) {
+            (Some((_, payload, filled)), Some(Landing { destination, .. })) => {
+                payload.land(destination, *filled);
+                &mut destination[*filled..]
+            }
+            (Some((_, payload, filled)), None) => &mut payload[*filled..],
+            (None, _) => &mut [],
+        };
         let (missing, ahead) = (rest.len(), &mut self.ahead[self.unused.end..]);
         let room = missing + ahead.len();
         let read = match missing {
@@ -59,8 +75,11 @@ impl Reader {
             Ok(0) => Err(ErrorKind::UnexpectedEof.into()),
             Ok(read) => {
                 self.total += read as u64;
-                if let Some((.., filled)) = &mut self.partial {
+                if let Some((_, payload, filled)) = &mut self.partial {
                     *filled += read.min(missing);
+                    if is_landing {
+                        payload.landed = *filled;
+                    }
                 }
                 self.unused.end += read.saturating_sub(missing);
                 Ok(read == room)
@@ -94,13 +113,36 @@ mod tests {
             let (mut reader, mut pool, mut got) = (Reader::new(), Pool::default(), Vec::new());
             for mut piece in stream.chunks(cut) {
                 while !piece.is_empty() {
-                    reader.fill(&mut piece).unwrap();
+                    reader.fill(&mut piece, None).unwrap();
                     while let Some((frame, payload)) = reader.next(&mut pool).unwrap() {
                         got.push((frame, payload.to_vec()));
                     }
                 }
             }
             assert!(got == frames, "cut every {cut} bytes");
+        }
+    }
+
+    #[test]
+    fn a_payload_lands_whole_whoever_reads_its_pieces() {
+        let bytes: Vec<_> = (0..50_000_usize).map(|at| (at % 251) as u8).collect();
+        let message =
+            |word| Frame::Message { key: Key::default(), fingerprint: [word; 2], len: bytes.len() };
+        let stream = [&message(1).encode()[..], &bytes].concat();
+        // Each bit says whether the receiver itself reads that piece.
+        for (turns, awaited) in (0..1 << 7).flat_map(|turns| [(turns, 1), (turns, 2)]) {
+            let (mut reader, mut pool, mut whole) = (Reader::new(), Pool::default(), None);
+            let mut destination = vec![0; bytes.len()];
+            let mut landing = Landing { frame: message(awaited), destination: &mut destination };
+            for (index, piece) in stream.chunks(8000).enumerate() {
+                reader.fill(piece, (turns >> index & 1 == 1).then_some(&mut landing)).unwrap();
+                whole = reader.next(&mut pool).unwrap();
+            }
+            let (_, mut payload) = whole.unwrap();
+            assert_eq!(payload.landed > 0, turns > 1 && awaited == 1);
+            assert!(payload.landed > 0 || destination.iter().all(|&byte| byte == 0));
+            payload.land(&mut destination, bytes.len());
+            assert!(destination == bytes, "turns {turns:b}");
         }
     }
 }

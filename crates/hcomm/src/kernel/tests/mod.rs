@@ -9,7 +9,7 @@ mod values;
 use super::isa::Isa;
 use super::{DataType, Reduction, Store};
 
-const STORES: [Store; 2] = [Store::Cached, Store::Streaming];
+const STORES: [Store; 3] = [Store::Cached, Store::Streaming, Store::Prefetched];
 
 fn runnable_isas() -> Vec<(&'static str, Isa)> {
     let runnable = |(name, isa): (_, Option<Isa>)| {

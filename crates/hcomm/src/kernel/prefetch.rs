@@ -1,0 +1,41 @@
+//! Asking for cache lines before they are used. A prefetch changes nothing and never faults.
+
+use std::arch::asm;
+
+use super::walk::{BLOCK, CACHE_LINE};
+
+/// How far ahead of its position a loop asks.
+pub(super) const AHEAD: usize = 2048;
+
+/// Starts taking a block's lines from the caches of the cores that last read them.
+#[inline(always)]
+pub(super) fn claim<V>(block: *const u8) {
+    for line in lines::<V>(block) {
+        // SAFETY: it is a prefetch. Processors without this one ignore it.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            asm!("prefetchw [{}]", in(reg) line, options(readonly, nostack, preserves_flags));
+            #[cfg(target_arch = "aarch64")]
+            asm!("prfm pstl1keep, [{}]", in(reg) line, options(readonly, nostack, preserves_flags));
+        }
+    }
+}
+
+/// Starts reading a block's lines.
+#[inline(always)]
+pub(super) fn fetch<V>(block: *const u8) {
+    for line in lines::<V>(block) {
+        // SAFETY: it is a prefetch.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            asm!("prefetcht0 [{}]", in(reg) line, options(readonly, nostack, preserves_flags));
+            #[cfg(target_arch = "aarch64")]
+            asm!("prfm pldl1keep, [{}]", in(reg) line, options(readonly, nostack, preserves_flags));
+        }
+    }
+}
+
+#[inline(always)]
+fn lines<V>(block: *const u8) -> impl Iterator<Item = *const u8> {
+    (0..size_of::<[V; BLOCK]>() / CACHE_LINE).map(move |line| block.wrapping_add(line * CACHE_LINE))
+}
