@@ -18,7 +18,9 @@ pub fn test(shell: &Shell, filters: &[String]) -> Result<()> {
     let toolchain = folder.join("rust");
     // A compiler takes only the standard library that was built with it.
     if !toolchain.join("lib/rustlib").join(TRIPLE).exists() {
-        cmd!(shell, "micromamba create -yq -p {toolchain} -c conda-forge rust rust-std-{TRIPLE}")
+        // Old packages of it do not say which compiler that is.
+        let library = format!("rust-std-{TRIPLE}>={}", env!("CARGO_PKG_RUST_VERSION"));
+        cmd!(shell, "micromamba create -yq -p {toolchain} -c conda-forge rust {library}")
             .run()
             .context("this needs micromamba, to install Rust for aarch64")?;
     }

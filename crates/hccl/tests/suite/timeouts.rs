@@ -101,6 +101,9 @@ fn two_communicators_used_in_opposite_orders_are_a_cycle() {
             };
             rank.meet();
             let result = order.into_iter().try_for_each(call).and_then(|()| stream.synchronize());
+            // A stream goes on after a failure. So if the peer gives up first, it enters both
+            // barriers, which may end before the news of its failure has come.
+            let result = result.and_then(|()| order[1].barrier());
             let words = [
                 r#"waits in Barrier #0 of "first" for rank 1"#,
                 r#"waits in Barrier #0 of "second" for rank 0"#,
