@@ -6,7 +6,7 @@ from torch._C import _distributed_c10d as c10d
 
 from ._group import Group
 from ._joining import Membership
-from ._options import config_of
+from ._options import configs_of
 
 
 class Backend(Group, c10d.Backend):
@@ -21,7 +21,7 @@ class Backend(Group, c10d.Backend):
         """All ranks call this, each with the `ranks` of the part that it may belong to."""
         if self._world.rank not in ranks:
             return None
-        config = config_of(None, opts._timeout, f"process group {opts.group_name}")
+        _, config = configs_of(None, opts._timeout, f"process group {opts.group_name}")
         return Backend(Membership(self._world.subset(ranks, config)))
 
     def perform_nocolor_split(self, device: object) -> None:

@@ -1,0 +1,99 @@
+"""All that users may rely on, against the record in `surface/`.
+
+A released line may not change or go. `UPDATE_SURFACE=1 cargo xtask python -- -k surface` records
+additions.
+"""
+
+import os
+import re
+from pathlib import Path
+
+import griffe
+import pytest
+from bs4 import BeautifulSoup
+
+from ranks import ROOT, output_of
+
+TARGET = ROOT / os.environ.get("CARGO_TARGET_DIR", "target")
+PACKAGES = ("hccl", "npu_bridge")
+
+
+def one_line(text):
+    text = re.sub(r"(?<=[(<]) |,? (?=[)>](?! ?=))", "", " ".join(text.split()))
+    return text.rstrip(",")
+
+
+def rust():
+    """From the documentation, which shows what is public and follows re-exports."""
+    strictly = os.environ | {"RUSTDOCFLAGS": "-D warnings"}
+    output_of("cargo", "doc", "--locked", "--no-deps", "-p", "hccl", env=strictly, deadline=1800)
+
+    def read(path):
+        return BeautifulSoup(Path(TARGET, "doc/hccl", path).read_text(), "html.parser")
+
+    for link in read("all.html").select(".all-items a"):
+        page = read(link["href"])
+        for noise in page.select("#blanket-implementations-list, .item-decl summary"):
+            noise.decompose()
+        for where in page.select(".where"):
+            where.insert_before(" ")
+        for code in page.select(".item-decl, .impl > .code-header, #implementations-list h4"):
+            line = one_line(code.get_text())
+            is_automatic = code.find_parent(id="synthetic-implementations-list")
+            is_foreign = link.get_text() in ("bf16", "f16") and "item-decl" not in code["class"]
+            if not is_foreign and (not is_automatic or re.search(r" (Send|Sync) for", line)):
+                yield f"{link.get_text()}: {line}"
+
+
+def c():
+    """The SDK's tests hold the library's symbols and layouts to the headers."""
+    folder = ROOT / "crates/hccl-capi/include"
+    for header in sorted(folder.rglob("*.h")):
+        text = output_of("gcc", "-w", "-fpreprocessed", "-dD", "-E", "-P", header)
+        text = re.sub(r'#ifdef __cplusplus\n(extern "C" {|})\n#endif', "", text)
+        for piece in re.findall(r"^#.*|^[^#\s](?s:.*?)[;{}]$|^ +[^\n]*", text, re.M):
+            yield f"{header.relative_to(folder)}: {one_line(piece)}"
+
+
+def python():
+    def describe(name, member):
+        if member.is_alias and not member.target_path.startswith(PACKAGES):
+            yield f"{name} = {member.target_path}"
+            return
+        member = member.final_target if member.is_alias else member
+        if member.is_function:
+            yield f"{name}{member.signature(name=' ').lstrip()}"
+            return
+        yield f"{name}: {member.kind.value}"
+        for key, inner in sorted(member.members.items()):
+            is_module = not inner.is_alias and inner.is_module
+            if not key.startswith("_") if is_module else inner.is_public and key != "__all__":
+                yield from describe(f"{name}.{key}", inner)
+
+    loader = griffe.GriffeLoader(search_paths=[ROOT / "python"], allow_inspection=False)
+    for package in [loader.load(name) for name in PACKAGES]:
+        yield from describe(package.name, package)
+
+
+def flags():
+    for command in re.findall(r"^  (?!help)(\w+)  ", output_of("hccl", "--help"), re.M):
+        for line in output_of("hccl", command, "-h").splitlines():
+            if usage := re.match(r" +([-<[]\S*(?: \S+)*)", line):
+                values = re.findall(r"\[(?:default|possible values): .*?\]", line)
+                yield " ".join([f"hccl {command}", usage[1], *values])
+
+
+def variables():
+    files = ROOT.glob("crates/h*/src/**/*.rs")
+    sources = (file.read_text().partition("mod tests {")[0] for file in files)
+    names = {name for text in sources for name in re.findall(r'"((?:HCCL|ASCEND)_[A-Z_]+)"', text)}
+    return sorted(name for name in names if not name.startswith(("HCCL_E_", "HCCL_SUCCESS")))
+
+
+@pytest.mark.parametrize("surface", [rust, c, python, flags, variables])
+def test_the_surface_is_as_recorded(surface):
+    record, lines = ROOT / f"surface/{surface.__name__}.txt", list(surface())
+    assert len(lines) > 20
+    if os.environ.get("UPDATE_SURFACE"):
+        record.write_text("".join(f"{line}\n" for line in lines))
+    assert lines == record.read_text().splitlines(), __doc__
