@@ -175,8 +175,12 @@ def test_options_apply_to_their_own_group(capfd, monkeypatch):
 
 
 def test_the_default_groups_options_reach_the_links(monkeypatch):
-    # Joining would refuse these, unless the options replace them.
-    monkeypatch.setenv("HCCL_RDMA_SL", "8")
-    monkeypatch.setenv("HCCL_RDMA_TC", "256")
+    def join(*arguments):
+        # Joining would refuse these, unless the options replace them.
+        monkeypatch.setenv("HCCL_RDMA_SL", "8")
+        monkeypatch.setenv("HCCL_RDMA_TC", "256")
+        return hccl.Communicator(*arguments)
+
+    monkeypatch.setattr("hccl.torch._joining.Communicator", join)
     options = hccl.torch.Options({"qos_service_level": 3, "qos_traffic_class": 8})
     run_group(2, lambda rank: dist.barrier(), pg_options=options)
