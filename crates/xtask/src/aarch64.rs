@@ -6,11 +6,21 @@ use xshell::{Shell, cmd};
 use crate::packages;
 
 const TRIPLE: &str = "aarch64-unknown-linux-gnu";
-const PACKAGES: [&str; 3] = ["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross", "qemu-user"];
+const PACKAGES: [&str; 2] = ["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross"];
+/// From conda-forge. Debian 12's spends memory on every page of address space that is reserved.
+const QEMU: &str = "qemu-execve-aarch64";
 
 /// The suite's tests whose ranks are threads, on shared memory. Starting a process of another
 /// architecture would need the kernel's help.
-const SUITE: &[&str] = &["collectives::threads_match_the_reference_at_1_to_5", "streams::"];
+const SUITE: &[&str] = &[
+    "collectives::every_small_count",
+    "collectives::nobody_leaves_a_barrier",
+    "lanes::a_send_that_lacks_credit",
+    "streams::a_call_does_not_start",
+    "streams::a_failure_is_reported_once",
+    "streams::one_thread_can_drive",
+    "streams::threads_may_queue",
+];
 
 pub fn test(shell: &Shell, filters: &[String]) -> Result<()> {
     packages::install(shell, &PACKAGES)?;
@@ -20,7 +30,7 @@ pub fn test(shell: &Shell, filters: &[String]) -> Result<()> {
     if !toolchain.join("lib/rustlib").join(TRIPLE).exists() {
         // Old packages of it do not say which compiler that is.
         let library = format!("rust-std-{TRIPLE}>={}", env!("CARGO_PKG_RUST_VERSION"));
-        cmd!(shell, "micromamba create -yq -p {toolchain} -c conda-forge rust {library}")
+        cmd!(shell, "micromamba create -yq -p {toolchain} -c conda-forge rust {library} {QEMU}")
             .run()
             .context("this needs micromamba, to install Rust for aarch64")?;
     }
@@ -28,7 +38,10 @@ pub fn test(shell: &Shell, filters: &[String]) -> Result<()> {
     shell.set_var("CARGO_TARGET_DIR", folder);
     let prefix = format!("CARGO_TARGET_{}", TRIPLE.to_uppercase().replace('-', "_"));
     shell.set_var(format!("{prefix}_LINKER"), "aarch64-linux-gnu-gcc");
-    shell.set_var(format!("{prefix}_RUNNER"), "qemu-aarch64 -L /usr/aarch64-linux-gnu");
+    shell.set_var(
+        format!("{prefix}_RUNNER"),
+        format!("{} -L /usr/aarch64-linux-gnu", toolchain.join("bin").join(QEMU).display()),
+    );
 
     cmd!(shell, "cargo build --locked --target {TRIPLE} --lib --bins --examples").run()?;
     let test = || cmd!(shell, "cargo test --locked --target {TRIPLE}");

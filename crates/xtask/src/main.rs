@@ -48,7 +48,7 @@ enum Task {
     LintPython,
     /// Build the C headers, the libraries and the programs into target/sdk
     Sdk {
-        /// The Cargo profile to build with
+        /// The Cargo profile to build with. Another one's files go into target/sdk-NAME
         #[arg(long, value_name = "NAME", default_value = "release")]
         profile: String,
     },
@@ -98,7 +98,8 @@ fn run(task: Task) -> Result<()> {
         Task::Chaos { options } => test::chaos(&shell, &options),
         Task::Shaped(arguments) => shaped::run(&shell, &arguments),
         Task::Sdk { profile } => {
-            sdk::build(&profile, "sdk").map(|sdk| println!("{}", sdk.display()))
+            let folder = if profile == "release" { "sdk".into() } else { format!("sdk-{profile}") };
+            sdk::build(&profile, folder).map(|sdk| println!("{}", sdk.display()))
         }
     }
 }

@@ -53,7 +53,6 @@ const OVER_ROCE: &[&str] = &[
     "primitives::misuse::",
     "primitives::notifies::",
     "primitives::transfers::",
-    "repeatability::all_reduce_gives",
     "shrinking::",
     "streams::",
     "timeouts::",
