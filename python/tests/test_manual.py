@@ -89,6 +89,8 @@ def test_every_flag_in_a_command_exists():
     assert len(commands) > 20
     for program, command, rest in commands:
         asking = [*program.split(), "help", command]
+        if command == "bench":
+            asking = [sys.executable, "-m", "bench", "--help"]
         usage = subprocess.run(asking, capture_output=True, check=True, text=True, cwd=ROOT).stdout
         for flag in re.findall(r" (--?[a-z][\w-]*)", rest.split(" -- ")[0]):
             assert re.search(rf" {flag}\b", usage), f"{program} {command} has no {flag}"
