@@ -47,19 +47,19 @@ const OVER_ROCE: &[&str] = &[
     "mismatches::one_wrong_count",
     "operators::an_operator_runs",
     "point_to_point::",
-    "primitives::control::a_",
-    "primitives::faults::",
-    "primitives::graphs::",
-    "primitives::misuse::",
-    "primitives::notifies::",
-    "primitives::transfers::",
+    "primitives::",
+    "repeatability::all_reduce_gives",
     "shrinking::",
     "streams::",
     "timeouts::",
 ];
 
-/// ... but for those that take too long under emulation.
-const TOO_SLOW: &[&str] = &[
+/// ... but for these.
+const SKIPPED: &[&str] = &[
+    // It expects shared memory within a server.
+    "layers_are_servers_super_pods",
+    // The rest take too long under emulation.
+    "all_reduce_gives_every_rank_the_same_bits",
     "a_rank_killed_in_mid_call",
     "a_death_is_not_hidden_by_a_late_rank",
     "the_error_for_a_death_gives",
@@ -118,7 +118,7 @@ fn tests(shell: &Shell, Arguments { all, filters, .. }: &Arguments) -> Result<St
     let listing = cmd!(shell, "{suite} --list").read()?;
     let chosen = Vec::from_iter(filters.iter().map(|it| quoted(it.as_ref())));
     let named = filters.iter().map(String::as_str);
-    for filter in [SAMPLE, OVER_ROCE, TOO_SLOW].concat().into_iter().chain(named) {
+    for filter in [SAMPLE, OVER_ROCE, SKIPPED].concat().into_iter().chain(named) {
         ensure!(listing.contains(filter), "no test matches {filter}");
     }
     let (suite, units) = (quoted(&suite), quoted(&units));
@@ -126,7 +126,7 @@ fn tests(shell: &Shell, Arguments { all, filters, .. }: &Arguments) -> Result<St
         let chosen = chosen.join(" ");
         return Ok(format!("HCCL_LINK=roce {suite} --include-ignored --test-threads 1 {chosen}"));
     }
-    let skips: String = TOO_SLOW.iter().map(|name| format!(" --skip {name}")).collect();
+    let skips: String = SKIPPED.iter().map(|name| format!(" --skip {name}")).collect();
     // The link's own tests read the device's counters, so they take turns.
     Ok(format!(
         "{units} --ignored roce::
