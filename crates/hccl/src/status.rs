@@ -100,11 +100,7 @@ impl Text {
     fn with(self, reading: &Reading) -> Rank {
         let [running, started, context, lane, sequence, count, kinds, pattern] = reading.words;
         let key = Key { context, lane, sequence: sequence as u32, step: 0 };
-        let pattern = match (pattern & 3, (pattern >> 2) as usize) {
-            (SEND, to) => Some(Pattern::Send { to }),
-            (RECV, from) => Some(Pattern::Recv { from }),
-            _ => None,
-        };
+        let pattern = Pattern::from_code(pattern);
         let last = (started > 0).then_some(Envelope { key, fingerprint: [count, kinds] });
         let of = if context == 0 { "" } else { " of a subset" };
         let wait = |(call, peer, since)| Wait {
@@ -129,9 +125,6 @@ impl Text {
     }
 }
 
-const SEND: u64 = 1;
-const RECV: u64 = 2;
-
 /// The writing side. A rank that is out of descriptors goes without.
 pub(crate) struct Page {
     bulletin: Option<Bulletin>,
@@ -148,15 +141,13 @@ impl Page {
     pub fn start_call(&self, call: &Envelope, pattern: Option<Pattern>) {
         let Some(bulletin) = &self.bulletin else { return };
         let (Key { context, lane, sequence, .. }, [count, kinds]) = (call.key, call.fingerprint);
-        let pattern = match pattern {
-            Some(Pattern::Send { to }) => (to as u64) << 2 | SEND,
-            Some(Pattern::Recv { from }) => (from as u64) << 2 | RECV,
-            _ => 0,
-        };
+        let pattern = pattern.map_or(0, Pattern::code);
         let words = bulletin.words();
         let running = words[0].load(Relaxed) + 1;
         let values = [running, 1, context, lane, sequence.into(), count, kinds, pattern];
-        words.iter().zip(values).for_each(|(word, value)| word.store(value, Relaxed));
+        for (word, value) in words.iter().zip(values) {
+            word.store(value, Relaxed);
+        }
     }
 
     #[inline(always)]

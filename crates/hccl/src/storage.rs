@@ -223,8 +223,9 @@ impl<'a> Claims<'a> {
         keeps.extend(self.0.iter().map(|((storage, _), _)| Arc::clone(storage)));
     }
 
+    /// As [`grant`](Self::grant), for a task that need not keep them alive.
     #[inline]
-    fn extend(&mut self, queue: &Arc<Queue>, ticket: Ticket) {
+    pub fn extend(&mut self, queue: &Arc<Queue>, ticket: Ticket) {
         let is_ours = |claim: &Claim| Arc::ptr_eq(&claim.queue, queue);
         let matters = |claim: &Claim| {
             !claim.queue.has_finished(claim.last.used)

@@ -28,14 +28,13 @@ pub(crate) fn parallelism(cores: &[u16]) -> usize {
     answer.map_or(cores.len(), usize::from)
 }
 
-/// The size of the largest cache, in bytes.
-pub fn last_level_cache() -> usize {
-    const TYPICAL: usize = 32 << 20;
+/// The sizes of a core's caches in bytes, from the nearest to the furthest.
+pub(crate) fn caches() -> Vec<usize> {
     let kibibytes = |index| {
         let path = format!("/sys/devices/system/cpu/cpu0/cache/index{index}/size");
         std::fs::read_to_string(path).ok()?.trim().strip_suffix('K')?.parse::<usize>().ok()
     };
-    (0..).map_while(kibibytes).max().map_or(TYPICAL, |size| size << 10)
+    (0..).map_while(kibibytes).map(|size| size << 10).collect()
 }
 
 /// The time on a clock that all this machine's processes share.

@@ -56,6 +56,26 @@ pub(crate) enum Share {
 }
 
 impl Pattern {
+    /// One word for a transfer's direction and peer. It is 0 for any collective.
+    #[inline(always)]
+    pub fn code(self) -> u64 {
+        match self {
+            Self::Collective(_) => 0,
+            Self::Send { to } => (to as u64) << 2 | 1,
+            Self::Recv { from } => (from as u64) << 2 | 2,
+            Self::RecvAny => 3,
+        }
+    }
+
+    /// The transfer with a known peer that has this [`code`](Self::code).
+    pub fn from_code(code: u64) -> Option<Self> {
+        match (code & 3, (code >> 2) as usize) {
+            (1, to) => Some(Self::Send { to }),
+            (2, from) => Some(Self::Recv { from }),
+            _ => None,
+        }
+    }
+
     /// The shares of the input and of the output.
     #[inline(always)]
     pub fn shares(self, rank: usize) -> (Share, Share) {

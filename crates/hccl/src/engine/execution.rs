@@ -6,13 +6,14 @@
 use std::collections::VecDeque;
 
 use hccl_plan::slicing::{LARGEST_SLICE, MESSAGE_BITS, SMALLEST_SLICE, WINDOW, slice_bytes};
-use hcomm::kernel::{Reducer, Store};
+use hcomm::kernel::{CacheShare, Reducer, Store};
 use hcomm::roce::DIRECT_FROM;
 use hcomm::{Context, Endpoint, Envelope, Loan, MAX_MESSAGE, Operand, Outcome};
 
 use super::group::Group;
-use super::lower::{Block, FoldTask, Message, Program, SendTask, Source};
+use super::lower::{Block, FoldTask, Message, Program, SendTask, Source, Stage};
 use super::region::Region;
+use super::sprint::Reached;
 use crate::call::{Pattern, Request};
 
 const _: () = assert!(LARGEST_SLICE <= MAX_MESSAGE);
@@ -37,6 +38,20 @@ impl Means<'_> {
     }
 }
 
+/// The most of a block that one pass handles.
+#[inline(always)]
+pub(super) fn slice_for(pattern: Pattern, group: &Group, longest_block: usize) -> usize {
+    if longest_block <= SMALLEST_SLICE {
+        return longest_block;
+    }
+    let collective = match pattern {
+        Pattern::Collective(collective) => Some(collective),
+        Pattern::Send { .. } | Pattern::Recv { .. } | Pattern::RecvAny => None,
+    };
+    let (ranks, buffer) = (group.position.ranks, group.settings.buffer_bytes);
+    slice_bytes(collective, ranks, longest_block, buffer).min(longest_block)
+}
+
 #[derive(Default)]
 pub(super) struct Execution {
     /// The index of its program in its group.
@@ -47,7 +62,6 @@ pub(super) struct Execution {
     pub awaited: Vec<usize>,
     counts_by_pair: bool,
     reducer: Option<Reducer>,
-    ranks: u32,
     outgrows_cache: bool,
     input: Region,
     output: Region,
@@ -70,33 +84,37 @@ pub(super) struct Execution {
 }
 
 impl Execution {
-    /// `cache_share` is how much of the cache a rank can expect to have.
     #[inline(always)]
-    pub fn start(&mut self, request: &Request<'_>, group: &Group, cache_share: usize) {
-        let (program, ranks) = (&group.programs[self.program], group.position.ranks);
+    pub fn start(&mut self, request: &Request<'_>, group: &Group, cache: CacheShare) {
+        let program = &group.programs[self.program];
         self.input.bind(&request.input, program.blocks);
         self.output.bind(&request.output, program.blocks);
         self.pattern = Some(request.pattern);
         self.counts_by_pair = request.signature.op.counts_by_pair();
-        (self.reducer, self.ranks) = (request.reducer, ranks as u32);
-        self.outgrows_cache = self.bytes().saturating_mul(2) > cache_share;
+        self.reducer = request.reducer;
+        self.outgrows_cache = cache.is_outgrown_by(self.bytes());
 
-        let longest = self.input.longest().max(self.output.longest());
-        (self.slice, self.passes) = (longest, 1);
-        if longest > SMALLEST_SLICE {
-            let collective = match request.pattern {
-                Pattern::Collective(collective) => Some(collective),
-                Pattern::Send { .. } | Pattern::Recv { .. } | Pattern::RecvAny => None,
-            };
-            let most = slice_bytes(collective, ranks, longest, group.settings.buffer_bytes);
-            (self.slice, self.passes) = (longest.min(most), longest.div_ceil(most));
-        }
+        let longest = self.input.grid.longest().max(self.output.grid.longest());
+        self.slice = slice_for(request.pattern, group, longest);
+        self.passes = if self.slice == longest { 1 } else { longest.div_ceil(self.slice) };
         self.scratch_bytes = program.scratch_slots * self.slice;
 
         (self.pass, self.stage, self.sends_done) = (0, 0, 0);
         (self.reclaimed, self.before_stage, self.before_pass) = (0, 0, [0; WINDOW]);
         self.folds_left.clear();
         self.loans.clear();
+    }
+
+    /// Goes on from where a sprint has got to, and takes over its `loans`.
+    pub fn resume(&mut self, program: &Program, reached: Reached, loans: &mut VecDeque<Loan>) {
+        let Stage { sends, folds, .. } = &program.stages[0];
+        std::mem::swap(&mut self.loans, loans);
+        if (reached.sends, reached.folds) == (sends.len(), folds.len()) {
+            (self.pass, self.before_stage) = (1, self.loans.len());
+        } else {
+            self.sends_done = reached.sends;
+            self.folds_left.extend(reached.folds..folds.len());
+        }
     }
 
     /// Makes it stand for a step of a custom operator, in errors and in questions to peers.
@@ -133,7 +151,7 @@ impl Execution {
 
     /// The size of the larger buffer.
     pub fn bytes(&self) -> usize {
-        self.input.total().max(self.output.total())
+        self.input.grid.total().max(self.output.grid.total())
     }
 
     /// Does what can be done now, and tells whether the call is over.
@@ -251,8 +269,7 @@ impl Execution {
         {
             self.expect(task.into, message, means)?;
         }
-        let reducer = self.reducer.filter(|_| task.sources.len() > 1);
-        let reduction = reducer.map(|reducer| (reducer, task.completes.then_some(self.ranks)));
+        let reduction = task.reduction(self.reducer);
         let store =
             if self.outgrows_cache { Store::beyond_cache(task.write_only) } else { Store::Cached };
         let envelope = self.envelope;

@@ -11,6 +11,7 @@ use sha2::{Digest, Sha256};
 use super::lower::{Program, lower};
 use super::replays::is_graph_lane;
 use super::resources::Resources;
+use super::sprint::LastCall;
 use crate::call::{Pattern, Position, Request, Signature};
 use crate::config::Settings;
 use crate::error::Error;
@@ -83,6 +84,7 @@ pub(super) struct Group {
     pub streams: Vec<(Weak<Queue>, Ticket)>,
     pub idle_tracks: Vec<Track>,
     pub resources: Resources,
+    pub last_call: LastCall,
     selector: Selector,
     /// How many communicators have been made from each list of ranks.
     children: FxHashMap<Vec<usize>, u64>,
@@ -124,6 +126,7 @@ impl Group {
             idle_tracks: Vec::new(),
             resources: Resources::default(),
             selector: Selector::new(topology, settings.policy),
+            last_call: None,
             last_program: None,
             main_series: Series::default(),
             children: FxHashMap::default(),
@@ -272,7 +275,7 @@ impl Group {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn note_start(&mut self, call: &Envelope) {
         self.history[self.started & (self.history.len() - 1)] = *call;
         self.started += 1;

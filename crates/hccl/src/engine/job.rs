@@ -22,6 +22,9 @@ use crate::trace::{self, Span};
 /// A quick poll tries again at most this often, each time after news from the awaited peer.
 const ATTEMPTS: usize = 64;
 
+/// How often it looks for that news: a few microseconds' worth.
+pub(super) const WATCH_SPINS: usize = 128;
+
 /// A long batch empties the links this often, so that its peers' sends keep pace with its own.
 const DRAIN_EVERY: usize = 32;
 
@@ -172,7 +175,7 @@ impl Job {
                 // An attempt costs far more than a look at the link that stopped the last one.
                 means.endpoint.flush();
                 let awaited = call.awaited.first().filter(|_| spins && !means.exhausted);
-                if !awaited.is_some_and(|&peer| means.endpoint.watch(peer)) {
+                if !awaited.is_some_and(|&peer| means.endpoint.watch(peer, &mut { WATCH_SPINS })) {
                     break;
                 }
             }

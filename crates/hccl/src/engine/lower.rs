@@ -2,6 +2,7 @@
 
 use hccl_plan::slicing::MESSAGE_BITS;
 use hccl_plan::{Buffer, Operand, Round, Schedule, Span};
+use hcomm::kernel::Reducer;
 use hcomm::{Delivery, Target};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -49,12 +50,21 @@ pub(super) enum Source {
 pub(super) struct FoldTask {
     pub into: Block,
     pub sources: Vec<Source>,
-    pub completes: bool,
+    /// The number of ranks, if it completes their reduction.
+    pub completes: Option<u32>,
     /// Whether the call does not otherwise touch this block, which then need not enter the cache.
     pub write_only: bool,
     /// The message, if it just copies one into output that no earlier task touches. Such a block
     /// may be written ahead of its turn.
     pub early: Option<Message>,
+}
+
+impl FoldTask {
+    /// What [`hcomm::Endpoint::fold`] is to do with the sources, in a call that has this `reducer`.
+    #[inline(always)]
+    pub fn reduction(&self, reducer: Option<Reducer>) -> Option<(Reducer, Option<u32>)> {
+        reducer.filter(|_| self.sources.len() > 1).map(|reducer| (reducer, self.completes))
+    }
 }
 
 /// A round's tasks: first all sends, and then the folds in any order.
@@ -121,6 +131,8 @@ impl Lowering<'_> {
                 fold.early = is_untouched.then_some(message);
             }
         }
+        // Those that need no peer are done while the messages are on their way.
+        folds.sort_by_key(|fold| fold.sources.iter().any(|it| matches!(it, Source::Peer(_))));
         Stage { sends, awaits_loans, folds }
     }
 
@@ -139,7 +151,7 @@ impl Lowering<'_> {
                 tasks.push(FoldTask {
                     into,
                     sources,
-                    completes: fold.completes,
+                    completes: fold.completes.then_some(self.members.len() as u32),
                     write_only: false,
                     early: None,
                 });

@@ -20,6 +20,7 @@ mod report;
 mod resources;
 mod script;
 mod search;
+mod sprint;
 mod stall;
 mod state;
 mod waits;
@@ -63,7 +64,10 @@ impl Engine {
     #[inline(always)]
     pub fn run(&self, group: GroupId, requests: &[Request<'_>]) -> Result<()> {
         let mut state = self.lock();
-        let mut job = Some(state.begin(group, requests)?);
+        let mut job = state.launch(group, requests)?;
+        if job.is_none() {
+            return Ok(());
+        }
         let mut locked = Some(state);
         wait(|effort| locked.take().unwrap_or_else(|| self.lock()).poll(&mut job, effort))
     }

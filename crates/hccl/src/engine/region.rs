@@ -7,44 +7,31 @@ use crate::call::{Blocks, Cut, Layout};
 /// Blocks of a free cut start this far apart, so that no two ranks write one cache line.
 const BLOCK_ALIGNMENT: usize = 64;
 
-/// One buffer of a call.
-pub(super) struct Region {
+/// A buffer whose blocks lie at equal distances.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Grid {
     base: *mut u8,
-    /// The distance between blocks, and the end of the last, unless there is a table.
+    /// The distance between blocks, and the end of the last.
     unit: usize,
     end: usize,
-    table: Vec<Range<usize>>,
 }
 
 // SAFETY: whoever made the call keeps the memory valid until it ends, on whichever thread.
-unsafe impl Send for Region {}
+unsafe impl Send for Grid {}
 
-impl Default for Region {
-    fn default() -> Self {
-        Self { base: std::ptr::null_mut(), unit: 0, end: 0, table: Vec::new() }
-    }
-}
-
-impl Region {
+impl Grid {
+    /// `None` for an uneven cut.
     #[inline(always)]
-    pub fn bind(&mut self, layout: &Layout<'_>, blocks: usize) {
-        self.base = layout.base;
-        self.table.clear();
-        (self.unit, self.end) = match layout.cut {
+    pub fn of(layout: &Layout<'_>, blocks: usize) -> Option<Self> {
+        let (unit, end) = match layout.cut {
             Cut::Free { bytes } if blocks == 1 => (bytes, bytes),
             Cut::Free { bytes } => {
                 (bytes.div_ceil(blocks).next_multiple_of(BLOCK_ALIGNMENT), bytes)
             }
             Cut::Equal { block } => (block, block * blocks),
-            Cut::Uneven { blocks, size } => self.bind_table(blocks, size),
+            Cut::Uneven { .. } => return None,
         };
-    }
-
-    #[inline(never)]
-    fn bind_table(&mut self, blocks: Blocks<'_>, size: usize) -> (usize, usize) {
-        self.table.extend(blocks.ranges().map(|range| range.start * size..range.end * size));
-        let lengths = self.table.iter().map(Range::len);
-        (lengths.clone().max().unwrap_or(0), lengths.fold(0, usize::saturating_add))
+        Some(Self { base: layout.base, unit, end })
     }
 
     /// No block is longer than this.
@@ -60,10 +47,43 @@ impl Region {
     /// A block's start and length.
     #[inline(always)]
     pub fn block(&self, index: usize) -> (*mut u8, usize) {
-        let (offset, len) = match self.table.get(index) {
-            Some(range) => (range.start, range.len()),
-            None => (index * self.unit, self.unit.min(self.end.saturating_sub(index * self.unit))),
+        let offset = index * self.unit;
+        (self.base.wrapping_add(offset), self.unit.min(self.end.saturating_sub(offset)))
+    }
+}
+
+/// One buffer of a call, cut in any way.
+#[derive(Default)]
+pub(super) struct Region {
+    /// With a table, it gives only the base and the lengths.
+    pub grid: Grid,
+    table: Vec<Range<usize>>,
+}
+
+impl Region {
+    #[inline(always)]
+    pub fn bind(&mut self, layout: &Layout<'_>, blocks: usize) {
+        self.table.clear();
+        self.grid = match layout.cut {
+            Cut::Uneven { blocks, size } => self.bind_table(layout.base, blocks, size),
+            _ => Grid::of(layout, blocks).unwrap_or_default(),
         };
-        (self.base.wrapping_add(offset), len)
+    }
+
+    #[inline(never)]
+    fn bind_table(&mut self, base: *mut u8, blocks: Blocks<'_>, size: usize) -> Grid {
+        self.table.extend(blocks.ranges().map(|range| range.start * size..range.end * size));
+        let lengths = self.table.iter().map(Range::len);
+        let unit = lengths.clone().max().unwrap_or(0);
+        Grid { base, unit, end: lengths.fold(0, usize::saturating_add) }
+    }
+
+    /// A block's start and length.
+    #[inline(always)]
+    pub fn block(&self, index: usize) -> (*mut u8, usize) {
+        match self.table.get(index) {
+            Some(range) => (self.grid.base.wrapping_add(range.start), range.len()),
+            None => self.grid.block(index),
+        }
     }
 }

@@ -9,7 +9,7 @@ use hcomm::kernel::Store;
 use hcomm::{Envelope, Key};
 
 use super::group::{Group, PAIRWISE};
-use super::job::Job;
+use super::job::{Job, WATCH_SPINS};
 use super::resources::FIRST_LANE;
 use super::state::{GroupId, State};
 use super::{Effort, Engine, wait};
@@ -53,7 +53,7 @@ impl State {
         let begun = &mut group.resources.steps_begun;
         script.number = std::mem::replace(begun, begun.wrapping_add(steps.len() as u32));
         script.steps.extend(steps.iter().cloned());
-        script.outgrows_cache = output_bytes.saturating_mul(2) > self.cache_share;
+        script.outgrows_cache = self.cache_share.is_outgrown_by(output_bytes);
         script.usual_timeout = None;
         job.bytes = steps.iter().map(Step::bytes).fold(0, usize::saturating_add);
         job.calls.resize_with(job.calls.len().max(1), Default::default);
@@ -78,8 +78,8 @@ impl Job {
         may_spin: bool,
     ) -> bool {
         let State { endpoint, groups, .. } = state;
-        let may_spin = may_spin && !endpoint.is_crowded();
-        self.advance_steps(endpoint, groups.get(self.group), effort, may_spin).unwrap_or_else(
+        let spins = if may_spin && !endpoint.is_crowded() { WATCH_SPINS } else { 0 };
+        self.advance_steps(endpoint, groups.get(self.group), effort, spins).unwrap_or_else(
             |error| {
                 self.handle(error, state);
                 false
@@ -92,7 +92,7 @@ impl Job {
         endpoint: &mut hcomm::Endpoint,
         group: &mut Group,
         effort: Effort,
-        mut may_spin: bool,
+        mut spins: usize,
     ) -> hcomm::Result<bool> {
         let Group { health: Ok(context), resources, .. } = group else { return Ok(false) };
         let on = &mut Carrier { endpoint, context };
@@ -110,7 +110,7 @@ impl Job {
             let advance = script.advance(on, channels, own, effort)?;
             if let Advance::Waiting(peer) = advance {
                 on.endpoint.flush();
-                if peer != own && std::mem::take(&mut may_spin) && on.endpoint.watch(peer) {
+                if peer != own && on.endpoint.watch(peer, &mut spins) {
                     continue;
                 }
                 // A thread that waits for another is most likely held up by what that waits for.

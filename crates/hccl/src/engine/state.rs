@@ -1,8 +1,10 @@
 //! All that an engine's lock guards.
 
+use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
-use hcomm::{Endpoint, Envelope, machine};
+use hcomm::kernel::CacheShare;
+use hcomm::{Endpoint, Envelope, Loan};
 
 use super::group::{Group, topology_of};
 use super::job::Job;
@@ -41,9 +43,11 @@ pub(crate) struct State {
     pub(super) news: Arc<Signal>,
     /// Scratch memory that no call is using.
     pub(super) scratch: Vec<Vec<u8>>,
+    /// Those of a call that has no job yet.
+    pub(super) loans: VecDeque<Loan>,
     #[expect(clippy::vec_box, reason = "a job is too large to move on every call")]
     spare: Vec<Box<Job>>,
-    pub(super) cache_share: usize,
+    pub(super) cache_share: CacheShare,
 }
 
 #[derive(Default)]
@@ -71,6 +75,7 @@ impl State {
     pub(super) fn new(endpoint: Endpoint, rank: usize, ranks: usize, news: Arc<Signal>) -> Self {
         let node = Node { job: endpoint.job(), endpoint: rank };
         Self {
+            cache_share: endpoint.cache_share(),
             endpoint,
             groups: Groups::default(),
             node,
@@ -82,8 +87,8 @@ impl State {
             page: Page::new(node, ranks),
             news,
             scratch: Vec::new(),
+            loans: VecDeque::new(),
             spare: Vec::new(),
-            cache_share: machine::last_level_cache() / ranks,
         }
     }
 

@@ -78,10 +78,10 @@ impl Stream {
 
     /// Waits for all calls queued so far, and returns the first failure since the last time. Calls
     /// behind a failed one still run, unless they belong to its communicator.
-    #[inline]
+    #[inline(always)]
     pub fn synchronize(&self) -> Result<()> {
         self.check_synchronize()?;
-        self.queue.wait_for(Ticket::MAX);
+        self.queue.wait_for_all();
         self.queue.take_failure()
     }
 

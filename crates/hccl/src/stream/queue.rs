@@ -41,6 +41,8 @@ pub(crate) struct Queue {
     maker: Maker,
     /// The last ticket whose task is over. It changes only under the lock of `tasks`.
     finished: AtomicU64,
+    /// The last ticket whose task was not over at once. Likewise.
+    last_queued: AtomicU64,
     /// The first failure that has not been reported, and whether there is one.
     failure: Lock<Option<(Ticket, Error)>>,
     has_failure: AtomicBool,
@@ -88,16 +90,20 @@ impl Queue {
     ) -> Result<()> {
         let uses = || requests.iter().flat_map(|request| request.storage).flatten();
         let uses = requests.iter().any(Request::has_storage).then(uses);
-        self.push_job(engine, group, uses, |state| state.begin(group, requests))
+        self.push_job(engine, group, uses, |state, is_first| match is_first {
+            true => state.launch(group, requests),
+            false => state.begin(group, requests).map(Some),
+        })
     }
 
+    /// `begin` is told whether the queue is empty, and makes no job of a call that it has finished.
     #[inline(always)]
     fn push_job<'a>(
         self: &Arc<Self>,
         engine: &Arc<Engine>,
         group: GroupId,
         uses: Option<impl Iterator<Item = Use<'a>>>,
-        begin: impl FnOnce(&mut State) -> Result<Box<Job>>,
+        begin: impl FnOnce(&mut State, bool) -> Result<Option<Box<Job>>>,
     ) -> Result<()> {
         self.check_maker()?;
         let mut tasks = self.tasks.lock();
@@ -106,14 +112,20 @@ impl Queue {
             Some(uses) => Some(self.lock_claims(&mut tasks, uses)?),
             None => None,
         };
-        let ticket = self.last_ticket(&tasks) + 1;
+        let (ticket, is_first) = (self.last_ticket(&tasks) + 1, tasks.entries.is_empty());
         let mut state = engine.lock();
-        let mut job = begin(&mut state)?;
+        let Some(mut job) = begin(&mut state, is_first)? else {
+            if let Some(mut claims) = claims {
+                claims.extend(self, ticket);
+            }
+            self.finish(Ok(()));
+            return Ok(());
+        };
         job.timeout = tasks.timeout;
         if let Some(claims) = claims {
             claims.grant(self, ticket, &mut job.storage);
         }
-        let (is_first, is_large) = (tasks.entries.is_empty(), job.bytes >= BACKGROUND_BYTES);
+        let is_large = job.bytes >= BACKGROUND_BYTES;
         let mut job = Some(job);
         if is_first && let Progress::Done(result) = state.poll(&mut job, Effort::Glance) {
             self.finish(result);
@@ -121,7 +133,7 @@ impl Queue {
         }
         state.note_stream(group, self, ticket);
         drop(state);
-        tasks.entries.push_back(Entry::Job(engine.clone(), job));
+        self.append(&mut tasks, Entry::Job(engine.clone(), job));
         if !is_first {
             self.glance(&mut tasks);
         }
@@ -144,7 +156,7 @@ impl Queue {
         let (ticket, mut keeps) = (self.last_ticket(&tasks) + 1, Vec::new());
         claims.grant(self, ticket, &mut keeps);
         let is_urgent = task.is_urgent();
-        tasks.entries.push_back(Entry::Local(Box::new(task), keeps));
+        self.append(&mut tasks, Entry::Local(Box::new(task), keeps));
         self.glance(&mut tasks);
         if is_urgent {
             self.send_for_worker(ticket);
@@ -160,9 +172,16 @@ impl Queue {
         uses: impl Iterator<Item = Use<'a>>,
     ) -> Result<Claims<'a>> {
         let claims = Claims::lock(uses)?;
-        let follow = |place| Entry::Local(Box::new(Handoff(place)), Vec::new());
-        tasks.entries.extend(claims.conflicts(self).map(follow));
+        for place in claims.conflicts(self) {
+            self.append(tasks, Entry::Local(Box::new(Handoff(place)), Vec::new()));
+        }
         Ok(claims)
+    }
+
+    #[inline]
+    fn append(&self, tasks: &mut Tasks, entry: Entry) {
+        tasks.entries.push_back(entry);
+        self.last_queued.store(self.last_ticket(tasks), Relaxed);
     }
 
     #[inline]
@@ -191,9 +210,17 @@ impl Queue {
     }
 
     /// Drives the queue until the task with `ticket` is over, or all that are now in it.
-    #[inline]
+    #[inline(never)]
     pub fn wait_for(self: &Arc<Self>, ticket: Ticket) {
         self.drive(ticket, None, false);
+    }
+
+    /// Waits for the tasks that are known to have been queued. With none left, it takes no lock.
+    #[inline(always)]
+    pub(super) fn wait_for_all(self: &Arc<Self>) {
+        if !self.has_finished(self.last_queued.load(Relaxed)) {
+            self.wait_for(Ticket::MAX);
+        }
     }
 
     /// As [`wait_for`](Self::wait_for), but returns `false` as soon as another thread is waiting

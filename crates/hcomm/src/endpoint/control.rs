@@ -258,7 +258,7 @@ impl Endpoint {
             return Ok(());
         }
         let (us, ranks) = (self.rank, self.peers.len());
-        self.with_link(rank, |link, _| link.attach(us, ranks, memory))?;
+        self.link(rank)?.attach(us, ranks, memory)?;
         self.poller.watch(&socket, rank as u64)?;
         self.peer(rank)?.incoming = Some(socket);
         self.connect(rank).map(drop)

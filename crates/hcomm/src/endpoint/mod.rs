@@ -16,6 +16,7 @@ pub use control::Notice;
 pub use transfer::{Delivery, Loan, Operand, Outcome, Target};
 
 use crate::error::{Error, Result};
+use crate::kernel::CacheShare;
 use crate::memory::{Heap, Segment};
 use crate::poller::Poller;
 use crate::rendezvous::{self, Invitation, Roster, Terms};
@@ -26,9 +27,6 @@ use crate::strangers::Strangers;
 use crate::tcp::Network;
 use crate::{machine, overlay};
 
-/// How often [`Endpoint::watch`] looks: a few microseconds' worth.
-const WATCH_SPINS: usize = 128;
-
 /// A link, with the sockets that set it up, wake its ends and report their going.
 struct Peer {
     link: Link,
@@ -36,6 +34,7 @@ struct Peer {
     outgoing: Option<Socket>,
     incoming: Option<Socket>,
     presence: Presence,
+    is_in_use: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -76,8 +75,8 @@ pub struct Endpoint {
     announcements: FxHashMap<u64, Vec<u8>>,
     /// What peers have offered and nobody has taken yet, by peer and context.
     offers: FxHashMap<(usize, u64), Segment>,
-    /// The peers that have news, and may need waking.
-    to_wake: Vec<usize>,
+    /// The peers whose links have been used since the last flush.
+    in_use: Vec<usize>,
     workspace: transfer::Workspace,
 }
 
@@ -123,7 +122,7 @@ impl Endpoint {
             closed: FxHashSet::default(),
             announcements: FxHashMap::default(),
             offers: FxHashMap::default(),
-            to_wake: Vec::new(),
+            in_use: Vec::new(),
             workspace: transfer::Workspace::default(),
         };
         for neighbour in overlay::neighbours(terms.rank, terms.ranks) {
@@ -145,6 +144,17 @@ impl Endpoint {
     /// Whether the ranks outnumber their cores, so that spinning only delays the awaited one.
     pub fn is_crowded(&self) -> bool {
         self.crowded
+    }
+
+    /// This rank's share of the machine's cache.
+    pub fn cache_share(&self) -> CacheShare {
+        CacheShare::among(self.roster.ranks_on_machine.max(1))
+    }
+
+    /// Whether any rank is on another server.
+    #[inline]
+    pub fn has_network(&self) -> bool {
+        self.network.is_some()
     }
 
     /// Each rank's server, numbered in order of first appearance.
@@ -202,49 +212,53 @@ impl Endpoint {
             network.close(context.id);
         }
         for index in 0..self.linked.len() {
-            let _ = self.with_link(self.linked[index], |link, _| {
+            if let Ok(link) = self.link(self.linked[index]) {
                 link.purge(context.id);
-                Ok(())
-            });
+            }
         }
     }
 
     /// Empties every link, so that no peer waits for room.
     pub fn drain(&mut self) -> Result<()> {
         for index in 0..self.linked.len() {
-            self.with_link(self.linked[index], Link::drain)?;
+            let (link, around) = &mut self.link_and_around(self.linked[index])?;
+            link.drain(around)?;
         }
         self.network.as_mut().map_or(Ok(()), |network| network.drain())
     }
 
-    /// Spins until `rank` sends something, for some microseconds at most, and tells if it may have.
-    #[inline]
-    pub fn watch(&self, rank: usize) -> bool {
-        // Only an attempt shows what a socket has.
-        let Some(peer) = &self.peers[rank] else { return true };
-        (0..WATCH_SPINS).any(|_| {
-            let has_input = peer.link.has_input();
-            if !has_input {
-                std::hint::spin_loop();
+    /// Spins until `rank` sends something, and tells if it may have. Each look uses up one of `spins`.
+    #[inline(always)]
+    pub fn watch(&self, rank: usize, spins: &mut usize) -> bool {
+        while let Some(left) = spins.checked_sub(1) {
+            *spins = left;
+            // Only an attempt shows what a socket has.
+            if self.peers[rank].as_ref().is_none_or(|peer| peer.link.has_input()) {
+                return true;
             }
-            has_input
-        })
+            std::hint::spin_loop();
+        }
+        false
     }
 
     /// Wakes the peers that would sleep through what was just done. Call it after every burst of
     /// transfers.
-    #[inline]
+    #[inline(always)]
     pub fn flush(&mut self) {
         if let Some(network) = &mut self.network {
             network.flush();
         }
-        if self.to_wake.is_empty() {
-            return;
-        }
-        order_wakeups();
-        while let Some(rank) = self.to_wake.pop() {
-            if self.peers[rank].as_mut().is_some_and(|peer| peer.link.must_wake()) {
-                self.wake(rank);
+        let mut is_ordered = false;
+        while let Some(rank) = self.in_use.pop() {
+            let Some(peer) = &mut self.peers[rank] else { continue };
+            peer.is_in_use = false;
+            if peer.link.has_news() {
+                if !std::mem::replace(&mut is_ordered, true) {
+                    order_wakeups();
+                }
+                if peer.link.must_wake() {
+                    self.wake(rank);
+                }
             }
         }
     }
@@ -265,23 +279,23 @@ impl Endpoint {
     #[inline(always)]
     fn network_to(&mut self, rank: usize) -> Option<&mut Network> {
         let servers = &self.roster.servers;
-        self.network.as_deref_mut().filter(|_| servers[rank] != servers[self.rank])
+        let network = self.network.as_deref_mut()?;
+        (servers[rank] != servers[self.rank]).then_some(network)
     }
 
-    /// Uses the link to `rank`, and notes whether that gave the peer news.
     #[inline(always)]
-    fn with_link<R>(
-        &mut self,
-        rank: usize,
-        action: impl FnOnce(&mut Link, &mut Around<'_>) -> Result<R>,
-    ) -> Result<R> {
-        let link = &mut entry(&mut self.peers, &mut self.linked, &self.outbox, rank)?.link;
-        let had_news = link.has_news();
-        let result = action(link, &mut Around { outbox: &mut self.outbox, closed: &self.closed });
-        if !had_news && link.has_news() {
-            self.to_wake.push(rank);
+    fn link(&mut self, rank: usize) -> Result<&mut Link> {
+        Ok(self.link_and_around(rank)?.0)
+    }
+
+    /// The link to `rank`, whose peer the next flush wakes if this gives it news.
+    #[inline(always)]
+    fn link_and_around(&mut self, rank: usize) -> Result<(&mut Link, Around<'_>)> {
+        let peer = entry(&mut self.peers, &mut self.linked, &self.outbox, rank)?;
+        if !std::mem::replace(&mut peer.is_in_use, true) {
+            self.in_use.push(rank);
         }
-        result
+        Ok((&mut peer.link, Around { outbox: &mut self.outbox, closed: &self.closed }))
     }
 
     #[inline(always)]
@@ -315,7 +329,13 @@ fn entry<'a>(
     fn new(linked: &mut Vec<usize>, outbox: &Outbox, rank: usize) -> Result<Box<Peer>> {
         let link = Link::new(outbox, rank)?;
         linked.push(rank);
-        Ok(Box::new(Peer { link, outgoing: None, incoming: None, presence: Presence::Here }))
+        Ok(Box::new(Peer {
+            link,
+            outgoing: None,
+            incoming: None,
+            presence: Presence::Here,
+            is_in_use: false,
+        }))
     }
     match &mut peers[rank] {
         Some(peer) => Ok(peer),

@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::kernel::{self, Reducer, Store};
 use crate::message::{Envelope, MAX_MESSAGE, Wanted};
 use crate::roce::Destination;
-use crate::shm::{Frame, INLINE_BYTES, Lease, Lent, Place};
+use crate::shm::{Frame, INLINE_BYTES, Lease, Lent, Link, Place};
 
 /// Below this, copying a payload costs less than waiting for its reader to return it.
 const LEND_FROM: usize = 2 << 10;
@@ -153,9 +153,11 @@ impl Endpoint {
     ) -> Result<Outcome> {
         let mut inline = len <= INLINE_BYTES;
         for Target { rank, .. } in targets.clone() {
-            let connected = self.connect(rank)?;
+            if !self.connect(rank)? {
+                return self.wait_for(rank);
+            }
             let link = &mut self.peer(rank)?.link;
-            if !connected || !link.has_room() {
+            if !link.has_room() {
                 return self.wait_for(rank);
             }
             inline = inline && link.has_inline_credit();
@@ -166,11 +168,8 @@ impl Endpoint {
             return Ok(Outcome::Done);
         }
         for Target { rank, step } in targets {
-            self.with_link(rank, |link, _| {
-                // SAFETY: the link has room and gets one frame, whose payload fits a cell.
-                unsafe { link.push(&message(envelope, step, len, Place::Inline(data))) };
-                Ok(())
-            })?;
+            // SAFETY: the link has room and gets one frame, whose payload fits a cell.
+            unsafe { self.link(rank)?.push(&message(envelope, step, len, Place::Inline(data))) };
         }
         Ok(Outcome::Done)
     }
@@ -200,17 +199,14 @@ impl Endpoint {
             }
         };
         for Target { rank, step } in targets {
-            self.with_link(rank, |link, around| {
-                let serial = link.next_serial();
-                let place = Place::Lent(Lent { offset: offset as u64, serial, lease });
-                // SAFETY: the link has room, and gets one frame.
-                unsafe { link.push(&message(envelope, step, len, place)) };
-                link.note_loan(slot);
-                if slot.is_none() || !link.is_within_staged_credit(around)? {
-                    loans.push_back(Loan { rank, serial: serial.into() });
-                }
-                Ok(())
-            })?;
+            let (link, around) = &mut self.link_and_around(rank)?;
+            let serial = link.note_loan(slot);
+            let place = Place::Lent(Lent { offset: offset as u64, serial: serial as u32, lease });
+            // SAFETY: the link has room, and gets one frame.
+            unsafe { link.push(&message(envelope, step, len, place)) };
+            if slot.is_none() || !link.is_within_staged_credit(around)? {
+                loans.push_back(Loan { rank, serial });
+            }
         }
         Ok(())
     }
@@ -238,7 +234,8 @@ impl Endpoint {
                 Outcome::Waiting(rank)
             });
         }
-        match self.with_link(rank, |link, around| link.is_returned(serial as u32, around))? {
+        let (link, around) = &mut self.link_and_around(rank)?;
+        match link.is_returned(serial, around)? {
             true => Ok(Outcome::Done),
             false => self.wait_for(rank),
         }
@@ -246,12 +243,18 @@ impl Endpoint {
 
     /// Whether `rank` has been told of every loan that we have finished with. Until then, it
     /// would take our exit for a failure.
-    #[inline]
+    #[inline(always)]
     pub fn repay(&mut self, rank: usize) -> Result<Outcome> {
-        let Some(peer) = &self.peers[rank] else { return Ok(Outcome::Done) };
-        let settled = (!peer.link.owes() && peer.outgoing.is_some())
-            || peer.presence != Presence::Here
-            || (self.connect(rank)? && self.with_link(rank, |link, _| Ok(link.repay()))?);
+        match &self.peers[rank] {
+            Some(peer) if peer.link.owes() || peer.outgoing.is_none() => self.repay_late(rank),
+            _ => Ok(Outcome::Done),
+        }
+    }
+
+    #[cold]
+    fn repay_late(&mut self, rank: usize) -> Result<Outcome> {
+        let settled = self.peer(rank)?.presence != Presence::Here
+            || (self.connect(rank)? && self.link(rank)?.repay());
         Ok(if settled { Outcome::Done } else { Outcome::Waiting(rank) })
     }
 
@@ -312,7 +315,10 @@ impl Endpoint {
                                 lands.then(|| unsafe { slice::from_raw_parts_mut(into, len) });
                             network.find(rank, &wanted, into)?
                         }
-                        None => self.with_link(rank, |link, around| link.find(&wanted, around))?,
+                        None => {
+                            let (link, around) = &mut self.link_and_around(rank)?;
+                            link.find(&wanted, around)?
+                        }
                     };
                     let Some(payload) = found else { return self.wait_for(rank) };
                     self.workspace.senders.push(rank);
@@ -336,7 +342,7 @@ impl Endpoint {
         while let Some(rank) = self.workspace.senders.pop() {
             let finished = match self.network_to(rank) {
                 Some(network) => network.finish(rank),
-                None => self.with_link(rank, |link, _| link.finish()),
+                None => self.link(rank).and_then(Link::finish),
             };
             // SAFETY: the caller's. What was read may be a lender's later data.
             finished.inspect_err(|_| unsafe { into.write_bytes(0, len) })?;

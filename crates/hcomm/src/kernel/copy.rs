@@ -18,10 +18,11 @@ use super::walk::{BLOCK, CACHE_LINE, blocks, unaligned_head};
 /// alignment, and they do not overlap.
 #[inline]
 pub unsafe fn copy(dst: *mut u8, src: *const u8, bytes: usize, store: Store) {
+    let isa = || if store == Store::Prefetched { Isa::light() } else { Isa::best() };
     // SAFETY: the caller vouches for the buffers.
     unsafe {
         match unaligned_head(dst, bytes) {
-            Some(_) => Isa::best().copy(CopyJob { dst, src, bytes, store, twin: None }),
+            Some(_) => isa().copy(CopyJob { dst, src, bytes, store, twin: None }),
             None => ptr::copy_nonoverlapping(src, dst, bytes),
         }
     }

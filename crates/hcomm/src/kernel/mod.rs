@@ -20,5 +20,6 @@ mod walk;
 
 pub use copy::{copy, copy_twice};
 pub use reducer::Reducer;
-pub use store::Store;
+pub(crate) use store::streams_slowly;
+pub use store::{CacheShare, Store};
 pub use types::{DataType, Reduction};

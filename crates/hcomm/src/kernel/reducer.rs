@@ -1,5 +1,7 @@
 //! Choosing a reduction kernel, and calling it.
 
+use std::array::from_fn;
+
 use super::element::{self, Element};
 use super::fold::{FoldJob, FoldKernel};
 use super::isa::Isa;
@@ -7,11 +9,14 @@ use super::scalar::Reduce;
 use super::vector::Vector;
 use super::walk::unaligned_head;
 use super::{DataType, Reduction, Store, float_mode};
+use crate::fork::PerProcess;
 
 /// One reduction on one type, using the best instructions that this processor has.
 #[derive(Clone, Copy, Debug)]
 pub struct Reducer {
-    kernel: FoldKernel,
+    wide: FoldKernel,
+    /// For folds that mostly wait for memory. See [`Isa::light`].
+    light: FoldKernel,
     data_type: DataType,
 }
 
@@ -19,11 +24,21 @@ impl Reducer {
     /// Returns `None` unless the reduction [applies to](Reduction::applies_to) the type.
     #[inline]
     pub fn new(data_type: DataType, reduction: Reduction) -> Option<Self> {
-        Self::with_isa(Isa::best(), data_type, reduction)
+        type Table = [[Option<Reducer>; Reduction::ALL.len()]; DataType::ALL.len()];
+        static ALL: PerProcess<Table> = PerProcess::new(|| {
+            let isas = [Isa::best(), Isa::light()];
+            from_fn(|t| from_fn(|r| Reducer::with_isas(isas, DataType::ALL[t], Reduction::ALL[r])))
+        });
+        ALL[data_type as usize][reduction as usize]
     }
 
-    pub(super) fn with_isa(isa: &Isa, data_type: DataType, reduction: Reduction) -> Option<Self> {
-        Some(Self { kernel: isa.fold_kernel(data_type, reduction)?, data_type })
+    pub(super) fn with_isas(
+        isas: [&Isa; 2],
+        data_type: DataType,
+        reduction: Reduction,
+    ) -> Option<Self> {
+        let [wide, light] = isas.map(|isa| isa.fold_kernel(data_type, reduction));
+        Some(Self { wide: wide?, light: light?, data_type })
     }
 
     /// Sets each element of `out` to the left fold of the same element of `inputs`, in one pass.
@@ -56,7 +71,7 @@ impl Reducer {
         unsafe {
             match unaligned_head(out, bytes) {
                 Some(head) => self.run_aligned(&job, head, store),
-                None => self.run(&job),
+                None => self.run(self.light, &job),
             }
         }
     }
@@ -68,27 +83,29 @@ impl Reducer {
         // In place, the output is fetched anyway, and streaming over it is slower.
         let in_place = job.inputs.contains(&job.out.cast_const());
         let store = if in_place && store == Store::Streaming { Store::Cached } else { store };
+        let is_light = store == Store::Prefetched && self.data_type.size() >= size_of::<f32>();
+        let kernel = if is_light { self.light } else { self.wide };
         // SAFETY: the caller vouches for the job, which is only split between elements.
         unsafe {
             if !head.is_multiple_of(self.data_type.size()) {
-                return self.run(job);
+                return self.run(kernel, job);
             }
             if head > 0 {
-                self.run(&FoldJob { end: head, ..*job });
+                self.run(self.light, &FoldJob { end: head, ..*job });
             }
-            self.run(&FoldJob { start: head, store, ..*job });
+            self.run(kernel, &FoldJob { start: head, store, ..*job });
         }
     }
 
     #[inline(always)]
-    unsafe fn run(self, job: &FoldJob) {
+    unsafe fn run(self, kernel: FoldKernel, job: &FoldJob) {
         use DataType::*;
         // SAFETY: the caller vouches for the job, and `Isa` for the kernel's instruction set.
         unsafe {
             match self.data_type {
-                F16 | Bf16 | F32 | F64 => float_mode::call(self.kernel, job),
+                F16 | Bf16 | F32 | F64 => float_mode::call(kernel, job),
                 // Some processors take longer to read the mode than to do a short fold.
-                _ => (self.kernel)(job),
+                _ => kernel(job),
             }
         }
     }

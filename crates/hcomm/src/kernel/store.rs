@@ -1,5 +1,7 @@
 //! The ways to write output.
 
+use crate::machine;
+
 /// Whether output goes through the cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Store {
@@ -10,12 +12,12 @@ pub enum Store {
     ///
     /// Short outputs and in-place folds use ordinary stores anyway, which are faster for them.
     Streaming,
-    /// Ordinary stores, for buffers far larger than the cache: all lines are asked for ahead.
+    /// Ordinary stores, for buffers larger than the cache: all lines are asked for ahead.
     Prefetched,
 }
 
 impl Store {
-    /// The best way for buffers far larger than the cache. Only output that `is_write_only` gains
+    /// The best way for buffers that outgrow their [`CacheShare`]. Only output that `is_write_only` gains
     /// by streaming.
     #[inline]
     pub fn beyond_cache(is_write_only: bool) -> Self {
@@ -27,10 +29,32 @@ impl Store {
     }
 }
 
+/// How much cache a rank can count on.
+#[derive(Clone, Copy)]
+pub struct CacheShare(usize);
+
+impl CacheShare {
+    pub(crate) fn among(ranks: usize) -> Self {
+        const TYPICAL: usize = 32 << 20;
+        Self(match machine::caches()[..] {
+            // There the last level is too slow to read without asking ahead.
+            [.., own, _] if streams_slowly() => own,
+            [.., shared] => shared / ranks,
+            [] => TYPICAL / ranks,
+        })
+    }
+
+    /// For a call that writes `bytes`, and reads about as many.
+    #[inline]
+    pub fn is_outgrown_by(self, bytes: usize) -> bool {
+        bytes.saturating_mul(2) > self.0
+    }
+}
+
 /// One core of a Xeon from Skylake to Cooper Lake streams at most about 6 GB/s. Those are the
 /// processors that have AVX-512 without VBMI.
 #[inline]
-fn streams_slowly() -> bool {
+pub(crate) fn streams_slowly() -> bool {
     #[cfg(target_arch = "x86_64")]
     return is_x86_feature_detected!("avx512bw") && !is_x86_feature_detected!("avx512vbmi");
     #[cfg(not(target_arch = "x86_64"))]

@@ -3,18 +3,15 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::frame::{Body, Frame, Lent, Place};
-use super::outbox::{HALF_BYTES, Lease, Outbox, Slot};
+use super::loans::{Loans, Staged};
+use super::outbox::{HALF_BYTES, Lease, Outbox};
 use super::ring::{CELLS, Half, Promise, Ring};
 use crate::error::{Error, Result};
 use crate::memory::{Access, Mapping, Segment};
 use crate::message::{Fingerprint, Key, Wanted};
 
-/// A sender may run ahead of its receiver by this many inline messages, ...
+/// A sender may run ahead of its receiver by this many inline messages.
 const INLINE_CREDIT: u32 = 256;
-/// ... and by this many staged ones, whose returns then always fit the ring, ...
-const STAGED_CREDIT: usize = CELLS as usize / 2;
-/// ... of this many bytes together.
-const STAGED_CREDIT_BYTES: usize = 512 << 10;
 
 /// The peer's memory, all of it read-only.
 struct Remote {
@@ -49,10 +46,7 @@ pub(crate) struct Link {
     reading: Reading,
     kept: FxHashMap<Key, Kept>,
     spare_payloads: Vec<Vec<u8>>,
-    /// What the peer has yet to return, with the slot and length of what was staged.
-    loans: FxHashMap<u32, Option<(Slot, usize)>>,
-    next_serial: u32,
-    staged_bytes: usize,
+    loans: Loans,
     /// Returns that found the ring full.
     owed: Vec<u32>,
     /// Whether the peer has news since it was last checked for sleep.
@@ -76,9 +70,7 @@ impl Link {
             reading: Reading::default(),
             kept: FxHashMap::default(),
             spare_payloads: Vec::new(),
-            loans: FxHashMap::default(),
-            next_serial: 0,
-            staged_bytes: 0,
+            loans: Loans::default(),
             owed: Vec::new(),
             news: false,
         })
@@ -101,7 +93,7 @@ impl Link {
         self.remote.is_some()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn has_room(&mut self) -> bool {
         self.ring.has_room(self.remote.as_ref().map(|remote| half(&remote.half)))
     }
@@ -123,25 +115,13 @@ impl Link {
         while let Some(frame @ Frame::Return(_)) = self.peek()? {
             self.absorb(frame, around)?;
         }
-        Ok(self.has_staged_credit())
+        Ok(self.loans.has_staged_credit())
     }
 
+    /// Returns the serial number of a new loan.
     #[inline]
-    fn has_staged_credit(&self) -> bool {
-        self.loans.len() <= STAGED_CREDIT && self.staged_bytes <= STAGED_CREDIT_BYTES
-    }
-
-    #[inline]
-    pub fn next_serial(&self) -> u32 {
-        self.next_serial
-    }
-
-    /// Notes the loan with the next serial number: of a slot, or of the user's memory.
-    #[inline]
-    pub fn note_loan(&mut self, staged: Option<(Slot, usize)>) {
-        self.staged_bytes += staged.map_or(0, |(_, len)| len);
-        self.loans.insert(self.next_serial, staged);
-        self.next_serial = self.next_serial.wrapping_add(1);
+    pub fn note_loan(&mut self, staged: Staged) -> u64 {
+        self.loans.add(staged)
     }
 
     /// # Safety
@@ -234,12 +214,8 @@ impl Link {
 
     /// Whether the peer has finished with a loan, or, if it is staged, with enough others.
     #[inline]
-    pub fn is_returned(&mut self, serial: u32, around: &mut Around<'_>) -> Result<bool> {
-        while self
-            .loans
-            .get(&serial)
-            .is_some_and(|slot| slot.is_none() || !self.has_staged_credit())
-        {
+    pub fn is_returned(&mut self, serial: u64, around: &mut Around<'_>) -> Result<bool> {
+        while self.loans.holds_up(serial) {
             let Some(frame) = self.peek()? else { return Ok(false) };
             self.absorb(frame, around)?;
         }
@@ -330,9 +306,7 @@ impl Link {
     fn absorb(&mut self, frame: Frame, around: &mut Around<'_>) -> Result<()> {
         match frame {
             Frame::Return(serial) => {
-                let loan = self.loans.remove(&serial).ok_or_else(|| self.damaged())?;
-                if let Some((slot, len)) = loan {
-                    self.staged_bytes -= len;
+                if let Some((slot, _)) = self.loans.remove(serial).ok_or_else(|| self.damaged())? {
                     around.outbox.release(slot);
                 }
             }

@@ -5,6 +5,7 @@
 
 mod frame;
 mod link;
+mod loans;
 mod outbox;
 mod ring;
 mod staging;

@@ -28,13 +28,13 @@ impl Open<'_> {
     pub fn follow(&mut self, place: &Place) {
         if !place.queue.has_finished(place.ticket) {
             let after = Box::new(After::new(place.clone()));
-            self.tasks.entries.push_back(Entry::Local(after, Vec::new()));
+            self.queue.append(&mut self.tasks, Entry::Local(after, Vec::new()));
         }
     }
 
     /// As [`follow`](Self::follow), for a buffer, whose failure becomes this stream's too.
     pub fn take_over(&mut self, place: Place) {
-        self.tasks.entries.push_back(Entry::Local(Box::new(Handoff(place)), Vec::new()));
+        self.queue.append(&mut self.tasks, Entry::Local(Box::new(Handoff(place)), Vec::new()));
     }
 
     #[inline]
@@ -50,7 +50,7 @@ impl Open<'_> {
     /// Queues a replay whose largest step moves `bytes`, and does a little of the queue's work.
     #[inline]
     pub fn push_replay(mut self, replay: Replay, bytes: usize) {
-        self.tasks.entries.push_back(Entry::Replay(replay));
+        self.queue.append(&mut self.tasks, Entry::Replay(replay));
         self.queue.glance(&mut self.tasks);
         if bytes >= BACKGROUND_BYTES {
             self.queue.hand_over(&self.tasks);

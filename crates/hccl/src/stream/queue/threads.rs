@@ -24,7 +24,9 @@ impl Queue {
     ) -> Result<()> {
         let uses = steps.iter().flat_map(Step::uses);
         let uses = uses.clone().next().map(|_| uses);
-        self.push_job(engine, group, uses, |state| state.begin_steps(group, steps, output_bytes))
+        self.push_job(engine, group, uses, |state, _| {
+            state.begin_steps(group, steps, output_bytes).map(Some)
+        })
     }
 
     /// If it is a step that is `stuck`, polls the other streams of its communicator.

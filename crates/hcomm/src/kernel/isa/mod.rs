@@ -31,6 +31,19 @@ impl Isa {
         &BEST
     }
 
+    /// The best without 512-bit vectors, which are slow to start and lower some Xeons' clocks.
+    #[inline]
+    pub fn light() -> &'static Self {
+        static LIGHT: PerProcess<Isa> = PerProcess::new(|| {
+            #[cfg(target_arch = "x86_64")]
+            if let Some(isa) = Isa::of::<avx2::Avx2>() {
+                return isa;
+            }
+            *Isa::best()
+        });
+        &LIGHT
+    }
+
     /// Every instruction set of this architecture by name, best first, with `None` for those that
     /// the processor lacks.
     pub fn detect() -> impl Iterator<Item = (&'static str, Option<Self>)> {

@@ -92,7 +92,7 @@ impl Case {
                 .collect();
             let pointers: Vec<_> =
                 buffers.iter_mut().map(|buffer| buffer.pointer().cast_const()).collect();
-            let reducer = Reducer::with_isa(isa, self.data_type, self.reduction).unwrap();
+            let reducer = Reducer::with_isas([isa; 2], self.data_type, self.reduction).unwrap();
             // SAFETY: every buffer has the expected length, and `out` is a whole one of them.
             in_float_mode(self.float_mode, &|| unsafe {
                 let inputs = &pointers[..inputs.len()];
@@ -260,7 +260,7 @@ fn nothing_outside_the_buffers_is_read() {
     let mut memory = Fenced::new();
     for (_, isa) in runnable_isas() {
         for (Case { data_type, reduction, ranks, .. }, _) in cases() {
-            let reducer = Reducer::with_isa(&isa, data_type, reduction).unwrap();
+            let reducer = Reducer::with_isas([&isa; 2], data_type, reduction).unwrap();
             for bytes in (0..330).chain(4000..4300).filter(|bytes| bytes % data_type.size() == 0) {
                 let edges = memory.edges(bytes);
                 for (out, store) in edges.into_iter().zip(STORES) {
