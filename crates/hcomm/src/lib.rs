@@ -5,6 +5,8 @@
 
 pub mod bulletin;
 pub mod channels;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 mod endpoint;
 mod error;
 pub mod fork;

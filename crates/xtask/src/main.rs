@@ -1,6 +1,7 @@
 //! `cargo xtask`: the jobs that take more than one Cargo command.
 
 mod aarch64;
+mod cuda;
 mod dist;
 mod fuzz;
 mod licences;
@@ -29,6 +30,17 @@ enum Task {
     TestAarch64 {
         /// Run the suite's tests whose names contain one of these instead
         filters: Vec<String>,
+    },
+    /// Run the tests of the `cuda` feature on this machine's GPU
+    TestGpu {
+        /// Run only the tests whose names contain one of these
+        filters: Vec<String>,
+    },
+    /// Compile the GPU's kernels into the PTX that is committed
+    Ptx {
+        /// Only check that it is current, and that ptxas takes it
+        #[arg(long)]
+        check: bool,
     },
     /// Time this library beside MPI and Gloo, into target/bench; `bench --help` lists its options
     #[command(disable_help_flag = true)]
@@ -90,6 +102,9 @@ fn run(task: Task) -> Result<()> {
             roce::run(&shell, &arguments)
         }
         Task::TestAarch64 { filters } => aarch64::test(&shell, &filters),
+        Task::TestGpu { filters } => cuda::test_on_gpu(&shell, &filters),
+        Task::Ptx { check: true } => cuda::check(&shell),
+        Task::Ptx { check: false } => cuda::write_ptx(&shell),
         Task::Bench { options } => Environment::prepare(&shell)?.bench(&options),
         Task::Dist => dist::build(&shell),
         Task::Python { arguments } => Environment::prepare(&shell)?.test(&arguments),

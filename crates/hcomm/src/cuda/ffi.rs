@@ -1,0 +1,204 @@
+//! The part of `<cuda.h>` that is used, under its own names. A test compares the two.
+
+#![allow(non_camel_case_types, non_snake_case)]
+
+use std::ffi::{CStr, c_char, c_int, c_uchar, c_uint, c_void};
+
+use super::{Error, Result};
+use crate::fork::PerProcess;
+
+macro_rules! declare {
+    (
+        $(type $alias:ident = $kind:ty;)*
+        $(const $constant:ident = $value:expr;)*
+        $(fn $function:ident($($argument:ty),*);)*
+    ) => {
+        $(pub type $alias = $kind;)*
+        $(pub const $constant: c_uint = $value;)*
+
+        /// `libcuda`, which stays loaded.
+        pub struct Driver {
+            $(pub $function: unsafe extern "C" fn($($argument),*) -> CUresult,)*
+        }
+
+        impl Driver {
+            fn bind(file: &libloading::Library) -> std::result::Result<Self, libloading::Error> {
+                // SAFETY: the header gives the functions these types.
+                unsafe { Ok(Self { $($function: *file.get(stringify!($function).as_bytes())?,)* }) }
+            }
+        }
+
+        #[cfg(test)]
+        const SIZES: &[(&str, usize)] = &[$((stringify!($alias), size_of::<$alias>())),*];
+        #[cfg(test)]
+        const CONSTANTS: &[(&str, c_uint)] = &[$((stringify!($constant), $constant)),*];
+        #[cfg(test)]
+        const PROTOTYPES: &[(&str, &[&str])] =
+            &[$((stringify!($function), &[$(stringify!($argument)),*])),*];
+    };
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Opaque(pub [u8; 64]);
+
+declare! {
+    type CUresult = c_uint;
+    type CUdevice = c_int;
+    type CUdeviceptr = u64;
+    type CUcontext = *mut c_void;
+    type CUmodule = *mut c_void;
+    type CUfunction = *mut c_void;
+    type CUstream = *mut c_void;
+    type CUevent = *mut c_void;
+    type CUipcMemHandle = Opaque;
+    type CUpointer_attribute = c_uint;
+    type CUstreamCaptureStatus = c_uint;
+    type cuuint32_t = u32;
+
+    const CUDA_SUCCESS = 0;
+    const CUDA_ERROR_INVALID_VALUE = 1;
+    const CUDA_ERROR_OUT_OF_MEMORY = 2;
+    const CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED = 704;
+    const CU_EVENT_DISABLE_TIMING = 2;
+    const CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS = 1;
+    const CU_MEMHOSTREGISTER_DEVICEMAP = 2;
+    const CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9;
+    const CU_STREAM_CAPTURE_STATUS_NONE = 0;
+    const CU_STREAM_NON_BLOCKING = 1;
+    const CU_STREAM_WAIT_VALUE_GEQ = 0;
+    const CU_STREAM_WRITE_VALUE_DEFAULT = 0;
+
+    fn cuInit(c_uint);
+    fn cuGetErrorName(CUresult, *mut *const c_char);
+    fn cuDeviceGetCount(*mut c_int);
+    fn cuDeviceGet(*mut CUdevice, c_int);
+    fn cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
+    fn cuCtxPushCurrent_v2(CUcontext);
+    fn cuCtxPopCurrent_v2(*mut CUcontext);
+    fn cuCtxSynchronize();
+    fn cuCtxEnablePeerAccess(CUcontext, c_uint);
+    fn cuModuleLoadData(*mut CUmodule, *const c_void);
+    fn cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
+    fn cuMemAlloc_v2(*mut CUdeviceptr, usize);
+    fn cuMemFree_v2(CUdeviceptr);
+    fn cuMemHostRegister_v2(*mut c_void, usize, c_uint);
+    fn cuMemHostUnregister(*mut c_void);
+    fn cuMemHostGetDevicePointer_v2(*mut CUdeviceptr, *mut c_void, c_uint);
+    fn cuMemcpyHtoDAsync_v2(CUdeviceptr, *const c_void, usize, CUstream);
+    fn cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream);
+    fn cuMemsetD8Async(CUdeviceptr, c_uchar, usize, CUstream);
+    fn cuPointerGetAttribute(*mut c_void, CUpointer_attribute, CUdeviceptr);
+    fn cuIpcGetMemHandle(*mut CUipcMemHandle, CUdeviceptr);
+    fn cuIpcOpenMemHandle_v2(*mut CUdeviceptr, CUipcMemHandle, c_uint);
+    fn cuIpcCloseMemHandle(CUdeviceptr);
+    fn cuStreamCreate(*mut CUstream, c_uint);
+    fn cuStreamDestroy_v2(CUstream);
+    fn cuStreamSynchronize(CUstream);
+    fn cuStreamIsCapturing(CUstream, *mut CUstreamCaptureStatus);
+    fn cuStreamWaitEvent(CUstream, CUevent, c_uint);
+    fn cuStreamWaitValue32_v2(CUstream, CUdeviceptr, cuuint32_t, c_uint);
+    fn cuStreamWriteValue32_v2(CUstream, CUdeviceptr, cuuint32_t, c_uint);
+    fn cuEventCreate(*mut CUevent, c_uint);
+    fn cuEventDestroy_v2(CUevent);
+    fn cuEventRecord(CUevent, CUstream);
+    fn cuEventSynchronize(CUevent);
+    fn cuLaunchKernel(
+        CUfunction, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, CUstream,
+        *mut *mut c_void, *mut *mut c_void
+    );
+}
+
+/// One of the driver's objects.
+#[derive(Clone, Copy)]
+pub struct Handle(pub *mut c_void);
+
+// SAFETY: only the driver follows a handle, and it takes calls from any thread.
+unsafe impl Send for Handle {}
+// SAFETY: as above.
+unsafe impl Sync for Handle {}
+
+impl Driver {
+    pub fn get() -> Result<&'static Self> {
+        static DRIVER: PerProcess<Result<Driver>> = PerProcess::new(Driver::load);
+        DRIVER.as_ref().map_err(Error::clone)
+    }
+
+    fn load() -> Result<Self> {
+        // SAFETY: loading it has no conditions. It is leaked, so the bound functions stay valid.
+        let file = unsafe { libloading::Library::new("libcuda.so.1") };
+        let driver = file.and_then(|file| Self::bind(Box::leak(Box::new(file))));
+        let driver = driver.map_err(|error| Error::Unavailable(error.to_string()))?;
+        // SAFETY: it has no conditions, and may be repeated.
+        let started = driver.check("start CUDA", unsafe { (driver.cuInit)(0) });
+        started.map(|()| driver).map_err(|error| Error::Unavailable(error.to_string()))
+    }
+
+    pub fn check(&self, action: &'static str, result: CUresult) -> Result<()> {
+        match result {
+            CUDA_SUCCESS => Ok(()),
+            CUDA_ERROR_OUT_OF_MEMORY => Err(Error::OutOfMemory(action)),
+            _ => Err(Error::Refused { action, answer: self.name(result) }),
+        }
+    }
+
+    fn name(&self, result: CUresult) -> String {
+        let mut name = std::ptr::null();
+        // SAFETY: on success, the driver points `name` at a static string.
+        unsafe {
+            match (self.cuGetErrorName)(result, &mut name) {
+                CUDA_SUCCESS => CStr::from_ptr(name).to_string_lossy().into_owned(),
+                _ => format!("error {result}"),
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    const PRELUDE: &str = "#include <cuda.h>\n#include <type_traits>\n\
+        using c_char = char; using c_uchar = unsigned char; using c_int = int;\n\
+        using c_uint = unsigned; using c_void = void; using usize = size_t;\n";
+
+    fn in_c(rust: &str) -> String {
+        match (rust.strip_prefix("*mut "), rust.strip_prefix("*const ")) {
+            (Some(target), _) => format!("{} *", in_c(target)),
+            (_, Some(target)) => format!("{} const *", in_c(target)),
+            _ => rust.into(),
+        }
+    }
+
+    #[test]
+    #[expect(clippy::explicit_write, reason = "the test runner would capture `eprintln!`")]
+    fn types_constants_and_prototypes_are_the_headers() {
+        let Some(folder) = std::env::var_os("CUDA_HEADERS") else {
+            let why = "needs CUDA_HEADERS, which `cargo xtask test` sets";
+            return writeln!(std::io::stderr(), "\n    skipped: {why}").unwrap();
+        };
+        let mut program = String::from(PRELUDE);
+        for (name, size) in SIZES {
+            program += &format!("static_assert(sizeof({name}) == {size});\n");
+        }
+        for (name, value) in CONSTANTS {
+            program += &format!("static_assert({name} == {value});\n");
+        }
+        for (name, arguments) in PROTOTYPES {
+            let arguments = Vec::from_iter(arguments.iter().map(|it| in_c(it))).join(", ");
+            // The header renames a function to its latest version, and declares no other.
+            program += &format!("#ifdef {name}\n#error {name} has a later version\n#endif\n");
+            program += &format!(
+                "static_assert(std::is_same_v<decltype({name}), CUresult({arguments})>);\n"
+            );
+        }
+        let mut compiler = Command::new("c++");
+        compiler.args(["-std=c++17", "-fsyntax-only", "-xc++", "-", "-I"]).arg(folder);
+        let mut compiler = compiler.stdin(Stdio::piped()).spawn().unwrap();
+        compiler.stdin.take().unwrap().write_all(program.as_bytes()).unwrap();
+        assert!(compiler.wait().unwrap().success());
+    }
+}

@@ -1,0 +1,132 @@
+//! Memory that a device can reach: its own, another process's, and the host's.
+
+use super::ffi::{self, Handle, Opaque};
+use super::{Address, Device, Result};
+
+/// What another process needs to map a [`Memory`].
+pub type IpcHandle = [u8; size_of::<Opaque>()];
+
+/// An allocation on a device. Dropping it waits for all of the device's streams.
+pub struct Memory {
+    device: Device,
+    address: Address,
+    bytes: usize,
+}
+
+impl Memory {
+    /// Allocates `bytes` bytes, with any contents.
+    pub fn new(device: Device, bytes: usize) -> Result<Self> {
+        let mut address = 0;
+        // SAFETY: it writes only to a local. The driver refuses a length of zero.
+        device.call("allocate device memory", |cuda| unsafe {
+            (cuda.cuMemAlloc_v2)(&mut address, bytes.max(1))
+        })?;
+        Ok(Self { device, address, bytes })
+    }
+
+    /// Where it lies.
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// Its first byte.
+    pub fn address(&self) -> Address {
+        self.address
+    }
+
+    /// Its length.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Lets other processes map it. It must not be dropped while any of them does.
+    pub fn export(&self) -> Result<IpcHandle> {
+        let mut handle = Opaque([0; _]);
+        // SAFETY: the address starts an allocation, and the call writes only to a local.
+        self.device.call("share device memory", |cuda| unsafe {
+            (cuda.cuIpcGetMemHandle)(&mut handle, self.address)
+        })?;
+        Ok(handle.0)
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        // Freeing usually waits too, but does not promise it.
+        let _ = self.device.synchronize();
+        // SAFETY: the allocation is this value's, and no queued work is left to use it.
+        let _ = self.device.call("free", |cuda| unsafe { (cuda.cuMemFree_v2)(self.address) });
+    }
+}
+
+/// Another process's [`Memory`], on this device or on one that it has peer access to.
+pub struct Imported {
+    device: Device,
+    address: Address,
+}
+
+impl Imported {
+    /// Maps it for `device`'s kernels.
+    pub fn new(device: Device, handle: IpcHandle) -> Result<Self> {
+        let (mut address, flags) = (0, ffi::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+        // SAFETY: the driver checks the handle, and writes only to a local.
+        device
+            .call("map another process's device memory, which needs CUDA IPC", |cuda| unsafe {
+                (cuda.cuIpcOpenMemHandle_v2)(&mut address, Opaque(handle), flags)
+            })?;
+        Ok(Self { device, address })
+    }
+
+    /// Its first byte.
+    pub fn address(&self) -> Address {
+        self.address
+    }
+}
+
+impl Drop for Imported {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is this value's. Whoever queued work on it has waited for that.
+        let _ =
+            self.device.call("unmap", |cuda| unsafe { (cuda.cuIpcCloseMemHandle)(self.address) });
+    }
+}
+
+/// Host memory that is pinned, and mapped for a device.
+pub struct Registered {
+    device: Device,
+    start: Handle,
+    address: Address,
+}
+
+impl Registered {
+    /// Registers `bytes` bytes from `start`.
+    ///
+    /// # Safety
+    /// They stay mapped and writable until this is dropped.
+    pub unsafe fn new(device: Device, start: *mut u8, bytes: usize) -> Result<Self> {
+        const ACTION: &str = "map host memory for the GPU";
+        // SAFETY: the caller's.
+        device.call(ACTION, |cuda| unsafe {
+            (cuda.cuMemHostRegister_v2)(start.cast(), bytes, ffi::CU_MEMHOSTREGISTER_DEVICEMAP)
+        })?;
+        let mut registered = Self { device, start: Handle(start.cast()), address: 0 };
+        // SAFETY: it has just been registered, and the call writes only to the field.
+        device.call(ACTION, |cuda| unsafe {
+            (cuda.cuMemHostGetDevicePointer_v2)(&mut registered.address, start.cast(), 0)
+        })?;
+        Ok(registered)
+    }
+
+    /// Where the device sees the host's `place`, which lies in this memory.
+    pub fn address_of<T>(&self, place: &T) -> Address {
+        self.address + (std::ptr::from_ref(place).addr() - self.start.0.addr()) as Address
+    }
+}
+
+impl Drop for Registered {
+    fn drop(&mut self) {
+        // SAFETY: it is still mapped. Whoever queued work on it has waited for that.
+        let _ =
+            self.device.call("unpin", |cuda| unsafe { (cuda.cuMemHostUnregister)(self.start.0) });
+    }
+}
