@@ -210,6 +210,10 @@ pub(crate) fn admit_collective(stream: Option<&Stream>) -> Result<()> {
 /// Keeps a send or a receive for the end of the open group.
 pub(crate) fn defer(communicator: &Communicator, call: &Arguments<'_>) -> Result<()> {
     communicator.check_maker()?;
+    #[cfg(feature = "cuda")]
+    if call.operands.stream.is_some_and(|stream| stream.gpu.is_some()) {
+        return Err(crate::cuda::refuse_group());
+    }
     let request = call.even()?;
     admit(Kind::PointToPoint, call.operands.stream.is_none())?;
     let transfer = call.operands.stream.map(|stream| Deferred {

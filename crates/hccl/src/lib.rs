@@ -35,6 +35,8 @@ mod buffer;
 mod call;
 mod communicator;
 mod config;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 mod data;
 mod element;
 mod engine;

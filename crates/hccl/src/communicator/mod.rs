@@ -1,6 +1,8 @@
 //! Communicators, their subsets and lanes, and their end.
 
 mod collectives;
+#[cfg(feature = "cuda")]
+mod gpu;
 mod joining;
 mod operators;
 mod point_to_point;
@@ -55,11 +57,23 @@ struct Member {
     group: GroupId,
     position: Position,
     config: Config,
+    #[cfg(feature = "cuda")]
+    gpu: std::sync::OnceLock<crate::cuda::Team>,
 }
 
 impl Communicator {
     fn of(runtime: Arc<Runtime>, group: GroupId, position: Position, config: Config) -> Self {
-        Self { member: Arc::new(Member { runtime, group, position, config }), lane: 0 }
+        Self {
+            member: Arc::new(Member {
+                runtime,
+                group,
+                position,
+                config,
+                #[cfg(feature = "cuda")]
+                gpu: Default::default(),
+            }),
+            lane: 0,
+        }
     }
 
     /// A communicator of some of these ranks, numbered in the order given.
@@ -76,7 +90,7 @@ impl Communicator {
     /// # Ok::<(), hccl::Error>(())
     /// ```
     pub fn subset(&self, ranks: &[usize], config: &Config) -> Result<Self> {
-        let Member { runtime, group, position, config: inherited } = &*self.member;
+        let Member { runtime, group, position, config: inherited, .. } = &*self.member;
         let make = || {
             self.check_maker()?;
             let mut listed = vec![false; position.ranks];
@@ -198,6 +212,8 @@ impl Communicator {
     #[inline(always)]
     fn submit(&self, stream: Option<&Stream>, requests: &[Request<'_>]) -> Result<()> {
         match stream {
+            #[cfg(feature = "cuda")]
+            Some(Stream { gpu: Some(stream), .. }) => stream.enqueue(self, requests),
             Some(stream) => self.enqueue(&stream.queue, requests),
             None => self.block_on(requests),
         }
@@ -222,11 +238,15 @@ impl Communicator {
 impl Drop for Member {
     fn drop(&mut self) {
         if !self.runtime.maker.is_this_process() {
+            #[cfg(feature = "cuda")]
+            std::mem::forget(self.gpu.take());
             return std::mem::forget(self.runtime.clone());
         }
         if thread::panicking() {
             self.runtime.engine.lock().abort(self.group, "panicked");
         }
+        #[cfg(feature = "cuda")]
+        drop(self.gpu.take());
         self.runtime.engine.remove(self.group);
     }
 }

@@ -42,7 +42,7 @@ impl Communicator {
     /// # Ok::<(), hccl::Error>(())
     /// ```
     pub fn shrink(&self, excluded: &[usize]) -> Result<Self> {
-        let Member { runtime, group, position, config } = &*self.member;
+        let Member { runtime, group, position, config, .. } = &*self.member;
         let make = || {
             self.check_maker()?;
             let mut listed = vec![false; position.ranks];

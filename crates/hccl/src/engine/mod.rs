@@ -12,6 +12,8 @@ mod inquiry;
 mod job;
 mod loss;
 mod lower;
+#[cfg(feature = "cuda")]
+mod outside;
 mod patience;
 mod progress;
 mod region;
@@ -30,6 +32,8 @@ use std::sync::{Arc, MutexGuard};
 use hcomm::Poller;
 
 pub(crate) use job::Job;
+#[cfg(feature = "cuda")]
+pub(crate) use outside::Vigil;
 pub(crate) use patience::{Effort, Nap, Progress, wait};
 pub(crate) use progress::Runtime;
 pub(crate) use replays::{agreement_lane, in_graph};

@@ -54,6 +54,9 @@ use crate::{Buffer, Element};
 pub struct Stream {
     pub(crate) queue: Arc<Queue>,
     callbacks: Lock<Option<Servant<Invocation>>>,
+    /// Where its calls go instead, if it only stands for a GPU's stream.
+    #[cfg(feature = "cuda")]
+    pub(crate) gpu: Option<Arc<crate::cuda::Backing>>,
 }
 
 impl Stream {
