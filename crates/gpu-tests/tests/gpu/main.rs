@@ -1,0 +1,11 @@
+//! The `cuda` feature, on the simulated driver of `driver/`, or with `cargo xtask test-gpu` on a GPU.
+
+mod devices;
+mod failures;
+mod harness;
+mod kernels;
+mod model;
+mod operations;
+mod queues;
+mod refusals;
+mod values;
