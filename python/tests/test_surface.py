@@ -87,6 +87,7 @@ def variables():
     files = ROOT.glob("crates/h*/src/**/*.rs")
     sources = (file.read_text().partition("mod tests {")[0] for file in files)
     names = {name for text in sources for name in re.findall(r'"((?:HCCL|ASCEND)_[A-Z_]+)"', text)}
+    names.remove("HCCL_DEVICE")  # It is for GPUs, where nothing is promised yet.
     return sorted(name for name in names if not name.startswith(("HCCL_E_", "HCCL_SUCCESS")))
 
 

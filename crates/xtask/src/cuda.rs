@@ -42,7 +42,7 @@ pub fn check(shell: &Shell) -> Result<()> {
         compile(shell, &tools)? == shell.read_file(PTX)?,
         "{PTX} is stale; run `cargo xtask ptx`"
     );
-    cmd!(shell, "{tools}/cuda_nvcc/bin/ptxas --gpu-name sm_90 -O0 --output-file /dev/null {PTX}")
+    cmd!(shell, "{tools}/cuda_nvcc/bin/ptxas --gpu-name sm_90 --output-file /dev/null {PTX}")
         .run()?;
     shell.set_var("CUDA_HEADERS", tools.join("cuda_runtime/include"));
     Ok(())

@@ -104,6 +104,8 @@ impl Job {
             if env::var_os("GPU_TESTS_DRIVER").is_none_or(|driver| driver != "real") {
                 command.env("LD_LIBRARY_PATH", &*SIMULATED);
             }
+            command.env("HCCL_JOB", folder.path()).env("HCCL_RANK", process.to_string());
+            command.env("HCCL_RANKS", self.processes.to_string());
             command.env("HCCL_BUFFSIZE", "1").env_remove("CUDA_DEVICE_MAX_CONNECTIONS");
             running.0.push(command.envs(self.variables.iter().cloned()).spawn().unwrap());
         }

@@ -6,6 +6,7 @@ mod harness;
 mod kernels;
 mod model;
 mod operations;
+mod program;
 mod queues;
 mod refusals;
 mod values;

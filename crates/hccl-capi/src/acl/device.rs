@@ -24,8 +24,19 @@ fn variable(name: &str) -> Option<String> {
     (!value.trim().is_empty()).then_some(value)
 }
 
+/// Keeps a program that asks for a GPU from running on the CPU unawares.
+fn check_kind() -> Result {
+    match variable("HCCL_DEVICE") {
+        Some(kind) if kind.trim() != "cpu" => Err(unsupported(format!(
+            "HCCL_DEVICE is {kind:?}, but the C interface runs only on CPUs; unset it"
+        ))),
+        _ => Ok(()),
+    }
+}
+
 /// The physical id of each visible device.
 pub fn visible() -> Result<Vec<u32>> {
+    check_kind()?;
     let count = variable("HCCL_DEVICE_COUNT").map_or(Ok(DEFAULT_COUNT), |text| {
         let count = text.trim().parse().ok().filter(|count| (1..=MAX_COUNT).contains(count));
         count.ok_or_else(|| {
@@ -67,9 +78,12 @@ pub fn checked(name: &str, id: i32) -> Result<Device> {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn aclInit(_config_path: *const c_char) -> c_int {
-    acl_call("aclInit", || match IS_INITIALIZED.swap(true, Ordering::Relaxed) {
-        true => Err(Failure::new(Code::REINITIALIZED, "it has run already; call it only once")),
-        false => Ok(()),
+    acl_call("aclInit", || {
+        check_kind()?;
+        match IS_INITIALIZED.swap(true, Ordering::Relaxed) {
+            true => Err(Failure::new(Code::REINITIALIZED, "it has run already; call it only once")),
+            false => Ok(()),
+        }
     })
 }
 

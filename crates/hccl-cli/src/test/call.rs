@@ -26,8 +26,15 @@ impl<'a> Call<'a> {
     pub fn new(world: &'a Communicator, shape: Shape, options: &Options) -> Result<Self> {
         let (input, output) = shape.buffers();
         let bytes = input.end.max(output.end);
-        let memory = Memory::new(options.memory, bytes)
-            .with_context(|| format!("cannot allocate {bytes} bytes; lower --maxbytes"))?;
+        let memory = match options.device {
+            #[cfg(feature = "cuda")]
+            super::memory::DeviceKind::Cuda => {
+                super::gpu::Memory::new(world, bytes).map(Memory::Gpu).map_err(Into::into)
+            }
+            _ => Memory::new(options.memory, bytes),
+        };
+        let memory =
+            memory.with_context(|| format!("cannot allocate {bytes} bytes; lower --maxbytes"))?;
         let counts = if shape.operator == AllToAllVc { shape.ranks.pow(2) } else { shape.ranks };
         Ok(Self {
             world,
@@ -49,7 +56,7 @@ impl<'a> Call<'a> {
         let base = self.memory.as_mut_ptr();
         // SAFETY: the next line waits for the calls.
         let started = unsafe { self.start_all(base, times) };
-        self.stream.as_ref().map_or(Ok(()), Stream::synchronize).and(started)
+        self.memory.synchronize(self.stream.as_ref()).and(started)
     }
 
     /// How long `timed` calls take, after `untimed` ones.
@@ -89,8 +96,9 @@ impl<'a> Call<'a> {
         let (count, stream) = (self.shape.count(), self.stream.as_ref());
         // SAFETY: `new` allocated all that `shape` says the call reads and writes, and the caller
         // keeps everything else away from it.
-        let operands =
-            |input, output| unsafe { Operands::raw(input, output, count, self.data_type, stream) };
+        let operands = |input, output| unsafe {
+            self.memory.operands((input, output), (count, self.data_type), stream)
+        };
         (0..times).try_for_each(|_| self.start(input, output, operands))
     }
 

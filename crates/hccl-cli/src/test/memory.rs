@@ -1,7 +1,7 @@
 //! The memory that calls are tested on.
 
 use anyhow::Result;
-use hccl::Buffer;
+use hccl::{Buffer, DataType, Operands, Stream};
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum MemoryKind {
@@ -11,10 +11,20 @@ pub enum MemoryKind {
     Plain,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum DeviceKind {
+    // An empty variable is as none.
+    #[value(alias = "")]
+    Cpu,
+    Cuda,
+}
+
 /// Held as `i128`, which is aligned for every element type.
 pub enum Memory {
     Runtime(Buffer<i128>),
     Plain(Vec<i128>),
+    #[cfg(feature = "cuda")]
+    Gpu(super::gpu::Memory),
 }
 
 impl Memory {
@@ -35,6 +45,8 @@ impl Memory {
         match self {
             Self::Runtime(buffer) => buffer.as_ptr().cast(),
             Self::Plain(elements) => elements.as_mut_ptr().cast(),
+            #[cfg(feature = "cuda")]
+            Self::Gpu(gpu) => std::ptr::without_provenance_mut(gpu.buffer.address() as usize),
         }
     }
 
@@ -42,6 +54,36 @@ impl Memory {
         Ok(match self {
             Self::Runtime(buffer) => visit(bytemuck::cast_slice_mut(&mut buffer.write()?)),
             Self::Plain(elements) => visit(bytemuck::cast_slice_mut(elements)),
+            #[cfg(feature = "cuda")]
+            Self::Gpu(gpu) => gpu.with_bytes(visit)?,
         })
+    }
+
+    /// A GPU's calls go on a stream of its own, whatever `stream` is.
+    ///
+    /// # Safety
+    /// As for [`Operands::raw`], and both pointers are into this memory.
+    pub unsafe fn operands<'a>(
+        &'a self,
+        (input, output): (*const u8, *mut u8),
+        (count, data_type): (usize, DataType),
+        stream: Option<&'a Stream>,
+    ) -> Operands<'a> {
+        #[cfg(feature = "cuda")]
+        if let Self::Gpu(gpu) = self {
+            // SAFETY: the caller's.
+            return unsafe { gpu.stream.with_raw(input as u64, output as u64, count, data_type) };
+        }
+        // SAFETY: the caller's.
+        unsafe { Operands::raw(input, output, count, data_type, stream) }
+    }
+
+    /// Waits for the calls on its [`operands`](Self::operands).
+    pub fn synchronize(&self, stream: Option<&Stream>) -> hccl::Result<()> {
+        #[cfg(feature = "cuda")]
+        if let Self::Gpu(gpu) = self {
+            return gpu.stream.synchronize();
+        }
+        stream.map_or(Ok(()), Stream::synchronize)
     }
 }

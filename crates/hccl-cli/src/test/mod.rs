@@ -2,6 +2,8 @@
 
 mod call;
 mod check;
+#[cfg(feature = "cuda")]
+mod gpu;
 mod memory;
 mod operator;
 mod options;
@@ -63,6 +65,10 @@ fn run_sweep(
     sweep: Sweep,
     format: Format,
 ) -> Result<ExitCode> {
+    #[cfg(feature = "cuda")]
+    if options.device == memory::DeviceKind::Cuda {
+        world.attach(gpu::device_of(world)?)?;
+    }
     let sweep =
         if operator.has_block_per_rank() { sweep.shared_among(world.size()) } else { sweep };
     let report = Report { format, operator, options, rank: world.rank(), ranks: world.size() };

@@ -6,7 +6,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::value_parser;
 use hccl::{Algorithm, Config, DataType, Reduction};
 
-use super::memory::MemoryKind;
+use super::memory::{DeviceKind, MemoryKind};
 use super::operator::Operator;
 use super::sweep::SizeOptions;
 use super::values;
@@ -96,6 +96,9 @@ pub struct Options {
     /// Where the buffers live
     #[arg(long, value_name = "KIND", default_value = "runtime")]
     pub memory: MemoryKind,
+    // Hidden, since it is not promised until it has run on a GPU.
+    #[arg(long, env = "HCCL_DEVICE", default_value = "cpu", hide = true)]
+    pub device: DeviceKind,
     #[command(flatten)]
     inert: InertOptions,
 }
@@ -183,6 +186,19 @@ impl Options {
             self.only_device_time == 0 || self.memory == MemoryKind::Runtime,
             "calls on plain memory block, so they cannot be held; leave out --onlydevicetime"
         );
+        if self.device == DeviceKind::Cuda {
+            ensure!(
+                cfg!(feature = "cuda"),
+                "--device or HCCL_DEVICE is cuda, but this build is for CPUs; \
+                 choose cpu, or build with `--features cuda`"
+            );
+            ensure!(
+                self.memory == MemoryKind::Runtime
+                    && self.only_device_time == 0
+                    && self.algorithm.is_none(),
+                "--memory, --onlydevicetime and --algorithm are not for a GPU; leave them out"
+            );
+        }
         Ok(())
     }
 }

@@ -8,6 +8,7 @@ use clap::ValueEnum;
 use serde_json::json;
 
 use super::check::Faults;
+use super::memory::DeviceKind;
 use super::operator::Operator;
 use super::options::{CheckLevel, Options};
 use super::sweep::Sweep;
@@ -95,7 +96,7 @@ impl Report<'_> {
                 "datatype": options.data_type.name,
                 "reduction": self.operator.reduces().then_some(options.reduction().name),
                 "algorithm": options.algorithm.map(|forced| forced.name),
-                "memory": name_of(options.memory),
+                "memory": self.memory(),
                 "in_place": options.in_place,
                 "only_device_time": options.only_device_time == 1,
                 "size": size,
@@ -125,19 +126,26 @@ impl Report<'_> {
     }
 
     fn title(&self) -> String {
-        let Options { data_type, memory, in_place, algorithm, iters, .. } = *self.options;
+        let Options { data_type, in_place, algorithm, iters, .. } = *self.options;
         let parts = [
             Some(name_of(self.operator)),
             Some(data_type.name.to_owned()),
             self.operator.reduces().then(|| self.options.reduction().name.to_owned()),
             Some(format!("{} rank{}", self.ranks, if self.ranks == 1 { "" } else { "s" })),
-            Some(format!("{} memory", name_of(memory))),
+            Some(format!("{} memory", self.memory())),
             in_place.then(|| "in place".to_owned()),
             algorithm.map(|forced| forced.name.to_owned()),
             (self.options.only_device_time == 1).then(|| "queueing left out".to_owned()),
             Some(format!("mean of {iters}")),
         ];
         parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+    }
+
+    fn memory(&self) -> String {
+        match self.options.device {
+            DeviceKind::Cpu => name_of(self.options.memory),
+            gpu => name_of(gpu),
+        }
     }
 
     fn has_unused_reduction(&self) -> bool {

@@ -29,7 +29,7 @@ impl Communicator {
     }
 
     fn check_attachable(&self) -> Result<()> {
-        self.check_maker()?;
+        self.check()?;
         grouping::admit(Kind::Management, true)?;
         if self.member.gpu.get().is_some() {
             return Err(attached_already());

@@ -44,8 +44,9 @@ impl Team {
         Device(device): Device,
     ) -> Result<Self> {
         let capacity = engine.lock().buffer_bytes(group);
-        let stagings = Staging::share(world, device, capacity)?;
+        // The board comes first, since a failure of `world` would not end the wait for it.
         let watchdog = Watchdog::start(engine, group, world.rank(), Board::share(world, device)?)?;
+        let stagings = Staging::share(world, device, capacity)?;
         let latest = Lock::new(Event::new(device).map_err(from_driver)?);
         world.barrier()?;
         Ok(Self { device, capacity, latest, stagings, watchdog })

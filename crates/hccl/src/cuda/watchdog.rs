@@ -79,8 +79,10 @@ impl Post {
             }
             match next {
                 _ if has_failed => self.board.release(self.rank),
-                Some(Milestone { line, call, .. }) => {
-                    has_failed = self.judge(&mut vigil, line.from, &call).is_err();
+                Some(Milestone { line, count, call }) => {
+                    // By now the call may have ended well, and its caller closed the communicator.
+                    has_failed = self.judge(&mut vigil, line.from, &call).is_err()
+                        && !self.board.is_given(line, count);
                 }
                 None => {
                     thread::park();

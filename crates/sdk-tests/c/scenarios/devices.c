@@ -23,6 +23,15 @@ TEST(init_is_once_until_finalize) {
     OK(aclInit(NULL));
 }
 
+TEST(a_program_that_asks_for_a_gpu_is_refused) {
+    OK(setenv("HCCL_DEVICE", "cuda", 1));
+    FAILS(aclInit(NULL), "HCCL_DEVICE");
+    FAILS(aclrtSetDevice(0), "HCCL_DEVICE");
+    OK(setenv("HCCL_DEVICE", "cpu", 1));
+    OK(aclInit(NULL));
+    OK(aclrtSetDevice(0));
+}
+
 static void keep_one_s_device(Rank *me) {
     meet();
     EQUAL(current_device(), me->id);
