@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
-use crate::packages;
+use crate::{filters, packages};
 
 const TRIPLE: &str = "aarch64-unknown-linux-gnu";
 const PACKAGES: [&str; 2] = ["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross"];
@@ -16,13 +16,14 @@ const SUITE: &[&str] = &[
     "collectives::every_small_count",
     "collectives::nobody_leaves_a_barrier",
     "lanes::a_send_that_lacks_credit",
+    "short_calls::",
     "streams::a_call_does_not_start",
     "streams::a_failure_is_reported_once",
     "streams::one_thread_can_drive",
     "streams::threads_may_queue",
 ];
 
-pub fn test(shell: &Shell, filters: &[String]) -> Result<()> {
+pub fn test(shell: &Shell, chosen: &[String]) -> Result<()> {
     packages::install(shell, &PACKAGES)?;
     let folder = xtask::target(shell).join("aarch64");
     let toolchain = folder.join("rust");
@@ -44,10 +45,11 @@ pub fn test(shell: &Shell, filters: &[String]) -> Result<()> {
     );
 
     cmd!(shell, "cargo build --locked --target {TRIPLE} --lib --bins --examples").run()?;
-    let test = || cmd!(shell, "cargo test --locked --target {TRIPLE}");
-    if !filters.is_empty() {
-        return Ok(test().args(["--test", "suite", "--"]).args(filters).run()?);
+    let suite = || cmd!(shell, "cargo test --locked --target {TRIPLE} --test suite --");
+    if !chosen.is_empty() {
+        return filters::run(suite, chosen);
     }
-    test().args(["--lib", "--", "kernel::", "shm::", "memory::"]).run()?;
-    Ok(test().args(["--test", "suite", "--"]).args(SUITE).run()?)
+    let units = || cmd!(shell, "cargo test --locked --target {TRIPLE} --lib --");
+    filters::run(units, &["kernel::", "shm::", "memory::"])?;
+    filters::run(suite, SUITE)
 }

@@ -53,7 +53,7 @@ pub fn test_on_gpu(shell: &Shell, filters: &[String]) -> Result<()> {
     let test = || cmd!(shell, "cargo test --locked --package gpu-tests --");
     let probed = test().args(["--exact", "devices::there_is_a_gpu"]).run();
     probed.context("there is no GPU to test on; `cargo xtask test` simulates one")?;
-    Ok(test().args(filters).run()?)
+    crate::filters::run(test, filters)
 }
 
 /// The folder of the packages.

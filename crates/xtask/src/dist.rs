@@ -24,6 +24,9 @@ pub fn build(shell: &Shell) -> Result<()> {
     shell.write_file(LICENCES, licences::of_dependencies(shell)?)?;
     // Line tables would make up most of the size, and name this machine's folders.
     let _debug = shell.push_env("CARGO_PROFILE_RELEASE_DEBUG", "0");
+    // So would the places of panics in other crates.
+    let remap = format!("--remap-path-prefix={}=cargo", shell.var("CARGO_HOME")?);
+    let _flags = shell.push_env("CARGO_ENCODED_RUSTFLAGS", remap);
 
     let tag = format!("manylinux_2_{GLIBC_MINOR}");
     let maturin = python.program("maturin").args(["build", "--release", "--zig"]);

@@ -3,6 +3,7 @@
 mod aarch64;
 mod cuda;
 mod dist;
+mod filters;
 mod fuzz;
 mod licences;
 mod packages;

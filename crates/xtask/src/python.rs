@@ -15,23 +15,27 @@ pub struct Environment<'a> {
 }
 
 impl<'a> Environment<'a> {
-    /// Makes it or brings it up to date, and puts its programs first on `shell`'s path.
+    /// Makes it or brings it up to date, and enters it.
     pub fn prepare(shell: &'a Shell) -> Result<Self> {
-        let home = xtask::target(shell).join("python");
-        let bin = home.join("bin");
-        if !bin.join("uv").exists() {
+        let home = home(shell);
+        if !home.join("bin/uv").exists() {
             let venv = cmd!(shell, "python3 -m venv {home}").run();
             venv.context("the tests need Python 3.11 or later, with its venv module")?;
-            cmd!(shell, "{bin}/pip install --quiet uv").run()?;
+            cmd!(shell, "{home}/bin/pip install --quiet uv").run()?;
         }
+        let environment = Self::enter(shell)?;
+        environment.install("dev").map(|()| environment)
+    }
 
+    /// Puts the programs of one that is prepared first on `shell`'s path.
+    pub fn enter(shell: &'a Shell) -> Result<Self> {
+        let bin = home(shell).join("bin");
         let path = env::var_os("PATH").unwrap_or_default();
         let folders = [bin.clone()].into_iter().chain(env::split_paths(&path));
         shell.set_var("PATH", env::join_paths(folders)?);
         // Without cached bytecode, each import of a framework compiles thousands of files.
         shell.set_var("PYTHONDONTWRITEBYTECODE", "");
-        let environment = Self { shell, bin };
-        environment.install("dev").map(|()| environment)
+        Ok(Self { shell, bin })
     }
 
     /// Installs a dependency group of `pyproject.toml`.
@@ -85,4 +89,8 @@ impl<'a> Environment<'a> {
     pub fn program(&self, name: &str) -> Cmd<'a> {
         self.shell.cmd(self.bin.join(name))
     }
+}
+
+fn home(shell: &Shell) -> PathBuf {
+    xtask::target(shell).join("python")
 }

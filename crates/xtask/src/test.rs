@@ -3,11 +3,11 @@
 use std::panic::resume_unwind;
 use std::thread;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use xshell::{Shell, cmd};
 
 use crate::python::Environment;
-use crate::{packages, roce};
+use crate::{cuda, filters, packages, roce};
 
 /// The tests of the `hccl` crate's suite whose outcome depends on the link.
 const OVER_TCP: &[&str] = &[
@@ -55,7 +55,8 @@ pub fn everything(shell: &Shell) -> Result<()> {
     installer.join().unwrap_or_else(|panic| resume_unwind(panic))?;
     built?;
 
-    let python = Environment::prepare(shell)?;
+    let python = Environment::enter(shell)?;
+    cuda::check(shell)?;
     // Much of the tests' time goes to waiting for timeouts.
     let threads = 2 * thread::available_parallelism()?.get();
     shell.set_var(
@@ -82,14 +83,10 @@ fn install_all() -> Result<()> {
 fn other_links(shell: &Shell) -> Result<()> {
     // With the whole workspace, so that features are the same and nothing is built again.
     let suite = || cmd!(shell, "cargo test --workspace --locked --test suite --");
-    let listing = suite().arg("--list").read()?;
-    for filter in OVER_TCP.iter().chain(ACROSS_SERVERS) {
-        ensure!(listing.lines().any(|line| line.starts_with(filter)), "no test matches {filter}");
-    }
     eprintln!("Over TCP:");
-    suite().args(OVER_TCP).args(["--skip", KERNELS_ALONE]).env("HCCL_LINK", "tcp").run()?;
+    filters::run(|| suite().args(["--skip", KERNELS_ALONE]).env("HCCL_LINK", "tcp"), OVER_TCP)?;
     eprintln!("Across servers:");
-    Ok(suite().args(ACROSS_SERVERS).env("SUITE_SPREAD", "1").run()?)
+    filters::run(|| suite().env("SUITE_SPREAD", "1"), ACROSS_SERVERS)
 }
 
 pub fn chaos(shell: &Shell, options: &[String]) -> Result<()> {
@@ -100,12 +97,6 @@ fn loom_models(shell: &Shell) -> Result<()> {
     // The flag changes every crate, so sharing a folder would rebuild them all each time.
     let _flags = shell.push_env("RUSTFLAGS", "--cfg loom");
     let _quick = shell.push_env("CARGO_PROFILE_DEV_OPT_LEVEL", "0");
-    let test = || cmd!(shell, "cargo test --locked --target-dir target/loom -p hcomm --lib models");
-    // A filter that matches nothing passes.
-    let listing = test().args(["--", "--list"]).read()?;
-    ensure!(
-        listing.lines().any(|line| line.ends_with(": test")),
-        "found no loom models; they are hcomm's `models` modules, built with `--cfg loom`"
-    );
-    Ok(test().run()?)
+    let units = || cmd!(shell, "cargo test --locked --target-dir target/loom -p hcomm --lib --");
+    filters::run(units, &["models"])
 }

@@ -5,7 +5,7 @@ mod guest;
 use std::env::consts::ARCH;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
 use self::guest::{Guest, quoted};
@@ -115,12 +115,10 @@ fn tests(shell: &Shell, Arguments { all, filters, .. }: &Arguments) -> Result<St
     let build = cmd!(shell, "cargo test --workspace --locked --no-run --lib --test suite");
     let messages = build.arg("--message-format=json-render-diagnostics").read()?;
     let (suite, units) = (executable(&messages, "suite")?, executable(&messages, "hcomm")?);
-    let listing = cmd!(shell, "{suite} --list").read()?;
     let chosen = Vec::from_iter(filters.iter().map(|it| quoted(it.as_ref())));
     let named = filters.iter().map(String::as_str);
-    for filter in [SAMPLE, OVER_ROCE, SKIPPED].concat().into_iter().chain(named) {
-        ensure!(listing.contains(filter), "no test matches {filter}");
-    }
+    let all_named = [SAMPLE, OVER_ROCE, SKIPPED].concat().into_iter().chain(named);
+    crate::filters::check(shell.cmd(&suite), all_named)?;
     let (suite, units) = (quoted(&suite), quoted(&units));
     if !chosen.is_empty() {
         let chosen = chosen.join(" ");
