@@ -110,7 +110,7 @@ impl Job {
             let advance = script.advance(on, channels, own, effort)?;
             if let Advance::Waiting(peer) = advance {
                 on.endpoint.flush();
-                if peer != own && on.endpoint.watch(peer, &mut spins) {
+                if peer != own && on.endpoint.watch(peer, &mut std::mem::take(&mut spins)) {
                     continue;
                 }
                 // A thread that waits for another is most likely held up by what that waits for.

@@ -53,7 +53,10 @@ impl Group {
     fn short_program(&mut self, request: &Request<'_>) -> Option<usize> {
         let shape = (request.signature.fingerprint(0), request.pattern.code(), request.in_place);
         match self.last_call {
-            Some((last, program)) if last == shape => program,
+            Some((last, program)) if last == shape => {
+                debug_assert_eq!(program, self.find_short_program(request));
+                program
+            }
             _ => {
                 let program = self.find_short_program(request);
                 self.last_call.insert((shape, program)).1

@@ -33,6 +33,7 @@ mod resets;
 mod resources;
 mod roce;
 mod servers;
+mod short_calls;
 mod shrinking;
 mod start_up_faults;
 mod stopping;

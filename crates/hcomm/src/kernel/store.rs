@@ -17,8 +17,8 @@ pub enum Store {
 }
 
 impl Store {
-    /// The best way for buffers that outgrow their [`CacheShare`]. Only output that `is_write_only` gains
-    /// by streaming.
+    /// The best way for buffers that outgrow their [`CacheShare`]. Only output that `is_write_only`
+    /// gains by streaming.
     #[inline]
     pub fn beyond_cache(is_write_only: bool) -> Self {
         match streams_slowly() {
@@ -38,7 +38,7 @@ impl CacheShare {
         const TYPICAL: usize = 32 << 20;
         Self(match machine::caches()[..] {
             // There the last level is too slow to read without asking ahead.
-            [.., own, _] if streams_slowly() => own,
+            [_data, _code, own, ..] if streams_slowly() => own,
             [.., shared] => shared / ranks,
             [] => TYPICAL / ranks,
         })

@@ -67,6 +67,12 @@ impl Connection {
     }
 }
 
+/// The message that a receiver is waiting for, and where it may go at once.
+struct Sought<'a> {
+    key: Key,
+    landing: Option<Landing<'a>>,
+}
+
 pub(super) struct Link {
     pub peer: usize,
     address: SocketAddr,
@@ -192,7 +198,7 @@ impl Link {
         self.write(common);
         if !self.writer.is_written(serial) {
             // For credit, and because the peer may be waiting for the same.
-            self.read_messages(None, None, common)?;
+            self.read_messages(None, common)?;
             self.write(common);
         }
         match self.writer.is_written(serial) {
@@ -211,14 +217,16 @@ impl Link {
         let key = wanted.envelope.key_at(wanted.step);
         let frame =
             Frame::Message { key, fingerprint: wanted.envelope.fingerprint, len: wanted.len };
-        let mut landing = destination.map(|destination| Landing { frame, destination });
+        let landing = destination.map(|destination| Landing { frame, destination });
+        let mut sought = Sought { key, landing };
         if !self.arrived.contains_key(&key) {
-            self.read_messages(Some(key), landing.as_mut(), common)?;
+            self.read_messages(Some(&mut sought), common)?;
         }
         if let Some((theirs, payload)) = self.arrived.get_mut(&key) {
             wanted.check(self.peer, *theirs, payload.len())?;
             self.reading = key;
-            let Some(Landing { destination, .. }) = landing.filter(|_| payload.landed > 0) else {
+            let Some(Landing { destination, .. }) = sought.landing.filter(|_| payload.landed > 0)
+            else {
                 return Ok(Some(payload.as_ptr()));
             };
             payload.land(destination, wanted.len);
@@ -291,17 +299,12 @@ impl Link {
 
     /// Reads until there is no more.
     pub fn read(&mut self, common: &mut Common) -> Result<()> {
-        self.read_until(None, None, common)
+        self.read_until(None, common)
     }
 
-    /// As [`read`](Self::read), but stops once the message with the key `until` has come.
-    fn read_until(
-        &mut self,
-        until: Option<Key>,
-        landing: Option<&mut Landing>,
-        common: &mut Common,
-    ) -> Result<()> {
-        self.read_socket(until, landing, common)?;
+    /// As [`read`](Self::read), but stops once the `sought` message has come.
+    fn read_until(&mut self, sought: Option<&mut Sought>, common: &mut Common) -> Result<()> {
+        self.read_socket(sought, common)?;
         if self.bypass.is_some() {
             self.read_pipe(common)?;
             self.review_rdma(common);
@@ -310,25 +313,17 @@ impl Link {
     }
 
     /// As [`read_until`](Self::read_until), but makes no system call once messages come by RDMA.
-    fn read_messages(
-        &mut self,
-        until: Option<Key>,
-        landing: Option<&mut Landing>,
-        common: &mut Common,
-    ) -> Result<()> {
+    fn read_messages(&mut self, sought: Option<&mut Sought>, common: &mut Common) -> Result<()> {
         if self.uses_rdma() {
             return self.read_pipe(common);
         }
         self.want_rdma(common);
-        self.read_until(until, landing, common)
+        self.read_until(sought, common)
     }
 
-    fn read_socket(
-        &mut self,
-        until: Option<Key>,
-        mut landing: Option<&mut Landing>,
-        common: &mut Common,
-    ) -> Result<()> {
+    fn read_socket(&mut self, sought: Option<&mut Sought>, common: &mut Common) -> Result<()> {
+        let until = sought.as_ref().map(|sought| sought.key);
+        let mut landing = sought.and_then(|sought| sought.landing.as_mut());
         // More than the peer sends unasked, so a peer that keeps sending cannot keep us here.
         let enough = self.received + 2 * CREDIT;
         while let Some(stream) =

@@ -84,7 +84,11 @@ impl Case {
         let out = self.in_place.unwrap_or(inputs.len());
         let offset = |i: usize| if i == out { self.out_offset } else { 13 * i + count };
 
-        for (name, isa) in isas {
+        let alone = isas.iter().map(|(name, isa)| {
+            (*name, Reducer::with_isas([isa; 2], self.data_type, self.reduction))
+        });
+        let mixed = ("the chosen mixture", Reducer::new(self.data_type, self.reduction));
+        for (name, reducer) in alone.chain([mixed]) {
             let mut buffers: Vec<_> = contents
                 .iter()
                 .enumerate()
@@ -92,7 +96,7 @@ impl Case {
                 .collect();
             let pointers: Vec<_> =
                 buffers.iter_mut().map(|buffer| buffer.pointer().cast_const()).collect();
-            let reducer = Reducer::with_isas([isa; 2], self.data_type, self.reduction).unwrap();
+            let reducer = reducer.unwrap();
             // SAFETY: every buffer has the expected length, and `out` is a whole one of them.
             in_float_mode(self.float_mode, &|| unsafe {
                 let inputs = &pointers[..inputs.len()];

@@ -1,0 +1,51 @@
+//! A short call runs without a job until a peer keeps it waiting, and reuses the last call's plan.
+
+use hccl::{DataType, Reduction};
+
+use crate::collectives::check_in_any_style;
+use crate::harness::{Job, Random};
+use crate::model::{Case, Op};
+
+#[test]
+fn a_call_that_differs_from_the_last_in_one_thing_gets_its_own_plan() {
+    for ranks in [2, 3] {
+        Job::threads(ranks).run(|rank| {
+            let (world, mut random) = (rank.join(), Random::new(&[rank.size]));
+            let ops = Vec::from_iter(Op::all());
+            let any = Case::random(&mut random, Op::AllReduce, rank.size, 0);
+            let mut case = Case { data_type: DataType::I32, reduction: Reduction::Sum, ..any };
+            for seed in 0..3000 {
+                // Each rank also picks anew whether its call is in place.
+                case.seed = seed;
+                match random.below(6) {
+                    0 => case.op = random.pick(&ops),
+                    1 => case.root = random.below(rank.size),
+                    2 => case.count = random.pick(&[0, 1, 6, 150, 600, 20_000]),
+                    3 => {
+                        case.data_type = random.pick(&[DataType::I32, DataType::F32, DataType::U8])
+                    }
+                    4 => case.reduction = random.pick(&[Reduction::Sum, Reduction::Max]),
+                    _ => {}
+                }
+                check_in_any_style(&world, &case);
+            }
+        });
+    }
+}
+
+/// The ranks start one after another, so each gets to another point before it has to wait.
+#[test]
+fn a_call_goes_on_from_wherever_a_late_peer_has_stopped_it() {
+    Job::threads(3).run(|rank| {
+        let (world, mut random) = (rank.join(), Random::new(&[1]));
+        for (op, count) in Op::all().flat_map(|op| [1, 200, 2500].map(|count| (op, count))) {
+            for _ in 0..3 {
+                let case = Case { count, ..Case::random(&mut random, op, rank.size, 0) };
+                let turn = random.permutation(rank.size)[rank.index];
+                world.barrier().unwrap();
+                std::thread::sleep(std::time::Duration::from_millis(2 * turn as u64));
+                check_in_any_style(&world, &case);
+            }
+        }
+    });
+}
