@@ -36,6 +36,10 @@ static SIMULATED: LazyLock<PathBuf> = LazyLock::new(|| {
     folder
 });
 
+pub fn is_simulated() -> bool {
+    env::var_os("GPU_TESTS_DRIVER").is_none_or(|driver| driver != "real")
+}
+
 pub struct Job {
     processes: usize,
     threads: usize,
@@ -101,7 +105,7 @@ impl Job {
             let mut command = Command::new("/proc/self/exe");
             command.args([test.name().unwrap(), "--exact", "--nocapture"]).stdout(Stdio::null());
             command.env(ROLE, format!("{process} {}", folder.path().display()));
-            if env::var_os("GPU_TESTS_DRIVER").is_none_or(|driver| driver != "real") {
+            if is_simulated() {
                 command.env("LD_LIBRARY_PATH", &*SIMULATED);
             }
             command.env("HCCL_JOB", folder.path()).env("HCCL_RANK", process.to_string());

@@ -3,7 +3,7 @@
 use hccl::cuda::{Buffer, Device, Stream};
 use hccl::{Communicator, Config, DataType, Reduction, Transfer};
 
-use crate::harness::{Gate, Job, Rank, attached};
+use crate::harness::{Gate, Job, Rank, attached, is_simulated};
 use crate::model::{Case, OPS, Op};
 
 /// The `f32`s of a staging buffer.
@@ -168,6 +168,7 @@ fn a_later_communicator_takes_over_the_staging_buffer() {
             Case::of(Op::AllReduce, count).check(&subset, &stream);
         }
         let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
-        assert!(maps.matches("memfd:gpu").count() <= 1, "{maps}");
+        // The simulated driver's memory is made of files.
+        assert_eq!(maps.matches("memfd:gpu").count(), usize::from(is_simulated()), "{maps}");
     });
 }

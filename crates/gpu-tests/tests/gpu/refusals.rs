@@ -39,7 +39,7 @@ fn bad_memory_and_streams() {
 }
 
 #[test]
-fn groups_lanes_and_receives_from_any_rank() {
+fn groups_lanes_and_receives_that_no_known_send_matches() {
     Job::alone().run(|rank| {
         let (world, stream) = rank.start();
         let buffer = Buffer::<u8>::zeroed(&stream, 8).unwrap();
@@ -47,6 +47,8 @@ fn groups_lanes_and_receives_from_any_rank() {
         fails(hccl::group(|| world.barrier_on_gpu(&stream)), Unsupported, "groups");
         fails(world.lane(1).barrier_on_gpu(&stream), Unsupported, "lanes");
         fails(world.recv_any(stream.with(&buffer)), Unsupported, "any rank");
+        fails(world.send(stream.with(&buffer), 0), Unsupported, "the rank itself");
+        fails(world.recv(stream.with(&buffer), 0), Unsupported, "the rank itself");
         Case::of(Op::Ring, 5).check(&world, &stream);
     });
 }

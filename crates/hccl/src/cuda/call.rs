@@ -24,6 +24,7 @@ pub(super) fn enqueue(
     let refused = |error: Error| error.met_by(communicator.rank(), first.signature.op);
     let team = communicator.team().map_err(refused)?;
     check_stream(team, stream).map_err(refused)?;
+    check_own_transfers(communicator.rank(), requests).map_err(refused)?;
     let courses = requests.iter().map(|request| plot(team, request));
     let courses = courses.collect::<Result<Vec<_>>>().map_err(refused)?;
 
@@ -55,6 +56,16 @@ fn check_stream(team: &Team, stream: &Stream) -> Result<()> {
         true => Err(unsupported("CUDA graphs", "end the capture first")),
         false => Ok(()),
     }
+}
+
+/// A rank's calls take turns, so no later one could complete a transfer to the rank itself.
+fn check_own_transfers(rank: usize, requests: &[Request<'_>]) -> Result<()> {
+    let count = |pattern| requests.iter().filter(|request| request.pattern == pattern).count();
+    if count(Pattern::Send { to: rank }) != count(Pattern::Recv { from: rank }) {
+        let advice = "put the send and its receive in one `batch_send_recv`";
+        return Err(unsupported("half of a transfer to the rank itself", advice));
+    }
+    Ok(())
 }
 
 /// A kernel that meets a bad address ends every stream of the process, so the likely ones are
