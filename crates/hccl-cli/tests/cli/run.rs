@@ -12,8 +12,9 @@ use tempfile::TempDir;
 use crate::process::{Finished, HCCL, Running, command, hccl, wait_until};
 
 fn shell_ranks(flags: &str, script: &str) -> Command {
-    let mut run = command(HCCL, &format!("run {flags} sh -c"));
-    run.arg(script);
+    // The tests themselves may run under `nohup`.
+    let mut run = command("env", "--default-signal=HUP");
+    run.args([HCCL, "run"]).args(flags.split_whitespace()).args(["sh", "-c", script]);
     run
 }
 
