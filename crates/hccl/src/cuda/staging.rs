@@ -13,8 +13,10 @@ use crate::sync::{Lock, PerProcess};
 /// A job, one of its communicators, and a rank of that.
 type Name = ((u64, u64), usize);
 
+type Neighbour = (Name, Weak<Station>);
+
 /// CUDA IPC does not work within a process, so its ranks find each other here.
-static NEIGHBOURS: PerProcess<Lock<Vec<(Name, Weak<Station>)>>> = PerProcess::new(Lock::default);
+static NEIGHBOURS: PerProcess<Lock<Vec<Neighbour>>> = PerProcess::new(Lock::default);
 
 /// Memory must not be freed while another process maps it, and peers close when they like. So it is
 /// kept for the next communicator.

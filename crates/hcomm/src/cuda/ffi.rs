@@ -174,7 +174,6 @@ mod tests {
     }
 
     #[test]
-    #[expect(clippy::explicit_write, reason = "the test runner would capture `eprintln!`")]
     fn types_constants_and_prototypes_are_the_headers() {
         let Some(folder) = std::env::var_os("CUDA_HEADERS") else {
             let why = "needs CUDA_HEADERS, which `cargo xtask test` sets";

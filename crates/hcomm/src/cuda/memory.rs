@@ -69,11 +69,10 @@ impl Imported {
     /// Maps it for `device`'s kernels.
     pub fn new(device: Device, handle: IpcHandle) -> Result<Self> {
         let (mut address, flags) = (0, ffi::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
-        // SAFETY: the driver checks the handle, and writes only to a local.
-        device
-            .call("map another process's device memory, which needs CUDA IPC", |cuda| unsafe {
-                (cuda.cuIpcOpenMemHandle_v2)(&mut address, Opaque(handle), flags)
-            })?;
+        device.call("map another process's device memory, which needs CUDA IPC", |cuda| {
+            // SAFETY: the driver checks the handle, and writes only to a local.
+            unsafe { (cuda.cuIpcOpenMemHandle_v2)(&mut address, Opaque(handle), flags) }
+        })?;
         Ok(Self { device, address })
     }
 

@@ -28,7 +28,7 @@ macro_rules! declare {
         $(pub const $constant: u32 = $value;)*
 
         /// Expressions in C that must be true.
-        #[cfg(test)]
+        #[cfg(all(test, not(loom)))]
         pub fn assumptions() -> Vec<String> {
             let mut all = vec![$(format!("{} == {}", stringify!($constant), $constant)),*];
             $(
