@@ -8,6 +8,7 @@ use std::ptr;
 use super::Store;
 use super::isa::Isa;
 use super::prefetch::{AHEAD, claim, fetch};
+use super::processor::moves_strings_fast;
 use super::vector::Vector;
 use super::walk::{BLOCK, CACHE_LINE, blocks, unaligned_head};
 
@@ -22,9 +23,31 @@ pub unsafe fn copy(dst: *mut u8, src: *const u8, bytes: usize, store: Store) {
     // SAFETY: the caller vouches for the buffers.
     unsafe {
         match unaligned_head(dst, bytes) {
+            Some(_) if store == Store::Cached && moves_strings_fast() => {
+                move_string(dst, src, bytes)
+            }
             Some(_) => isa().copy(CopyJob { dst, src, bytes, store, twin: None }),
             None => ptr::copy_nonoverlapping(src, dst, bytes),
         }
+    }
+}
+
+/// As [`copy`], with the processor's own instruction for it, if it has one.
+#[inline]
+pub(super) unsafe fn move_string(dst: *mut u8, src: *const u8, bytes: usize) {
+    // SAFETY: the caller vouches for the buffers, and Rust keeps the direction flag clear. Later
+    // stores are ordered after all of these.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!(
+            "rep movsb",
+            inout("rdi") dst => _,
+            inout("rsi") src => _,
+            inout("rcx") bytes => _,
+            options(nostack, preserves_flags),
+        );
+        #[cfg(not(target_arch = "x86_64"))]
+        ptr::copy_nonoverlapping(src, dst, bytes);
     }
 }
 

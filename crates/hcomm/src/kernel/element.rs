@@ -8,6 +8,9 @@ pub(super) trait Element {
     /// The running result for one vector of elements.
     type Total<V: Vector>: Copy;
 
+    /// Whether it is converted on the way in and out.
+    const IS_WIDENED: bool = false;
+
     unsafe fn widen<V: Vector>(vector: V) -> Self::Total<V>;
 
     unsafe fn combine<V: Vector, O: Operator>(total: &mut Self::Total<V>, next: V);
@@ -52,6 +55,8 @@ pub(super) type Bf16 = Half<true>;
 
 impl<const BFLOAT: bool> Element for Half<BFLOAT> {
     type Total<V: Vector> = [V; 2];
+
+    const IS_WIDENED: bool = true;
 
     #[inline(always)]
     unsafe fn widen<V: Vector>(vector: V) -> [V; 2] {

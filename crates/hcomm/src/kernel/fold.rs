@@ -35,13 +35,17 @@ impl FoldJob<'_> {
     pub unsafe fn run<V: Vector, E: Element, O: Operator>(&self) {
         let vector = size_of::<V>();
         let (blocks, mut at) = blocks::<V>(self.start, self.end);
+        // Conversions fill the processor's window, which then holds too few loads to hide a miss.
+        let fetches = E::IS_WIDENED || self.store != Store::Cached;
         // SAFETY: each step stays below `end`, and reads every input before it writes the same
         // bytes of `out`, which may be one of them. Blocks are whole cache lines, so streaming
         // stays aligned, and it is fenced.
         unsafe {
             for at in blocks {
-                if self.store == Store::Prefetched && at + AHEAD < self.end {
-                    claim::<V>(self.out.add(at + AHEAD));
+                if fetches && at + AHEAD < self.end {
+                    if self.store == Store::Prefetched {
+                        claim::<V>(self.out.add(at + AHEAD));
+                    }
                     for input in self.inputs {
                         keep_rolled();
                         fetch::<V>(input.add(at + AHEAD));

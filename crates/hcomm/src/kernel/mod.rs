@@ -9,6 +9,7 @@ mod float_mode;
 mod fold;
 mod isa;
 mod prefetch;
+mod processor;
 mod reducer;
 mod scalar;
 mod store;
@@ -19,7 +20,7 @@ mod vector;
 mod walk;
 
 pub use copy::{copy, copy_twice};
+pub(crate) use processor::may_share_by_streaming;
 pub use reducer::Reducer;
-pub(crate) use store::streams_slowly;
 pub use store::{CacheShare, Store};
 pub use types::{DataType, Reduction};

@@ -1,5 +1,6 @@
 //! The ways to write output.
 
+use super::processor::streams_slowly;
 use crate::machine;
 
 /// Whether output goes through the cache.
@@ -49,14 +50,4 @@ impl CacheShare {
     pub fn is_outgrown_by(self, bytes: usize) -> bool {
         bytes.saturating_mul(2) > self.0
     }
-}
-
-/// One core of a Xeon from Skylake to Cooper Lake streams at most about 6 GB/s. Those are the
-/// processors that have AVX-512 without VBMI.
-#[inline]
-pub(crate) fn streams_slowly() -> bool {
-    #[cfg(target_arch = "x86_64")]
-    return is_x86_feature_detected!("avx512bw") && !is_x86_feature_detected!("avx512vbmi");
-    #[cfg(not(target_arch = "x86_64"))]
-    false
 }

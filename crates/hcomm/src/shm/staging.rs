@@ -28,7 +28,7 @@ impl Stager {
     /// As for [`kernel::copy`].
     #[inline]
     pub unsafe fn copy(&mut self, slot: *mut u8, data: *const u8, len: usize) {
-        let start = (len >= TIMED_FROM && !kernel::streams_slowly()).then(Instant::now);
+        let start = (len >= TIMED_FROM && kernel::may_share_by_streaming()).then(Instant::now);
         let store = if start.is_some() { self.choose() } else { Store::Cached };
         // SAFETY: the caller's.
         unsafe { kernel::copy(slot, data, len, store) };

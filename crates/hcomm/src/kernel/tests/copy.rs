@@ -4,7 +4,7 @@ use super::memory::{Fenced, Guarded};
 use super::values::Random;
 use super::{STORES, runnable_isas};
 use crate::kernel::copy;
-use crate::kernel::copy::CopyJob;
+use crate::kernel::copy::{CopyJob, move_string};
 
 /// Checks that `run` carries out jobs of many lengths and alignments.
 fn check(name: &str, run: impl Fn(CopyJob)) {
@@ -54,6 +54,12 @@ fn every_instruction_set_copies_to_two_targets_exactly() {
 fn the_public_function_copies_exactly() {
     // SAFETY: `check` passes separate buffers of the job's length.
     check("copy", |job| unsafe { copy(job.dst, job.src, job.bytes, job.store) });
+}
+
+#[test]
+fn the_string_instruction_copies_exactly() {
+    // SAFETY: `check` passes separate buffers of the job's length.
+    check("move_string", |job| unsafe { move_string(job.dst, job.src, job.bytes) });
 }
 
 #[test]
