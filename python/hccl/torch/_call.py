@@ -14,8 +14,9 @@ from .._native import Communicator, Request
 if TYPE_CHECKING:
     from .._native import _Op
 
-_OPS: dict[int, _Op] = {
-    int(op): name  # type: ignore[call-overload, misc]
+# By a reduction's hash, which is its kind's number, and far quicker to get than its `op`.
+OPS: dict[int, _Op] = {
+    hash(ReduceOp(op)): name  # type: ignore[misc]
     for op, name in [
         (ReduceOp.SUM, "sum"),
         (ReduceOp.AVG, "avg"),
@@ -102,7 +103,7 @@ def read_joined(tensors: Sequence[Tensor]) -> Tensor:
 
 def read_operand(tensor: Tensor, reduction: Any) -> tuple[Tensor, _Op]:
     """What to reduce in place of `tensor`, and how."""
-    data, op = read(tensor), _OPS.get(int(reduction.op))
+    data, op = read(tensor), OPS.get(hash(reduction))
     if data.dtype in _FLOAT8:
         data = data.detach().float()
     if op is not None:

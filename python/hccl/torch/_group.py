@@ -8,6 +8,7 @@ from torch._C._autograd import _profiler_enabled
 from torch.profiler import record_function
 
 from . import _collectives as ops
+from . import _shortcuts as shortcuts
 from ._call import Call
 from ._errors import CAUGHT, translate
 from ._joining import Membership
@@ -19,7 +20,9 @@ Method = Callable[..., Work | None]
 _UNSET = timedelta(0)
 
 
-def _collective(title: str, describe: Callable[..., None]) -> Method:
+def _collective(
+    title: str, describe: Callable[..., None], shortcut: Callable[..., None] | None = None
+) -> Method:
     """A method whose last argument is its options. It returns no work if it has waited."""
 
     def run(self: "Group", *arguments: Any) -> Work | None:
@@ -36,7 +39,25 @@ def _collective(title: str, describe: Callable[..., None]) -> Method:
             self._copier.follow(call)
         return None if call.waits else self._work(call, self._collectives)
 
-    return _profiled(title, run)
+    method = _profiled(title, run)
+    return method if shortcut is None else _trying_first(shortcut, method)
+
+
+def _trying_first(shortcut: Callable[..., None], method: Method) -> Method:
+    def run(self: "Group", *arguments: Any) -> Work | None:
+        opts = arguments[-1]
+        if opts.asyncOp or opts.timeout > _UNSET or self._copier.waiting or _profiler_enabled():
+            return method(self, *arguments)
+        try:
+            shortcut(self._world, *arguments)
+        except shortcuts.REFUSALS:
+            return method(self, *arguments)
+        except CAUGHT as error:
+            raise translate(error) from None
+        self._collectives += 1
+        return None
+
+    return run
 
 
 def _transfer(title: str, describe: Callable[..., None]) -> Method:
@@ -70,24 +91,30 @@ class Group:
         self._copier, self._collectives = membership.copier, 0
         self._coalesced: list[Call] | None = None
 
-    allreduce = allreduce_sparse = _collective("all_reduce", ops.all_reduce)
+    allreduce = allreduce_sparse = _collective("all_reduce", ops.all_reduce, shortcuts.all_reduce)
     allreduce_coalesced = _collective("all_reduce", ops.all_reduce_coalesced)
     reduce = _collective("reduce", ops.reduce)
-    broadcast = _collective("broadcast", ops.broadcast)
+    broadcast = _collective("broadcast", ops.broadcast, shortcuts.broadcast)
     allgather = _collective("all_gather", ops.all_gather)
     allgather_coalesced = _collective("all_gather", ops.all_gather_coalesced)
-    all_gather_single = _collective("all_gather", ops.all_gather_single)
+    all_gather_single = _collective(
+        "all_gather", ops.all_gather_single, shortcuts.all_gather_single
+    )
     all_gather_single_coalesced = _collective("all_gather", ops.all_gather_single_coalesced)
     gather = _collective("gather", ops.gather)
     gather_single = _collective("gather", ops.gather_single)
     scatter = _collective("scatter", ops.scatter)
     reduce_scatter = _collective("reduce_scatter", ops.reduce_scatter)
-    reduce_scatter_single = _collective("reduce_scatter", ops.reduce_scatter_single)
+    reduce_scatter_single = _collective(
+        "reduce_scatter", ops.reduce_scatter_single, shortcuts.reduce_scatter_single
+    )
     reduce_scatter_single_coalesced = _collective(
         "reduce_scatter", ops.reduce_scatter_single_coalesced
     )
     alltoall = _collective("all_to_all", ops.all_to_all)
-    all_to_all_single = _collective("all_to_all", ops.all_to_all_single)
+    all_to_all_single = _collective(
+        "all_to_all", ops.all_to_all_single, shortcuts.all_to_all_single
+    )
     barrier = _collective("barrier", ops.barrier)
     send = _transfer("send", ops.send)
     recv = _transfer("recv", ops.recv)

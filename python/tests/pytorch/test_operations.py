@@ -134,7 +134,8 @@ def reductions(dtype):
 @on_ranks(3)
 def test_every_type_moves_and_reduces(rank):
     for dtype, layout in itertools.product(DTYPES, ("plain", "with gaps")):
-        check_movement(rank, dtype, LAYOUTS[layout], 5, async_op=layout == "plain")
+        for async_op in {False, layout == "plain"}:
+            check_movement(rank, dtype, LAYOUTS[layout], 5, async_op)
         for op, combine in reductions(dtype):
             check_reduction(rank, dtype, LAYOUTS[layout], 5, op, combine)
 
@@ -176,6 +177,9 @@ def test_odd_tensors(rank):
 
     dist.reduce_scatter_tensor(out := torch.empty(1) * 1j, torch.tensor([1j, 2j]).conj())
     assert out == -2j * (rank + 1)
+
+    dist.all_gather_into_tensor(out := torch.empty(2), torch.tensor([1j + rank * 1j]).conj().imag)
+    assert out.tolist() == [-1, -2]
 
     with torch.device("meta"):
         dist.all_gather(outs := [scalar.clone(), scalar.clone()], scalar + rank)
