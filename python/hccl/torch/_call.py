@@ -114,6 +114,12 @@ def read_operand(tensor: Tensor, reduction: Any) -> tuple[Tensor, _Op]:
     return data.detach() * (factor.item() if isinstance(factor, Tensor) else factor), "sum"
 
 
+def check_even_rows(tensor: Tensor, ranks: int) -> None:
+    """The communicator sees only elements, and would cut a row in two."""
+    if tensor.ndim > 1 and tensor.shape[0] % ranks:
+        raise ValueError(f"{tensor.shape[0]} rows cannot be split among {ranks} ranks")
+
+
 def _is_plain(tensor: Tensor) -> bool:
     return _dense(tensor).is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from ._call import Call, read, read_joined, read_operand
+from ._call import Call, check_even_rows, read, read_joined, read_operand
 from ._sparse import all_reduce_sparse
 
 _T = TypeVar("_T")
@@ -127,8 +127,7 @@ def all_to_all_single(
 ) -> None:
     data, out = read(input), call.write(output)
     if not (input_splits or output_splits):
-        if input.ndim > 1 and len(input) % call.world.size:
-            raise ValueError(f"{len(input)} rows cannot be split among {call.world.size} ranks")
+        check_even_rows(input, call.world.size)
         return call.transform(call.world.all_to_all, data, out)
     sent, received = _counts(call, input, input_splits), _counts(call, output, output_splits)
     call.transform(call.world.all_to_all, data, out, send_counts=sent, recv_counts=received)

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from .._native import Communicator
-from ._call import OPS
+from ._call import OPS, check_even_rows
 
 REFUSALS = (KeyError, TypeError, ValueError)
 
@@ -41,8 +41,9 @@ def all_to_all_single(
     input_splits: list[int],
     opts: Any,
 ) -> None:
-    if input_splits or output_splits or (input.ndim > 1 and input.shape[0] % world.size):
+    if input_splits or output_splits:
         raise ValueError
+    check_even_rows(input, world.size)
     world.all_to_all(_literal(input), _literal(output))
 
 

@@ -134,7 +134,7 @@ def reductions(dtype):
 @on_ranks(3)
 def test_every_type_moves_and_reduces(rank):
     for dtype, layout in itertools.product(DTYPES, ("plain", "with gaps")):
-        for async_op in {False, layout == "plain"}:
+        for async_op in (False, True):
             check_movement(rank, dtype, LAYOUTS[layout], 5, async_op)
         for op, combine in reductions(dtype):
             check_reduction(rank, dtype, LAYOUTS[layout], 5, op, combine)
