@@ -2,7 +2,7 @@
 
 use hccl::{DataType, Reduction};
 use hcomm::cuda::{MAX_INPUTS, Memory, Stream};
-use hcomm::kernel::{Reducer, Store};
+use hcomm::kernel::{Mean, Reducer, Store};
 
 use crate::harness::{Job, first_gpu};
 use crate::values::Random;
@@ -22,10 +22,21 @@ fn compare(kind: (DataType, Reduction), inputs: &[Vec<u8>], shift: usize, diviso
     let (base, last) = (expected.as_mut_ptr(), inputs.len() - 1);
     let on_host = Vec::from_iter(starts.iter().map(|&start| base.wrapping_add(start).cast_const()));
     let on_gpu = Vec::from_iter(starts.iter().map(|&start| memory.address() + start as u64));
-    let reducer = Reducer::new(kind.0, kind.1).unwrap();
+    let into = on_host[last].cast_mut();
     // SAFETY: each has `bytes` bytes at every start, and the download waits for the kernel.
     unsafe {
-        reducer.fold(on_host[last].cast_mut(), &on_host, bytes, Some(divisor), Store::Cached);
+        match Reducer::new(kind.0, kind.1) {
+            Some(reducer) => reducer.fold(into, &on_host, bytes, Some(divisor), Store::Cached),
+            None => {
+                let mean = Mean::of(kind.0).unwrap();
+                let mut wide = vec![vec![0; bytes * mean.growth()]; inputs.len()];
+                let wide = Vec::from_iter(wide.iter_mut().map(Vec::as_mut_ptr));
+                on_host.iter().zip(&wide).for_each(|(&from, &to)| mean.widen(to, from, bytes));
+                let terms = Vec::from_iter(wide.iter().map(|term| term.cast_const()));
+                mean.reducer().fold(wide[0], &terms, bytes * mean.growth(), None, Store::Cached);
+                mean.divide(into, wide[0], bytes, inputs.len() as u16);
+            }
+        }
         stream.fold((on_gpu[last], &on_gpu, bytes), kind, divisor).unwrap();
     }
     stream.download(&memory, 0, &mut got).unwrap();

@@ -70,7 +70,7 @@ impl Values {
                     Reduction::And => inputs.fold(-1, |a, b| a & b),
                     Reduction::Or => inputs.fold(0, |a, b| a | b),
                     Reduction::Xor => inputs.fold(0, |a, b| a ^ b),
-                    Reduction::Average => self.wrap(signed, inputs.sum()) / self.ranks as i128,
+                    Reduction::Average => inputs.sum::<i128>() / self.ranks as i128,
                     _ => inputs.sum(),
                 }) as u128
             }

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use hcomm::Fingerprint;
+use hcomm::kernel::Mean;
 
 use crate::{DataType, Reduction};
 
@@ -90,6 +91,12 @@ impl Signature {
         let reduction = self.reduction.map_or(0, |reduction| reduction as u64);
         let kinds = self.op as u64 | (self.data_type as u64) << 4 | reduction << 9;
         [self.count, kinds | (self.root as u64) << 12 | u64::from(digest) << 32]
+    }
+
+    /// How the call is done, if it averages integers.
+    #[inline]
+    pub fn mean(&self) -> Option<Mean> {
+        self.reduction.filter(|&it| it == Reduction::Average).and_then(|_| Mean::of(self.data_type))
     }
 
     /// What calls must share to be fused: the operation, type, reduction and root.

@@ -6,7 +6,8 @@
 use std::collections::VecDeque;
 
 use hccl_plan::slicing::{LARGEST_SLICE, MESSAGE_BITS, SMALLEST_SLICE, WINDOW, slice_bytes};
-use hcomm::kernel::{CacheShare, Reducer, Store};
+use hcomm::kernel::{CacheShare, Mean, Reducer, Store};
+use hcomm::rendezvous::MAX_RANKS;
 use hcomm::roce::DIRECT_FROM;
 use hcomm::{Context, Endpoint, Envelope, Loan, MAX_MESSAGE, Operand, Outcome};
 
@@ -16,7 +17,7 @@ use super::region::Region;
 use super::sprint::Reached;
 use crate::call::{Pattern, Request};
 
-const _: () = assert!(LARGEST_SLICE <= MAX_MESSAGE);
+const _: () = assert!(LARGEST_SLICE <= MAX_MESSAGE && MAX_RANKS <= u16::MAX as usize);
 
 /// What a call runs on.
 pub(super) struct Means<'a> {
@@ -62,6 +63,10 @@ pub(super) struct Execution {
     pub awaited: Vec<usize>,
     counts_by_pair: bool,
     reducer: Option<Reducer>,
+    /// For an average of integers, with the number of ranks.
+    mean: Option<(Mean, u16)>,
+    /// How many times as long as the caller's blocks those in scratch are.
+    growth: usize,
     outgrows_cache: bool,
     input: Region,
     output: Region,
@@ -92,12 +97,19 @@ impl Execution {
         self.pattern = Some(request.pattern);
         self.counts_by_pair = request.signature.op.counts_by_pair();
         self.reducer = request.reducer;
+        self.mean = request.signature.mean().map(|mean| (mean, group.position.ranks as u16));
+        self.growth = self.mean.map_or(1, |(mean, _)| mean.growth());
         self.outgrows_cache = cache.is_outgrown_by(self.bytes());
 
         let longest = self.input.grid.longest().max(self.output.grid.longest());
-        self.slice = slice_for(request.pattern, group, longest);
+        self.slice = match self.mean {
+            None => slice_for(request.pattern, group, longest),
+            Some(_) => {
+                slice_for(request.pattern, group, longest.saturating_mul(self.growth)) / self.growth
+            }
+        };
         self.passes = if self.slice == longest { 1 } else { longest.div_ceil(self.slice) };
-        self.scratch_bytes = program.scratch_slots * self.slice;
+        self.scratch_bytes = program.scratch_slots * self.slice * self.growth;
 
         (self.pass, self.stage, self.sends_done) = (0, 0, 0);
         (self.reclaimed, self.before_stage, self.before_pass) = (0, 0, [0; WINDOW]);
@@ -261,6 +273,9 @@ impl Execution {
         if !means.affords(into.1) {
             return Ok(false);
         }
+        if self.mean.is_some() && self.convert(task) {
+            return Ok(self.note(Outcome::Done, into.1, means));
+        }
         // A receive that has yet to find its sender would offer one place to them all.
         let is_copy = task.sources.len() == 1 && self.pattern != Some(Pattern::RecvAny);
         if self.passes > 1
@@ -282,6 +297,25 @@ impl Execution {
         // length, and that it names a peer once; blocks are the same memory or apart.
         let outcome = unsafe { means.endpoint.fold(&envelope, into, operands, reduction, store)? };
         Ok(self.note(outcome, into.1, means))
+    }
+
+    /// Does a task that widens a mean's input or divides its output, and tells whether it is one.
+    #[inline(never)]
+    fn convert(&mut self, task: &FoldTask) -> bool {
+        let (Some((mean, ranks)), &[Source::Local(source)]) = (self.mean, &task.sources[..]) else {
+            return false;
+        };
+        let ((into, room, _), (from, given, _)) = (self.piece(task.into), self.piece(source));
+        // SAFETY: the request's caller keeps its blocks valid. Lowering pairs each with a block of
+        // the same number in this call's own scratch, which `piece` makes `growth` times as long.
+        unsafe {
+            match (task.into, source) {
+                (_, Block::Input(_)) => mean.widen(into, from, given),
+                (Block::Output(_), _) => mean.divide(into, from, room, ranks),
+                _ => return false,
+            }
+        }
+        true
     }
 
     /// Lets the sender of a long block write the rest of it in place.
@@ -331,8 +365,13 @@ impl Execution {
             Block::Input(index) => self.input.block(index),
             Block::Output(index) => self.output.block(index),
             Block::Scratch { index, slot } => {
-                let piece = self.scratch.as_mut_ptr().wrapping_add(slot * self.slice);
-                (piece.wrapping_sub(done), self.input.block(index).1)
+                let (whole, growth) = (self.input.block(index).1, self.growth);
+                let piece = self.scratch.as_mut_ptr().wrapping_add(slot * self.slice * growth);
+                return (
+                    piece,
+                    whole.saturating_sub(done).min(self.slice) * growth,
+                    whole * growth,
+                );
             }
         };
         (start.wrapping_add(done), whole.saturating_sub(done).min(self.slice), whole)

@@ -8,7 +8,7 @@ use hcomm::{Context, Envelope, Key};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use sha2::{Digest, Sha256};
 
-use super::lower::{Program, lower};
+use super::lower::{Placement, Program, lower};
 use super::replays::is_graph_lane;
 use super::resources::Resources;
 use super::sprint::LastCall;
@@ -41,8 +41,7 @@ enum Choice {
     RecvAny,
 }
 
-/// A choice, and whether the call is in place.
-type ProgramKey = (Choice, bool);
+type ProgramKey = (Choice, Placement);
 
 /// A lane, and for sends and receives their direction and peer.
 type SeriesKey = (u64, Option<Pattern>);
@@ -168,7 +167,12 @@ impl Group {
             Pattern::Recv { from } => Choice::Recv { from },
             Pattern::RecvAny => Choice::RecvAny,
         };
-        let key = (choice, request.in_place);
+        let placement = match request.signature.mean() {
+            Some(_) => Placement::Widened,
+            None if request.in_place => Placement::InPlace,
+            None => Placement::Apart,
+        };
+        let key = (choice, placement);
         match &self.last_program {
             Some((last, index)) if *last == key => *index,
             _ => self.find_program(key, request),
@@ -185,7 +189,7 @@ impl Group {
 
     #[cold]
     fn add_program(&mut self, key: ProgramKey, request: &Request<'_>) -> usize {
-        let (choice, in_place) = key;
+        let (choice, placement) = key;
         let (rank, topology) = (self.position.rank, self.selector.topology());
         let single = |round| Schedule::new(1, [round]);
         let schedule = match choice {
@@ -196,7 +200,7 @@ impl Group {
             // It only gives the call its shape. The search replaces it.
             Choice::RecvAny => single(Round::new().recv(rank, Buffer::Output.block(0))),
         };
-        let program = lower(&schedule, &self.members, in_place);
+        let program = lower(&schedule, &self.members, placement);
         let (op, diagnostics) = (request.signature.op, self.settings.diagnostics);
         let bytes = request.bytes_to_choose_by(self.position.ranks);
         if diagnostics.logs_algorithms

@@ -85,10 +85,26 @@ pub(super) struct Program {
     pub senders: Vec<usize>,
 }
 
+/// Where a program finds the schedule's input and output.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) enum Placement {
+    #[default]
+    Apart,
+    InPlace,
+    /// In scratch, for a [`Mean`](hcomm::kernel::Mean). A first stage widens the caller's input into
+    /// it, a last one divides the output back, and no other touches the caller's memory.
+    Widened,
+}
+
 /// Lowers one rank's schedule. `members` gives each rank's endpoint.
-pub(super) fn lower(schedule: &Schedule, members: &[usize], in_place: bool) -> Program {
-    let mut lowering = Lowering { members, in_place, ..Lowering::default() };
+pub(super) fn lower(schedule: &Schedule, members: &[usize], placement: Placement) -> Program {
+    let mut lowering = Lowering { members, placement, ..Lowering::default() };
     let mut stages: Vec<_> = schedule.rounds.iter().map(|round| lowering.stage(round)).collect();
+    if placement == Placement::Widened {
+        let (widening, dividing) = lowering.conversions();
+        stages.insert(0, widening);
+        stages.push(dividing);
+    }
     for fold in stages.iter_mut().flat_map(|stage| &mut stage.folds) {
         fold.write_only = !lowering.read.contains(&lowering.memory_of(fold.into));
     }
@@ -99,8 +115,8 @@ pub(super) fn lower(schedule: &Schedule, members: &[usize], in_place: bool) -> P
 #[derive(Default)]
 struct Lowering<'a> {
     members: &'a [usize],
-    in_place: bool,
-    slots: FxHashMap<usize, usize>,
+    placement: Placement,
+    slots: FxHashMap<(Buffer, usize), usize>,
     /// Messages so far, by rank.
     sent: FxHashMap<usize, u32>,
     received: FxHashMap<usize, u32>,
@@ -199,18 +215,37 @@ impl Lowering<'_> {
     fn block(&mut self, span: Span, k: usize) -> Block {
         let (index, unused) = (span.nth(k), self.slots.len());
         match span.buffer {
-            Buffer::Input => Block::Input(index),
-            Buffer::Output => Block::Output(index),
-            Buffer::Scratch => {
-                Block::Scratch { index, slot: *self.slots.entry(index).or_insert(unused) }
+            Buffer::Input if self.placement != Placement::Widened => Block::Input(index),
+            Buffer::Output if self.placement != Placement::Widened => Block::Output(index),
+            buffer => {
+                Block::Scratch { index, slot: *self.slots.entry((buffer, index)).or_insert(unused) }
             }
         }
+    }
+
+    /// The first and the last stage of a [widened](Placement::Widened) program.
+    fn conversions(&mut self) -> (Stage, Stage) {
+        let stage = || Stage { sends: Vec::new(), awaits_loans: false, folds: Vec::new() };
+        let (mut widening, mut dividing) = (stage(), stage());
+        for (&(buffer, index), &slot) in &self.slots {
+            let wide = Block::Scratch { index, slot };
+            let (stage, into, from) = match buffer {
+                Buffer::Input => (&mut widening, wide, Block::Input(index)),
+                Buffer::Output => (&mut dividing, Block::Output(index), wide),
+                Buffer::Scratch => continue,
+            };
+            let sources = vec![Source::Local(from)];
+            let (completes, write_only, early) = (None, false, None);
+            stage.folds.push(FoldTask { into, sources, completes, write_only, early });
+            self.read.insert(from);
+        }
+        (widening, dividing)
     }
 
     /// One name for the blocks that share their memory.
     fn memory_of(&self, block: Block) -> Block {
         match block {
-            Block::Input(index) if self.in_place => Block::Output(index),
+            Block::Input(index) if self.placement == Placement::InPlace => Block::Output(index),
             other => other,
         }
     }
@@ -232,7 +267,11 @@ mod tests {
         let topology = Topology::one_server(4);
         let plan = select(collective, &topology, bytes, &Policy::default());
         let schedule = plan.schedule(collective, &topology, 1);
-        lower(&schedule, &[0, 1, 2, 3], in_place)
+        lower(
+            &schedule,
+            &[0, 1, 2, 3],
+            if in_place { Placement::InPlace } else { Placement::Apart },
+        )
     }
 
     #[test]

@@ -114,12 +114,12 @@ impl Arguments<'_> {
                 from.count, from.data_type, into.count, into.data_type
             )));
         }
+        if reduction == Some(Reduction::Average) {
+            return Err(Error::invalid("one step cannot average over ranks; sum, and then divide"));
+        }
         if let Some(reduction) = reduction {
             Reducer::new(from.data_type, reduction)
                 .ok_or_else(|| irreducible(from.data_type, reduction))?;
-        }
-        if reduction == Some(Reduction::Average) {
-            return Err(Error::invalid("one step cannot average over ranks; sum, and then divide"));
         }
         extent("source", from.start, Some(from.count), from.data_type.size())?;
         let len = extent("target", into.start, Some(into.count), into.data_type.size())?;

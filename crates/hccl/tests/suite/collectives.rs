@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use hccl::{Algorithm, Communicator, Config, Stream};
+use hccl::{Algorithm, Communicator, Config, DataType, Reduction, Stream};
 
 use crate::harness::{Job, Random};
 use crate::model::{Case, Op, Style, check};
@@ -66,6 +66,24 @@ fn every_type_works_with_every_reduction_and_algorithm() {
                     check_in_any_style(world, &Case { data_type, reduction, count, ..any });
                 }
             }
+        }
+    });
+}
+
+#[test]
+fn an_integer_average_is_the_true_mean_at_any_length() {
+    Job::processes(2).run(|rank| {
+        let mut data = [[120_i8, -128, -3], [100, -127, 0]][rank.index];
+        rank.join().all_reduce(&mut data, Reduction::Average).unwrap();
+        assert_eq!(data, [110, -127, -1]);
+    });
+    Job::processes(3).run(|rank| {
+        let (worlds, mut random) = (with_every_algorithm(&rank.join()), Random::new(&[5]));
+        for (world, &op) in pairs(&worlds[..4], &Op::REDUCING) {
+            let any = Case::random(&mut random, op, rank.size, 0);
+            let data_type = random.pick(&[DataType::I8, DataType::U16, DataType::U64]);
+            let (reduction, count) = (Reduction::Average, (600 << 10) / data_type.size() + 1);
+            check_in_any_style(world, &Case { data_type, reduction, count, ..any });
         }
     });
 }

@@ -31,10 +31,6 @@ template <class To, class From> static __device__ To same_bits(From from) {
 // A kind of number says how its `Bits` in memory become a `Total`, how totals combine, and how they
 // go back. Every order is the minimum's once some bits are flipped, and `flip` says which.
 
-static __device__ __noinline__ u64 quotient(u64 dividend, u32 divisor, bool is_negative) {
-    return is_negative ? -(-dividend / divisor) : dividend / divisor;
-}
-
 template <class Stored, class Register> struct Integer {
     using Bits = Stored;
     using Total = Register;
@@ -46,11 +42,6 @@ template <class Stored, class Register> struct Integer {
     }
     static __device__ Total widen(Bits bits) { return bits; }
     static __device__ Total least(Total a, Total b) { return a < b ? a : b; }
-    static __device__ Total divide(Total total, const Job &job) {
-        bool is_negative = job.is_signed && total & SIGN;
-        u64 extension = is_negative ? -u64(SIGN) : 0;
-        return quotient(Bits(total) | extension, job.divisor, is_negative);
-    }
     static __device__ Bits narrow(Total total, Bits flip) { return total ^ flip; }
 };
 
@@ -144,11 +135,28 @@ template <class Kind, int LANES> static __device__ void fold_at(const Job &job, 
                 (total[lane] & next[lane] & both) ^ ((total[lane] ^ next[lane]) & one);
         }
     }
-    if (job.divisor != 1) {
-        EACH_LANE total[lane] = Kind::divide(total[lane], job);
+    if constexpr (Total(0.5) != 0) {
+        if (job.divisor != 1) EACH_LANE total[lane] = Kind::divide(total[lane], job);
     }
     EACH_LANE packed.lanes[lane] = Kind::narrow(total[lane], flip);
     *(Packed *)(job.into + offset) = packed;
+}
+
+// The true mean of integers, truncated toward zero. Flipping the sign bit makes them unsigned, and
+// summing their halves apart leaves room for the carries.
+template <class Kind> static __device__ void mean_at(const Job &job, u64 offset) {
+    using Bits = typename Kind::Bits;
+    const u64 bias = job.is_signed ? Kind::SIGN : 0, count = job.input_count;
+    u64 high = 0, low = 0;
+#pragma unroll 1
+    for (u32 input = 0; input < count; input++) {
+        u64 term = *(const Bits *)(job.inputs[input] + offset) ^ bias;
+        high += term >> 32;
+        low += u32(term);
+    }
+    low += high % count << 32;
+    u64 floor = (high / count << 32) + low / count;
+    *(Bits *)(job.into + offset) = (floor + (floor < bias && low % count != 0)) ^ bias;
 }
 
 // The bytes that can go by packs of this size: none, unless every address is aligned for them.
@@ -168,6 +176,11 @@ template <class Visit> static __device__ void share(u64 start, u64 end, u64 size
 
 template <class Kind> static __device__ void fold(const Job &job) {
     constexpr u64 SIZE = sizeof(typename Kind::Bits);
+    if constexpr (typename Kind::Total(0.5) == 0) {
+        if (job.reduction == AVERAGE) {
+            return share(0, job.bytes, SIZE, [&](u64 at) { mean_at<Kind>(job, at); });
+        }
+    }
     u64 vectors = packable(job, VECTOR_BYTES);
     share(0, vectors, VECTOR_BYTES, [&](u64 at) { fold_at<Kind, VECTOR_BYTES / SIZE>(job, at); });
     share(vectors, job.bytes, SIZE, [&](u64 at) { fold_at<Kind, 1>(job, at); });

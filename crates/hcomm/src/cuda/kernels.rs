@@ -88,7 +88,7 @@ impl Stream {
     }
 
     /// Queues what [`Reducer::fold`](crate::kernel::Reducer::fold) does, with the same bits. An
-    /// average divides by `divisor`.
+    /// average of floats divides by `divisor`, and one of integers is the mean of the inputs.
     ///
     /// # Safety
     /// As for [`copy`](Self::copy), except that `into` may equal an input. The addresses and `bytes`

@@ -8,6 +8,7 @@ mod element;
 mod float_mode;
 mod fold;
 mod isa;
+mod mean;
 mod prefetch;
 mod processor;
 mod reducer;
@@ -20,6 +21,7 @@ mod vector;
 mod walk;
 
 pub use copy::{copy, copy_twice};
+pub use mean::Mean;
 pub(crate) use processor::may_share_by_streaming;
 pub use reducer::Reducer;
 pub use store::{CacheShare, Store};

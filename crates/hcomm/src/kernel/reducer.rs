@@ -21,7 +21,8 @@ pub struct Reducer {
 }
 
 impl Reducer {
-    /// Returns `None` unless the reduction [applies to](Reduction::applies_to) the type.
+    /// Returns `None` unless the reduction [applies to](Reduction::applies_to) the type, and for an
+    /// average of integers, which takes a [`Mean`](super::Mean).
     #[inline]
     pub fn new(data_type: DataType, reduction: Reduction) -> Option<Self> {
         type Table = [[Option<Reducer>; Reduction::ALL.len()]; DataType::ALL.len()];
@@ -39,6 +40,11 @@ impl Reducer {
     ) -> Option<Self> {
         let [wide, light] = isas.map(|isa| isa.fold_kernel(data_type, reduction));
         Some(Self { wide: wide?, light: light?, data_type })
+    }
+
+    /// One whose kernel needs no particular instruction set.
+    pub(super) fn scalar(kernel: FoldKernel, data_type: DataType) -> Self {
+        Self { wide: kernel, light: kernel, data_type }
     }
 
     /// Sets each element of `out` to the left fold of the same element of `inputs`, in one pass.
@@ -117,6 +123,16 @@ pub(super) fn select<V: Vector>(data_type: DataType, reduction: Reduction) -> Op
     if !reduction.applies_to(data_type) {
         return None;
     }
+    if reduction == Reduction::Average {
+        type Average = Reduce<{ Reduction::Average as u8 }>;
+        return match data_type {
+            F16 => Some(V::fold::<element::F16, Average>),
+            Bf16 => Some(V::fold::<element::Bf16, Average>),
+            F32 => Some(V::fold::<f32, Average>),
+            F64 => Some(V::fold::<f64, Average>),
+            _ => None,
+        };
+    }
     Some(match data_type {
         I8 => select_operator::<V, i8, u8>(reduction),
         U8 => select_operator::<V, u8, u8>(reduction),
@@ -143,7 +159,7 @@ fn select_operator<V: Vector, E: Element, Unsigned: Element>(reduction: Reductio
         Product => V::fold::<Unsigned, Reduce<{ Product as u8 }>>,
         Min => V::fold::<E, Reduce<{ Min as u8 }>>,
         Max => V::fold::<E, Reduce<{ Max as u8 }>>,
-        Average => V::fold::<E, Reduce<{ Average as u8 }>>,
+        Average => unreachable!("`select` has chosen"),
         And => V::fold::<u8, Reduce<{ And as u8 }>>,
         Or => V::fold::<u8, Reduce<{ Or as u8 }>>,
         Xor => V::fold::<u8, Reduce<{ Xor as u8 }>>,

@@ -22,7 +22,9 @@ pub(super) trait Scalar: Copy {
     fn combine<O: Operator>(self, other: Self) -> Self;
 
     /// Divides each of `lanes` by `ranks`, which is not zero.
-    fn divide(lanes: &mut [Self], ranks: u32);
+    fn divide(_lanes: &mut [Self], _ranks: u32) {
+        unreachable!("no fold averages integers")
+    }
 
     /// Replaces any NaN with the canonical one.
     #[inline(always)]
@@ -40,9 +42,8 @@ pub(super) const BF16_NAN: u16 = 0x7fc0;
 pub(super) const F32_NAN: f32 = f32::from_bits(0x7fc0_0000);
 pub(super) const F64_NAN: f64 = f64::from_bits(0x7ff8_0000_0000_0000);
 
-/// `$wide` holds both the integer and any rank count.
 macro_rules! integer {
-    ($integer:ty, $data_type:ident, $wide:ty) => {
+    ($integer:ty, $data_type:ident) => {
         impl Scalar for $integer {
             const TYPE: DataType = DataType::$data_type;
 
@@ -58,26 +59,18 @@ macro_rules! integer {
                     Reduction::Xor => self ^ other,
                 }
             }
-
-            // No instruction set divides vectors of integers, so inlining would only add bulk.
-            #[inline(never)]
-            fn divide(lanes: &mut [Self], ranks: u32) {
-                for lane in lanes {
-                    *lane = (<$wide>::from(*lane) / <$wide>::from(ranks)) as Self;
-                }
-            }
         }
     };
 }
 
-integer!(i8, I8, i64);
-integer!(u8, U8, u32);
-integer!(i16, I16, i64);
-integer!(u16, U16, u32);
-integer!(i32, I32, i64);
-integer!(u32, U32, u32);
-integer!(i64, I64, i64);
-integer!(u64, U64, u64);
+integer!(i8, I8);
+integer!(u8, U8);
+integer!(i16, I16);
+integer!(u16, U16);
+integer!(i32, I32);
+integer!(u32, U32);
+integer!(i64, I64);
+integer!(u64, U64);
 
 macro_rules! float {
     ($float:ty, $data_type:ident, $nan:expr) => {

@@ -106,7 +106,7 @@ impl fmt::Display for DataType {
 
 /// How the ranks' elements are combined into one.
 ///
-/// Integers wrap. Floats round to nearest even and keep subnormals, whatever the calling thread's
+/// Integer sums and products wrap. Floats round to nearest even and keep subnormals, whatever the calling thread's
 /// floating-point mode, and a result that is NaN is the positive quiet NaN with no payload.
 #[non_exhaustive]
 #[repr(u8)]
@@ -120,8 +120,8 @@ pub enum Reduction {
     Min,
     /// The greatest element, or NaN if any is NaN. +0 is greater than -0.
     Max,
-    /// The sum divided by the number of ranks. An integer sum wraps first, and its quotient is
-    /// truncated toward zero.
+    /// The sum divided by the number of ranks. For integers it is the true mean, truncated toward
+    /// zero, even if the sum would not fit their type.
     Average,
     /// The bits that are set on every rank. For integers only.
     And,

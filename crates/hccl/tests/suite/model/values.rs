@@ -101,6 +101,7 @@ impl Case {
             Reduction::Or => a | b,
             Reduction::Xor => a ^ b,
             Reduction::Product => wrap(a.wrapping_mul(b)),
+            Reduction::Average => a + b,
             _ => wrap(a + b),
         });
         total.unwrap() / self.divisor() as i128

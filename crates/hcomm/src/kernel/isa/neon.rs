@@ -84,10 +84,10 @@ unsafe impl Vector for Neon {
         // SAFETY: every intrinsic here takes and returns 16-byte registers.
         unsafe {
             match (O::REDUCTION, T::TYPE) {
-                (Sum | Average, I8 | U8) => apply(vaddq_u8, self, other),
-                (Sum | Average, I16 | U16) => apply(vaddq_u16, self, other),
-                (Sum | Average, I32 | U32) => apply(vaddq_u32, self, other),
-                (Sum | Average, I64 | U64) => apply(vaddq_u64, self, other),
+                (Sum, I8 | U8) => apply(vaddq_u8, self, other),
+                (Sum, I16 | U16) => apply(vaddq_u16, self, other),
+                (Sum, I32 | U32) => apply(vaddq_u32, self, other),
+                (Sum, I64 | U64) => apply(vaddq_u64, self, other),
                 (Sum | Average, F32) => apply(vaddq_f32, self, other),
                 (Sum | Average, F64) => apply(vaddq_f64, self, other),
                 (Product, I8 | U8) => apply(vmulq_u8, self, other),

@@ -41,7 +41,8 @@ impl Format {
                     unsigned - (i128::from(signed && unsigned >> (bits - 1) == 1) << bits)
                 };
                 let total = elements.map(|x| wrap(x.into())).reduce(|a, b| match reduction {
-                    Reduction::Sum | Reduction::Average => wrap(a + b),
+                    Reduction::Average => panic!("for floats"),
+                    Reduction::Sum => wrap(a + b),
                     Reduction::Product => wrap(a.wrapping_mul(b)),
                     Reduction::Min => a.min(b),
                     Reduction::Max => a.max(b),
@@ -49,7 +50,7 @@ impl Format {
                     Reduction::Or => a | b,
                     Reduction::Xor => a ^ b,
                 });
-                (total.unwrap() / i128::from(divisor)) as u64 & u64::MAX >> (64 - bits)
+                total.unwrap() as u64 & u64::MAX >> (64 - bits)
             }
             Self::Float(float) => {
                 let round = |x: f64| if float.mantissa == 52 { x } else { f64::from(x as f32) };
