@@ -54,8 +54,16 @@ fn check_ending(scenario: &Scenario, rank: usize, ending: &Ending) -> Result<()>
         Ending::Failed { error, lost, regrouped, .. } => {
             check_error(scenario, rank, error)?;
             ensure!(lost.contains(victim) || !fault.loses_victim(), "the victim is not lost");
-            if let Some(regrouped) = regrouped {
-                ensure!(*regrouped == Ok(size - 1), "the survivors did not regroup");
+            // Half of the ranks go on only with the first, or after its exit.
+            let is_outvoted = (*size, *victim) == (2, 0) && fault.needs_timeout();
+            match regrouped {
+                Some(outcome) if is_outvoted => {
+                    let is_refused =
+                        outcome.as_ref().is_err_and(|it| it.message.contains("too few"));
+                    ensure!(is_refused, "the survivor was not refused for lack of a quorum");
+                }
+                Some(outcome) => ensure!(*outcome == Ok(size - 1), "the survivors did not regroup"),
+                None => {}
             }
         }
     }

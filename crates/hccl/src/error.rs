@@ -27,8 +27,8 @@ pub enum ErrorKind {
     PeerLost,
     /// A wait lasted longer than allowed.
     Timeout,
-    /// A rank called [`abort`](crate::Communicator::abort), panicked or cancelled a stream, or the
-    /// communicator is closed.
+    /// A rank called [`abort`](crate::Communicator::abort), panicked or cancelled a stream, the
+    /// communicator is closed, or too few ranks are left to [`shrink`](crate::Communicator::shrink) it.
     Aborted,
     /// Memory ran out.
     OutOfMemory,

@@ -19,7 +19,11 @@ HcclResult HcclRsCommGetLostRanks(HcclComm comm, uint32_t *ranks, uint32_t *coun
 /* A working communicator of all ranks but the `count` in `excluded`, in their order, even if `comm`
  * has failed. It waits until they have all called this with the same list, for at most
  * HCCL_CONNECT_TIMEOUT. Otherwise the ranks to exclude as well count as lost from then on, so ask
- * for the lost ranks and try again. A caller that finds itself among them has been left behind. */
+ * for the lost ranks and try again. A caller that finds itself among them has been left behind.
+ *
+ * Only one side of a cut network may go on. Ranks that are known to have exited do not count. Of the
+ * rest, more than half must stay, or exactly half with the lowest rank. Otherwise the call fails,
+ * and the caller counts as lost. */
 HcclResult HcclRsCommShrink(HcclComm comm, uint32_t count, const uint32_t *excluded,
                             HcclComm *newComm);
 

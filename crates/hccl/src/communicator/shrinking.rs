@@ -24,6 +24,11 @@ impl Communicator {
     /// rank that has once been excluded stays so. An [`abort`](Self::abort) ends the wait, and loses
     /// no rank.
     ///
+    /// Only one side of a cut network may go on. Ranks that are known to have exited do not count.
+    /// Of the rest, more than half must stay, or exactly half with the lowest rank. Otherwise it
+    /// fails as [`Aborted`](crate::ErrorKind::Aborted) after two seconds, and the caller counts as
+    /// lost.
+    ///
     /// ```
     /// use hccl::ErrorKind::{Mismatch, PeerLost, Timeout};
     /// use hccl::{Communicator, Result};

@@ -150,7 +150,9 @@ impl State {
             Message::Departure(endpoint) => self.note_departure(endpoint),
             Message::Warning(message) => self.warnings.hear(from, message, &mut self.outbox),
             Message::Shrink(message) => {
-                if let Some(context) = self.shrinks.hear(from, message, &mut self.outbox) {
+                if let Some(context) =
+                    self.shrinks.hear(from, message, &self.departures, &mut self.outbox)
+                {
                     self.disown(context);
                 }
             }

@@ -31,8 +31,9 @@ impl Engine {
                 format!("at most {MAX_EXCLUDED} ranks can be excluded; join anew instead");
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        let lists = (members.clone(), lineage.excluded.clone());
-        if !state.shrinks.begin(lineage.id, lists, settings.connect_timeout, machine::now()) {
+        let State { groups, shrinks, .. } = &mut *state;
+        let lists = (&groups.get(parent).members[..], lineage.excluded.clone());
+        if !shrinks.begin(lineage.id, lists, settings.connect_timeout, machine::now()) {
             return Err(Error::new(
                 ErrorKind::Busy,
                 "another thread is shrinking it; wait for that",
@@ -194,6 +195,16 @@ impl State {
                 let advice = if is_us { "the others go on without this rank" } else { advice };
                 let message = format!("{} excludes {}; {advice}", group.name(*by), list(endpoints));
                 (ErrorKind::Mismatch, message, &endpoints[..])
+            }
+            Setback::NoQuorum(others) => {
+                let message = format!(
+                    "too few ranks are left, and the excluded may be going on without them: {}; \
+                     let this rank exit, and restart the job if those have stopped too",
+                    list(others)
+                );
+                // That ends the loop of a program that retries without the lost ranks.
+                group.lost.insert(group.position.rank);
+                return Error::new(ErrorKind::Aborted, message).blaming(ranks(group, others));
             }
             Setback::Aborted { by } => {
                 let message = format!("{} aborted or closed the communicator", group.name(*by));

@@ -28,6 +28,17 @@ impl Departures {
         self.gone.contains(&endpoint)
     }
 
+    /// The endpoints with which this one shares news of departures.
+    pub fn neighbours(&self) -> &[usize] {
+        &self.neighbours
+    }
+
+    /// A message that only opens the link to `endpoint`, and so shows if it has gone. Nobody believes
+    /// in their own departure.
+    pub fn probe(endpoint: usize) -> (usize, Message) {
+        (endpoint, Message::Departure(endpoint))
+    }
+
     pub fn note(&mut self, endpoint: usize, out: &mut Outbox) {
         if endpoint != self.endpoint && self.gone.insert(endpoint) && self.spread < MOST_SPREAD {
             self.spread += 1;
@@ -43,8 +54,7 @@ impl Departures {
         for neighbour in hcomm::overlay::neighbours(rank, survivors.len()).map(|at| survivors[at]) {
             if !self.neighbours.contains(&neighbour) {
                 self.neighbours.push(neighbour);
-                // It opens the link. Nobody believes in their own departure.
-                out.push((neighbour, Message::Departure(neighbour)));
+                out.push(Self::probe(neighbour));
             }
         }
     }

@@ -3,6 +3,9 @@
 //! They form a tree, and each keeps telling its neighbours who is missing on its side. When the
 //! root misses nobody, it names the new communicator. Ranks meet by lineage, the communicator that
 //! was first shrunk, so one that saw the last attempt succeed still finds one that saw it fail.
+//!
+//! After a cut, each side would exclude the other. So a rank takes part only in an attempt whose
+//! survivors are a [quorum](is_quorum), which two sides cannot both be.
 
 use std::time::Duration;
 
@@ -17,6 +20,8 @@ pub(crate) const MAX_EXCLUDED: usize = 4096;
 const MOST_NAMED: usize = 1024;
 
 const FANOUT: usize = 16;
+/// How many endpoints are asked at a time whether they still run.
+const PROBES: usize = 64;
 const CALL_EVERY: Duration = Duration::from_millis(100);
 
 /// The new communicator's context.
@@ -35,6 +40,8 @@ pub(crate) enum Setback {
     Aborted {
         by: usize,
     },
+    /// These are excluded but may be running, and the survivors are too few beside them.
+    NoQuorum(Vec<usize>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -53,6 +60,9 @@ enum Body {
     Outcome(u64, Outcome),
     /// Before the receiver's attempt of this number, others made a communicator that it never got.
     Missed(u64, u64),
+    /// An endpoint has gone on without these. They pass it on among themselves, ahead of any news of
+    /// its exit, after which they would count as a quorum.
+    LeftBehind { by: usize, excluded: Vec<usize> },
 }
 
 pub(crate) struct Shrinks {
@@ -69,6 +79,11 @@ struct Lineage {
     /// Of the last success.
     excluded: Vec<usize>,
     basis: Option<u64>,
+    /// The members since that success, and the survivors of each later attempt, which others may
+    /// have seen succeed. The next needs a quorum of each.
+    electorates: Vec<Vec<usize>>,
+    /// An endpoint that has gone on without this one.
+    left_behind_by: Option<usize>,
     /// Whether the last attempt was that success.
     is_settled: bool,
     /// The tickets of the attempts that failed. A rank that slept through one may still go on.
@@ -82,6 +97,8 @@ struct Attempt {
     /// Ascending.
     excluded: Vec<usize>,
     survivors: Vec<usize>,
+    /// Until then it stays silent, so that it cannot make the other side exclude anybody.
+    has_quorum: bool,
     neighbours: Vec<Neighbour>,
     stopwatch: Stopwatch,
     timeout: Duration,
@@ -103,11 +120,12 @@ impl Shrinks {
         Self { endpoint, tickets: 0, lineages: FxHashMap::default() }
     }
 
-    /// Starts an attempt, unless one is under way. `survivors` include this endpoint.
+    /// Starts an attempt, unless one is under way. This endpoint is one of the `members`, and is not
+    /// `excluded`.
     pub fn begin(
         &mut self,
         lineage: u64,
-        (survivors, mut excluded): (Vec<usize>, Vec<usize>),
+        (members, mut excluded): (&[usize], Vec<usize>),
         timeout: Duration,
         now: Duration,
     ) -> bool {
@@ -117,10 +135,19 @@ impl Shrinks {
         }
         excluded.sort_unstable();
         let endpoints = beyond(&state.excluded, &excluded);
-        if !endpoints.is_empty() {
-            state.outcome = Some(Err(Setback::Excluded { by: self.endpoint, endpoints }));
+        let refusal = match state.left_behind_by {
+            Some(by) => Some(Setback::Excluded { by, endpoints: vec![self.endpoint] }),
+            None if endpoints.is_empty() => None,
+            None => Some(Setback::Excluded { by: self.endpoint, endpoints }),
+        };
+        if let Some(refusal) = refusal {
+            state.outcome = Some(Err(refusal));
             return true;
         }
+        if state.electorates.is_empty() {
+            state.electorates.push(members.to_vec());
+        }
+        let survivors = beyond(members, &excluded);
         let place = survivors.iter().position(|&it| it == self.endpoint).unwrap_or_default();
         let parent = place.checked_sub(1).map(|place| place / FANOUT);
         let places = parent.into_iter().chain(FANOUT * place + 1..=FANOUT * (place + 1));
@@ -132,6 +159,7 @@ impl Shrinks {
             ticket: self.tickets,
             excluded,
             survivors,
+            has_quorum: false,
             neighbours,
             stopwatch: Stopwatch::start(now),
             timeout,
@@ -152,10 +180,15 @@ impl Shrinks {
         let state = self.lineages.entry(lineage).or_default();
         if let Some(attempt) = &mut state.attempt {
             attempt.waited = attempt.stopwatch.read(now);
-            match attempt.decide(self.endpoint, lineage, gone) {
+            let refusal = attempt.seek_quorum(&mut state.electorates, gone, out).map(Err);
+            match refusal.or_else(|| attempt.decide(self.endpoint, lineage, gone)) {
                 Some(outcome) => state.end(lineage, outcome, out),
-                None => attempt.call(lineage, state.basis, out),
+                None if attempt.has_quorum => attempt.call(lineage, state.basis, out),
+                None => {}
             }
+        }
+        if let Some(Ok(_)) = state.outcome {
+            leave_behind(lineage, (self.endpoint, &state.excluded), gone, out);
         }
         state.outcome.take().ok_or(CALL_EVERY)
     }
@@ -168,9 +201,15 @@ impl Shrinks {
 
     /// Returns the context of a communicator that counts on this endpoint in vain, if it learns of
     /// one.
-    pub fn hear(&mut self, from: usize, message: Message, out: &mut Outbox) -> Option<u64> {
+    pub fn hear(
+        &mut self,
+        from: usize,
+        message: Message,
+        gone: &Departures,
+        out: &mut Outbox,
+    ) -> Option<u64> {
         let Message { lineage, ticket: theirs, body } = message;
-        let state = self.lineages.get_mut(&lineage)?;
+        let state = self.lineages.entry(lineage).or_default();
         let ours = state.attempt.as_ref().map(|attempt| attempt.ticket);
         match body {
             Body::Call { excluded, missing, basis } => {
@@ -190,7 +229,13 @@ impl Shrinks {
             Body::Outcome(ticket, Ok(context)) if state.failed.contains(&ticket) => {
                 return Some(context);
             }
-            Body::Outcome(..) | Body::Missed(..) => {}
+            Body::LeftBehind { by, excluded } if state.left_behind_by.is_none() => {
+                state.left_behind_by = Some(by);
+                leave_behind(lineage, (by, &excluded), gone, out);
+                let endpoints = vec![self.endpoint];
+                state.end(lineage, Err(Setback::Excluded { by, endpoints }), out);
+            }
+            Body::Outcome(..) | Body::Missed(..) | Body::LeftBehind { .. } => {}
         }
         None
     }
@@ -208,7 +253,8 @@ impl Lineage {
         if let Some((_, ours, outcome)) = self.ended.get(&from).filter(|ended| ended.0 == ticket) {
             return Some((*ours, Body::Outcome(ticket, outcome.clone())));
         }
-        let ours = self.attempt.as_ref().map_or(&self.excluded, |attempt| &attempt.excluded);
+        let attempt = self.attempt.as_ref().filter(|attempt| attempt.has_quorum);
+        let ours = attempt.map_or(&self.excluded, |attempt| &attempt.excluded);
         let endpoints = beyond(ours, excluded);
         if !endpoints.is_empty() {
             return Some((0, Body::Outcome(ticket, Err(Setback::Excluded { by: us, endpoints }))));
@@ -224,7 +270,7 @@ impl Lineage {
         (excluded, missing): (&[usize], Vec<usize>),
         out: &mut Outbox,
     ) {
-        let Some(attempt) = &mut self.attempt else { return };
+        let Some(attempt) = self.attempt.as_mut().filter(|it| it.has_quorum) else { return };
         let (endpoints, waited) = (beyond(excluded, &attempt.excluded), attempt.waited);
         if !endpoints.is_empty() {
             self.end(lineage, Err(Setback::Excluded { by: from, endpoints }), out);
@@ -247,6 +293,7 @@ impl Lineage {
         }
         if let Ok(context) = outcome {
             (self.excluded, self.basis, self.is_settled) = (attempt.excluded, Some(context), true);
+            self.electorates = vec![attempt.survivors];
         } else {
             self.failed.insert(attempt.ticket);
         }
@@ -255,11 +302,43 @@ impl Lineage {
 }
 
 impl Attempt {
+    /// News of an exit may not have come yet, so it first looks for those that it excludes.
+    fn seek_quorum(
+        &mut self,
+        electorates: &mut Vec<Vec<usize>>,
+        gone: &Departures,
+        out: &mut Outbox,
+    ) -> Option<Setback> {
+        if self.has_quorum {
+            return None;
+        }
+        let lacking = electorates.iter().find(|it| !is_quorum(it, &self.excluded, gone));
+        let Some(electorate) = lacking else {
+            (self.has_quorum, self.next_call) = (true, self.waited);
+            if !electorates.contains(&self.survivors) {
+                electorates.push(self.survivors.clone());
+            }
+            return None;
+        };
+        let is_rival = |it: &usize| self.excluded.binary_search(it).is_ok() && !gone.contains(*it);
+        let rivals = electorate.iter().copied().filter(is_rival);
+        if self.waited >= SILENCE {
+            return Some(Setback::NoQuorum(rivals.take(MOST_NAMED).collect()));
+        }
+        if self.waited >= self.next_call {
+            self.next_call = self.waited + CALL_EVERY;
+            out.extend(rivals.take(PROBES).map(Departures::probe));
+        }
+        None
+    }
+
     fn decide(&self, us: usize, lineage: u64, gone: &Departures) -> Option<Outcome> {
         let departed = self.survivors.iter().copied().filter(|&it| gone.contains(it));
         let (departed, missing) = (Vec::from_iter(departed.take(MOST_NAMED)), self.missing(us));
         if !departed.is_empty() {
             Some(Err(Setback::Gone(departed)))
+        } else if !self.has_quorum {
+            None
         } else if missing.is_empty() {
             // Any other rank now hears from the root, or comes to miss a rank on the way to it.
             (self.survivors.first() == Some(&us)).then(|| {
@@ -302,6 +381,27 @@ impl Attempt {
 
     fn neighbour(&mut self, endpoint: usize) -> Option<&mut Neighbour> {
         self.neighbours.iter_mut().find(|neighbour| neighbour.endpoint == endpoint)
+    }
+}
+
+/// Whether an `electorate` may go on without the ascending `excluded`. Those that are known to have
+/// exited do not count. Of the rest it takes more than half, or half with the first.
+fn is_quorum(electorate: &[usize], excluded: &[usize], gone: &Departures) -> bool {
+    let voters = electorate.iter().filter(|&&it| !gone.contains(it));
+    let votes = Vec::from_iter(voters.map(|it| excluded.binary_search(it).is_err()));
+    let tie_break = usize::from(votes.first() == Some(&true));
+    2 * votes.iter().filter(|&&stays| stays).count() + tie_break > votes.len()
+}
+
+/// Tells those of the ascending `excluded` whom this endpoint would tell of an exit.
+fn leave_behind(
+    lineage: u64,
+    (by, excluded): (usize, &[usize]),
+    gone: &Departures,
+    out: &mut Outbox,
+) {
+    for &to in gone.neighbours().iter().filter(|to| excluded.binary_search(to).is_ok()) {
+        out.push(letter(to, lineage, 0, Body::LeftBehind { by, excluded: excluded.to_vec() }));
     }
 }
 

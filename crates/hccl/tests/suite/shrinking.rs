@@ -1,5 +1,6 @@
 //! Survivors go on without the ranks that they have lost.
 
+use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
@@ -65,6 +66,60 @@ fn a_rank_that_was_given_up_on_is_told_so_when_it_wakes() {
             }
         }
         rank.meet();
+    });
+}
+
+#[test]
+fn only_one_side_of_a_cut_goes_on() {
+    let cuts: [(&[usize], &[u64]); 2] = [(&[0, 1, 1], &[1, 2]), (&[0, 1, 1, 0], &[0, 3])];
+    for (layout, winners) in cuts {
+        Job::on_servers(layout).run(move |rank| {
+            let world = rank.join();
+            world.barrier().unwrap();
+            rank.meet();
+            if rank.index == 0 {
+                let cut = Command::new("ip").args(["link", "set", "eth0", "down"]).status();
+                assert!(cut.unwrap().success());
+            }
+            rank.meet();
+            let others =
+                Vec::from_iter((0..rank.size).filter(|&it| layout[it] != layout[rank.index]));
+            let outcome = world.shrink(&others);
+            if winners.contains(&(rank.index as u64)) {
+                assert_eq!(members(&outcome.unwrap(), rank.index), winners);
+            } else {
+                let error = assert_error(outcome, ErrorKind::Aborted, &["too few", "(host server"]);
+                assert_eq!((error.ranks(), world.lost_ranks()), (&others[..], vec![rank.index]));
+            }
+            rank.meet();
+        });
+    }
+}
+
+#[test]
+fn ranks_that_have_exited_do_not_count_against_the_last() {
+    Job::threads(12).run(|rank| {
+        let world = rank.join();
+        world.barrier().unwrap();
+        if rank.index < 11 {
+            drop(world);
+            return rank.reach("exit");
+        }
+        (0..11).for_each(|peer| rank.wait_until(peer, "exit"));
+        assert_eq!(world.shrink(&Vec::from_iter(0..11)).unwrap().size(), 1);
+    });
+}
+
+#[test]
+fn a_rank_that_was_left_behind_does_not_take_over_once_the_others_have_finished() {
+    Job::threads(3).run(|rank| {
+        let world = rank.join();
+        world.barrier().unwrap();
+        if rank.index > 0 {
+            return assert_works(&world.shrink(&[0]).unwrap());
+        }
+        eventually("the others' exit", || world.lost_ranks() == [1, 2]);
+        assert_error(world.shrink(&[1, 2]), ErrorKind::Mismatch, &["without this rank"]);
     });
 }
 

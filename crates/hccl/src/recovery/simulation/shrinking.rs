@@ -1,4 +1,4 @@
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::{MILLISECOND, Network, SECOND};
@@ -15,6 +15,7 @@ enum Phase {
     /// In the communicator with this context, since this time.
     Working(u64, Duration),
     LeftBehind,
+    Outvoted,
     Frozen,
     Dead,
 }
@@ -32,6 +33,9 @@ struct Job {
     network: Network<Message>,
     ranks: Vec<Rank>,
     disowned: BTreeSet<u64>,
+    /// The ranks beyond a cut, and the messages that wait for it to heal.
+    far_side: BTreeSet<usize>,
+    delayed: Vec<(usize, usize, Message)>,
 }
 
 impl Job {
@@ -44,7 +48,33 @@ impl Job {
             excluded: BTreeSet::new(),
             setbacks: Vec::new(),
         };
-        Self { ranks: (0..size).map(rank).collect(), network, disowned: BTreeSet::new() }
+        let (disowned, far_side, delayed) = Default::default();
+        Self { ranks: (0..size).map(rank).collect(), network, disowned, far_side, delayed }
+    }
+
+    /// Replaces any earlier cut.
+    fn cut(&mut self, far_side: impl IntoIterator<Item = usize>) {
+        self.far_side = far_side.into_iter().collect();
+        for (from, to, message) in std::mem::take(&mut self.delayed) {
+            self.deliver(from, to, message);
+        }
+    }
+
+    fn is_cut(&self, one: usize, other: usize) -> bool {
+        self.far_side.contains(&one) != self.far_side.contains(&other)
+    }
+
+    /// The ranks of each communicator that is in use.
+    fn working(&self) -> Vec<Vec<usize>> {
+        let mut by_context = BTreeMap::<u64, Vec<usize>>::new();
+        for (index, rank) in self.ranks.iter().enumerate() {
+            match rank.phase {
+                Phase::Working(context, _) => by_context.entry(context).or_default().push(index),
+                Phase::Failing(_) | Phase::Shrinking => panic!("rank {index} is undecided"),
+                _ => {}
+            }
+        }
+        by_context.into_values().collect()
     }
 
     fn kill(&mut self, victim: usize) {
@@ -66,13 +96,18 @@ impl Job {
     }
 
     fn deliver(&mut self, from: usize, to: usize, message: Message) {
+        if self.is_cut(from, to) {
+            return self.delayed.push((from, to, message));
+        }
         if self.ranks[to].phase == Phase::Dead {
             return self.act(from, |rank, out| rank.departures.note(to, out));
         }
         let mut disowned = None;
         self.act(to, |rank, out| match message {
             Message::Departure(endpoint) => rank.departures.note(endpoint, out),
-            Message::Shrink(message) => disowned = rank.shrinks.hear(from, message, out),
+            Message::Shrink(message) => {
+                disowned = rank.shrinks.hear(from, message, &rank.departures, out)
+            }
             _ => unreachable!(),
         });
         self.disowned.extend(disowned);
@@ -97,8 +132,8 @@ impl Job {
         let now = self.network.now;
         match self.ranks[index].phase {
             Phase::Failing(time) if time <= now => {
-                let (survivors, rank) = (self.survivors(index), &mut self.ranks[index]);
-                let lists = (survivors, rank.excluded.iter().copied().collect());
+                let (all, rank) = (Vec::from_iter(0..self.ranks.len()), &mut self.ranks[index]);
+                let lists = (&all[..], rank.excluded.iter().copied().collect());
                 assert!(rank.shrinks.begin(LINEAGE, lists, TIMEOUT, now));
                 rank.phase = Phase::Shrinking;
             }
@@ -112,7 +147,11 @@ impl Job {
             // Its first call takes a while to fail.
             Phase::Working(context, since) if now > since + SECOND / 4 => {
                 let mut lost = self.survivors(index);
-                lost.retain(|&it| matches!(self.ranks[it].phase, Phase::Dead | Phase::Frozen));
+                lost.retain(|&it| {
+                    use Phase::{Dead, Frozen, LeftBehind, Outvoted};
+                    matches!(self.ranks[it].phase, Dead | Frozen | LeftBehind | Outvoted)
+                        || self.is_cut(index, it)
+                });
                 if !lost.is_empty() || self.disowned.contains(&context) {
                     self.ranks[index].excluded.extend(lost.first());
                     self.ranks[index].phase = Phase::Failing(now);
@@ -146,9 +185,12 @@ impl Rank {
         if let Setback::Excluded { endpoints, .. } = &setback {
             self.excluded.extend(endpoints);
         }
+        self.phase = match setback {
+            Setback::NoQuorum(_) => Phase::Outvoted,
+            _ if self.excluded.contains(&index) => Phase::LeftBehind,
+            _ => Phase::Failing(now),
+        };
         self.setbacks.push(setback);
-        let is_excluded = self.excluded.contains(&index);
-        self.phase = if is_excluded { Phase::LeftBehind } else { Phase::Failing(now) };
     }
 }
 
@@ -168,8 +210,78 @@ fn survivors_regroup_whoever_dies_or_freezes_at_whatever_moment() {
             }
         }
         job.run_for(4 * TIMEOUT);
-        job.assert_regrouped(&lost);
+        let running = Vec::from_iter((0..size).filter(|&it| job.ranks[it].phase != Phase::Dead));
+        let (twice_healthy, has_first) = (2 * (size - lost.len()), !lost.contains(&running[0]));
+        if twice_healthy > running.len() || twice_healthy == running.len() && has_first {
+            job.assert_regrouped(&lost);
+        } else {
+            // They may have got there in steps, each with a quorum of the last.
+            assert!(job.working().len() <= 1, "seed {seed}");
+        }
     }
+}
+
+#[test]
+fn the_larger_side_of_a_cut_goes_on_and_of_two_halves_the_first() {
+    for size in 2..=6 {
+        for mask in 1..(1 << (size - 1)) {
+            let (far, near): (Vec<_>, Vec<_>) = (0..size).partition(|it| mask << 1 >> it & 1 == 1);
+            let mut job = Job::new(mask, 0, size);
+            job.cut(far.clone());
+            job.run_for(6 * TIMEOUT);
+            assert_eq!(job.working(), [if far.len() > near.len() { far } else { near }]);
+        }
+    }
+}
+
+#[test]
+fn cuts_that_move_in_mid_shrink_never_leave_two_sides_working() {
+    for seed in 0..600 {
+        let (size, mut job) = (5, Job::new(seed, 0, 5));
+        for _ in 0..3 {
+            let mask = job.network.below(1 << size);
+            job.cut((0..size).filter(|it| mask >> it & 1 == 1));
+            // A program may give up on whom it cannot reach now, and on nobody else.
+            for index in 0..size {
+                let unreachable = (0..size).filter(|&other| job.is_cut(index, other)).collect();
+                job.act(index, |rank, out| {
+                    rank.shrinks.abort(LINEAGE, out);
+                    _ = rank.shrinks.poll(LINEAGE, Duration::ZERO, &rank.departures, out);
+                    (rank.excluded, rank.phase) = (unreachable, Phase::Failing(Duration::ZERO));
+                });
+            }
+            (0..2).for_each(|_| (0..size).for_each(|index| job.step(index)));
+            let moment = job.network.now + job.network.within(6 * MILLISECOND);
+            while let Some((from, to, message)) = job.network.next(moment) {
+                job.deliver(from, to, message);
+            }
+        }
+        job.run_for(4 * TIMEOUT);
+        assert!(job.working().len() <= 1, "seed {seed}: {:?}", job.working());
+    }
+}
+
+#[test]
+fn the_side_that_lost_does_not_take_over_when_the_other_has_finished() {
+    let mut job = Job::new(0, 0, 40);
+    job.cut(21..40);
+    job.run_for(30 * TIMEOUT);
+    assert_eq!(job.working(), [Vec::from_iter(0..21)]);
+    job.cut([]);
+    (0..21).for_each(|index| job.kill(index));
+    job.run_for(SECOND);
+    job.ranks[21..].iter_mut().for_each(|rank| rank.phase = Phase::Failing(Duration::ZERO));
+    job.run_for(SECOND);
+    assert!(job.ranks[21..].iter().all(|rank| rank.phase == Phase::LeftBehind));
+}
+
+#[test]
+fn one_rank_goes_on_after_exits_that_no_neighbour_lived_to_report() {
+    let mut job = Job::new(0, 0, 200);
+    job.ranks[..199].iter_mut().for_each(|rank| rank.phase = Phase::Dead);
+    job.ranks[199].excluded.extend(0..199);
+    job.run_for(SECOND);
+    job.assert_regrouped(&(0..199).collect());
 }
 
 #[test]
