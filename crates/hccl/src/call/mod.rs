@@ -1,6 +1,7 @@
 //! From a caller's arguments to a checked request. Nothing here has any effect.
 
 mod even;
+pub(crate) mod lane;
 mod sender;
 mod signature;
 mod step;
@@ -177,6 +178,7 @@ impl<'a> Arguments<'a> {
         in_place: bool,
     ) -> Result<Request<'a>> {
         let Self { op, pattern, reduction, lane, .. } = *self;
+        lane::check(lane)?;
         let data_type = self.operands.data_type;
         let reducer = match reduction {
             Some(reduction) => Some(match Reducer::new(data_type, reduction) {

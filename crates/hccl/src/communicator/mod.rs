@@ -147,7 +147,8 @@ impl Communicator {
     ///
     /// A call meets only the calls on its own lane, and lanes never hold one another up. So a lane
     /// is a message tag, or the name of a collective that ranks reach in different orders. The
-    /// library keeps for itself the lanes whose top three bytes are `0x9e3779` or `0xc2b2ae`.
+    /// library keeps for itself the lanes whose top three bytes are `0x9e3779` or `0xc2b2ae`, and
+    /// refuses a call on one.
     ///
     /// ```
     /// # let world = hccl::Communicator::from_env()?;

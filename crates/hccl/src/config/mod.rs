@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use hccl_plan::Algorithm;
 
-pub(crate) use settings::Settings;
+pub(crate) use settings::{Settings, Timeout};
 
 use crate::schedule::Part;
 

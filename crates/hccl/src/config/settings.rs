@@ -26,7 +26,7 @@ pub(crate) struct Settings {
     pub name: Option<String>,
     pub policy: Policy,
     pub operators: Vec<Arc<Part>>,
-    pub timeout: Duration,
+    pub timeout: Timeout,
     pub stall_warning: Duration,
     pub connect_timeout: Duration,
     /// How much longer a joining rank waits to be told why it could not.
@@ -43,6 +43,13 @@ pub(crate) struct Settings {
     pub token: String,
     pub agreed: Agreed,
     pub diagnostics: Diagnostics,
+}
+
+/// A limit on waiting, and what an error tells the user to raise.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Timeout {
+    pub length: Duration,
+    pub name: &'static str,
 }
 
 /// What a communicator reports, and how hard it looks for faults.
@@ -113,12 +120,20 @@ impl Config {
             variables.text("HCCL_ALGO").and_then(preferences::parse).unwrap_or_default();
         (policy.strict, policy.algorithm) = (determinism == "strict", self.algorithm);
 
+        // What the program has set beats the variable, so raising that would do nothing.
+        let origin = |set: Option<Duration>, variable, setting| {
+            if set.is_some() || self.variables.contains_key(variable) { setting } else { variable }
+        };
         let rdma = rdma::read(&variables, as_given);
         Ok(Settings {
             name: self.name.clone(),
             policy,
             operators: self.operators.clone(),
-            timeout: self.timeout.unwrap_or(seconds_or_never("HCCL_EXEC_TIMEOUT", DEFAULT_TIMEOUT)),
+            timeout: Timeout {
+                length: (self.timeout)
+                    .unwrap_or(seconds_or_never("HCCL_EXEC_TIMEOUT", DEFAULT_TIMEOUT)),
+                name: origin(self.timeout, "HCCL_EXEC_TIMEOUT", "the communicator's timeout"),
+            },
             stall_warning,
             connect_timeout: (self.connect_timeout)
                 .unwrap_or(seconds("HCCL_CONNECT_TIMEOUT", DEFAULT_CONNECT_TIMEOUT)),
@@ -179,9 +194,9 @@ mod tests {
         assert!(settle(&plain, "HCCL_DETERMINISTIC", "STRICT").policy.strict);
         assert!(!settle(&lax, "HCCL_DETERMINISTIC", "strict").policy.strict);
         assert!(!settle(&lax, "HCCL_DETERMINISTIC", "nonsense").policy.strict);
-        assert_eq!(settle(&plain, "HCCL_UNKNOWN", "7").timeout.as_secs(), DEFAULT_TIMEOUT);
-        assert_eq!(settle(&plain, "HCCL_EXEC_TIMEOUT", "7").timeout.as_secs(), 7);
-        assert_eq!(settle(&plain, "HCCL_EXEC_TIMEOUT", "0").timeout, Duration::MAX);
+        assert_eq!(settle(&plain, "HCCL_UNKNOWN", "7").timeout.length.as_secs(), DEFAULT_TIMEOUT);
+        assert_eq!(settle(&plain, "HCCL_EXEC_TIMEOUT", "7").timeout.length.as_secs(), 7);
+        assert_eq!(settle(&plain, "HCCL_EXEC_TIMEOUT", "0").timeout.length, Duration::MAX);
         assert_eq!(settle(&plain, "HCCL_UNKNOWN", "7").stall_warning.as_secs(), 30);
         assert_eq!(settle(&plain, "HCCL_STALL_WARNING", "0").stall_warning, Duration::MAX);
     }

@@ -10,6 +10,7 @@ use hcomm::{Endpoint, Key};
 use super::state::State;
 use super::waits::Thread;
 use crate::Config;
+use crate::config::Timeout;
 use crate::recovery::{Link, Wait};
 
 /// Rank 0's engine, and rank 1's endpoint.
@@ -49,7 +50,8 @@ fn a_letter_leads_to_errors_that_name_real_ranks() {
         state.read_letter(1, bytes);
         let blame = Some(state.waits.get(1).unwrap().blame()).filter(|blame| *blame != unanswered);
         state.waits.end(1);
-        let timeout = blame.map(|blame| state.timeout_error(group, blame, Duration::ZERO));
+        let limit = Timeout { length: Duration::ZERO, name: "the timeout" };
+        let timeout = blame.map(|blame| state.timeout_error(group, blame, limit));
         assert!(timeout.iter().flat_map(|error| error.ranks()).all(|&rank| rank < 2));
         let failure = state.health(group).err();
         assert!(failure.iter().flat_map(|error| error.ranks()).all(|&rank| rank < 2));

@@ -1,7 +1,7 @@
 //! What an engine knows about one communicator.
 
 use std::hash::BuildHasher;
-use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use hccl_plan::{Buffer, Collective, Plan, Round, Schedule, Selector, Topology, reason};
 use hcomm::{Context, Envelope, Key};
@@ -9,14 +9,15 @@ use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use sha2::{Digest, Sha256};
 
 use super::lower::{Placement, Program, lower};
-use super::replays::is_graph_lane;
 use super::resources::Resources;
+use super::series::{Series, SeriesTable};
 use super::sprint::LastCall;
+use super::streams::Streams;
+use crate::call::lane::is_graph_lane;
 use crate::call::{Pattern, Position, Request, Signature};
 use crate::config::Settings;
 use crate::error::Error;
 use crate::schedule::REASON;
-use crate::stream::{Queue, Ticket};
 use crate::trace::Track;
 
 /// Set in the sequence numbers of sends and receives, which are counted apart from collectives.
@@ -43,17 +44,6 @@ enum Choice {
 
 type ProgramKey = (Choice, Placement);
 
-/// A lane, and for sends and receives their direction and peer.
-type SeriesKey = (u64, Option<Pattern>);
-
-/// A series of calls that both sides number alike.
-#[derive(Clone, Copy, Default)]
-struct Series {
-    calls: u32,
-    /// A hash of all its fingerprints, so that a mismatch that slipped by shows in the next call.
-    digest: u32,
-}
-
 /// Where a communicator comes from, if it has been shrunk.
 #[derive(Clone)]
 pub(super) struct Lineage {
@@ -79,8 +69,9 @@ pub(super) struct Group {
     pub lineage: Lineage,
     pub is_shrinking: bool,
     pub is_closed: bool,
-    /// The streams that have had its calls, and the last ticket of each.
-    pub streams: Vec<(Weak<Queue>, Ticket)>,
+    pub streams: Streams,
+    /// When each endpoint was last asked after a transfer that nobody waits for.
+    pub prompted: FxHashMap<usize, Duration>,
     pub idle_tracks: Vec<Track>,
     pub resources: Resources,
     pub last_call: LastCall,
@@ -89,9 +80,7 @@ pub(super) struct Group {
     children: FxHashMap<Vec<usize>, u64>,
     program_of: FxHashMap<ProgramKey, usize>,
     last_program: Option<(ProgramKey, usize)>,
-    /// The collectives of lane 0.
-    main_series: Series,
-    series: FxHashMap<SeriesKey, Series>,
+    series: SeriesTable,
     pub settings_digest: u64,
     /// A ring, whose length is a power of two.
     history: Box<[Envelope]>,
@@ -121,16 +110,16 @@ impl Group {
             lineage: Lineage { id, excluded: Vec::new() },
             is_shrinking: false,
             is_closed: false,
-            streams: Vec::new(),
+            streams: Streams::default(),
+            prompted: FxHashMap::default(),
             idle_tracks: Vec::new(),
             resources: Resources::default(),
             selector: Selector::new(topology, settings.policy),
             last_call: None,
             last_program: None,
-            main_series: Series::default(),
             children: FxHashMap::default(),
             program_of: FxHashMap::default(),
-            series: FxHashMap::default(),
+            series: SeriesTable::default(),
             settings_digest: FxBuildHasher.hash_one(&settings.agreed),
             history: vec![Envelope::default(); remembered].into(),
             numbered: 0,
@@ -242,41 +231,20 @@ impl Group {
     /// replay, whose steps are counted as they begin.
     #[inline(always)]
     pub fn renumber(&mut self, request: &Request<'_>) -> Envelope {
-        let pair = Some(request.pattern).filter(|p| !matches!(p, Pattern::Collective(_)));
-        let series = match (request.lane, pair) {
-            (0, None) => &mut self.main_series,
-            key => other_series(&mut self.series, key),
-        };
-        let sequence = series.calls & !PAIRWISE | if pair.is_some() { PAIRWISE } else { 0 };
-        let hash =
-            FxBuildHasher.hash_one((self.settings_digest, request.shared_counts, series.digest));
-        let fingerprint = request.signature.fingerprint(hash as u32);
-        *series = Series {
-            calls: series.calls.wrapping_add(1),
-            digest: FxBuildHasher.hash_one((fingerprint[0], fingerprint[1])) as u32,
-        };
-        let key = Key { context: self.id, lane: request.lane, sequence, step: 0 };
-        Envelope { key, fingerprint }
-    }
-
-    /// The envelope that a send or a receive would get if it were numbered now.
-    pub fn foresee(&mut self, request: &Request<'_>) -> Envelope {
-        let key = (request.lane, Some(request.pattern));
-        let before = *other_series(&mut self.series, key);
-        let envelope = self.renumber(request);
-        self.series.insert(key, before);
+        let series = self.series.get_mut(request.lane, request.pattern);
+        let envelope = envelope(self.id, self.settings_digest, request, *series);
+        series.calls = series.calls.wrapping_add(1);
+        if let Pattern::Collective(_) = request.pattern {
+            let [count, rest] = envelope.fingerprint;
+            series.digest = FxBuildHasher.hash_one((count, rest)) as u32;
+        }
         envelope
     }
 
-    #[inline]
-    pub fn note_stream(&mut self, queue: &Arc<Queue>, ticket: Ticket) {
-        match self.streams.iter_mut().find(|(known, _)| known.as_ptr() == Arc::as_ptr(queue)) {
-            Some((_, last)) => *last = ticket,
-            None => {
-                self.streams.retain(|(known, _)| known.strong_count() > 0);
-                self.streams.push((Arc::downgrade(queue), ticket));
-            }
-        }
+    /// The envelope that a request would get if it were numbered now.
+    pub fn foresee(&self, request: &Request<'_>) -> Envelope {
+        let series = self.series.get(request.lane, request.pattern);
+        envelope(self.id, self.settings_digest, request, series)
     }
 
     #[inline(always)]
@@ -295,8 +263,7 @@ impl Group {
         if is_graph_lane(lane) {
             return false;
         }
-        let other = || self.series.get(&(lane, None)).copied().unwrap_or_default();
-        let series = if lane == 0 { self.main_series } else { other() };
+        let series = self.series.get(lane, Pattern::Collective(Collective::Barrier));
         // The numbers wrap.
         let is_issued = sequence.wrapping_sub(series.calls) & !PAIRWISE >= PAIRWISE / 2;
         let is_recent = |sequence| self.recent_calls().any(|it| it.key == Key { sequence, ..key });
@@ -326,12 +293,17 @@ impl Group {
     }
 }
 
+/// That of a `series`' next call, in the communicator with this `context` and digest of `settings`.
+#[inline(always)]
+fn envelope(context: u64, settings: u64, request: &Request<'_>, series: Series) -> Envelope {
+    let kind = if let Pattern::Collective(_) = request.pattern { 0 } else { PAIRWISE };
+    let hash = FxBuildHasher.hash_one((settings, request.shared_counts, series.digest));
+    let key =
+        Key { context, lane: request.lane, sequence: series.calls & !PAIRWISE | kind, step: 0 };
+    Envelope { key, fingerprint: request.signature.fingerprint(hash as u32) }
+}
+
 /// Where `members` are, given each endpoint's server and super pod.
 pub(super) fn topology_of(members: &[usize], servers: &[u32], pods: &[u32]) -> Topology {
     Topology::new(members.iter().map(|&at| (servers[at], pods[at])))
-}
-
-#[inline(never)]
-fn other_series(all: &mut FxHashMap<SeriesKey, Series>, key: SeriesKey) -> &mut Series {
-    all.entry(key).or_default()
 }

@@ -3,6 +3,8 @@
 //! A question carries the waiting call, because ranks that disagree may have picked different
 //! algorithms and never exchange a message.
 
+use std::time::Duration;
+
 use hcomm::rendezvous::Agreed;
 use hcomm::{Envelope, Fingerprint, Key};
 use rustc_hash::FxHashSet;
@@ -61,6 +63,31 @@ impl State {
                 self.post(peer, &Letter::Question { wait, call: (&call.envelope).into() });
             }
         }
+    }
+
+    /// Prompts the peers that these calls wait for, unless another call of the group has done so
+    /// within the last `gap`. Returns when that is next due.
+    pub(super) fn prompt(
+        &mut self,
+        id: GroupId,
+        calls: &[Execution],
+        now: Duration,
+        gap: Duration,
+    ) -> Duration {
+        let mut pause = gap;
+        for call in calls {
+            for &peer in &call.awaited {
+                let last = self.group(id).prompted.entry(peer).or_default();
+                if now < *last + gap {
+                    pause = pause.min(*last + gap - now);
+                    continue;
+                }
+                *last = now;
+                // No wait has this number, so nothing heeds the answer.
+                self.post(peer, &Letter::Question { wait: 0, call: (&call.envelope).into() });
+            }
+        }
+        pause
     }
 
     /// Has `peer` fail a group: for the setting or the earlier call of `lane` in which it differs

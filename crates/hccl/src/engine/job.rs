@@ -28,6 +28,17 @@ pub(super) const WATCH_SPINS: usize = 128;
 /// A long batch empties the links this often, so that its peers' sends keep pace with its own.
 const DRAIN_EVERY: usize = 32;
 
+/// What hangs on a job. Sends and receives may stay posted for as long as no thread does.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Attention {
+    /// The thread that polls it.
+    #[default]
+    Thread,
+    /// Only the later tasks of its stream.
+    Stream,
+    Nothing,
+}
+
 /// Reused from call to call, so that its vectors keep their room.
 #[derive(Default)]
 pub(crate) struct Job {
@@ -38,6 +49,7 @@ pub(crate) struct Job {
     pub storage: Vec<Arc<Storage>>,
     /// What replaces its communicator's timeout.
     pub timeout: Option<Duration>,
+    pub attention: Attention,
     pub(super) search: Option<Box<Search>>,
     /// The steps of a custom operator, for which its one call then only stands.
     pub(super) script: Script,

@@ -22,16 +22,18 @@ mod report;
 mod resources;
 mod script;
 mod search;
+mod series;
 mod sprint;
 mod stall;
 mod state;
+mod streams;
 mod waits;
 
 use std::sync::{Arc, MutexGuard};
 
 use hcomm::Poller;
 
-pub(crate) use job::Job;
+pub(crate) use job::{Attention, Job};
 #[cfg(feature = "cuda")]
 pub(crate) use outside::Vigil;
 pub(crate) use patience::{Effort, Nap, Progress, wait};
@@ -80,14 +82,13 @@ impl Engine {
     pub fn remove(&self, group: GroupId) {
         let mut state = self.lock();
         let (streams, has_failed) =
-            (state.group(group).streams.clone(), state.health(group).is_err());
+            (Vec::from_iter(state.group(group).streams.unfinished()), state.health(group).is_err());
         drop(state);
-        for (queue, last) in streams {
-            match queue.upgrade() {
+        for last in streams {
+            match has_failed {
                 // They may be queued behind anything, and nobody is left to wait for that.
-                Some(queue) if has_failed => queue.end_failed_jobs(self, group),
-                Some(queue) => queue.wait_for(last),
-                None => {}
+                true => last.queue.end_failed_jobs(self, group),
+                false => last.queue.wait_for(last.ticket),
             }
         }
         self.lock().remove(group);

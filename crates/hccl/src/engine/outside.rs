@@ -101,12 +101,14 @@ impl Vigil {
             return self.mourn(state, id, peer);
         }
         // A rank's own stream may be busy for as long as its peers can bear.
-        if peer != rank && waited >= timeout {
+        if peer != rank && waited >= timeout.length {
             let message = format!(
-                "nothing has moved for {timeout:.1?}: rank {rank} waits in {call} for rank {peer} \
+                "nothing has moved for {:.1?}: rank {rank} waits in {call} for rank {peer} \
                  (host {}), which has not got there, or whose stream has not; \
-                 see what holds it up, or raise HCCL_EXEC_TIMEOUT",
-                state.endpoint.host(endpoint)
+                 see what holds it up, or raise {}",
+                timeout.length,
+                state.endpoint.host(endpoint),
+                timeout.name
             );
             state.fail(id, Error::new(ErrorKind::Timeout, message).blaming([peer]));
         }

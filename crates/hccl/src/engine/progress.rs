@@ -18,6 +18,9 @@ use crate::sync::{Lock, Maker, Signal};
 /// Less than a caller's: this thread takes its time from the user's computation.
 const SLEEP_AFTER: Duration = Duration::from_micros(100);
 
+/// With more streams, a turn for each takes longer than waking up would.
+const MOST_SPUN_ON: usize = 16;
+
 /// An engine and its progress thread, which ends when this is dropped.
 pub(crate) struct Runtime {
     pub engine: Arc<Engine>,
@@ -90,8 +93,9 @@ fn service(state: &mut State, ready: &Ready, streams: &mut Vec<Arc<Queue>>) {
         fail_all(state, error);
     }
 
-    for (queue, last) in state.groups.iter().flat_map(|(_, group)| &group.streams) {
-        streams.extend(queue.upgrade().filter(|queue| !queue.has_finished(*last)));
+    for group in state.groups.iter_mut() {
+        group.streams.forget_dropped();
+        streams.extend(group.streams.unfinished().map(|last| last.queue));
     }
     streams.sort_unstable_by_key(Arc::as_ptr);
     streams.dedup_by_key(|queue| Arc::as_ptr(queue));
@@ -115,6 +119,9 @@ fn drive(
     patience: &mut Patience,
 ) -> Option<Duration> {
     let (mut moved, mut timeout) = (false, Duration::MAX);
+    if streams.len() > MOST_SPUN_ON {
+        patience.effort = Effort::BeforeSleep;
+    }
     streams.retain(|queue| {
         match queue.advance_in_background(engine, patience.effort) {
             Progress::Done(()) => return false,

@@ -8,12 +8,9 @@ use rustc_hash::FxBuildHasher;
 use super::job::Job;
 use super::state::{GroupId, State};
 use crate::call::Request;
+use crate::call::lane::{GRAPH_LANES, RANGE_BITS};
 use crate::error::Result;
 use crate::graph::Seating;
-
-/// The lanes of graphs begin with these bits, which no user is likely to choose.
-const GRAPH_LANES: u64 = 0x00c2_b2ae << HASH_BITS;
-const HASH_BITS: u32 = 40;
 
 /// Where two ranks count the graphs in which they only send to each other, by the `lowest` lane
 /// on which they do.
@@ -23,7 +20,7 @@ pub(crate) fn agreement_lane(lowest: u64) -> u64 {
 
 #[inline]
 fn graph_lane(hash: u64) -> u64 {
-    GRAPH_LANES | hash & ((1 << HASH_BITS) - 1)
+    GRAPH_LANES | hash & ((1 << RANGE_BITS) - 1)
 }
 
 /// The envelope of the step with this `number`, in the replay for which `reserved` stands.
@@ -32,10 +29,6 @@ pub(crate) fn in_graph(reserved: Envelope, number: u64) -> Envelope {
     // Added, so that no two steps of one replay can collide.
     let offset = FxBuildHasher.hash_one((reserved.key.lane, GRAPH_LANES)).wrapping_add(number);
     Envelope { key: Key { lane: graph_lane(offset), ..reserved.key }, ..reserved }
-}
-
-pub(super) fn is_graph_lane(lane: u64) -> bool {
-    lane >> HASH_BITS == GRAPH_LANES >> HASH_BITS
 }
 
 impl State {

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::execution::Execution;
 use super::group::{Group, PAIRWISE};
-use super::replays::is_graph_lane;
+use crate::call::lane::is_graph_lane;
 use crate::call::{Op, Pattern, Primitive, Signature};
 use crate::error::{Error, ErrorKind};
 use crate::trace::{Span, Track};

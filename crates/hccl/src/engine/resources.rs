@@ -11,13 +11,11 @@ use smallvec::SmallVec;
 use super::group::topology_of;
 use super::state::{GroupId, State};
 use crate::Buffer;
+use crate::call::lane::CHANNEL_LANES;
 use crate::call::{Action, Primitive, Step};
 use crate::error::{Error, Result};
 use crate::primitives::NOTIFIES;
 use crate::stream::Queue;
-
-/// The first of the channels' lanes: a number that no user is likely to choose.
-pub(super) const FIRST_LANE: u64 = 0x9e37_79b9_0000_0000;
 
 /// The signal by which two ranks open a channel. Each channel's own come after it.
 const HANDSHAKE: u32 = 0;
@@ -48,7 +46,7 @@ impl State {
         let channels = match &mut group.resources.channels {
             Some(channels) => channels,
             none => {
-                let key = Key { context: group.id, lane: FIRST_LANE, ..Key::default() };
+                let key = Key { context: group.id, lane: CHANNEL_LANES, ..Key::default() };
                 let digest = group.settings_digest as u32;
                 let fingerprint = Primitive::ChannelAcquire.signature(0).fingerprint(digest);
                 let (own, len) = (group.members[group.position.rank], group.settings.buffer_bytes);
@@ -85,10 +83,8 @@ impl State {
 
     /// The streams other than `own` that hold unfinished calls of a group.
     pub fn busy_streams(&mut self, id: GroupId, own: &Arc<Queue>) -> SmallVec<[Arc<Queue>; 16]> {
-        let others = self.group(id).streams.iter().filter(|it| it.0.as_ptr() != Arc::as_ptr(own));
-        others
-            .filter_map(|(queue, last)| queue.upgrade().filter(|it| !it.has_finished(*last)))
-            .collect()
+        let busy = self.group(id).streams.unfinished().map(|last| last.queue);
+        busy.filter(|queue| !Arc::ptr_eq(queue, own)).collect()
     }
 
     /// Carries out the reads and writes that ranks on other servers have asked for.

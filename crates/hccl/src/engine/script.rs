@@ -10,9 +10,9 @@ use hcomm::{Envelope, Key};
 
 use super::group::{Group, PAIRWISE};
 use super::job::{Job, WATCH_SPINS};
-use super::resources::FIRST_LANE;
 use super::state::{GroupId, State};
 use super::{Effort, Engine, wait};
+use crate::call::lane::CHANNEL_LANES;
 use crate::call::{Action, Step};
 use crate::error::Result;
 
@@ -146,7 +146,7 @@ impl Job {
     fn show_step(&mut self, context: u64) {
         let Script { steps, number, .. } = &self.script;
         // The flag keeps peers from comparing it with a call of their own.
-        let key = Key { context, lane: FIRST_LANE, sequence: number | PAIRWISE, step: 0 };
+        let key = Key { context, lane: CHANNEL_LANES, sequence: number | PAIRWISE, step: 0 };
         self.calls[0].stand_for(Envelope { key, fingerprint: steps[0].signature.fingerprint(0) });
     }
 }

@@ -4,9 +4,12 @@ use std::time::{Duration, Instant};
 
 use hcomm::machine;
 
-use super::job::Job;
+use super::job::{Attention, Job};
 use super::report::CallName;
 use super::state::{GroupId, State};
+use super::waits::Waits;
+use crate::call::Pattern;
+use crate::config::Timeout;
 use crate::error::{Error, ErrorKind};
 use crate::recovery::{Blame, Cause, Link, Stopwatch, Wait};
 use crate::status;
@@ -24,6 +27,10 @@ const GRACE: Duration = Duration::from_millis(200);
 /// A time without progress.
 pub(super) struct Stall {
     stopwatch: Stopwatch,
+    /// How much of it counts toward no limit, because no thread was waiting.
+    unattended: Duration,
+    /// The stopwatch's last reading, and whether a thread was waiting then.
+    last_look: (Duration, bool),
     /// Counted from its start.
     next_inquiry: Duration,
     /// Its number among the waits that peers are told of.
@@ -31,6 +38,24 @@ pub(super) struct Stall {
     warning: Warning,
     /// Which of the awaited peers its chain of waits is followed through.
     lead: usize,
+}
+
+impl Stall {
+    /// Returns its length so far.
+    fn look(&mut self, now: Duration, is_attended: bool) -> Duration {
+        let waited = self.stopwatch.read(now);
+        let (before, was_attended) = std::mem::replace(&mut self.last_look, (waited, is_attended));
+        if !(was_attended && is_attended) {
+            self.unattended += waited - before;
+        }
+        waited
+    }
+
+    /// The blame, once threads have waited for longer than `limit`.
+    fn verdict(&self, waits: &mut Waits, limit: Duration) -> Option<Blame> {
+        let (_, is_attended) = self.last_look;
+        waits.get(self.wait).filter(|_| is_attended)?.verdict(limit.saturating_add(self.unattended))
+    }
 }
 
 enum Warning {
@@ -114,15 +139,13 @@ impl Job {
 
     /// A member of a cycle that times out first is likely to exit, and that is not the cause.
     fn give_up(&mut self, error: Error, state: &mut State) {
-        let timeout = self.timeout.unwrap_or(state.group(self.group).settings.timeout);
+        let (timeout, is_attended) = (self.limit(state), self.is_attended());
         let cycle = self.stall.as_mut().and_then(|stall| {
-            Some((
-                state.waits.get(stall.wait)?.lasting_cycle()?,
-                stall.stopwatch.read(machine::now()),
-            ))
+            let cycle = state.waits.get(stall.wait)?.lasting_cycle()?;
+            Some((cycle, stall.look(machine::now(), is_attended) - stall.unattended))
         });
         match cycle {
-            Some((cycle, waited)) if waited + waited / 8 >= timeout => {
+            Some((cycle, waited)) if waited + waited / 8 >= timeout.length => {
                 state.time_out(self.group, cycle, timeout)
             }
             Some((cycle, waited)) => {
@@ -133,25 +156,50 @@ impl Job {
         }
     }
 
+    fn limit(&self, state: &mut State) -> Timeout {
+        match self.timeout {
+            Some(length) => Timeout { length, name: "this call's timeout" },
+            None => state.group(self.group).settings.timeout,
+        }
+    }
+
+    /// Whether its time counts. That of a collective always does, since other ranks are in it too.
+    fn is_attended(&self) -> bool {
+        let is_collective = |pattern| matches!(pattern, None | Some(Pattern::Collective(_)));
+        self.attention == Attention::Thread || is_collective(self.calls[0].pattern)
+    }
+
     fn inquire(&mut self, state: &mut State) -> Duration {
+        let (timeout, is_attended) = (self.limit(state), self.is_attended());
         let (now, crowded) = (machine::now(), state.endpoint.is_crowded());
         let first_inquiry = if crowded { FIRST_INQUIRY_WHEN_CROWDED } else { FIRST_INQUIRY };
         let stall = self.stall.get_or_insert_with(|| Stall {
             stopwatch: Stopwatch::start(now),
+            unattended: Duration::ZERO,
+            last_look: (Duration::ZERO, is_attended),
             next_inquiry: first_inquiry,
             wait: state.waits.new_number(),
             warning: Warning::NotDue,
             lead: 0,
         });
-        let (waited, group) = (stall.stopwatch.read(now), state.groups.get(self.group));
-        let timeout = self.timeout.unwrap_or(group.settings.timeout);
+        let (waited, group) = (stall.look(now, is_attended), state.groups.get(self.group));
         let warn_after = group.settings.stall_warning;
         let calls = &self.calls[..self.live];
         let Some(first) = calls.iter().find(|call| !call.awaited.is_empty()) else {
             return first_inquiry;
         };
+        // There may be thousands of posted transfers, and no chain of waits leads through them.
+        if !is_attended
+            && self.attention == Attention::Nothing
+            && state.waits.get(stall.wait).is_none()
+        {
+            return match waited < first_inquiry {
+                true => first_inquiry - waited,
+                false => state.prompt(self.group, calls, now, waited.min(LONGEST_INQUIRY_GAP)),
+            };
+        }
         if waited >= stall.next_inquiry {
-            let gap = waited.min(LONGEST_INQUIRY_GAP).min(timeout.min(warn_after) / 16);
+            let gap = waited.min(LONGEST_INQUIRY_GAP).min(timeout.length.min(warn_after) / 16);
             stall.next_inquiry = waited + gap.max(FIRST_INQUIRY);
             // Any one peer could end a receive from any rank, so one that waits for us is no cause.
             let is_cycle = |wait: &mut Wait| matches!(wait.blame().cause, Cause::Cycle(..));
@@ -173,7 +221,7 @@ impl Job {
             state.ask(stall.wait, calls);
         }
         state.warn_if_due(self.group, stall, waited);
-        if let Some(blame) = state.waits.get(stall.wait).and_then(|wait| wait.verdict(timeout)) {
+        if let Some(blame) = stall.verdict(&mut state.waits, timeout.length) {
             state.time_out(self.group, blame, timeout);
         }
         stall.next_inquiry - waited
@@ -199,10 +247,7 @@ impl State {
         if matches!(stall.warning, Warning::Settled) {
             return;
         }
-        let Some(blame) = self.waits.get(stall.wait).and_then(|wait| wait.verdict(warn_after))
-        else {
-            return;
-        };
+        let Some(blame) = stall.verdict(&mut self.waits, warn_after) else { return };
         // A stall that began among another job's endpoints is theirs to warn of.
         let origin = blame.origin().filter(|origin| origin.job == self.node.job);
         if let (Warning::NotDue, Some(origin)) = (&stall.warning, origin) {
@@ -222,25 +267,21 @@ impl State {
         }
     }
 
-    fn time_out(&mut self, id: GroupId, blame: Blame, timeout: Duration) {
+    fn time_out(&mut self, id: GroupId, blame: Blame, timeout: Timeout) {
         let error = self.timeout_error(id, blame, timeout);
         self.fail(id, error);
     }
 
-    pub(super) fn timeout_error(&mut self, id: GroupId, blame: Blame, timeout: Duration) -> Error {
+    pub(super) fn timeout_error(&mut self, id: GroupId, blame: Blame, timeout: Timeout) -> Error {
         let group = self.groups.get(id);
         let culprits = blame.culprits(self.node.job).into_iter();
         let culprits: Vec<_> = culprits.filter_map(|endpoint| group.rank_of(endpoint)).collect();
         let cause = blame.cause.clone();
-        let raise = match timeout == group.settings.timeout {
-            true => ", or raise HCCL_EXEC_TIMEOUT",
-            false => ", or raise this call's timeout",
-        };
-        let sentence = self.describe(id, blame, timeout);
-        let error = |advice| Error::new(ErrorKind::Timeout, format!("{sentence}{advice}"));
+        let sentence = self.describe(id, blame, timeout.length);
+        let error = |advice: &str| Error::new(ErrorKind::Timeout, format!("{sentence}{advice}"));
         match cause {
             Cause::Silent { .. } => error("").losing(culprits),
-            Cause::Late { .. } => error(raise).blaming(culprits),
+            Cause::Late { .. } => error(&format!(", or raise {}", timeout.name)).blaming(culprits),
             Cause::Absent | Cause::Cycle(..) => error("").blaming(culprits),
         }
     }

@@ -1,13 +1,13 @@
 //! All that an engine's lock guards.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use hcomm::kernel::CacheShare;
 use hcomm::{Endpoint, Envelope, Loan};
 
 use super::group::{Group, topology_of};
-use super::job::Job;
+use super::job::{Attention, Job};
 use super::script::Script;
 use super::search::Search;
 use super::stall::Hope;
@@ -64,6 +64,10 @@ impl Groups {
             .iter()
             .enumerate()
             .filter_map(|(index, group)| Some((GroupId(index), group.as_ref()?)))
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Group> {
+        self.0.iter_mut().flatten()
     }
 
     pub fn find(&self, context: u64) -> Option<GroupId> {
@@ -183,7 +187,7 @@ impl State {
         let mut job = self.spare.pop().unwrap_or_default();
         (job.group, job.bytes, job.live, job.has_started) = (id, 0, requests.len(), false);
         (job.timeout, job.search) = (None, Search::of(requests));
-        job.issuer = Thread::current();
+        (job.issuer, job.attention) = (Thread::current(), Attention::Thread);
         self.waits.caller = job.issuer;
         if job.calls.len() < requests.len() {
             job.calls.resize_with(requests.len(), Default::default);
@@ -222,7 +226,7 @@ impl State {
     /// Lets the progress thread find a job that is left in a stream.
     #[inline]
     pub fn note_stream(&mut self, id: GroupId, queue: &Arc<Queue>, ticket: Ticket) {
-        self.group(id).note_stream(queue, ticket);
+        self.group(id).streams.note(queue, ticket);
     }
 
     /// Asks the peers for a wake-up, and returns the count of news from before.
@@ -248,10 +252,7 @@ impl State {
 
     /// Ends a group here, and on every rank if that cuts short any of its queued calls.
     pub fn close(&mut self, id: GroupId) {
-        let is_unfinished = |(queue, last): &(Weak<Queue>, _)| {
-            queue.upgrade().is_some_and(|q| !q.has_finished(*last))
-        };
-        if self.group(id).streams.iter().any(is_unfinished) {
+        if self.group(id).streams.unfinished().next().is_some() {
             self.abort(id, "closed the communicator with calls unfinished");
         }
         self.leave(id);

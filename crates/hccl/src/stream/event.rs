@@ -160,7 +160,7 @@ impl Stream {
         }
         if event.is_latch {
             let (mark, timeout) =
-                (marks.current.clone().unwrap_or_default(), Config::new().settle()?.timeout);
+                (marks.current.clone().unwrap_or_default(), Config::new().settle()?.timeout.length);
             self.queue.push_local(Latch { mark: mark.clone(), since: None, timeout }, &[])?;
             if marks.current.replace(mark.clone()).is_none() {
                 marks.expected.push_back(Arc::downgrade(&mark));

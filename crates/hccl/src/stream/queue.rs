@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use super::task::{Finished, Handoff, Task};
 use super::worker::Worker;
 use crate::call::Request;
-use crate::engine::{Effort, Engine, GroupId, Job, Progress, State, wait};
+use crate::engine::{Attention, Effort, Engine, GroupId, Job, Progress, State, wait};
 use crate::error::{Error, ErrorKind, Result};
 use crate::graph::{Capturing, Replay};
 use crate::storage::{Claims, Storage, Use};
@@ -286,7 +286,9 @@ impl Queue {
         }
         match tasks.entries.front() {
             Some(Entry::Job(next, _)) if tasks.drivers == 0 && Arc::ptr_eq(next, engine) => {
-                self.advance(&mut tasks, effort)
+                let is_last = tasks.entries.len() == 1;
+                let attention = if is_last { Attention::Nothing } else { Attention::Stream };
+                self.advance_for(attention, &mut tasks, effort)
             }
             _ => {
                 self.hand_over(&tasks);
@@ -365,10 +367,18 @@ impl Queue {
     /// Polls the next task. `Done` means that there is none.
     #[inline(always)]
     fn advance(&self, tasks: &mut Tasks, effort: Effort) -> Progress<()> {
+        self.advance_for(Attention::Thread, tasks, effort)
+    }
+
+    #[inline(always)]
+    fn advance_for(&self, attention: Attention, tasks: &mut Tasks, effort: Effort) -> Progress<()> {
         let progress = match tasks.entries.front_mut() {
             None => return Progress::Done(()),
             Some(Entry::Local(task, _)) => task.poll(effort),
-            Some(Entry::Job(engine, job)) => engine.lock().poll(job, effort),
+            Some(Entry::Job(engine, job)) => {
+                job.iter_mut().for_each(|job| job.attention = attention);
+                engine.lock().poll(job, effort)
+            }
             Some(Entry::Replay(replay)) => replay.poll(effort),
         };
         let result = match progress.finished() {

@@ -10,6 +10,7 @@ use crate::harness::Job;
 use crate::streams::filled;
 
 thread_local!(static ALLOCATED: Cell<usize> = const { Cell::new(0) });
+thread_local!(static FREED: Cell<usize> = const { Cell::new(0) });
 
 struct Counting;
 
@@ -22,6 +23,7 @@ unsafe impl GlobalAlloc for Counting {
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        FREED.set(FREED.get() + layout.size());
         // SAFETY: the caller's.
         unsafe { System.dealloc(pointer, layout) }
     }
@@ -42,6 +44,12 @@ pub fn allocated_by(work: impl FnOnce()) -> usize {
     let before = ALLOCATED.get();
     work();
     ALLOCATED.get() - before
+}
+
+/// The bytes that `work` allocates on this thread, less those that it frees.
+pub fn kept_by(work: impl FnOnce()) -> usize {
+    let before = FREED.get();
+    allocated_by(work).saturating_sub(FREED.get() - before)
 }
 
 /// A wait that lasts asks the peers, which does allocate, and this machine can stall at any time.

@@ -2,10 +2,10 @@
 
 use std::thread;
 
-use hccl::{Buffer, Communicator, Reduction, Stream, Transfer};
+use hccl::{Buffer, Communicator, ErrorKind, Reduction, Stream, Transfer};
 
 use crate::collectives::check_in_any_style;
-use crate::harness::{Job, Random, assert_same, pattern};
+use crate::harness::{Job, Random, assert_error, assert_same, pattern};
 use crate::model::{Case, Op};
 use crate::streams::filled;
 
@@ -146,4 +146,40 @@ fn a_send_that_lacks_credit_ends_when_earlier_ones_are_received() {
         stream.synchronize().unwrap();
         rank.meet();
     });
+}
+
+#[test]
+fn the_librarys_own_lanes_are_refused_and_their_neighbours_work() {
+    let world = Communicator::for_threads(1, &hccl::Config::new()).unwrap().remove(0);
+    for first in [0x009e_3779_u64 << 40, 0x00c2_b2ae << 40] {
+        let last = first + (1 << 40) - 1;
+        for reserved in [first, last] {
+            let lane = world.lane(reserved);
+            for result in [
+                lane.barrier(),
+                lane.send(&[0_u8], 0),
+                lane.recv_any(&mut [0_u8]).map(drop),
+                lane.all_to_all_vc(&mut [0_u8], &[1]),
+                world.batch_send_recv([Transfer::send(&[0_u8], 0).lane(reserved)]),
+                hccl::group(|| lane.send(Stream::new().with(&filled(0, 1)), 0)),
+            ] {
+                assert_error(result, ErrorKind::InvalidArgument, &["reserved"]);
+            }
+        }
+        [first - 1, last + 1].into_iter().for_each(|free| world.lane(free).barrier().unwrap());
+    }
+}
+
+#[test]
+fn tags_that_count_upward_cost_no_memory_and_can_be_used_again() {
+    let world = Communicator::for_threads(1, &hccl::Config::new()).unwrap().remove(0);
+    let exchange = |tag: u64| {
+        let (lane, mut got) = (world.lane(tag), [0; 2]);
+        let len = 1 + tag as usize % 2;
+        lane.send(&[tag; 2][..len], 0).and_then(|()| lane.recv(&mut got[..len], 0)).unwrap();
+        assert_eq!(got[0], tag);
+    };
+    (0..2000).for_each(exchange);
+    assert!(crate::allocations::kept_by(|| (2000..22_000).for_each(exchange)) < 20_000);
+    (0..2000).for_each(exchange);
 }

@@ -4,9 +4,9 @@ use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
-use hccl::{Communicator, Config, ErrorKind, Reduction, Stream};
+use hccl::{Communicator, Config, DataType, ErrorKind, Operands, Reduction, Stream};
 
-use crate::harness::{Job, assert_error};
+use crate::harness::{Job, assert_error, eventually, set_variable};
 use crate::streams::filled;
 
 /// A rank that does not answer within half of this counts as stopped, so it cannot be much less.
@@ -169,6 +169,86 @@ fn time_spent_behind_other_calls_on_a_stream_does_not_count() {
         hasty.all_reduce(stream.with(&buffer), Reduction::Sum).unwrap();
         stream.synchronize().unwrap();
         assert_eq!(buffer.read().unwrap()[0], 2);
+    });
+}
+
+#[test]
+fn a_transfers_clock_runs_only_while_a_thread_waits() {
+    let config = Config::new().timeout(TIMEOUT / 3).stall_warning(TIMEOUT / 6);
+    Job::processes(2).run(move |rank| {
+        let (world, streams) = (rank.join_with(&config), [(); 3].map(|()| Stream::new()));
+        let (stops, large) = ([(); 3].map(|()| filled(0, 1)), filled(1, 4 << 20));
+        if rank.index == 0 {
+            stops[..2].iter().for_each(|it| world.lane(1).recv(streams[0].with(it), 1).unwrap());
+            world.lane(2).send(streams[1].with(&large), 1).unwrap();
+            world.lane(3).recv_any(streams[2].with(&stops[2])).unwrap();
+            streams.iter().for_each(Stream::start);
+            assert!(!streams[2].synchronize_within(TIMEOUT / 30).unwrap());
+        }
+        rank.meet();
+        thread::sleep(TIMEOUT);
+        assert_eq!((world.check(), rank.log()), (Ok(()), String::new()));
+        rank.meet();
+        if rank.index == 1 {
+            (0..2).for_each(|_| world.lane(1).send(&[7_u32], 0).unwrap());
+            world.lane(2).recv(&mut large.write().unwrap(), 0).unwrap();
+            return rank.meet();
+        }
+        streams[..2].iter().for_each(|stream| stream.synchronize().unwrap());
+        assert_eq!(stops[1].read().unwrap()[0], 7);
+        // In turns, as Python waits.
+        let mut turns = std::iter::repeat_with(|| streams[2].synchronize_within(TIMEOUT / 60));
+        let error = turns.find(|it| *it != Ok(false)).unwrap();
+        assert_error(error, ErrorKind::Timeout, &["rank 1, which is"]);
+        rank.meet();
+    });
+}
+
+#[test]
+fn a_posted_receive_prompts_a_send_that_nobody_drives() {
+    Job::processes(2).run(|rank| {
+        let (world, stream, mut data) =
+            (rank.join(), Stream::new(), vec![rank.index as u8; 1 << 20]);
+        let start = data.as_mut_ptr();
+        // SAFETY: `data` is left alone until the call is over.
+        let operands = unsafe { Operands::raw(start, start, 1 << 20, DataType::U8, Some(&stream)) };
+        if rank.index == 0 {
+            world.recv(operands, 1).unwrap();
+            stream.start();
+            rank.reach("posted");
+            eventually("the data", || stream.pending().is_finished());
+            assert!(data.iter().all(|&byte| byte == 1));
+        } else {
+            rank.wait_until(0, "posted");
+            world.send(operands, 0).unwrap();
+        }
+        rank.meet();
+    });
+}
+
+#[test]
+fn the_advice_names_the_limit_that_was_in_force() {
+    Job::processes(2).run(|rank| {
+        set_variable("HCCL_EXEC_TIMEOUT", 2);
+        let limit = Duration::from_secs(2);
+        let cases = [
+            (Config::new(), None, "raise HCCL_EXEC_TIMEOUT"),
+            (Config::new(), Some(limit), "raise this call's timeout"),
+            (Config::new().timeout(limit), None, "raise the communicator's timeout"),
+            (Config::new().variable("HCCL_EXEC_TIMEOUT", 2), None, "raise the communicator's"),
+        ];
+        let cases = cases.map(|(config, own, advice)| (rank.join_with(&config), own, advice));
+        thread::scope(|scope| {
+            for (world, own, advice) in cases.iter().filter(|_| rank.index == 0) {
+                scope.spawn(move || {
+                    let stream = Stream::new();
+                    stream.set_timeout(*own);
+                    world.barrier_on(&stream).unwrap();
+                    assert_error(stream.synchronize(), ErrorKind::Timeout, &[advice]);
+                });
+            }
+        });
+        rank.meet();
     });
 }
 
