@@ -5,9 +5,11 @@ mod cuda;
 mod dist;
 mod filters;
 mod fuzz;
+mod instructions;
 mod licences;
 mod packages;
 mod python;
+mod ranks;
 mod roce;
 mod shaped;
 mod test;
@@ -49,6 +51,8 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         options: Vec<String>,
     },
+    /// Count the instructions of a repeated 8-byte AllReduce, with callgrind
+    Instructions,
     /// Build a manylinux wheel and an SDK archive into target/dist
     Dist,
     /// Set up target/python, then run the Python tests
@@ -107,6 +111,7 @@ fn run(task: Task) -> Result<()> {
         Task::Ptx { check: true } => cuda::check(&shell),
         Task::Ptx { check: false } => cuda::write_ptx(&shell),
         Task::Bench { options } => Environment::prepare(&shell)?.bench(&options),
+        Task::Instructions => instructions::run(&shell),
         Task::Dist => dist::build(&shell),
         Task::Python { arguments } => Environment::prepare(&shell)?.test(&arguments),
         Task::LintPython => Environment::prepare(&shell)?.lint(),

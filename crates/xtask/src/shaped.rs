@@ -1,13 +1,14 @@
 //! Running `hccl test` on made-up servers whose links have a given speed.
 
-use std::process::{Child, Command, Stdio};
-use std::thread;
-use std::time::{Duration, Instant};
+use std::process::Command;
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use clap::builder::RangedU64ValueParser;
 use test_servers::{MAX_SERVERS, Servers};
 use xshell::{Shell, cmd};
+
+use crate::ranks;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -38,15 +39,6 @@ fn count_up_to(most: usize) -> RangedU64ValueParser<usize> {
     (1..=most as u64).into()
 }
 
-struct Rank(Child);
-
-impl Drop for Rank {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
-}
-
 pub fn run(shell: &Shell, arguments: &Arguments) -> Result<()> {
     let Arguments { servers: count, ranks_per_server, rate, profile, timeout, test, .. } =
         arguments;
@@ -61,31 +53,11 @@ pub fn run(shell: &Shell, arguments: &Arguments) -> Result<()> {
     if let Some(rate) = rate {
         servers.shape(rate).with_context(|| format!("cannot shape the links to {rate:?}"))?;
     }
-    let size = count * ranks_per_server;
-    let start = |rank: usize| {
+    let layout = Vec::from_iter((0..count * ranks_per_server).map(|it| it / ranks_per_server));
+    let command = |_| {
         let mut command = Command::new(&program);
-        command.args(&first).args(test).stdin(Stdio::null());
-        command.env("RANK", rank.to_string()).env("WORLD_SIZE", size.to_string());
-        command.env("MASTER_ADDR", "server0");
-        servers.place(rank / ranks_per_server, &mut command).spawn().map(Rank)
+        command.args(&first).args(test);
+        command
     };
-    supervise((0..size).map(start).collect::<Result<_, _>>()?, Duration::from_secs(*timeout))
-}
-
-fn supervise(mut ranks: Vec<Rank>, timeout: Duration) -> Result<()> {
-    let start = Instant::now();
-    while start.elapsed() < timeout {
-        let mut are_done = true;
-        for (index, Rank(child)) in ranks.iter_mut().enumerate() {
-            match child.try_wait()? {
-                Some(status) => ensure!(status.success(), "rank {index} ended with {status}"),
-                None => are_done = false,
-            }
-        }
-        if are_done {
-            return Ok(());
-        }
-        thread::sleep(Duration::from_millis(100));
-    }
-    anyhow::bail!("the ranks did not finish within {timeout:?}; raise --timeout")
+    ranks::run(&servers, &layout, command, Duration::from_secs(*timeout))
 }
