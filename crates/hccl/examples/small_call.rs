@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use hccl::{Communicator, Config, Reduction, Result};
 
-const CALLS: usize = 200;
+const BATCHES: usize = 30;
+const CALLS: usize = 32;
 
 /// Rank 0 comes this late to each call, so that it never waits, and too soon for rank 1 to sleep.
 const DELAY: Duration = Duration::from_micros(100);
@@ -17,16 +18,24 @@ fn main() -> Result<()> {
             2 => world.clone(),
             _ => world.subset(&[0, 1], &Config::new())?,
         };
-        for _ in 0..CALLS {
-            if world.rank() == 0 {
-                sleep(DELAY);
-            }
-            let mut sums = [0.0; 2];
-            counted_call(&pair, &[1.0; 2], &mut sums)?;
-            assert_eq!(sums, [2.0; 2]);
-        }
+        (0..BATCHES).try_for_each(|_| batch(&pair))?;
     }
     world.barrier()
+}
+
+#[inline(never)]
+fn batch(pair: &Communicator) -> Result<()> {
+    // Rank 1 has gone to sleep while the last batch's count was written.
+    (0..2).try_for_each(|_| pair.all_reduce((&[1.0_f32; 2], &mut [0.0; 2]), Reduction::Sum))?;
+    for _ in 0..CALLS {
+        if pair.rank() == 0 {
+            sleep(DELAY);
+        }
+        let mut sums = [0.0; 2];
+        counted_call(pair, &[1.0; 2], &mut sums)?;
+        assert_eq!(sums, [2.0; 2]);
+    }
+    Ok(())
 }
 
 #[inline(never)]

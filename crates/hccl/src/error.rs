@@ -159,3 +159,8 @@ impl Error {
         &self.0.ranks
     }
 }
+
+#[test]
+fn errors_are_as_recorded() {
+    test_golden::postcard::<Details>("error");
+}

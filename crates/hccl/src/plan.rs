@@ -26,7 +26,7 @@ use hccl_plan::{
 use crate::Config;
 use crate::call::Position;
 use crate::error::{Error, ErrorKind, Result};
-use crate::schedule::{Operator, REASON};
+use crate::schedule::{Operator, REASON, too_long_to_hold};
 
 const MAX_RANKS: usize = 1 << 16;
 /// Up to here every candidate is simulated, and verification is a proof.
@@ -302,12 +302,4 @@ fn examine(
     } else {
         verify_streaming(ensemble, progress).map(|()| Evidence::Hashes)
     }
-}
-
-pub(crate) fn too_long_to_hold(name: impl fmt::Display, ranks: impl fmt::Display) -> Error {
-    let message = format!(
-        "the schedules of {name} for {ranks} are too long to hold; \
-         take fewer ranks, or an algorithm with fewer steps"
-    );
-    Error::new(ErrorKind::Unsupported, message)
 }

@@ -16,8 +16,7 @@ use hcomm::bulletin::{self, Bulletin, Reading};
 use hcomm::{Envelope, Key, machine};
 use serde::{Deserialize, Serialize};
 
-use crate::call::{Pattern, Signature};
-use crate::engine::CallName;
+use crate::call::{CallName, Pattern, Signature};
 use crate::recovery::{Link, Node};
 
 const MOST_WAITS: usize = 32;
@@ -181,4 +180,16 @@ impl Page {
             bulletin.set_text(&text);
         }
     }
+}
+
+#[test]
+fn the_page_is_as_recorded() {
+    let mut page = Page::new(Node { job: 1, endpoint: 2 }, 3);
+    let key = Key { context: 4, lane: 5, sequence: 6, step: 0 };
+    page.start_call(&Envelope { key, fingerprint: [7, 8] }, Some(Pattern::Send { to: 9 }));
+    page.text.waits.push(("call".into(), 10, Duration::new(11, 12)));
+    let words = page.bulletin.as_ref().unwrap().words().iter();
+    let words = words.flat_map(|word| word.load(Relaxed).to_le_bytes()).collect();
+    let text = serde_json::to_vec(&page.text).unwrap();
+    test_golden::bytes("status-page", [("words", words), ("text", text)]);
 }

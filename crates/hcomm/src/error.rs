@@ -3,6 +3,7 @@
 use std::io;
 
 use crate::rendezvous::Refusal;
+use crate::wire::{Envelope, Fingerprint, Wanted};
 
 /// A failure of memory, a link or the rendezvous. Peers are named by their endpoint's rank.
 #[derive(Debug, thiserror::Error)]
@@ -49,9 +50,9 @@ pub enum Error {
         /// The sender.
         peer: usize,
         /// This rank's call.
-        ours: crate::Envelope,
+        ours: Envelope,
         /// The fingerprint that its message carries.
-        theirs: crate::Fingerprint,
+        theirs: Fingerprint,
     },
     /// The ranks did not all meet.
     #[error(transparent)]
@@ -77,5 +78,16 @@ fn advice(source: &io::Error) -> &'static str {
         Some(libc::EMFILE | libc::ENFILE) => "; raise the descriptor limit with `ulimit -n`",
         Some(libc::ENOMEM) => "; free memory, or raise the limit with `ulimit -v`",
         _ => "",
+    }
+}
+
+impl Wanted<'_> {
+    /// Whether `peer`'s message with this one's key is for the same call.
+    #[inline]
+    pub fn check(&self, peer: usize, theirs: Fingerprint, len: usize) -> Result<()> {
+        if theirs == self.envelope.fingerprint && len == self.len {
+            return Ok(());
+        }
+        Err(Error::Mismatch { peer, ours: *self.envelope, theirs }.into())
     }
 }

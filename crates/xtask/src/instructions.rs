@@ -15,7 +15,10 @@ use crate::{packages, ranks};
 const JOBS: [(&str, &[usize]); 2] =
     [("a job on one server", &[0, 0]), ("a subset on one server of two", &[0, 0, 1])];
 
+/// The example's function that is counted, the one that calls it, and how often.
 const COUNTED: &str = "small_call::counted_call";
+const BATCH: &str = "small_call::batch";
+const CALLS: u64 = 32;
 
 pub fn run(shell: &Shell) -> Result<()> {
     packages::install(shell, &["valgrind"])?;
@@ -30,28 +33,27 @@ pub fn run(shell: &Shell) -> Result<()> {
             _ => Command::new(&program),
         };
         ranks::run(&servers, layout, command, Duration::from_secs(120))?;
-        println!("{:>6}  in {name}", median(folder.path())?);
+        println!("{:>6}  in {name}", least(folder.path())? / CALLS);
     }
     Ok(())
 }
 
-/// Writes a file into `folder` for each call.
+/// Writes a file into `folder` for each batch.
 fn under_callgrind(program: &Path, folder: &Path) -> Command {
     let mut command = Command::new("valgrind");
     command.args(["--quiet", "--tool=callgrind"]);
-    command.args([format!("--toggle-collect={COUNTED}"), format!("--dump-after={COUNTED}")]);
+    command.args([format!("--toggle-collect={COUNTED}"), format!("--dump-after={BATCH}")]);
     command.arg(format!("--callgrind-out-file={}/call", folder.display())).arg(program);
     command
 }
 
-/// The first calls set things up, and a few find their peer late or asleep.
-fn median(folder: &Path) -> Result<u64> {
+/// In the other batches, some call has found its peer late or asleep.
+fn least(folder: &Path) -> Result<u64> {
     let mut counts = Vec::new();
     for file in fs::read_dir(folder)? {
         let text = fs::read_to_string(file?.path())?;
         let total = text.lines().find_map(|line| line.strip_prefix("totals: ")?.parse().ok());
         counts.extend(total.filter(|&count: &u64| count > 0));
     }
-    counts.sort_unstable();
-    counts.get(counts.len() / 2).copied().with_context(|| format!("callgrind saw no {COUNTED}"))
+    counts.into_iter().min().with_context(|| format!("callgrind saw no {COUNTED}"))
 }

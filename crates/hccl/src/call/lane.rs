@@ -1,6 +1,9 @@
-//! The lanes that the library keeps for itself.
+//! How calls are numbered in lanes, and which lanes the library keeps for itself.
 
 use crate::error::{Error, Result};
+
+/// Set in the sequence numbers of sends and receives, which are counted apart from collectives.
+pub(crate) const PAIRWISE: u32 = 1 << 31;
 
 /// A range of lanes shares all but this many low bits.
 pub(crate) const RANGE_BITS: u32 = 40;

@@ -2,6 +2,7 @@
 
 mod even;
 pub(crate) mod lane;
+mod name;
 mod sender;
 mod signature;
 mod step;
@@ -11,8 +12,10 @@ use hccl_plan::Collective;
 use hcomm::kernel::{Mean, Reducer};
 use smallvec::SmallVec;
 
+pub(crate) use name::CallName;
 pub use sender::Sender;
 pub(crate) use signature::{Op, Signature};
+pub use step::NOTIFIES;
 pub(crate) use step::{Action, Notifies, Primitive, Step};
 pub use uneven::Blocks;
 

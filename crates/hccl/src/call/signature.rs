@@ -154,6 +154,15 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_numbers_of_operations_types_and_reductions_are_as_recorded() {
+        let ops = Op::ALL.iter().map(|&it| (format!("{it}"), it as u8));
+        let types = DataType::ALL.iter().map(|&it| (format!("{it}"), it as u8));
+        let reductions = Reduction::ALL.iter().map(|&it| (format!("{it}"), it as u8));
+        let all = Vec::from_iter(ops.chain(types).chain(reductions));
+        test_golden::bytes("signature", all.iter().map(|(name, code)| (&**name, vec![*code])));
+    }
+
+    #[test]
     fn a_fingerprint_holds_every_signature() {
         for (op, &reduction) in Reduction::ALL.iter().flat_map(|r| Op::ALL.map(|op| (op, r))) {
             let reduction = op.reduces().then_some(reduction);

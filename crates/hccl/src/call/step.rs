@@ -11,8 +11,10 @@ use hcomm::channels::Transfer;
 
 use super::{Op, Signature};
 use crate::DataType;
-use crate::primitives::NOTIFIES;
 use crate::storage::{Access, Storage, Use};
+
+/// How many notifies a thread has, and each end of a channel.
+pub const NOTIFIES: usize = 64;
 
 /// What messages call a step. These are HCOMM's names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,9 +1,8 @@
 //! Checks for the calls whose blocks the caller lays out.
 
-use std::hash::BuildHasher;
 use std::ops::Range;
 
-use rustc_hash::FxBuildHasher;
+use hcomm::wire::hash_words;
 use smallvec::SmallVec;
 
 use super::{Arguments, Cut, Layout, Request, Share, extent, overlap};
@@ -60,6 +59,10 @@ impl<'a> Blocks<'a> {
     }
 }
 
+fn hash_counts(counts: &[usize]) -> u64 {
+    hash_words(counts.iter().map(|&count| count as u64))
+}
+
 /// A block's addresses, and its number.
 type Placed = (Range<usize>, usize);
 
@@ -70,7 +73,7 @@ impl<'a> Arguments<'a> {
         let elements = blocks.elements();
         request.shared_bytes = elements.saturating_mul(self.operands.data_type.size());
         request.signature.count = elements as u64;
-        request.shared_counts = FxBuildHasher.hash_one(blocks.counts);
+        request.shared_counts = hash_counts(blocks.counts);
         Ok(request)
     }
 
@@ -89,7 +92,7 @@ impl<'a> Arguments<'a> {
             )));
         }
         if let Some(matrix) = matrix {
-            request.shared_counts = FxBuildHasher.hash_one(matrix);
+            request.shared_counts = hash_counts(matrix);
         }
         Ok(request)
     }

@@ -1,9 +1,7 @@
 //! Communicators that run their users' schedules.
 
-use std::hash::BuildHasher;
+use hcomm::wire::hash_words;
 use std::sync::Arc;
-
-use rustc_hash::FxBuildHasher;
 
 use super::{Communicator, Member};
 use crate::call::Blocks;
@@ -28,7 +26,7 @@ impl Communicator {
         operators.retain(|earlier| earlier.collective() != part.collective());
         operators.push(Arc::new(part));
 
-        let digest = FxBuildHasher.hash_one(Vec::from_iter(operators.iter().map(|it| it.digest())));
+        let digest = hash_words(operators.iter().map(|it| it.digest()));
         let title = format!("{:?} (hash {digest:016x})", operator.name);
         let mut config = Config::new().agree_on("the operator", title);
         config.operators = operators;

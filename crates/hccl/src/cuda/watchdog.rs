@@ -10,8 +10,8 @@ use std::time::Duration;
 use hcomm::Envelope;
 
 use super::board::{Board, Line};
-use crate::call::Pattern;
-use crate::engine::{CallName, Engine, GroupId, Vigil};
+use crate::call::{CallName, Pattern};
+use crate::engine::{Engine, GroupId, Vigil};
 use crate::error::{Error, Result};
 use crate::sync::Lock;
 

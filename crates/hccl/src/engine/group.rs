@@ -1,27 +1,23 @@
 //! What an engine knows about one communicator.
 
-use std::hash::BuildHasher;
 use std::time::Duration;
 
 use hccl_plan::{Buffer, Collective, Plan, Round, Schedule, Selector, Topology, reason};
+use hcomm::wire::{hash_of, hash_words};
 use hcomm::{Context, Envelope, Key};
-use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
-use sha2::{Digest, Sha256};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::lower::{Placement, Program, lower};
 use super::resources::Resources;
 use super::series::{Series, SeriesTable};
 use super::sprint::LastCall;
 use super::streams::Streams;
-use crate::call::lane::is_graph_lane;
+use crate::call::lane::{PAIRWISE, is_graph_lane};
 use crate::call::{Pattern, Position, Request, Signature};
 use crate::config::Settings;
 use crate::error::Error;
 use crate::schedule::REASON;
 use crate::trace::Track;
-
-/// Set in the sequence numbers of sends and receives, which are counted apart from collectives.
-pub(super) const PAIRWISE: u32 = 1 << 31;
 
 /// How many calls a rank remembers, to compare with those that peers ask about.
 const HISTORY: usize = 64;
@@ -120,7 +116,7 @@ impl Group {
             children: FxHashMap::default(),
             program_of: FxHashMap::default(),
             series: SeriesTable::default(),
-            settings_digest: FxBuildHasher.hash_one(&settings.agreed),
+            settings_digest: hash_of(&settings.agreed),
             history: vec![Envelope::default(); remembered].into(),
             numbered: 0,
             started: 0,
@@ -133,9 +129,8 @@ impl Group {
     pub fn child(&mut self, ranks: &[usize]) -> (u64, Vec<usize>) {
         let uses = self.children.entry(ranks.to_vec()).or_default();
         *uses += 1;
-        let hash = Sha256::digest(format!("{} {uses} {ranks:?}", self.id));
         let members = ranks.iter().map(|&rank| self.members[rank]).collect();
-        (u64::from_le_bytes(std::array::from_fn(|index| hash[index])), members)
+        (hash_of(&("subset", self.id, *uses, ranks)), members)
     }
 
     /// The index of the request's program, which is made on first use.
@@ -235,8 +230,7 @@ impl Group {
         let envelope = envelope(self.id, self.settings_digest, request, *series);
         series.calls = series.calls.wrapping_add(1);
         if let Pattern::Collective(_) = request.pattern {
-            let [count, rest] = envelope.fingerprint;
-            series.digest = FxBuildHasher.hash_one((count, rest)) as u32;
+            series.digest = hash_words(envelope.fingerprint) as u32;
         }
         envelope
     }
@@ -297,7 +291,7 @@ impl Group {
 #[inline(always)]
 fn envelope(context: u64, settings: u64, request: &Request<'_>, series: Series) -> Envelope {
     let kind = if let Pattern::Collective(_) = request.pattern { 0 } else { PAIRWISE };
-    let hash = FxBuildHasher.hash_one((settings, request.shared_counts, series.digest));
+    let hash = hash_words([settings ^ u64::from(series.digest), request.shared_counts]);
     let key =
         Key { context, lane: request.lane, sequence: series.calls & !PAIRWISE | kind, step: 0 };
     Envelope { key, fingerprint: request.signature.fingerprint(hash as u32) }

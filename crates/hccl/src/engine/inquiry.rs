@@ -11,8 +11,8 @@ use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
 use super::execution::Execution;
-use super::report::CallName;
 use super::state::{GroupId, State};
+use crate::call::CallName;
 use crate::error::{Details, Error};
 use crate::recovery::{Blame, Cause, Message};
 
@@ -202,4 +202,9 @@ impl State {
     fn post(&mut self, to: usize, letter: &Letter) {
         self.endpoint.post(to, postcard::to_stdvec(letter).unwrap_or_default());
     }
+}
+
+#[test]
+fn letters_are_as_recorded() {
+    test_golden::postcard::<Letter>("letter");
 }

@@ -7,6 +7,8 @@
 mod execution;
 #[cfg(test)]
 mod fuzz;
+#[cfg(test)]
+mod golden;
 mod group;
 mod inquiry;
 mod job;
@@ -38,8 +40,7 @@ pub(crate) use job::{Attention, Job};
 pub(crate) use outside::Vigil;
 pub(crate) use patience::{Effort, Nap, Progress, wait};
 pub(crate) use progress::Runtime;
-pub(crate) use replays::{agreement_lane, in_graph};
-pub(crate) use report::CallName;
+pub(crate) use replays::{Identity, Seating, agreement_lane, in_graph};
 pub(crate) use state::{GroupId, State};
 pub(crate) use waits::work_in_background;
 

@@ -1,21 +1,31 @@
 //! Numbering the calls of a graph, which run in any order.
 
-use std::hash::BuildHasher;
-
+use hcomm::wire::hash_words;
 use hcomm::{Envelope, Key};
-use rustc_hash::FxBuildHasher;
+use serde::{Deserialize, Serialize};
 
 use super::job::Job;
 use super::state::{GroupId, State};
 use crate::call::Request;
 use crate::call::lane::{GRAPH_LANES, RANGE_BITS};
 use crate::error::Result;
-use crate::graph::Seating;
+
+/// A job and a context in it, which are the same on all of a communicator's ranks.
+pub(crate) type Identity = (u64, u64);
+
+/// A rank's place in one of its graph's communicators.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Seating {
+    pub communicator: Identity,
+    pub label: Option<String>,
+    pub rank: usize,
+    pub ranks: usize,
+}
 
 /// Where two ranks count the graphs in which they only send to each other, by the `lowest` lane
 /// on which they do.
 pub(crate) fn agreement_lane(lowest: u64) -> u64 {
-    graph_lane(FxBuildHasher.hash_one(lowest))
+    graph_lane(hash_words([lowest]))
 }
 
 #[inline]
@@ -27,7 +37,7 @@ fn graph_lane(hash: u64) -> u64 {
 #[inline]
 pub(crate) fn in_graph(reserved: Envelope, number: u64) -> Envelope {
     // Added, so that no two steps of one replay can collide.
-    let offset = FxBuildHasher.hash_one((reserved.key.lane, GRAPH_LANES)).wrapping_add(number);
+    let offset = hash_words([reserved.key.lane, GRAPH_LANES]).wrapping_add(number);
     Envelope { key: Key { lane: graph_lane(offset), ..reserved.key }, ..reserved }
 }
 

@@ -1,14 +1,13 @@
 //! What a communicator says about its calls: in errors, in the log and in traces.
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 
-use hcomm::{Envelope, Fingerprint, Key, log};
+use hcomm::{Envelope, Fingerprint, log};
 use serde_json::json;
 
 use super::execution::Execution;
-use super::group::{Group, PAIRWISE};
-use crate::call::lane::is_graph_lane;
-use crate::call::{Op, Pattern, Primitive, Signature};
+use super::group::Group;
+use crate::call::{CallName, Pattern, Signature};
 use crate::error::{Error, ErrorKind};
 use crate::trace::{Span, Track};
 
@@ -93,32 +92,5 @@ impl Group {
     #[cold]
     pub fn end_span(&mut self, span: Span, failure: Option<&Error>) {
         self.idle_tracks.push(span.finish(failure));
-    }
-}
-
-/// A call as messages name it, such as "AllReduce #3" or "Recv #0 from rank 1 on lane 7".
-pub(crate) struct CallName<'a>(pub &'a Envelope, pub Option<Pattern>);
-
-impl Display for CallName<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Key { lane, sequence, .. } = self.0.key;
-        let number = sequence & !PAIRWISE;
-        if let Some((primitive, notify)) = Primitive::from_fingerprint(self.0.fingerprint) {
-            write!(f, "{primitive:?} #{number}")?;
-            return notify.map_or(Ok(()), |notify| write!(f, " of notify {notify}"));
-        }
-        match (self.1, Signature::from_fingerprint(self.0.fingerprint).map(|call| call.op)) {
-            (Some(Pattern::Send { to }), _) => write!(f, "Send #{number} to rank {to}")?,
-            (Some(Pattern::Recv { from }), _) => write!(f, "Recv #{number} from rank {from}")?,
-            (Some(Pattern::RecvAny), _) => write!(f, "Recv #{number} from any rank")?,
-            (_, Some(Op::SendRecv)) => write!(f, "Send/Recv #{number}")?,
-            (_, Some(op)) => write!(f, "{op} #{number}")?,
-            (_, None) => write!(f, "call #{number}")?,
-        }
-        match lane {
-            0 => Ok(()),
-            _ if is_graph_lane(lane) => write!(f, " in a graph"),
-            _ => write!(f, " on lane {lane}"),
-        }
     }
 }

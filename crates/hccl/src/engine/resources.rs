@@ -12,9 +12,8 @@ use super::group::topology_of;
 use super::state::{GroupId, State};
 use crate::Buffer;
 use crate::call::lane::CHANNEL_LANES;
-use crate::call::{Action, Primitive, Step};
+use crate::call::{Action, NOTIFIES, Primitive, Step};
 use crate::error::{Error, Result};
-use crate::primitives::NOTIFIES;
 use crate::stream::Queue;
 
 /// The signal by which two ranks open a channel. Each channel's own come after it.

@@ -8,11 +8,11 @@ use hcomm::channels::{Advance, Carrier, Channels, Cursor, Transfer};
 use hcomm::kernel::Store;
 use hcomm::{Envelope, Key};
 
-use super::group::{Group, PAIRWISE};
+use super::group::Group;
 use super::job::{Job, WATCH_SPINS};
 use super::state::{GroupId, State};
 use super::{Effort, Engine, wait};
-use crate::call::lane::CHANNEL_LANES;
+use crate::call::lane::{CHANNEL_LANES, PAIRWISE};
 use crate::call::{Action, Step};
 use crate::error::Result;
 

@@ -5,10 +5,9 @@ use std::time::{Duration, Instant};
 use hcomm::machine;
 
 use super::job::{Attention, Job};
-use super::report::CallName;
 use super::state::{GroupId, State};
 use super::waits::Waits;
-use crate::call::Pattern;
+use crate::call::{CallName, Pattern};
 use crate::config::Timeout;
 use crate::error::{Error, ErrorKind};
 use crate::recovery::{Blame, Cause, Link, Stopwatch, Wait};

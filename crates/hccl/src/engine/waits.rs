@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use hcomm::Key;
 
-use super::group::PAIRWISE;
+use crate::call::lane::PAIRWISE;
 use crate::recovery::{Blame, Link, Node, Outbox, Wait};
 use crate::sync::{Lock, PerProcess};
 

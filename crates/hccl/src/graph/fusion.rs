@@ -1,9 +1,7 @@
 //! Several calls of one kind as one. Each of its blocks is theirs, one after another.
 
-use std::hash::BuildHasher;
+use hcomm::wire::hash_words;
 use std::sync::Arc;
-
-use rustc_hash::FxBuildHasher;
 
 use super::node::{Call, Shape, Side, Work};
 use super::recorder::Recording;
@@ -54,8 +52,8 @@ impl Fused {
         for (own, staged, len) in pieces(&outputs, &output, position) {
             push_copy(&mut unpacks, Write::copy(staged, own, len));
         }
-        let arguments = calls.iter().map(|call| (call.signature.count, call.shared_counts));
-        call.shared_counts = FxBuildHasher.hash_one(arguments.collect::<Vec<_>>());
+        let arguments = calls.iter().flat_map(|call| [call.signature.count, call.shared_counts]);
+        call.shared_counts = hash_words(arguments);
         call.signature.count = calls.iter().map(|call| call.signature.count).sum();
         call.shared_bytes = calls.iter().map(|call| call.shared_bytes).sum();
         let call = Call { input, output, in_place: false, ..call };

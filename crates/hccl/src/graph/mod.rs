@@ -26,7 +26,6 @@ use std::sync::Arc;
 pub use capture::Capture;
 pub(crate) use capture::{Capturing, Trail};
 pub(crate) use carrier::Seat;
-pub(crate) use outline::Seating;
 pub(crate) use replay::Replay;
 
 use self::replay::Shared;

@@ -3,9 +3,8 @@
 //! The calls that meet one another become one event, which follows all that any of them follows.
 //! Every rank works this out from the same outlines, and so gets the same answer.
 
-use std::hash::BuildHasher;
-
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use hcomm::wire::hash_of;
+use rustc_hash::FxHashMap;
 
 use super::dag::Dag;
 use super::outline::{Identity, Outline, Route, Seating, Summary};
@@ -65,10 +64,7 @@ pub(super) fn order(outlines: &[Outline], own: usize) -> Result<Order> {
     }
     let sorted = fused.sort(place).map_err(|cycle| events.deadlock(&cycle))?;
     let steps = sorted.into_iter().map(|event| std::mem::take(&mut nodes[event]));
-    Ok(Order {
-        steps: steps.filter(|step| !step.is_empty()).collect(),
-        digest: FxBuildHasher.hash_one(outlines),
-    })
+    Ok(Order { steps: steps.filter(|step| !step.is_empty()).collect(), digest: hash_of(outlines) })
 }
 
 impl<'a> Events<'a> {

@@ -1,39 +1,26 @@
 //! What a rank tells the others about its graph.
 
-use std::hash::BuildHasher;
-
 use hcomm::Fingerprint;
-use rustc_hash::FxBuildHasher;
+use hcomm::wire::hash_words;
 use serde::{Deserialize, Serialize};
 
 use super::carrier::Seat;
 use super::node::{Call, Node, Work};
 use crate::call::{Pattern, Position, Signature};
+pub(super) use crate::engine::{Identity, Seating};
 
 /// Up to these sizes, copying a call's data twice more costs less than a call of its own.
 const SMALL_ON_ONE_SERVER: usize = 4 << 10;
 const SMALL_ACROSS_SERVERS: usize = 64 << 10;
 
-/// A job and a context in it, which are the same on all of a communicator's ranks.
-pub(super) type Identity = (u64, u64);
-
-#[derive(Clone, Hash, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Outline {
     pub seats: Vec<Seating>,
     /// One for each node.
     pub entries: Vec<Entry>,
 }
 
-/// A rank's place in one of its graph's communicators.
-#[derive(Clone, Hash, Serialize, Deserialize)]
-pub(crate) struct Seating {
-    pub communicator: Identity,
-    pub label: Option<String>,
-    pub rank: usize,
-    pub ranks: usize,
-}
-
-#[derive(Clone, Hash, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Entry {
     pub after: Vec<usize>,
     /// `None` for what involves no peer.
@@ -42,7 +29,7 @@ pub(super) struct Entry {
     pub is_script: bool,
 }
 
-#[derive(Clone, Copy, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Summary {
     pub seat: usize,
     pub route: Route,
@@ -128,9 +115,15 @@ impl Summary {
 
 fn balance(call: &Call, Position { rank, ranks }: Position) -> u64 {
     // A sum of this hash's values would be nearly linear in the bytes, were it not taken twice.
-    let hash = |pair_and_bytes| FxBuildHasher.hash_one(FxBuildHasher.hash_one(pair_and_bytes));
+    let hash =
+        |pair_and_bytes: [usize; 3]| hash_words([hash_words(pair_and_bytes.map(|it| it as u64))]);
     (0..ranks).fold(0, |sum: u64, peer| {
         let (sent, received) = (call.input.block(peer).1, call.output.block(peer).1);
-        sum.wrapping_add(hash((rank, peer, sent))).wrapping_sub(hash((peer, rank, received)))
+        sum.wrapping_add(hash([rank, peer, sent])).wrapping_sub(hash([peer, rank, received]))
     })
+}
+
+#[test]
+fn outlines_are_as_recorded() {
+    test_golden::postcard::<Outline>("outline");
 }

@@ -49,5 +49,4 @@ pub use span::Span;
 pub use thread::Thread;
 pub use window::Window;
 
-/// How many notifies a thread has, and each end of a channel.
-pub const NOTIFIES: usize = 64;
+pub use crate::call::NOTIFIES;

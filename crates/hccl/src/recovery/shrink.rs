@@ -9,9 +9,9 @@
 
 use std::time::Duration;
 
+use hcomm::wire::hash_of;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
 use super::{Departures, Outbox, SILENCE, Stopwatch};
 
@@ -341,10 +341,8 @@ impl Attempt {
             None
         } else if missing.is_empty() {
             // Any other rank now hears from the root, or comes to miss a rank on the way to it.
-            (self.survivors.first() == Some(&us)).then(|| {
-                let hash = Sha256::digest(format!("{lineage} shrunk by {us} in {}", self.ticket));
-                Ok(u64::from_le_bytes(std::array::from_fn(|index| hash[index])))
-            })
+            let context = || Ok(hash_of(&("shrunk", lineage, us, self.ticket)));
+            (self.survivors.first() == Some(&us)).then(context)
         } else {
             (self.waited >= self.timeout).then_some(Err(Setback::Missing(missing)))
         }

@@ -39,7 +39,6 @@ use hccl_plan::{Counterexample, Ensemble, Fault, Progress, Proof, prove};
 pub(crate) use part::Part;
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::plan::too_long_to_hold;
 
 /// Why a call runs an operator, in the words of the log.
 pub(crate) const REASON: &str = "it is the communicator's own operator";
@@ -142,4 +141,12 @@ impl fmt::Debug for Operator {
         fields.field("name", &self.name).field("collective", &self.collective);
         fields.finish_non_exhaustive()
     }
+}
+
+pub(crate) fn too_long_to_hold(name: impl fmt::Display, ranks: impl fmt::Display) -> Error {
+    let message = format!(
+        "the schedules of {name} for {ranks} are too long to hold; \
+         take fewer ranks, or an algorithm with fewer steps"
+    );
+    Error::new(ErrorKind::Unsupported, message)
 }

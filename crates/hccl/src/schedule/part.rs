@@ -1,9 +1,7 @@
 //! One rank's part in a proven operator. A user's schedule has no other way to the executor.
 
-use std::hash::BuildHasher;
-
-use hccl_plan::{Collective, Schedule};
-use rustc_hash::FxBuildHasher;
+use hccl_plan::{Collective, Operand, Schedule, Span};
+use hcomm::wire::hash_of;
 
 use super::Operator;
 use crate::call::{Blocks, Op, Position};
@@ -43,11 +41,12 @@ impl Part {
             destinations: sources_of.iter().map(|sources| sources.contains(&rank)).collect(),
             sources: (0..ranks).map(|peer| sources_of[rank].contains(&peer)).collect(),
         });
+        let claim = (collective.to_string(), collective.root(), ensemble.sources());
         Ok(Self {
             name: name.clone(),
             collective: *collective,
             schedule: schedules[rank].clone(),
-            digest: FxBuildHasher.hash_one((collective, &schedules, ensemble.sources())),
+            digest: hash_of(&(claim, Vec::from_iter(schedules.iter().map(digest)))),
             neighbours,
         })
     }
@@ -86,4 +85,20 @@ impl Part {
         }
         Ok(())
     }
+}
+
+fn digest(schedule: &Schedule) -> u64 {
+    let span = |Span { buffer, first, count, stride }| (buffer as u8, first, count, stride);
+    let operand = |operand: &Operand| match *operand {
+        Operand::Local(blocks) => (Some(span(blocks)), None),
+        Operand::Peer(rank) => (None, Some(rank)),
+    };
+    let rounds = schedule.rounds.iter().map(|round| {
+        let sends = round.sends().map(|send| (send.to, span(send.blocks)));
+        let folds = round.folds().map(|fold| {
+            (span(fold.into), Vec::from_iter(fold.operands.iter().map(operand)), fold.completes)
+        });
+        (Vec::from_iter(sends), Vec::from_iter(folds))
+    });
+    hash_of(&(schedule.blocks, Vec::from_iter(rounds)))
 }

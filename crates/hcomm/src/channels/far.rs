@@ -215,6 +215,15 @@ unsafe fn lend(
     Ok(())
 }
 
+#[test]
+fn requests_are_as_recorded() {
+    let samples = [("read", READ), ("write", WRITE), ("reduce", REDUCE)].map(|(label, kind)| {
+        let request = Request { offset: 1, len: 2, kind, data_type: 3, reduction: 4 };
+        (label, bytemuck::bytes_of(&request).to_vec())
+    });
+    test_golden::bytes("window-request", samples);
+}
+
 #[cfg(test)]
 mod fuzz {
     use super::*;

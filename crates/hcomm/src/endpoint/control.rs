@@ -8,11 +8,12 @@ use serde::{Deserialize, Serialize};
 use super::{Endpoint, Outcome, Presence};
 use crate::error::Result;
 use crate::memory::Segment;
-use crate::message::MAX_CONTROL;
+use crate::notice::Notice;
 use crate::poller::Ready;
 use crate::rendezvous::Secret;
 use crate::socket::{Attempt, Socket};
 use crate::tcp::Network;
+use crate::wire::MAX_CONTROL;
 
 /// Poller tokens. Those below these are ranks.
 pub(super) const LISTENER: u64 = 1 << 32;
@@ -35,23 +36,6 @@ enum Packet {
     },
     /// It brings a segment for this context.
     Offer(u64),
-}
-
-/// Something that a peer has told this endpoint's user.
-pub enum Notice {
-    /// From [`Endpoint::post`].
-    Letter {
-        /// The sender.
-        from: usize,
-        /// What it says.
-        bytes: Vec<u8>,
-    },
-    /// There is now an [`Endpoint::announcement`] for this context.
-    Announcement(u64),
-    /// A rank that this one was linked to has gone, and all that it sent has been picked up.
-    Departure(usize),
-    /// A connection between this rank and that one was reset, and messages may have been lost.
-    Reset(usize),
 }
 
 impl Endpoint {
@@ -313,3 +297,8 @@ impl Endpoint {
 
 #[cfg(all(test, not(loom)))]
 mod fuzz;
+
+#[test]
+fn packets_are_as_recorded() {
+    test_golden::postcard::<Packet>("packet");
+}

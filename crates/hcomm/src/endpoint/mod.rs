@@ -10,9 +10,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use sha2::{Digest, Sha256};
 
-pub use control::Notice;
 pub use transfer::{Delivery, Loan, Operand, Outcome, Target};
 
 use crate::error::{Error, Result};
@@ -25,7 +23,7 @@ use crate::shm::{Around, Lease, Link, Outbox, order_wakeups};
 use crate::socket::{Listener, Socket};
 use crate::strangers::Strangers;
 use crate::tcp::Network;
-use crate::{machine, overlay};
+use crate::{machine, overlay, wire};
 
 /// A link, with the sockets that set it up, wake its ends and report their going.
 struct Peer {
@@ -137,8 +135,7 @@ impl Endpoint {
 
     /// A number that these ranks share, and no other job has. It is no secret.
     pub fn job(&self) -> u64 {
-        let hash = Sha256::digest(self.roster.addresses[0].0);
-        u64::from_le_bytes(std::array::from_fn(|index| hash[index]))
+        wire::hash_of(&self.roster.addresses[0])
     }
 
     /// Whether the ranks outnumber their cores, so that spinning only delays the awaited one.
@@ -177,7 +174,7 @@ impl Endpoint {
         self.network.as_ref()?.rdma_port()
     }
 
-    /// Why the link to `rank` was [reset](Notice::Reset), if it was RDMA that failed.
+    /// Why the link to `rank` was [reset](crate::Notice::Reset), if it was RDMA that failed.
     pub fn rdma_fault(&self, rank: usize) -> Option<&str> {
         self.network.as_ref()?.fault(rank)
     }

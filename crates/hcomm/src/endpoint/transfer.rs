@@ -6,9 +6,9 @@ use std::slice;
 use super::{Context, Endpoint, Presence};
 use crate::error::Result;
 use crate::kernel::{self, Reducer, Store};
-use crate::message::{Envelope, MAX_MESSAGE, Wanted};
 use crate::roce::Destination;
 use crate::shm::{Frame, INLINE_BYTES, Lease, Lent, Link, Place};
+use crate::wire::{Envelope, MAX_MESSAGE, Wanted};
 
 /// Below this, copying a payload costs less than waiting for its reader to return it.
 const LEND_FROM: usize = 2 << 10;

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::verbs::{Address, Completions, Place, QueuePair, Result, Write};
 use super::{Adapter, Note, pipe};
 use crate::memory::Allocation;
-use crate::message::{Fingerprint, Key, MAX_MESSAGE};
+use crate::wire::{Fingerprint, Key, MAX_MESSAGE};
 
 /// How many writes may be without a completion.
 const DEPTH: usize = 8;

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::direct::Grant;
 use super::verbs::{Address, Place};
-use crate::message::Key;
+use crate::wire::Key;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Note {
@@ -24,4 +24,9 @@ pub(crate) enum Note {
     Release(Key),
     /// This message is at its destination.
     Placed(Key),
+}
+
+#[test]
+fn notes_are_as_recorded() {
+    test_golden::postcard::<Note>("rdma-note");
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::*;
 use crate::memory::Allocation;
-use crate::message::{Fingerprint, Key};
+use crate::wire::{Fingerprint, Key};
 
 #[expect(clippy::explicit_write, reason = "the test runner would capture `eprintln!`")]
 fn skip(why: &str) {

@@ -8,7 +8,7 @@
 //! | the rest | the payload itself, or a [`Lent`] that says where it lies |
 
 use super::outbox::Lease;
-use crate::message::{Fingerprint, Key, MAX_MESSAGE, Wanted};
+use crate::wire::{Fingerprint, Key, MAX_MESSAGE, Wanted};
 
 /// The longest payload that travels in its cell.
 pub(crate) const INLINE_BYTES: usize = 596;
@@ -143,6 +143,25 @@ impl Frame {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn cells_are_as_recorded() {
+        let key = Key { context: 1, lane: 2, sequence: 3, step: 4 };
+        let message = |place| Frame::Message { key, fingerprint: [5, 6], len: 2, place };
+        let lent = Lent { offset: 7, serial: 8, lease: Lease { token: 9, promise: 10 } };
+        let frames = [
+            ("inline", message(Place::Inline(b"ab".as_ptr()))),
+            ("lent", message(Place::Lent(lent))),
+            ("return", Frame::Return(11)),
+        ];
+        let cell = |(label, frame): (_, Frame)| {
+            let mut body = [0_u32; size_of::<Body>() / 4];
+            // SAFETY: the array has a body's size and alignment, and the payload is two bytes.
+            unsafe { frame.write(body.as_mut_ptr().cast()) };
+            (label, bytemuck::cast_slice(&[&[frame.tag()], &body[..15]].concat()).to_vec())
+        };
+        test_golden::bytes("shm-cell", frames.map(cell));
+    }
 
     #[test]
     fn lengths_and_kinds_that_no_writer_makes_are_refused() {

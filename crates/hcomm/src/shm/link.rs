@@ -8,7 +8,7 @@ use super::outbox::{HALF_BYTES, Lease, Outbox};
 use super::ring::{CELLS, Half, Promise, Ring};
 use crate::error::{Error, Result};
 use crate::memory::{Access, Mapping, Segment};
-use crate::message::{Fingerprint, Key, Wanted};
+use crate::wire::{Fingerprint, Key, Wanted};
 
 /// A sender may run ahead of its receiver by this many inline messages.
 const INLINE_CREDIT: u32 = 256;

@@ -6,7 +6,7 @@ use super::ring::Promise;
 use super::staging::Stager;
 use crate::error::{Error, Result};
 use crate::memory::{Access, Mapping, Segment};
-use crate::message::MAX_MESSAGE;
+use crate::wire::MAX_MESSAGE;
 
 /// The distance between halves: the largest page size, so that each is mapped on its own.
 pub(super) const HALF_BYTES: usize = 64 << 10;

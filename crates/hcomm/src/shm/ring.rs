@@ -155,3 +155,22 @@ impl Promise {
 
 #[cfg(all(loom, test))]
 mod models;
+
+#[cfg(not(loom))]
+#[test]
+fn the_layout_is_as_recorded() {
+    use std::mem::offset_of;
+
+    use super::frame::Body;
+    let fields = [
+        ("progress", offset_of!(Half<Body>, progress)),
+        ("nap", offset_of!(Half<Body>, nap)),
+        ("cells", offset_of!(Half<Body>, cells)),
+        ("a cell's body", offset_of!(Cell<Body>, body)),
+        ("the size of a cell", size_of::<Cell<Body>>()),
+        ("the size of a half", size_of::<Half<Body>>()),
+        ("the distance between halves", super::outbox::HALF_BYTES),
+        ("the bits of a lap", LAP_BITS as usize),
+    ];
+    test_golden::bytes("shm-ring", fields.map(|(it, at)| (it, (at as u32).to_be_bytes().into())));
+}

@@ -15,8 +15,8 @@ use super::reader::Reader;
 use super::writer::{Bytes, Message, Sink, Writer};
 use crate::error::Result;
 use crate::log::{self, Level};
-use crate::message::{Fingerprint, Key, Wanted};
 use crate::roce::{self, Adapter, Destination, Note, Outgoing, Step, Trouble};
+use crate::wire::{Fingerprint, Key, Wanted};
 
 /// Before a message this long, it pays to look for a grant.
 const LOOK_FROM: usize = 16 << 10;

@@ -12,9 +12,9 @@ use bytemuck::{Pod, Zeroable};
 use sha2::{Digest, Sha256};
 
 use super::pool::{Payload, Pool};
-use crate::message::{Fingerprint, Key, MAX_CONTROL, MAX_MESSAGE};
 use crate::rendezvous::Secret;
 use crate::roce::Note;
+use crate::wire::{Fingerprint, Key, MAX_CONTROL, MAX_MESSAGE};
 
 const _: () = assert!(cfg!(target_endian = "little"));
 
@@ -113,6 +113,22 @@ impl Frame {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn frames_are_as_recorded() {
+        let key = Key { context: 1, lane: 2, sequence: 3, step: 4 };
+        let frames = [
+            ("message", Frame::Message { key, fingerprint: [5, 6], len: 7 }),
+            ("control", Frame::Control { len: 8 }),
+            ("credit", Frame::Credit(9)),
+            ("want", Frame::Want(key)),
+            ("got", Frame::Got(key)),
+            ("note", Frame::Note { len: 10 }),
+        ];
+        let frames = frames.map(|(label, frame)| (label, frame.encode().to_vec()));
+        let greeting = ("greeting", greeting(&[7; 32], 1, 2).to_vec());
+        test_golden::bytes("tcp-frame", frames.into_iter().chain([greeting]));
+    }
 
     #[test]
     fn frames_survive_the_wire_and_lengths_are_bounded() {

@@ -3,7 +3,7 @@
 use super::frame::{Frame, HEADER_BYTES};
 use super::pool::Pool;
 use super::reader::Reader;
-use crate::message::{Key, MAX_MESSAGE};
+use crate::wire::{Key, MAX_MESSAGE};
 
 /// The frames of a stream that comes in pieces of at most `cut` bytes, and whether it is sound.
 fn read(stream: &[u8], cut: usize, pool: &mut Pool) -> (Vec<(Frame, Vec<u8>)>, bool) {

@@ -18,8 +18,8 @@ use super::reader::{Landing, Reader};
 use super::writer::{Bytes, Message, Writer};
 use crate::error::{Error, Result, failed_to};
 use crate::fork::Descriptor;
-use crate::message::{Fingerprint, Key, Wanted};
 use crate::roce::Adapter;
+use crate::wire::{Fingerprint, Key, Wanted};
 
 /// What all of an endpoint's links share.
 pub(super) struct Common {

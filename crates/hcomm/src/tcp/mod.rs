@@ -30,15 +30,15 @@ use self::frame::GREETING_BYTES;
 use self::link::{Common, Link, Stream};
 use self::watch::{KINDS, LISTENER, REST, STRANGER, Watch};
 use self::writer::Bytes;
-use crate::endpoint::Notice;
 use crate::error::{Error, Result, failed_to};
 use crate::fork::Descriptor;
 use crate::log;
-use crate::message::{Envelope, Wanted};
+use crate::notice::Notice;
 use crate::poller::Poller;
 use crate::rendezvous::Secret;
 use crate::roce::{self, Adapter, Destination, Usage};
 use crate::strangers::Strangers;
+use crate::wire::{Envelope, Wanted};
 
 /// Callers that keep coming must not keep this thread from all else.
 const LONGEST_BACKLOG: usize = 4096;

@@ -2,7 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 
-use crate::message::MAX_MESSAGE;
+use crate::wire::MAX_MESSAGE;
 
 const SIZES: usize = MAX_MESSAGE.ilog2() as usize + 1;
 

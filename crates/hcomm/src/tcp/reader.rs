@@ -97,7 +97,7 @@ impl Reader {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::message::Key;
+    use crate::wire::Key;
 
     #[test]
     fn frames_come_out_whole_wherever_the_stream_is_cut() {

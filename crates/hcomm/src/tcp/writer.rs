@@ -10,7 +10,7 @@ use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
 
 use super::frame::{CREDIT, Frame, HEADER_BYTES, charge};
 use super::pool::{Payload, Pool};
-use crate::message::{Fingerprint, Key};
+use crate::wire::{Fingerprint, Key};
 
 /// Frames in one system call.
 const BATCH: usize = 32;

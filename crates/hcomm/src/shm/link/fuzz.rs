@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 
 use super::*;
-use crate::message::Envelope;
+use crate::wire::Envelope;
 
 /// A tag, and as much of a body as has a meaning.
 const CELL_BYTES: usize = 4 + 40 + size_of::<Lent>();

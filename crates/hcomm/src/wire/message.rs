@@ -3,8 +3,6 @@
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, Result};
-
 /// The most bytes in a letter or an announcement, with its wrapping.
 pub(crate) const MAX_CONTROL: usize = 16 << 10;
 
@@ -52,15 +50,4 @@ pub(crate) struct Wanted<'a> {
     pub envelope: &'a Envelope,
     pub step: u32,
     pub len: usize,
-}
-
-impl Wanted<'_> {
-    /// Whether `peer`'s message with this one's key is for the same call.
-    #[inline]
-    pub fn check(&self, peer: usize, theirs: Fingerprint, len: usize) -> Result<()> {
-        if theirs == self.envelope.fingerprint && len == self.len {
-            return Ok(());
-        }
-        Err(Error::Mismatch { peer, ours: *self.envelope, theirs }.into())
-    }
 }
