@@ -204,8 +204,9 @@ impl Job {
 
     #[inline(never)]
     fn advance_batch(&mut self, programs: &[Program], means: &mut Means<'_>) -> hcomm::Result<()> {
-        let (mut result, live) = (Ok(()), std::mem::take(&mut self.live));
-        for index in 0..live {
+        // `live` changes last, so that a job cannot look finished after a panic.
+        let (mut result, mut left) = (Ok(()), 0);
+        for index in 0..self.live {
             let call = &mut self.calls[index];
             let mut is_over = false;
             result = result.and_then(|()| {
@@ -216,10 +217,11 @@ impl Job {
                 Ok(())
             });
             if !is_over {
-                self.calls.swap(self.live, index);
-                self.live += 1;
+                self.calls.swap(left, index);
+                left += 1;
             }
         }
+        self.live = left;
         result
     }
 

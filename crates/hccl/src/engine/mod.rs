@@ -12,6 +12,7 @@ mod golden;
 mod group;
 mod inquiry;
 mod job;
+mod locked;
 mod loss;
 mod lower;
 #[cfg(feature = "cuda")]
@@ -31,7 +32,7 @@ mod state;
 mod streams;
 mod waits;
 
-use std::sync::{Arc, MutexGuard};
+use std::sync::Arc;
 
 use hcomm::Poller;
 
@@ -44,6 +45,7 @@ pub(crate) use replays::{Identity, Seating, agreement_lane, in_graph};
 pub(crate) use state::{GroupId, State};
 pub(crate) use waits::work_in_background;
 
+use self::locked::Locked;
 use crate::call::Request;
 use crate::error::Result;
 use crate::sync::{Lock, Signal};
@@ -58,8 +60,8 @@ pub(crate) struct Engine {
 
 impl Engine {
     #[inline(always)]
-    pub fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock()
+    pub fn lock(&self) -> Locked<'_> {
+        Locked::new(self.state.lock())
     }
 
     /// Has the progress thread drive the streams that nobody is waiting for.

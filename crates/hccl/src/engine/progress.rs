@@ -1,6 +1,7 @@
 //! The progress thread: it sleeps on the endpoint's sockets, answers peers, wakes the threads that
 //! wait, and drives the streams that nobody else does. It runs no user code.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
@@ -36,10 +37,14 @@ impl Runtime {
         let (engine, stop) =
             (Arc::new(Engine { state, poller, news }), Arc::<AtomicBool>::default());
         let shared = (engine.clone(), stop.clone());
-        let thread = thread::Builder::new()
-            .name("hccl-progress".into())
-            .spawn(move || run(&shared.0, &shared.1))
-            .map_err(Error::no_thread)?;
+        let thread =
+            thread::Builder::new()
+                .name("hccl-progress".into())
+                // A panic has failed the communicators, and peers must still be told so.
+                .spawn(move || {
+                    while catch_unwind(AssertUnwindSafe(|| run(&shared.0, &shared.1))).is_err() {}
+                })
+                .map_err(Error::no_thread)?;
         Ok(Self { engine, maker: Maker::default(), stop, thread: Some(thread) })
     }
 }
@@ -64,7 +69,7 @@ fn run(engine: &Arc<Engine>, stop: &AtomicBool) {
             return;
         }
         if !ready.is_empty() {
-            service(&mut engine.state.lock(), &ready, &mut streams);
+            service(&mut engine.lock(), &ready, &mut streams);
             engine.news.raise();
         }
         if !ready.is_empty() || due.is_some() {

@@ -250,6 +250,13 @@ impl State {
         self.abort_shrinking(id);
     }
 
+    #[cold]
+    pub(super) fn abort_all(&mut self, how: &str) {
+        for id in Vec::from_iter(self.groups.iter().map(|(id, _)| id)) {
+            self.abort(id, how);
+        }
+    }
+
     /// Ends a group here, and on every rank if that cuts short any of its queued calls.
     pub fn close(&mut self, id: GroupId) {
         if self.group(id).streams.unfinished().next().is_some() {
