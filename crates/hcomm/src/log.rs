@@ -5,6 +5,8 @@ use std::fs::File;
 use std::io::Write;
 use std::mem::ManuallyDrop;
 use std::os::fd::FromRawFd;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU8};
 
 /// The values of `ASCEND_GLOBAL_LOG_LEVEL`. 4 silences all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -16,10 +18,26 @@ pub enum Level {
     Error,
 }
 
-/// Whether lines of this level are wanted. It reads the environment, so ask ahead of a hot path.
+/// The least level that is wanted, and whether lines go to standard output.
+static LEAST: AtomicU8 = AtomicU8::new(UNREAD);
+static USES_STDOUT: AtomicBool = AtomicBool::new(false);
+const UNREAD: u8 = u8::MAX;
+
+/// Takes up the variables' present values. A user's thread calls this for each communicator, so
+/// that the library's own threads never read the environment while a program may be changing it.
+pub fn read_variables() {
+    let number = |name| std::env::var(name).ok()?.trim().parse::<u8>().ok();
+    USES_STDOUT.store(number("ASCEND_SLOG_PRINT_TO_STDOUT") == Some(1), Relaxed);
+    let chosen = number("ASCEND_GLOBAL_LOG_LEVEL").filter(|&number| number <= 4);
+    LEAST.store(chosen.unwrap_or(Level::Error as u8), Relaxed);
+}
+
+/// Whether lines of this level are wanted.
 pub fn enabled(level: Level) -> bool {
-    let chosen = std::env::var("ASCEND_GLOBAL_LOG_LEVEL").ok().and_then(|n| n.trim().parse().ok());
-    level as u8 >= chosen.filter(|&number| number <= 4).unwrap_or(Level::Error as u8)
+    if LEAST.load(Relaxed) == UNREAD {
+        read_variables();
+    }
+    level as u8 >= LEAST.load(Relaxed)
 }
 
 /// Writes one line, whatever the level. Control characters in it are escaped, so it stays one.
@@ -33,10 +51,8 @@ pub fn write(message: impl Display) {
         }
     }
     line.push('\n');
-    let descriptor = match std::env::var("ASCEND_SLOG_PRINT_TO_STDOUT").as_deref().map(str::trim) {
-        Ok("1") => libc::STDOUT_FILENO,
-        _ => libc::STDERR_FILENO,
-    };
+    let descriptor =
+        if USES_STDOUT.load(Relaxed) { libc::STDOUT_FILENO } else { libc::STDERR_FILENO };
     // SAFETY: it is never closed. `io::stderr` has a lock, which a forked child may find held.
     let mut stream = ManuallyDrop::new(unsafe { File::from_raw_fd(descriptor) });
     // One write, so that ranks' lines do not mix. There is nowhere to report its failure.

@@ -68,6 +68,7 @@ pub(crate) struct Diagnostics {
 
 impl Config {
     pub(crate) fn settle(&self) -> Result<Settings> {
+        log::read_variables();
         self.failure
             .as_ref()
             .map_or_else(|| self.settle_in(environment), |it| Err(Error::invalid(it)))
