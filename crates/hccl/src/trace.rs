@@ -125,6 +125,12 @@ impl Span {
         self.awaited = awaited;
     }
 
+    /// Notes that the call has been moving data until now.
+    #[cold]
+    pub fn note_transfer(&mut self) {
+        self.extend(machine::now(), None);
+    }
+
     fn extend(&mut self, until: Duration, awaited: Option<usize>) {
         let awaited = awaited.filter(|_| self.phases.len() < MAX_PHASES);
         match self.phases.last_mut() {

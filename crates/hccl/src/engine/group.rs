@@ -54,6 +54,8 @@ pub(super) struct Group {
     pub position: Position,
     /// Each rank's endpoint.
     pub members: Vec<usize>,
+    /// Whether they are all on this server.
+    pub is_local: bool,
     pub settings: Settings,
     /// The right to send, until the first failure takes its place.
     pub health: Result<Context, Error>,
@@ -99,6 +101,7 @@ impl Group {
             id,
             position: Position { rank, ranks: members.len() },
             members,
+            is_local: topology.servers() <= 1,
             health: Ok(context),
             programs: Vec::new(),
             closed_by: FxHashSet::default(),

@@ -60,7 +60,7 @@ pub(crate) struct Job {
     pub(super) issuer: Thread,
     pub(super) stall: Option<Stall>,
     pub(super) hope: Hope,
-    span: Option<Box<Span>>,
+    pub(super) span: Option<Box<Span>>,
 }
 
 impl Job {
@@ -126,9 +126,10 @@ impl Job {
         }
         if let Some(call) = self.calls[..self.live].first() {
             state.page.start_call(&call.envelope, call.pattern);
-        }
-        if trace::is_recording() {
-            self.span = group.start_span(&self.calls[..self.live], self.bytes);
+            if trace::is_recording() {
+                let name = CallName(&call.envelope, call.pattern);
+                self.span = group.start_span(name, self.live, self.bytes);
+            }
         }
         if let Err(error) = result {
             self.handle(error, state);

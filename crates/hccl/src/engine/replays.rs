@@ -44,11 +44,10 @@ pub(crate) fn in_graph(reserved: Envelope, number: u64) -> Envelope {
 impl State {
     /// This rank's place in a group, and whether that spans servers.
     pub fn seating(&mut self, id: GroupId) -> (Seating, bool) {
-        let (group, servers) = (self.groups.get(id), self.endpoint.servers());
+        let group = self.groups.get(id);
         let (rank, ranks) = (group.position.rank, group.position.ranks);
-        let is_far = |&member: &usize| servers[member] != servers[self.node.endpoint];
         let (communicator, label) = ((self.node.job, group.id), group.label());
-        (Seating { communicator, label, rank, ranks }, group.members.iter().any(is_far))
+        (Seating { communicator, label, rank, ranks }, !group.is_local)
     }
 
     /// Picks the request's algorithm and lowers it, ahead of its first run.

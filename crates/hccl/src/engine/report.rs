@@ -5,7 +5,6 @@ use std::fmt::Display;
 use hcomm::{Envelope, Fingerprint, log};
 use serde_json::json;
 
-use super::execution::Execution;
 use super::group::Group;
 use crate::call::{CallName, Pattern, Signature};
 use crate::error::{Error, ErrorKind};
@@ -78,12 +77,17 @@ impl Group {
         }
     }
 
+    /// For this many `calls` that run together, of which this is the `first`.
     #[cold]
-    pub fn start_span(&mut self, calls: &[Execution], bytes: usize) -> Option<Box<Span>> {
-        let first = calls.first()?;
-        let call = CallName(&first.envelope, first.pattern).to_string();
-        let name = if calls.len() > 1 { "BatchSendRecv" } else { call.split(' ').next()? };
-        let arguments = Signature::from_fingerprint(first.envelope.fingerprint)?.to_string();
+    pub fn start_span(
+        &mut self,
+        first: CallName<'_>,
+        calls: usize,
+        bytes: usize,
+    ) -> Option<Box<Span>> {
+        let call = first.to_string();
+        let name = if calls > 1 { "BatchSendRecv" } else { call.split(' ').next()? };
+        let arguments = Signature::from_fingerprint(first.0.fingerprint)?.to_string();
         let details = json!({"call": call, "arguments": arguments, "bytes": bytes});
         let track = self.idle_tracks.pop().unwrap_or_else(|| Track::new(self.title()));
         Some(Box::new(Span::new(track, name.to_owned(), details)))

@@ -17,7 +17,7 @@ use super::lower::{Block, Program, Source, Stage};
 use super::region::Grid;
 use super::state::{GroupId, State};
 use super::waits::Thread;
-use crate::call::{Pattern, Request};
+use crate::call::{CallName, Pattern, Request};
 use crate::error::Result;
 use crate::trace;
 
@@ -85,7 +85,7 @@ impl State {
     pub fn launch(&mut self, id: GroupId, requests: &[Request<'_>]) -> Result<Option<Box<Job>>> {
         let Self { groups, endpoint, loans, page, waits, .. } = self;
         let group = groups.get(id);
-        let is_eligible = group.health.is_ok() & !endpoint.has_network() & !trace::is_recording();
+        let is_eligible = group.health.is_ok() & group.is_local;
         let (true, [request]) = (is_eligible, requests) else {
             return self.begin_long(id, requests);
         };
@@ -95,9 +95,17 @@ impl State {
 
         let envelope = &group.number(request);
         group.note_start(envelope);
-        let program = &group.programs[index];
-        let grid = |layout| Grid::of(layout, program.blocks).expect("a short call is cut evenly");
+        let blocks = group.programs[index].blocks;
+        let grid = |layout| Grid::of(layout, blocks).expect("a short call is cut evenly");
         let (input, output) = (grid(&request.input), grid(&request.output));
+        let mut span = None;
+        if trace::is_recording() {
+            let name = CallName(envelope, Some(request.pattern));
+            span = group.start_span(name, 1, input.total().max(output.total()));
+        }
+        // In a trace, spinning would pass for a transfer.
+        let spins = if endpoint.is_crowded() || span.is_some() { 0 } else { SPINS };
+        let program = &group.programs[index];
         let (reducer, reached) = (request.reducer, Reached::default());
         let mut sprint = Sprint { envelope, reducer, input, output, endpoint, loans, reached };
         let sent =
@@ -106,16 +114,24 @@ impl State {
         page.start_call(envelope, Some(request.pattern));
         waits.caller = Thread::current();
         let is_over = match sent {
-            Ok(true) => sprint.finish(program),
+            Ok(true) => sprint.finish(program, spins),
             unsent => unsent,
         };
         let reached = sprint.reached;
         endpoint.flush();
+        if let Some(span) = &mut span {
+            span.note_transfer();
+        }
         if let Ok(true) = is_over {
             page.end_call();
+            if let Some(span) = span {
+                group.end_span(*span, None);
+            }
             return Ok(None);
         }
-        self.resume(id, request, (*envelope, reached), is_over.err()).map(Some)
+        let mut job = self.resume(id, request, (*envelope, reached), is_over.err())?;
+        job.span = span;
+        Ok(Some(job))
     }
 
     #[inline(never)]
@@ -164,9 +180,9 @@ impl Sprint<'_> {
 
     /// Does the folds and settles the loans, and tells whether the call is over.
     #[inline(always)]
-    fn finish(&mut self, program: &Program) -> hcomm::Result<bool> {
+    fn finish(&mut self, program: &Program, mut spins: usize) -> hcomm::Result<bool> {
         let Self { endpoint, envelope, loans, input, output, reducer, reached } = self;
-        let spins = &mut if endpoint.is_crowded() { 0 } else { SPINS };
+        let spins = &mut spins;
         for task in &program.stages[0].folds {
             let (into, reduction) = (locate(task.into, input, output), task.reduction(*reducer));
             let operands = task.sources.iter().map(|source| match *source {

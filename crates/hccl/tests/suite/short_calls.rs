@@ -49,3 +49,15 @@ fn a_call_goes_on_from_wherever_a_late_peer_has_stopped_it() {
         }
     });
 }
+
+#[test]
+fn a_subset_on_one_server_takes_turns_with_calls_across_servers() {
+    Job::on_servers(&[0, 0, 1, 1]).run(|rank| {
+        let (world, mut random) = (rank.join(), Random::new(&[2]));
+        let pair = world.subset(&[rank.index & 2, rank.index | 1], &hccl::Config::new()).unwrap();
+        for op in (0..20).flat_map(|_| Op::all()) {
+            check_in_any_style(&pair, &Case::random(&mut random, op, 2, 4 << 10));
+            check_in_any_style(&world, &Case::random(&mut random, op, 4, 4 << 10));
+        }
+    });
+}

@@ -148,12 +148,6 @@ impl Endpoint {
         CacheShare::among(self.roster.ranks_on_machine.max(1))
     }
 
-    /// Whether any rank is on another server.
-    #[inline]
-    pub fn has_network(&self) -> bool {
-        self.network.is_some()
-    }
-
     /// Each rank's server, numbered in order of first appearance.
     pub fn servers(&self) -> &[u32] {
         &self.roster.servers
