@@ -1,7 +1,8 @@
 """All that users may rely on, against the record in `surface/`.
 
-A released line may not change or go. `UPDATE_SURFACE=1 cargo xtask python -- -k surface` records
-additions.
+A program that follows the docs keeps working. So a line may change or go only where users gain, and
+the changelog's newest section must then name it, with the upgrade step if there is one.
+`UPDATE_SURFACE=1 cargo xtask python -- -k surface` records additions and such changes.
 """
 
 import os
@@ -91,10 +92,49 @@ def variables():
     return sorted(name for name in names if not name.startswith(("HCCL_E_", "HCCL_SUCCESS")))
 
 
+def name_in(line):
+    """What a line declares: a flag, a function or macro, a C enumerator or field, or an item."""
+    patterns = [
+        r"^hccl \w+ (?:-\w, )?(\S+)",
+        r"(?:\bfn|#define) (\w+)",
+        r"^\S+\.h: .*?(\w+)(?:[([;,]| =| {|$)",
+        r"^[\w.:]*?(\w+)(?:[( ]|: |$)",
+    ]
+    return next((found[1] for it in patterns if (found := re.search(it, line))), line)
+
+
+def unannounced(recorded, lines, changelog):
+    newest = changelog.split("\n## ")[1]
+    named = set(re.findall(r"[\w-]+|[<[]\S+", " ".join(re.findall(r"`(.+?)`", newest))))
+    return [line for line in recorded if line not in lines and name_in(line) not in named]
+
+
 @pytest.mark.parametrize("surface", [rust, c, python, flags, variables])
 def test_the_surface_is_as_recorded(surface):
     record, lines = ROOT / f"surface/{surface.__name__}.txt", list(surface())
     assert len(lines) > 20
+    changelog = (ROOT / "CHANGELOG.md").read_text()
+    assert unannounced(record.read_text().splitlines(), lines, changelog) == [], __doc__
     if os.environ.get("UPDATE_SURFACE"):
         record.write_text("".join(f"{line}\n" for line in lines))
     assert lines == record.read_text().splitlines(), __doc__
+
+
+@pytest.mark.parametrize(
+    ("line", "mention"),
+    [
+        ("Communicator: pub fn shrink(&self) -> Result<Self>", "Communicator::shrink"),
+        ("plan::Job: impl Send for Job", "Job"),
+        ("hccl/hccl.h: HcclResult HcclBarrier(HcclComm comm);", "HcclBarrier"),
+        ("hccl/hccl_types.h: HCCL_E_PARA = 1,", "HCCL_E_PARA"),
+        ("hccl.Communicator.send(array, tag=0) -> None", "world.send(array)"),
+        ("hccl test -n, --iters <N> [default: 20]", "hccl test --iters"),
+        ("HCCL_LINK", "HCCL_LINK=tcp"),
+    ],
+)
+def test_a_line_goes_only_if_the_newest_changes_name_it(line, mention):
+    def changelog(newest, older):
+        return f"# Changelog\n## Next\n`hccl` and `{newest}`\n## Earlier\n`{older}`"
+
+    assert unannounced([line], [], changelog(mention, "other")) == []
+    assert unannounced([line], [], changelog("Communicator", mention)) == [line]
