@@ -2,6 +2,7 @@
 
 mod plan;
 mod run;
+mod spelling;
 mod status;
 mod test;
 mod topo;

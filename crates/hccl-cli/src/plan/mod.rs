@@ -14,6 +14,7 @@ use hccl::plan::{Cluster, Evidence, Forecast};
 use hccl::schedule::Collective;
 use hccl::{Algorithm, Config};
 
+use crate::spelling::any_variant;
 use crate::test::{ALGORITHMS, Named, Operator, one_of, parse_size};
 use links::LinkOptions;
 use progress::Progress;
@@ -21,7 +22,7 @@ use progress::Progress;
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The operation to plan
-    #[arg(value_name = "OP", default_value = "all-reduce")]
+    #[arg(value_name = "OP", default_value = "all-reduce", value_parser = any_variant::<Operator>())]
     operator: Operator,
     /// How many servers there are
     #[arg(long, value_name = "S", default_value_t = 4)]

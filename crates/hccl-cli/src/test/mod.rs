@@ -21,6 +21,7 @@ use anyhow::Result;
 use hccl::Communicator;
 
 use crate::run;
+use crate::spelling::any_variant;
 pub use operator::Operator;
 use options::Options;
 pub use options::{ALGORITHMS, Named, one_of};
@@ -32,7 +33,7 @@ use trial::{Trial, Verdict};
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The operation to test
-    #[arg(value_name = "OP", default_value = "all-reduce")]
+    #[arg(value_name = "OP", default_value = "all-reduce", value_parser = any_variant::<Operator>())]
     operator: Operator,
     /// How many ranks to start [default: the cores, from 2 to 8]
     #[arg(long, value_name = "N", value_parser = run::rank_count())]

@@ -10,6 +10,7 @@ use super::memory::{DeviceKind, MemoryKind};
 use super::operator::Operator;
 use super::sweep::SizeOptions;
 use super::values;
+use crate::spelling::{AnySpelling, any_variant};
 
 const DATA_TYPES: &[(&str, DataType)] = &[
     ("int8", DataType::I8),
@@ -95,9 +96,11 @@ pub struct Options {
     pub algorithm: Option<Named<Algorithm>>,
     /// Where the buffers live
     #[arg(long, value_name = "KIND", default_value = "runtime")]
+    #[arg(value_parser = any_variant::<MemoryKind>())]
     pub memory: MemoryKind,
     // Hidden, since it is not promised until it has run on a GPU.
     #[arg(long, env = "HCCL_DEVICE", default_value = "cpu", hide = true)]
+    #[arg(value_parser = any_variant::<DeviceKind>())]
     pub device: DeviceKind,
     #[command(flatten)]
     inert: InertOptions,
@@ -121,7 +124,8 @@ struct InertOptions {
     #[arg(short = 's', long, value_name = "VALUE")]
     nslb: Option<String>,
     /// The unit that expands operations
-    #[arg(short, long, value_name = "MODE", value_parser = ACCELERATORS)]
+    #[arg(short, long, value_name = "MODE")]
+    #[arg(value_parser = AnySpelling(PossibleValuesParser::new(ACCELERATORS)))]
     accelerator: Option<String>,
 }
 
@@ -148,10 +152,12 @@ pub struct Named<T> {
 pub fn one_of<T: Copy + Send + Sync>(
     table: &'static [(&'static str, T)],
 ) -> impl TypedValueParser<Value = Named<T>> {
-    PossibleValuesParser::new(table.iter().map(|&(name, _)| name)).try_map(move |given| {
-        let entry = table.iter().find(|(name, _)| *name == given);
-        entry.map(|&(name, value)| Named { name, value }).ok_or("not a listed value")
-    })
+    AnySpelling(PossibleValuesParser::new(table.iter().map(|&(name, _)| name))).try_map(
+        move |given| {
+            let entry = table.iter().find(|(name, _)| *name == given);
+            entry.map(|&(name, value)| Named { name, value }).ok_or("not a listed value")
+        },
+    )
 }
 
 impl Options {

@@ -83,3 +83,16 @@ fn impossible_requests_say_what_to_change() {
     hccl("plan --network-gbit 0").exited_with(2).said("above 0");
     hccl("plan --message-us nan").exited_with(2).said("microseconds");
 }
+
+#[test]
+fn choices_may_have_any_case_and_separators() {
+    for (typed, listed) in [
+        ("allreduce --algorithm RING", "all-reduce --algorithm ring"),
+        ("Reduce_Scatter", "reduce-scatter"),
+        ("AlltoAllV", "all-to-all-v"),
+    ] {
+        let plan = |words| hccl(&format!("plan {words} --servers 2 --bytes 1K")).exited_with(0);
+        assert_eq!(rows(&plan(typed)), rows(&plan(listed)));
+    }
+    hccl("plan allreduced").exited_with(2).said("all-reduce");
+}

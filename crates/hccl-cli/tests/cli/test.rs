@@ -182,3 +182,11 @@ fn under_a_launcher_it_starts_no_ranks() {
     launched(["test", "--json", "-e16"]).passed_on(1);
     launched(["test", "--ranks", "3"]).exited_with(1).said("leave --ranks out");
 }
+
+#[test]
+fn choices_may_have_any_case_and_separators() {
+    let flags = "-d FP_16 -o Max --memory PLAIN -a aicpu-ts --ranks 2 --json -e 16";
+    let row = &hccl(&format!("test ReduceScatter {flags}")).passed_on(2)[0];
+    let choices = ["operation", "datatype", "reduction", "memory"].map(|key| &row[key]);
+    assert_eq!(choices, ["reduce-scatter", "fp16", "max", "plain"]);
+}
