@@ -1,11 +1,12 @@
 //! This process's place in its job, and the groups that it knows by name.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use hccl::{Communicator, Config, Dispatcher};
-use hcomm::fork::{Maker, PerProcess};
+use hcomm::fork::PerProcess;
 
 use crate::error::{Code, Error, Result};
 use crate::fusion::Split;
@@ -53,9 +54,6 @@ impl Registry {
         if self.groups.is_empty() {
             check_own_place()?;
             let communicator = Communicator::from_env_with_config(&Config::new().name(WORLD))?;
-            if communicator.size() == 1 {
-                check_alone()?;
-            }
             let members = (0..communicator.size()).collect();
             let world = Group { communicator, members, dispatcher: Arc::new(Dispatcher::new()?) };
             self.groups.insert(WORLD.into(), world);
@@ -81,27 +79,16 @@ impl Registry {
 
 /// A child that a rank has forked has the same variables, and must not take that rank's place.
 fn check_own_place() -> Result<()> {
-    static RANK: OnceLock<Maker> = OnceLock::new();
-    if RANK.get_or_init(Maker::default).is_this_process() {
+    // A child inherits the first, but not the second. The registry's lock covers both.
+    static IS_TAKEN: AtomicBool = AtomicBool::new(false);
+    static IS_OURS: PerProcess<AtomicBool> = PerProcess::new(AtomicBool::default);
+    if !IS_TAKEN.swap(true, Relaxed) || IS_OURS.load(Relaxed) {
+        IS_OURS.store(true, Relaxed);
         return Ok(());
     }
     let message = "the job was joined before a fork, and belongs to the parent process; \
                    make this call there";
     Err(Error::new(Code::FailedPrecondition, message))
-}
-
-/// A job that has been started in some way that we cannot read must not train as many jobs of one.
-fn check_alone() -> Result<()> {
-    for variable in ["RANK_SIZE", "CM_WORKER_SIZE"] {
-        let size = std::env::var(variable).ok().and_then(|size| size.trim().parse::<u64>().ok());
-        if let Some(size @ 2..) = size {
-            return Err(Error::invalid(format!(
-                "{variable} is {size}, but nothing says where the other ranks are; set \
-                 RANK_TABLE_FILE and RANK_ID, or start them with `hccl run`, torchrun, mpirun or srun"
-            )));
-        }
-    }
-    Ok(())
 }
 
 /// Joins the job unless this process is in it, and waits for the other ranks.

@@ -9,7 +9,6 @@ use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::Once;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 use std::{io, process};
@@ -32,7 +31,7 @@ static SINK: PerProcess<Lock<Option<Sink>>> = PerProcess::new(Lock::default);
 
 /// Records this process's calls from now on, into `folder`, which is made if need be.
 pub fn start(folder: impl AsRef<Path>) -> Result<()> {
-    static FLUSHES_AT_EXIT: Once = Once::new();
+    static FLUSHES_AT_EXIT: AtomicBool = AtomicBool::new(false);
     extern "C" fn at_exit() {
         flush();
     }
@@ -48,7 +47,10 @@ pub fn start(folder: impl AsRef<Path>) -> Result<()> {
     sink.flush()?;
     *SINK.lock() = Some(sink);
     RECORDING.store(true, Relaxed);
-    FLUSHES_AT_EXIT.call_once(|| machine::at_exit(at_exit));
+    // Not a `Once`, which a fork could leave running for ever.
+    if !FLUSHES_AT_EXIT.swap(true, Relaxed) {
+        machine::at_exit(at_exit);
+    }
     Ok(())
 }
 

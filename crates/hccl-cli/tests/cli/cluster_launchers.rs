@@ -69,9 +69,36 @@ fn torchrun() {
 
 #[test]
 fn srun() {
+    let Some(salloc) = installed("salloc") else { return };
     let Some(cluster) = Cluster::start(2) else { return };
     for mpi in ["none", "pmi2"] {
         let mut launcher = cluster.srun(&format!("--mpi={mpi} -N 2 -n 5 -m cyclic"));
         assert_ran([start(&mut launcher)], "server 0: 0-4 by 2\nserver 1: 1, 3\n");
+    }
+    // Rank 0 is on the second node.
+    let mut launcher = cluster.srun("-n 3 -m arbitrary -w server1,server0,server1");
+    assert_ran([start(&mut launcher)], "server 0: 0, 2\nserver 1: 1\n");
+    // So it is in this heterogeneous step, whose components have different ports.
+    let mut launcher = cluster.on_first_node(&salloc, "-N 2 -O");
+    launcher.args("srun -O -n 2 -w server1 : -O -n 1 -w server0".split(' '));
+    assert_ran([start(&mut launcher)], "server 0: 0, 1\nserver 1: 2\n");
+}
+
+/// The daemons that `mpirun` starts with `srun` are tasks, whose variables the ranks inherit.
+#[test]
+fn mpirun_in_an_allocation() {
+    let Some(salloc) = installed("salloc") else { return };
+    let Some(cluster) = Cluster::start(2) else { return };
+    let scratch = tempfile::tempdir().unwrap();
+    for (mpirun, flags) in [
+        ("mpirun.mpich", "-n 4 -ppn 2"),
+        ("mpirun.openmpi", "-n 4 --map-by ppr:2:node --oversubscribe --bind-to none"),
+    ] {
+        let Some(mpirun) = installed(mpirun) else { continue };
+        let mut launcher = cluster.on_first_node(&salloc, "-N 2 -O");
+        // As in a batch script.
+        launcher.env("SLURM_PROCID", "0").env("TMPDIR", scratch.path());
+        launcher.arg(mpirun).args(flags.split(' '));
+        assert_ran([start(&mut launcher)], "server 0: 0, 1\nserver 1: 2, 3\n");
     }
 }

@@ -1,9 +1,10 @@
 //! `Communicator::from_env()` under the real launchers.
 
+use std::io::{self, Write};
 use std::net::{Ipv4Addr, TcpListener};
 use std::process::Command;
 
-use crate::process::{HCCL, Running, command, installed};
+use crate::process::{Finished, HCCL, Running, command, installed};
 use crate::slurm::Cluster;
 
 /// Distinct loopback ports that were free a moment ago.
@@ -49,8 +50,7 @@ fn open_mpi() {
 #[test]
 fn mpich() {
     let Some(mpirun) = installed("mpirun.mpich") else { return };
-    let flags = "-launcher fork -hosts 127.0.0.1 -localhost 127.0.0.1";
-    two_jobs_stay_apart("PMI_RANK", |ranks| command(&mpirun, &format!("{flags} -n {ranks}")));
+    two_jobs_stay_apart("PMI_RANK", |ranks| command(&mpirun, &format!("{MPICH} -n {ranks}")));
 }
 
 #[test]
@@ -70,4 +70,66 @@ fn srun() {
     for mpi in ["none", "pmi2"] {
         two_jobs_stay_apart("SLURM_PROCID", |n| cluster.srun(&format!("--mpi={mpi} -n {n}")));
     }
+}
+
+const MPICH: &str = "-launcher fork -hosts 127.0.0.1 -localhost 127.0.0.1";
+
+/// Runs `hccl topo` under a `launcher` that has inherited a notebook's variables.
+fn topo_in_notebook(launcher: &mut Command) -> Finished {
+    let scratch = tempfile::tempdir().unwrap();
+    launcher.envs([("RANK", "0"), ("WORLD_SIZE", "1")]).env("TMPDIR", scratch.path());
+    Running::start(launcher.args([HCCL, "topo"])).finish()
+}
+
+#[track_caller]
+fn assert_one_job_of(ranks: usize, run: Finished) {
+    let output = run.exited_with(0).stdout;
+    let jobs = Vec::from_iter(output.lines().map(str::trim).filter(|it| it.contains(" on ")));
+    assert_eq!(jobs, [format!("{ranks} ranks on 1 server")], "{output}");
+}
+
+#[test]
+fn mpich_beats_inherited_variables_and_yields_to_later_ones() {
+    let Some(mpirun) = installed("mpirun.mpich") else { return };
+    let mpich = |flags: &str| command(&mpirun, &format!("{MPICH} {flags}"));
+    assert_one_job_of(3, topo_in_notebook(&mut mpich("-n 3")));
+    assert_one_job_of(3, topo_in_notebook(mpich("-n 1").args([HCCL, "run", "-n", "3"])));
+    let mut outer = command(HCCL, "run -n 1");
+    assert_one_job_of(3, topo_in_notebook(outer.arg(&mpirun).args(mpich("-n 3").get_args())));
+
+    let refused = topo_in_notebook(&mut mpich("-pmi-port -n 3")).said("PMI_ID is");
+    assert!(!refused.status.success() && !refused.stdout.contains("ranks on"));
+}
+
+#[test]
+fn open_mpi_beats_inherited_variables() {
+    let Some(mpirun) = installed("mpirun.openmpi") else { return };
+    let flags = "--allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo -n 3";
+    assert_one_job_of(3, topo_in_notebook(&mut command(&mpirun, flags)));
+}
+
+#[test]
+fn srun_beats_inherited_variables_and_yields_to_later_ones() {
+    let Some(cluster) = Cluster::start(1) else { return };
+    assert_one_job_of(3, topo_in_notebook(&mut cluster.srun("-n 3")));
+    let script = r#"RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS exec "$0" "$@""#;
+    assert_one_job_of(3, topo_in_notebook(cluster.srun("-n 3").args(["sh", "-c", script])));
+    let script = r#"[ $SLURM_PROCID = 0 ] || exec "$0" "$@""#;
+    let inner = ["sh", "-c", script, HCCL, "run", "-n", "3"];
+    assert_one_job_of(3, topo_in_notebook(cluster.srun("-n 2").args(inner)));
+}
+
+#[test]
+fn srun_with_a_terminal() {
+    let Some(script) = installed("script") else { return };
+    let Some(cluster) = Cluster::start(1) else { return };
+    let run = |task: &str, typed: &str| {
+        let (input, mut keyboard) = io::pipe().unwrap();
+        keyboard.write_all(typed.as_bytes()).unwrap();
+        let mut terminal = cluster.on_first_node(&script, "-qe /dev/null -c");
+        terminal.arg(format!("srun --overcommit --pty -n 3 {task}")).env("HCCL", HCCL);
+        Running::start(terminal.stdin(input)).finish()
+    };
+    assert_one_job_of(3, run("sh -c '\"$HCCL\" topo; exit'", ""));
+    assert_one_job_of(2, run("sh", "echo; \"$HCCL\" topo --ranks 2; exit\n"));
 }

@@ -50,6 +50,10 @@ impl Cluster {
         self.command(0, &self.srun, &format!("--overcommit --oversubscribe {flags}"))
     }
 
+    pub fn on_first_node(&self, program: &Path, flags: &str) -> Command {
+        self.command(0, program, flags)
+    }
+
     fn start_daemon(&mut self, node: usize, program: &Path, flags: &str) {
         self.daemons.insert(0, Running::start(&mut self.command(node, program, flags)));
     }

@@ -17,8 +17,8 @@ use crate::{RankTable, RootInfo, trace};
 
 impl Communicator {
     /// Joins the job that `hccl run`, `torchrun`, `mpirun` or `srun` started, or that
-    /// `RANK_TABLE_FILE` and `RANK_ID` describe, and waits for its other ranks. Any other process
-    /// is a job of one rank.
+    /// `RANK_TABLE_FILE` and `RANK_ID` describe, and waits for its other ranks. The innermost
+    /// launcher wins. A process whose variables show no job is a job of one rank.
     ///
     /// Each call makes a new communicator, so all ranks must call it equally often.
     pub fn from_env() -> Result<Self> {

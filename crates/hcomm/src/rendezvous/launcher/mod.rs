@@ -1,0 +1,242 @@
+//! Reading a rank's place in its job from the variables that launchers set, or from a rank table.
+
+mod ancestry;
+mod innermost;
+mod known;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, PoisonError};
+
+use sha2::{Digest, Sha256};
+
+use self::ancestry::{Ancestor, ancestors};
+use self::innermost::innermost;
+use self::known::{Launcher, MPICH_LAUNCHER, OPEN_MPI_LAUNCHER, Spread, TABLE, Venue};
+use super::channel::Key;
+use super::invitation::Duty;
+use super::node_list::{first_slurm_node, open_mpi_addresses};
+use super::root::Root;
+use super::{Invitation, Refusal, Table, Terms};
+use crate::error::Result;
+use crate::fork::PerProcess;
+use crate::socket::peer_of;
+
+const NO_ROOT: &str = "this job spans several servers; set MASTER_ADDR to that of rank 0";
+
+/// A job's identity, and a rank in it.
+type Seat = (Vec<String>, usize);
+
+/// Counted for each rank, since several may be threads of this process.
+static MEETINGS: PerProcess<Mutex<BTreeMap<Seat, u64>>> = PerProcess::new(Mutex::default);
+
+/// This process's place in a job that a launcher started.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Launch {
+    /// This process's number.
+    pub rank: usize,
+    /// How many processes there are.
+    pub ranks: usize,
+    job: Vec<String>,
+    /// Where the job meets, if it may span servers.
+    root: Option<Root>,
+    duty: Duty,
+    super_pod: Option<String>,
+}
+
+impl Launch {
+    /// Reads the environment. `None` means that no launcher started this process.
+    pub fn from_env() -> Result<Option<Self>, Refusal> {
+        let variable = |name: &str| match name {
+            MPICH_LAUNCHER => mpich_launcher(),
+            _ => std::env::var(name).ok(),
+        };
+        Self::read(variable, ancestors)
+    }
+
+    /// The place of `rank` in the job of all who hold this `table`.
+    pub fn in_table(table: &Table, rank: usize) -> Self {
+        let root = table.root(master(&|name| std::env::var(name).ok()));
+        Self {
+            rank,
+            ranks: table.ranks(),
+            job: vec![table.meaning.clone()],
+            root,
+            duty: by_rank(rank),
+            super_pod: table.super_pod(rank).map(Into::into),
+        }
+    }
+
+    pub(super) fn read(
+        variable: impl Fn(&str) -> Option<String>,
+        ancestors: impl FnOnce() -> Vec<Ancestor>,
+    ) -> Result<Option<Self>, Refusal> {
+        let launcher = innermost(&variable, ancestors, |launcher| launcher.place(&variable))?;
+        let Some(launcher) = launcher else { return Ok(None) };
+        if *launcher == TABLE {
+            return read_table(&variable).map(|(table, rank)| Some(Self::in_table(&table, rank)));
+        }
+        let (rank, ranks) = launcher.place(&variable)?;
+        let number = |name| number(&variable, name);
+        let on_one_server = launcher.spread.iter().find_map(|spread| match *spread {
+            Spread::LocalRanks(name) => Some(number(name).ok()? == ranks),
+            Spread::Servers(name) => Some(number(name).ok()? == 1),
+            Spread::Master => Some(master(&variable)?.is_loopback()),
+        });
+        let identify = |&name: &&str| match (name, variable(name).unwrap_or_default()) {
+            // MPICH names no job, but every rank's descriptor leads to the same launcher process.
+            ("PMI_FD", fd) => fd.parse().ok().and_then(peer_of).map_or(0, |p| p.pid).to_string(),
+            (_, value) => value,
+        };
+        let (more, root, duty) = match on_one_server == Some(false) && ranks > 1 {
+            true => {
+                // Loopback leads to no other server, so it yields to what the launcher offers.
+                let master = master(&variable);
+                let is_needed = master.as_ref().is_none_or(Root::is_loopback);
+                match (is_needed.then(|| launcher.root(rank, &variable)).flatten(), master) {
+                    (Some((root, duty)), _) => (&[][..], Some(root), duty),
+                    (None, root @ Some(_)) => {
+                        (&["MASTER_ADDR", "MASTER_PORT"][..], root, by_rank(rank))
+                    }
+                    (None, None) => return Err(Refusal::Launcher(NO_ROOT.into())),
+                }
+            }
+            false => (launcher.local_job, None, by_rank(rank)),
+        };
+        let job = launcher.job.iter().chain(more).map(identify).collect();
+        Ok(Some(Self { rank, ranks, job, root, duty, super_pod: None }))
+    }
+
+    /// Where this job's next communicator meets. One rank starts the host. A table's super pod
+    /// replaces that of the `terms`.
+    ///
+    /// Without a `token`, the secret is only as hard to guess as the launcher's variables.
+    pub fn invitation(&self, terms: &mut Terms, token: &str) -> Result<Invitation> {
+        terms.pod = self.super_pod.clone().or(terms.pod.take());
+        let meeting = format!("{} {:?}", self.count_meeting(), self.job);
+        let name = Sha256::digest(format!("name {meeting}"));
+        let key = Key {
+            meeting: std::array::from_fn(|index| name[index]),
+            secret: Sha256::digest(format!("secret {meeting} {token}")).into(),
+        };
+        Invitation::agreed(key, self.root.clone(), self.duty, terms)
+    }
+
+    fn count_meeting(&self) -> u64 {
+        let mut meetings = MEETINGS.lock().unwrap_or_else(PoisonError::into_inner);
+        let count = meetings.entry((self.job.clone(), self.rank)).or_default();
+        *count += 1;
+        *count
+    }
+}
+
+impl Launcher {
+    /// The rank, and the number of ranks.
+    fn place(&self, variable: &impl Fn(&str) -> Option<String>) -> Result<(usize, usize), Refusal> {
+        if *self == TABLE {
+            return read_table(variable).map(|(table, rank)| (rank, table.ranks()));
+        }
+        let (rank, ranks) = (number(variable, self.rank)?, number(variable, self.ranks)?);
+        if rank >= ranks {
+            let (name, limit) = (self.rank, self.ranks);
+            let advice = format!("{name} is {rank}; it must be below {limit}, which is {ranks}");
+            return Err(Refusal::Launcher(advice));
+        }
+        Ok((rank, ranks))
+    }
+
+    /// Where it offers a job on several servers to meet, and whether `rank` is the host.
+    fn root(
+        &self,
+        rank: usize,
+        variable: &impl Fn(&str) -> Option<String>,
+    ) -> Option<(Root, Duty)> {
+        let is_first = |local_rank| variable(local_rank).as_deref() == Some("0");
+        let if_first = |is_so| if is_so { Duty::HostIfFirst } else { Duty::Guest };
+        match self.venue.as_ref()? {
+            Venue::Pmi if variable("SLURM_STEP_NODELIST").is_none() => {
+                let contact = variable(MPICH_LAUNCHER)?;
+                let (host, _) = contact.rsplit_once(':')?;
+                let root = Root::at(host, on_launchers_server(host));
+                let duty = if_first(is_first("MPI_LOCALRANKID") && root.is_here());
+                Some((root, duty))
+            }
+            venue @ (Venue::SlurmNode | Venue::Pmi) => {
+                let node = first_slurm_node(&variable("SLURM_STEP_NODELIST")?);
+                // MPICH may hand every rank the `SLURMD_NODENAME` of its `mpirun`.
+                let duty = match variable("SLURMD_NODENAME").filter(|_| *venue != Venue::Pmi) {
+                    Some(own) => if_first(own == node && is_first("SLURM_LOCALID")),
+                    None => by_rank(rank),
+                };
+                Some((Root::at(&node, format!("SLURM_STEP_NODELIST starts with {node:?}")), duty))
+            }
+            Venue::OpenMpi => {
+                let contact = variable(OPEN_MPI_LAUNCHER)?;
+                let hosts = open_mpi_addresses(&contact);
+                let is_there = variable("OMPI_MCA_orte_local_daemon_uri") == Some(contact);
+                let origin = on_launchers_server(&hosts.join(" or "));
+                let duty = if_first(is_there && is_first("OMPI_COMM_WORLD_LOCAL_RANK"));
+                Some((Root { hosts, port: None, origin }, duty))
+            }
+        }
+    }
+}
+
+fn number(variable: &impl Fn(&str) -> Option<String>, name: &str) -> Result<usize, Refusal> {
+    let text = variable(name).unwrap_or_default();
+    let advice = || format!("{name} is {text:?}; set it to a whole number");
+    text.trim().parse().map_err(|_| Refusal::Launcher(advice()))
+}
+
+fn by_rank(rank: usize) -> Duty {
+    if rank == 0 { Duty::Host } else { Duty::Guest }
+}
+
+fn on_launchers_server(name: &str) -> String {
+    format!("without MASTER_ADDR, some rank must be on mpirun's own server, {name}")
+}
+
+/// MPICH tells its ranks nothing of `mpirun`, but the proxy at the other end of their descriptor has
+/// it among its arguments. PMI itself is no use: after one word of it the proxy kills the job unless
+/// the rank signs off, and signing off closes the descriptor to the program's own MPI.
+fn mpich_launcher() -> Option<String> {
+    let proxy = peer_of(std::env::var("PMI_FD").ok()?.parse().ok()?)?.pid;
+    let arguments = std::fs::read_to_string(format!("/proc/{proxy}/cmdline")).ok()?;
+    arguments.split('\0').skip_while(|&argument| argument != MPICH_LAUNCHER).nth(1).map(Into::into)
+}
+
+fn master(variable: &impl Fn(&str) -> Option<String>) -> Option<Root> {
+    let host = variable("MASTER_ADDR").filter(|host| !host.trim().is_empty())?;
+    Some(Root::at(&host, format!("MASTER_ADDR is {host:?}")))
+}
+
+fn read_table(variable: &impl Fn(&str) -> Option<String>) -> Result<(Table, usize), Refusal> {
+    let table = Table::read(variable(TABLE.ranks).unwrap_or_default().as_ref())?;
+    let rank = rank_in(&table, variable).map_err(Refusal::Launcher)?;
+    Ok((table, rank))
+}
+
+/// The rank that `RANK_ID` names, by number or by pod.
+fn rank_in(table: &Table, variable: impl Fn(&str) -> Option<String>) -> Result<usize, String> {
+    let ranks = table.ranks();
+    if let Some(size) = variable("RANK_SIZE").filter(|size| size.trim().parse() != Ok(ranks)) {
+        return Err(format!("RANK_SIZE is {size:?}; set it to the rank table's size, {ranks}"));
+    }
+    let unset = "RANK_TABLE_FILE is set; set RANK_ID too, to this process's rank_id or pod_name";
+    let id = variable("RANK_ID").ok_or(unset)?;
+    match table.pod(id.trim()) {
+        Some(&[rank]) => Ok(rank),
+        Some(own) => {
+            let index = variable("ASCEND_DEVICE_ID").or_else(|| variable("DEVICE_ID"));
+            let rank = index.and_then(|index| own.get(index.trim().parse::<usize>().ok()?));
+            rank.copied().ok_or_else(|| {
+                let count = own.len();
+                format!("pod {id:?} has {count} devices; set ASCEND_DEVICE_ID to less than that")
+            })
+        }
+        None => id.trim().parse().ok().filter(|&rank| rank < ranks).ok_or_else(|| {
+            format!("RANK_ID is {id:?}; set it to a pod_name of the table, or a rank below {ranks}")
+        }),
+    }
+}
