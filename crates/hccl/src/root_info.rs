@@ -34,6 +34,7 @@ impl RootInfo {
     /// timeout, and this process must live until all have. It need not be one of them.
     ///
     /// Until then it listens on a TCP port, for ranks on other servers, unless `HCCL_LINK` is `shm`.
+    /// Root infos that are pending at once share that port and one thread.
     pub fn new() -> Result<Self> {
         Self::with_config(&Config::new())
     }

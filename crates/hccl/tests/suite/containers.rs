@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
+use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 use std::{env, iter, thread};
@@ -169,6 +170,27 @@ fn running_out_of_descriptors_says_so_whenever_it_happens() {
                 (0, Err(error)) => assert_eq!(error.ranks(), [1], "{error}"),
                 (_, failure) => drop(assert_error(failure, System, &["ulimit -n"])),
             }
+        }
+    });
+}
+
+#[test]
+fn pending_root_infos_outlast_a_lack_of_descriptors() {
+    Job::processes(2).run(|rank| {
+        let roots = [rank.root_info(), rank.root_info()];
+        // A folder, since making one takes no descriptor.
+        let sign = Path::new(&rank.job_name()).join("full");
+        if rank.index == 0 {
+            let before = machine::limit(libc::RLIMIT_NOFILE, 3);
+            fs::create_dir(sign).unwrap();
+            // Most likely the other has called by then, though it need not have.
+            thread::sleep(Duration::from_millis(300));
+            machine::limit(libc::RLIMIT_NOFILE, before);
+        } else {
+            eventually("the root to run out", || sign.exists());
+        }
+        for root in &roots {
+            assert_works(&Communicator::new(root, rank.index, 2).unwrap());
         }
     });
 }

@@ -1,5 +1,6 @@
 //! How ranks meet, and what they are told when they do not fit together.
 
+use std::process::{self, Command};
 use std::time::Duration;
 
 use hccl::{Algorithm, Communicator, Config, ErrorKind, Reduction, RootInfo};
@@ -43,6 +44,27 @@ fn ranks_find_one_another_under_every_launcher() {
             worlds.iter().for_each(|world| assert_connected(world, rank.index, rank.size));
         });
     }
+}
+
+#[test]
+fn clones_of_a_running_machine_are_different_servers() {
+    const LAYOUT: &[usize] = &[0, 1, 1, 0, 2];
+    Job::on_servers(LAYOUT).run(|rank| {
+        // All have one boot id already. With their namespaces hidden, they are as alike as clones.
+        for folder in ["ns", "task"].map(|name| format!("/proc/{}/{name}", process::id())) {
+            let mount = Command::new("mount").args(["-t", "tmpfs", "none", &folder]).status();
+            assert!(mount.unwrap().success());
+        }
+        set_variable("RANK", rank.index);
+        set_variable("WORLD_SIZE", rank.size);
+        set_variable("MASTER_ADDR", "server0");
+        // With `tcp`, each rank counts as a server.
+        set_variable("HCCL_LINK", "");
+        for world in [rank.join(), Communicator::from_env().unwrap()] {
+            assert_eq!(world.servers(), LAYOUT);
+            assert_connected(&world, rank.index, rank.size);
+        }
+    });
 }
 
 #[test]

@@ -4,10 +4,10 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use hccl::Reduction::Sum;
-use hccl::{Buffer, Communicator, Config, Stream};
+use hccl::{Buffer, Communicator, Config, RootInfo, Stream};
 
 use crate::allocations::allocated_by;
-use crate::harness::{Job, Rank, eventually, machine};
+use crate::harness::{Job, Rank, assert_error, eventually, machine};
 use crate::streams::{assert_filled, filled};
 
 const RANKS: usize = 8;
@@ -141,6 +141,36 @@ fn descriptors_threads_and_mappings_are_all_given_back() {
         eventually(&format!("{before:?} again"), || handles()[..3] == before[..3]);
         // The C library keeps some thread stacks and arenas, but not one for each round.
         assert!(handles()[3] < before[3] + ROUNDS / 2, "{before:?} became {:?}", handles());
+    });
+}
+
+#[test]
+fn unused_root_infos_share_a_thread_and_two_descriptors() {
+    Job::processes(1).run(|_| {
+        let make = |count| Vec::from_iter((0..count).map(|_| RootInfo::new().unwrap().to_bytes()));
+        let (before, mut roots) = (handles(), Vec::new());
+        for count in [100, 900] {
+            roots.extend(make(count));
+            assert_eq!(handles()[..2], [before[0] + 2, before[1] + 1]);
+        }
+        // Two meetings at once, each of which waits while the other is served.
+        let roots = [roots[0], roots[999]].map(|bytes| RootInfo::from_bytes(&bytes).unwrap());
+        let joining = [(0, 0), (1, 0), (1, 1), (0, 1)]
+            .map(|(root, rank)| hccl::Joining::start(&roots[root], rank, 2, &Config::new()));
+        assert_eq!(joining.map(|it| it.unwrap().wait().unwrap().rank()), [0, 0, 1, 1]);
+        let used = Communicator::new(&roots[0], 0, 1);
+        assert_error(used, hccl::ErrorKind::InvalidArgument, &["used up"]);
+    });
+}
+
+#[test]
+fn unused_root_infos_expire_and_leave_nothing() {
+    Job::processes(1).run(|_| {
+        let (before, brief) = (handles(), Config::new().connect_timeout(Duration::from_millis(50)));
+        let roots = [(); 3].map(|()| RootInfo::with_config(&brief).unwrap());
+        eventually("the root's thread to end", || handles()[..2] == before[..2]);
+        let expired = Communicator::new(&roots[1], 0, 1);
+        assert_error(expired, hccl::ErrorKind::InvalidArgument, &["expired"]);
     });
 }
 

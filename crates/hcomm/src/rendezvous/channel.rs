@@ -1,5 +1,7 @@
 //! Turns one connection's bytes into messages, once both ends have proved that they hold the secret.
 
+use std::sync::Arc;
+
 use hmac::{Hmac, Mac};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -8,6 +10,7 @@ use sha2::Sha256;
 use super::message::Message;
 use super::party::Miss;
 use super::{PROTOCOL, Secret};
+use crate::socket::Address;
 
 /// The longest frames from anybody, from below in the tree, and from above.
 const MAX_GREETING: usize = 128;
@@ -25,6 +28,15 @@ pub(super) struct Key {
 }
 
 impl Key {
+    /// The Unix socket of the meeting's host, which meetings share if their names start alike.
+    /// Each user has one of their own, so that equal jobs do not clash.
+    pub fn nearby(&self) -> Address {
+        let mut address = self.meeting;
+        let user = u64::from(rustix::process::geteuid().as_raw());
+        address[8..].copy_from_slice(&user.to_le_bytes());
+        Address(address)
+    }
+
     fn mac(&self, parts: &[&[u8]]) -> Hmac<Sha256> {
         let mut mac = Hmac::new_from_slice(&self.secret).expect("HMAC takes keys of any length");
         parts.iter().for_each(|part| Mac::update(&mut mac, part));
@@ -36,6 +48,9 @@ impl Key {
         self.mac(&[b"links", salt]).finalize().into_bytes().into()
     }
 }
+
+/// Finds a meeting's key by its name.
+pub(super) type Directory = Arc<dyn Fn(&[u8; 16]) -> Option<Key> + Send + Sync>;
 
 /// The layout never changes, so that any two versions can tell that they differ.
 #[derive(Serialize, Deserialize)]
@@ -65,6 +80,8 @@ pub(super) enum Input {
 
 pub(super) struct Channel {
     key: Key,
+    /// If there is one, the greeting chooses the key from it.
+    pub directory: Option<Directory>,
     nonce: Nonce,
     state: State,
     longest_message: usize,
@@ -77,7 +94,8 @@ pub(super) struct Channel {
 impl Channel {
     pub fn accepting(key: Key, nonce: Nonce) -> Self {
         let (state, [input, output, held]) = (State::AwaitingHello, Default::default());
-        Self { key, nonce, state, longest_message: MAX_FROM_DIALLER, input, output, held }
+        let longest_message = MAX_FROM_DIALLER;
+        Self { key, directory: None, nonce, state, longest_message, input, output, held }
     }
 
     pub fn dialling(key: Key, nonce: Nonce) -> Self {
@@ -86,6 +104,10 @@ impl Channel {
         let hello = Greeting::Hello { protocol: PROTOCOL, meeting: key.meeting, nonce };
         put_frame(&mut channel.output, &hello);
         channel
+    }
+
+    pub fn meeting(&self) -> [u8; 16] {
+        self.key.meeting
     }
 
     pub fn is_open(&self) -> bool {
@@ -120,6 +142,12 @@ impl Channel {
     }
 
     fn greet(&mut self, greeting: Greeting) -> Result<Option<Input>, Miss> {
+        let mut is_known = true;
+        if let (true, Greeting::Hello { meeting, .. }) = (self.is_mute(), &greeting) {
+            let key = self.directory.as_ref().map_or(Some(self.key), |find| find(meeting));
+            is_known = key.is_some_and(|key| key.meeting == *meeting);
+            self.key = key.unwrap_or(self.key);
+        }
         // Each proof names its side and covers both nonces, so none can be replayed or reflected.
         let (key, ours) = (self.key, self.nonce);
         let prove = |side: &[u8], theirs: &Nonce| {
@@ -129,7 +157,7 @@ impl Channel {
             key.mac(&[side, theirs, &ours]).verify_slice(proof).map_err(|_| Miss::WrongSecret)
         };
         match (&self.state, greeting) {
-            (State::AwaitingHello, Greeting::Hello { meeting, .. }) if meeting != key.meeting => {
+            (State::AwaitingHello, Greeting::Hello { .. }) if !is_known => {
                 put_frame(&mut self.output, &Greeting::OtherMeeting);
                 Err(Miss::Absent)
             }

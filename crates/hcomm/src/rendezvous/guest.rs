@@ -285,7 +285,7 @@ impl Party for Guest {
             Event::Opened(line, route) if self.upstream().is_none() => {
                 self.apply(line, route, now, wires)
             }
-            Event::Opened(..) | Event::Misfit(..) => {}
+            Event::Named(..) | Event::Opened(..) | Event::Misfit(..) => {}
             Event::Heard(line, message) => self.hear(line, message, now, wires),
             Event::Closed(line, miss) => self.lose(line, miss, now, wires),
         }

@@ -292,7 +292,7 @@ impl Party for Host {
                     route.map_or("a process on its server".into(), |it| it.remote.to_string());
                 self.meeting.turned_away = Some(format!("{who}: {miss}"));
             }
-            Event::Found(_) | Event::Opened(..) => {}
+            Event::Found(_) | Event::Named(..) | Event::Opened(..) => {}
         }
     }
 

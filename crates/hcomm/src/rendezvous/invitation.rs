@@ -16,10 +16,9 @@ use super::place::{HostName, Place, Process};
 use super::root::Root;
 use super::search::Search;
 use super::sockets::Sockets;
-use super::{Member, PROTOCOL, Refusal, Terms};
+use super::{Member, PROTOCOL, Refusal, Terms, reception};
 use crate::error::{Error, Result, failed_to};
-use crate::log::{self, Level};
-use crate::socket::{Address, random};
+use crate::socket::random;
 
 /// Some clients keep only this much of a root info.
 pub const INVITATION_BYTES: usize = 256;
@@ -67,24 +66,10 @@ impl Invitation {
     /// Starts a host in this process, which other servers can reach only if there is a `network`.
     /// It gives up if nobody has joined after `timeout`.
     pub fn host(timeout: Duration, network: Option<&Network>) -> Result<Self> {
-        let key = Key { meeting: random()?, secret: random()? };
-        let mut sockets = Sockets::new(key, Network::default());
-        sockets.listen_nearby(nearby(&key))?;
-        let mut maker = Maker { place: Place::here(), ..Maker::default() };
-        match network.map(Network::listen_as_maker) {
-            Some(Ok((listener, port, addresses))) => {
-                sockets.add_listener(listener);
-                maker.port = port;
-                maker.addresses.extend(addresses.into_iter().take(MAX_ADDRESSES));
-            }
-            // Settings that were copied from a cluster must not stop a job on one server.
-            Some(Err(reason)) if log::enabled(Level::Warning) => {
-                log::write(format_args!("this root info is good on this server only: {reason}"));
-            }
-            _ => {}
-        }
-        start_host(sockets, timeout, None, network.and_then(|network| network.allowed.clone()))?;
-        Ok(Self { key, whereabouts: Whereabouts::Running(maker) })
+        let place = Place::here();
+        let (key, port, mut addresses) = reception::expect(place, timeout, network)?;
+        addresses.truncate(MAX_ADDRESSES);
+        Ok(Self { key, whereabouts: Whereabouts::Running(Maker { place, port, addresses }) })
     }
 
     /// To a meeting whose key every rank works out for itself. One of them is the host.
@@ -97,7 +82,7 @@ impl Invitation {
         let mut sockets = Sockets::new(key, Network::default());
         let is_taken = |error: &Error| matches!(error, Error::Rendezvous(Refusal::Taken));
         let is_host = duty != Duty::Guest
-            && match sockets.listen_nearby(nearby(&key)) {
+            && match sockets.listen_nearby(key.nearby()) {
                 Err(error) if duty == Duty::HostIfFirst && is_taken(&error) => false,
                 outcome => outcome.map(|()| true)?,
             };
@@ -123,13 +108,19 @@ impl Invitation {
         terms: &Terms,
         sockets: &mut Sockets,
     ) -> Result<Search> {
-        let near = vec![Door::Near(nearby(&self.key))];
+        let near = vec![Door::Near(self.key.nearby())];
         Ok(match &self.whereabouts {
             Whereabouts::Running(maker) if maker.place == place => Search::new(near, false, None),
             Whereabouts::Running(maker) => {
                 let advice = "check the firewall, or choose the network with HCCL_SOCKET_IFNAME \
                               where the root info is made";
-                Search::new(maker.doors(place, &terms.network)?, false, Some(advice.into()))
+                let far = maker.doors(place, &terms.network);
+                // The maker's server may have changed its addresses, or this one may be its clone.
+                let doors = match (Place { addresses: place.addresses, ..maker.place }) == place {
+                    true => [near, far.unwrap_or_default()].concat(),
+                    false => far?,
+                };
+                Search::new(doors, false, Some(advice.into()))
             }
             Whereabouts::Expected(None) => Search::new(near, true, None),
             Whereabouts::Expected(Some(root)) => {
@@ -177,7 +168,9 @@ impl Maker {
     /// Its doors, as seen from another server.
     fn doors(&self, place: Place, network: &Network) -> Result<Vec<Door>, Refusal> {
         let mut ips = self.addresses.clone();
-        if !self.place.shares_loopback_with(&place) {
+        let may_be_neighbour =
+            self.place.user != place.user && self.place.may_share_loopback_with(&place);
+        if !may_be_neighbour {
             // Every server's `docker0` has the same address.
             let own = network::interfaces();
             ips.retain(|ip| !ip.is_loopback() && own.iter().all(|it| it.1 != *ip));
@@ -193,12 +186,6 @@ impl Maker {
         }
         Ok(ips.into_iter().map(|ip| Door::Far(SocketAddr::new(ip, self.port))).collect())
     }
-}
-
-/// The host's Unix socket. Each user has a name of their own, so that equal jobs do not clash.
-fn nearby(key: &Key) -> Address {
-    let user = u128::from(rustix::process::geteuid().as_raw());
-    Address((u128::from_le_bytes(key.meeting) ^ user).to_le_bytes())
 }
 
 /// Holds one meeting, on a thread that ends with it.
@@ -227,10 +214,11 @@ mod tests {
     use super::*;
     use crate::rendezvous::join;
     use crate::rendezvous::simulation::{KEY, application};
+    use crate::socket::Address;
 
     #[test]
     fn the_longest_fits_and_any_damage_is_noticed() {
-        let place = Place { machine: [3; 16], network_namespace: u64::MAX, user: u32::MAX };
+        let place = Place { network_namespace: u32::MAX, user: u32::MAX, ..Place::here() };
         let addresses = vec![Ipv6Addr::from(u128::MAX).into(); MAX_ADDRESSES];
         let whereabouts = Whereabouts::Running(Maker { place, port: u16::MAX, addresses });
         let invitation = Invitation { key: KEY, whereabouts };
@@ -288,7 +276,7 @@ mod tests {
         let (listener, at) = network::listen(Some(Ipv4Addr::LOCALHOST.into()), [0]).unwrap();
         let mut sockets = Sockets::new(key, Network::default());
         sockets.add_listener(listener);
-        sockets.listen_nearby(nearby(&key)).unwrap();
+        sockets.listen_nearby(key.nearby()).unwrap();
         sockets.admit_only_this_user();
         start_host(sockets, Duration::from_secs(120), None, None).unwrap();
 
@@ -300,6 +288,14 @@ mod tests {
         assert!(message.contains("cannot be reached"), "{message}");
         (invitation.whereabouts, terms.timeout) = (Whereabouts::Expected(None), Duration::MAX);
         join(&invitation, &terms, Address([0; 16])).unwrap();
+    }
+
+    #[test]
+    fn a_root_is_found_after_its_servers_addresses_have_changed() {
+        let mut invitation = Invitation::host(Duration::from_secs(120), None).unwrap();
+        let Whereabouts::Running(maker) = &mut invitation.whereabouts else { unreachable!() };
+        maker.place.addresses[0] ^= 1;
+        join(&invitation, &application(0, 1, 0).terms, Address([0; 16])).unwrap();
     }
 
     #[test]

@@ -190,6 +190,16 @@ mod tests {
     }
 
     #[test]
+    fn clones_of_a_machine_share_neither_memory_nor_cores() {
+        let mut all = [0, 1, 2].map(|rank| application(rank, 3, 0));
+        all[1].place.addresses = [1; 7];
+        let (terms, network) = (all[0].terms.clone(), vec!["192.0.2.1:1".parse().unwrap(); 3]);
+        let packed = meeting_with(all).roster(network).unwrap();
+        let roster = Roster::unpack(&packed, &KEY, &terms).unwrap();
+        assert_eq!((roster.servers, roster.ranks_on_machine), (vec![0, 1, 0], 2));
+    }
+
+    #[test]
     fn each_host_name_travels_once_and_is_safe_to_print() {
         for only_tcp in [false, true] {
             let mut all = [0, 1, 2, 3].map(|rank| application(rank, 4, rank % 2));

@@ -20,6 +20,7 @@ mod network;
 mod node_list;
 mod party;
 mod place;
+mod reception;
 mod refusal;
 mod root;
 mod roster;
@@ -53,7 +54,7 @@ use crate::machine;
 use crate::socket::Address;
 
 /// Changes with every change to what ranks send one another, here or on a link.
-const PROTOCOL: u16 = 5;
+const PROTOCOL: u16 = 6;
 
 /// The most ranks in a job.
 pub const MAX_RANKS: usize = 32_768;

@@ -1,5 +1,6 @@
 //! Which of this server's addresses and ports to use.
 
+use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
@@ -14,7 +15,7 @@ const DEFAULT_PORT: u16 = 60_000;
 const LOCAL_BRIDGES: [&str; 4] = ["docker", "br-", "virbr", "veth"];
 
 /// What the user has said about the network.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Network {
     /// `HCCL_IF_IP`.
     pub ip: Option<IpAddr>,
@@ -52,6 +53,15 @@ pub(super) fn interfaces() -> Vec<Interface> {
     usable.map(|it| (it.name.clone(), it.ip())).collect()
 }
 
+/// This server's addresses, but for those that come and go with its containers.
+pub(super) fn lasting_addresses() -> BTreeSet<IpAddr> {
+    interfaces().into_iter().filter(|(name, _)| !is_bridge(name)).map(|(_, ip)| ip).collect()
+}
+
+fn is_bridge(name: &str) -> bool {
+    LOCAL_BRIDGES.iter().any(|start| name.starts_with(start))
+}
+
 impl Network {
     /// Keeps those of the wanted family, if there are any.
     pub(super) fn narrow(&self, ips: &mut Vec<IpAddr>) {
@@ -68,7 +78,6 @@ impl Network {
         if all.iter().any(|(_, ip)| !ip.is_loopback()) {
             all.retain(|(_, ip)| !ip.is_loopback());
         }
-        let is_bridge = |name: &str| LOCAL_BRIDGES.iter().any(|start| name.starts_with(start));
         all.sort_by_key(|(name, ip)| (is_bridge(name), name.clone(), ip.is_ipv6()));
         let mut ips = all.into_iter().map(|(_, ip)| ip).collect();
         self.narrow(&mut ips);

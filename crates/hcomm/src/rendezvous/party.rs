@@ -19,6 +19,8 @@ pub(super) struct Route {
 pub(super) enum Event {
     /// More doors at which the host may be.
     Found(Vec<Door>),
+    /// Where one listener serves several meetings, this comes before `Accepted`.
+    Named(Line, [u8; 16]),
     /// Somebody who knows the meeting's name has connected, and has proved nothing yet.
     Accepted(Line, Option<Route>),
     /// The one who was dialled holds the secret.

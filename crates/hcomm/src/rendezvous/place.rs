@@ -6,12 +6,16 @@ use std::{fmt, fs};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use super::network::lasting_addresses;
+
 /// Ranks of equal places reach one another's abstract sockets, so they are on one server.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct Place {
     /// One boot of one kernel.
     pub machine: [u8; 16],
-    pub network_namespace: u64,
+    pub network_namespace: u32,
+    /// A digest of the namespace's addresses. Clones of a running virtual machine have its boot id.
+    pub addresses: [u8; 7],
     pub user: u32,
 }
 
@@ -20,14 +24,21 @@ impl Place {
         let boot = fs::read("/proc/sys/kernel/random/boot_id")
             .unwrap_or_else(|_| rustix::system::uname().nodename().to_bytes().into());
         let digest = Sha256::digest(boot);
+        let addresses = Sha256::digest(format!("{:?}", lasting_addresses()));
         Self {
             machine: std::array::from_fn(|index| digest[index]),
-            network_namespace: namespace("net"),
+            network_namespace: namespace("net") as u32,
+            addresses: std::array::from_fn(|index| addresses[index]),
             user: rustix::process::geteuid().as_raw(),
         }
     }
 
     pub fn shares_loopback_with(&self, other: &Self) -> bool {
+        self.may_share_loopback_with(other) && self.addresses == other.addresses
+    }
+
+    /// Also true of a clone, and of this place before its addresses changed.
+    pub fn may_share_loopback_with(&self, other: &Self) -> bool {
         (self.machine, self.network_namespace) == (other.machine, other.network_namespace)
     }
 }

@@ -104,7 +104,13 @@ impl Roster {
         let pods = all.iter().zip(&servers);
         let pods =
             number(pods.map(|(it, server)| *pod_of_server.entry(server).or_insert(&it.terms.pod)));
-        let machines = number(all.iter().map(|it| it.place.machine));
+        // One namespace of one boot has other addresses only in a clone, which has its own cores.
+        let mut clones = HashMap::<_, HashMap<_, usize>>::new();
+        let machines = number(all.iter().map(|&&Application { place, .. }| {
+            let seen = clones.entry((place.machine, place.network_namespace)).or_default();
+            let next = seen.len();
+            (place.machine, *seen.entry(place.addresses).or_insert(next))
+        }));
         let mut core_masks =
             vec![Vec::new(); machines.iter().max().map_or(0, |&last| last as usize + 1)];
         for (application, &machine) in all.iter().zip(&machines) {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use super::channel::{Channel, Input, Key};
+use super::channel::{Channel, Directory, Input, Key};
 use super::message::{Door, Message};
 use super::network::interfaces;
 use super::party::{Event, Line, Miss, Party, Route, Wires};
@@ -29,6 +29,8 @@ const ACCEPTS_PER_TURN: usize = 64;
 
 pub(super) struct Sockets {
     key: Key,
+    /// If there is one, it has the keys of those who connect.
+    pub directory: Option<Directory>,
     network: Network,
     /// They close when accepting stops.
     listeners: Vec<Socket>,
@@ -60,6 +62,7 @@ impl Sockets {
     pub fn new(key: Key, network: Network) -> Self {
         Self {
             key,
+            directory: None,
             network,
             listeners: Vec::new(),
             link_listener: None,
@@ -182,7 +185,8 @@ impl Sockets {
             accepted.and_then(|(socket, _)| socket.set_nonblocking(true).map(|()| socket));
         let connection = connection.map_err(failed_to("accept a peer's connection"));
         match connection.and_then(|socket| Ok((socket, Channel::accepting(self.key, random()?)))) {
-            Ok((socket, channel)) => {
+            Ok((socket, mut channel)) => {
+                channel.directory = self.directory.clone();
                 let route = route_of(&socket);
                 if route.map_or_else(|| is_this_user(&socket), |route| self.is_open_to(route)) {
                     // Fails only for a Unix socket, which has no delay.
@@ -322,6 +326,9 @@ impl Connection {
         }
         while let Some(input) = self.channel.receive()? {
             self.due = None;
+            if let (Input::Hailed, Some(_)) = (&input, &self.channel.directory) {
+                events.push_back(Event::Named(line, self.channel.meeting()));
+            }
             events.push_back(match input {
                 Input::Hailed => Event::Accepted(line, self.route),
                 Input::Opened => Event::Opened(line, route_of(&self.socket)),
