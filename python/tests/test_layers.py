@@ -8,7 +8,7 @@ from ranks import ROOT
 
 # Imports that still go the other way. The test fails once one is gone, so that it cannot come back.
 UPWARD = {
-    "hcomm": {("error", "rendezvous")},
+    "hcomm": set(),
     "hccl": {
         *[("buffer", "data"), ("data", "stream"), ("storage", "stream"), ("engine", "stream")],
         *[("stream", "graph"), ("stream", "communicator"), ("graph", "communicator")],

@@ -43,7 +43,9 @@ impl RootInfo {
     pub fn with_config(config: &Config) -> Result<Self> {
         let settings = config.settle()?;
         let network = (!settings.only_shm).then_some(&settings.network);
-        Invitation::host(settings.connect_timeout, network).map(Self).map_err(Error::from_hcomm)
+        Invitation::host(settings.connect_timeout.length, network)
+            .map(Self)
+            .map_err(Error::from_hcomm)
     }
 
     /// The bytes to carry.

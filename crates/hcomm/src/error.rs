@@ -2,8 +2,7 @@
 
 use std::io;
 
-use crate::rendezvous::Refusal;
-use crate::wire::{Envelope, Fingerprint, Wanted};
+use crate::wire::{Envelope, Fingerprint, Refusal, Wanted};
 
 /// A failure of memory, a link or the rendezvous. Peers are named by their endpoint's rank.
 #[derive(Debug, thiserror::Error)]

@@ -12,7 +12,6 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::OnceLock;
-use std::thread;
 
 use tempfile::TempDir;
 
@@ -43,10 +42,7 @@ pub fn second_ipv4(server: usize) -> IpAddr {
 pub fn available() -> bool {
     static OBSTACLE: OnceLock<Option<io::Error>> = OnceLock::new();
     let Some(obstacle) = OBSTACLE.get_or_init(|| Servers::make(1).err()) else { return true };
-    let test = thread::current().name().unwrap_or_default().to_owned();
-    let note = format!("skipped {test}: it needs user namespaces and iproute2: {obstacle}\n");
-    // Not `eprintln!`, which the test runner hides when a test passes.
-    io::stderr().write_all(note.as_bytes()).unwrap();
+    test_skip::skip(format_args!("it needs user namespaces and iproute2: {obstacle}"));
     false
 }
 

@@ -68,8 +68,10 @@ pub fn everything(shell: &Shell) -> Result<()> {
     python.test(&["--numprocesses=2".into()])?;
     loom_models(shell)?;
     match roce::obstacle() {
-        Some(why) => eprintln!("Skipped the RoCE link: {why}"),
-        None => roce::run(shell, &roce::Arguments::default())?,
+        Some(why) if cfg!(not(target_arch = "x86_64")) || shell.var_os("CI").is_none() => {
+            eprintln!("Skipped the RoCE link: {why}")
+        }
+        _ => roce::run(shell, &roce::Arguments::default())?,
     }
     Ok(())
 }

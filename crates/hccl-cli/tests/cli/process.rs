@@ -1,7 +1,7 @@
 //! Processes that have a deadline and never outlive their test.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, Write};
+use std::io::{Read, Seek};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
@@ -32,10 +32,7 @@ pub fn installed(program: &str) -> Option<PathBuf> {
     let folders = env::split_paths(&path).chain(["/usr/sbin".into()]);
     let found = folders.map(|folder| folder.join(program)).find(|file| file.is_file());
     if found.is_none() {
-        let test = thread::current().name().unwrap_or_default().to_owned();
-        let note = format!("skipped {test}: no {program}; `cargo xtask test` installs it\n");
-        // Not `eprintln!`, which the harness hides when a test passes.
-        io::stderr().write_all(note.as_bytes()).unwrap();
+        test_skip::skip(format_args!("no {program}; `cargo xtask test` installs it"));
     }
     found
 }

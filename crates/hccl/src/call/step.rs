@@ -104,10 +104,6 @@ impl Step {
         Self { signature, action, timeout: None, source: None, target: None }
     }
 
-    pub fn within(self, timeout: Duration) -> Self {
-        Self { timeout: Some(timeout), ..self }
-    }
-
     pub fn uses(&self) -> impl Iterator<Item = Use<'_>> + Clone {
         let source = self.source.as_ref().zip(Some(Access::Read));
         source.into_iter().chain(self.target.as_ref().zip(Some(Access::Write)))

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use hcomm::Endpoint;
-use hcomm::rendezvous::{self, Invitation, Launch, MAX_RANKS, Terms};
+use hcomm::rendezvous::{self, Invitation, Launch, MAX_RANKS, Refusal, Terms};
 
 use super::Communicator;
 use crate::call::Position;
@@ -62,7 +62,7 @@ impl Communicator {
     /// Makes all `ranks` of a communicator in this process, in rank order.
     pub fn for_threads(ranks: usize, config: &Config) -> Result<Vec<Self>> {
         check_size(ranks)?;
-        let invitation = Invitation::host(config.settle()?.connect_timeout, None);
+        let invitation = Invitation::host(config.settle()?.connect_timeout.length, None);
         let root = RootInfo(invitation.map_err(Error::from_hcomm)?);
         let joining = (0..ranks).map(|rank| Joining::start(&root, rank, ranks, config));
         joining.collect::<Result<Vec<_>>>()?.into_iter().map(Joining::wait).collect()
@@ -137,7 +137,7 @@ impl Applicant {
             let first_error = |error| outcome.clone().err().unwrap_or(error);
             let settings =
                 outcome.clone().or_else(|_| config.settle_leniently()).map_err(first_error)?;
-            let (timeout, grace) = (settings.connect_timeout, settings.grace);
+            let (timeout, grace) = (settings.connect_timeout.length, settings.grace);
             let mut terms = Terms {
                 rank,
                 ranks,
@@ -176,7 +176,14 @@ impl Applicant {
                 if !matches!(*error, hcomm::Error::Rendezvous(_)) {
                     withdraw(error.to_string());
                 }
-                Error::from_hcomm(error)
+                let is_missing =
+                    matches!(*error, hcomm::Error::Rendezvous(Refusal::Missing { .. }));
+                let (error, limit) = (Error::from_hcomm(error), settings.connect_timeout.name);
+                if is_missing {
+                    error.with_note(format_args!("to wait longer, raise {limit}"))
+                } else {
+                    error
+                }
             })?;
             let runtime = Arc::new(Runtime::start(endpoint, rank, ranks)?);
             let group = runtime.engine.lock().open(0, rank, (0..ranks).collect(), settings)?;

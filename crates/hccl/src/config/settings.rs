@@ -28,7 +28,7 @@ pub(crate) struct Settings {
     pub operators: Vec<Arc<Part>>,
     pub timeout: Timeout,
     pub stall_warning: Duration,
-    pub connect_timeout: Duration,
+    pub connect_timeout: Timeout,
     /// How much longer a joining rank waits to be told why it could not.
     pub grace: Duration,
     /// The size of the window, and a ceiling on what one call stages.
@@ -136,8 +136,15 @@ impl Config {
                 name: origin(self.timeout, "HCCL_EXEC_TIMEOUT", "the communicator's timeout"),
             },
             stall_warning,
-            connect_timeout: (self.connect_timeout)
-                .unwrap_or(seconds("HCCL_CONNECT_TIMEOUT", DEFAULT_CONNECT_TIMEOUT)),
+            connect_timeout: Timeout {
+                length: (self.connect_timeout)
+                    .unwrap_or(seconds("HCCL_CONNECT_TIMEOUT", DEFAULT_CONNECT_TIMEOUT)),
+                name: origin(
+                    self.connect_timeout,
+                    "HCCL_CONNECT_TIMEOUT",
+                    "the config's connect timeout",
+                ),
+            },
             grace: Duration::from_secs(grace.and_then(|n| n.parse().ok()).unwrap_or(DEFAULT_GRACE)),
             buffer_bytes: (buffer as usize) << 20,
             only_tcp: rdma::forgoes_shared_memory(&variables, &rdma),

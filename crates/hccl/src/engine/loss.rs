@@ -33,7 +33,7 @@ impl Engine {
         }
         let State { groups, shrinks, .. } = &mut *state;
         let lists = (&groups.get(parent).members[..], lineage.excluded.clone());
-        if !shrinks.begin(lineage.id, lists, settings.connect_timeout, machine::now()) {
+        if !shrinks.begin(lineage.id, lists, settings.connect_timeout.length, machine::now()) {
             return Err(Error::new(
                 ErrorKind::Busy,
                 "another thread is shrinking it; wait for that",
@@ -186,7 +186,7 @@ impl State {
                 (ErrorKind::PeerLost, format!("gone: {}; {advice}", list(gone)), &gone[..])
             }
             Setback::Missing(missing) => {
-                let timeout = group.settings.connect_timeout;
+                let timeout = group.settings.connect_timeout.length;
                 let message = format!("missing after {timeout:?}: {}; {advice}", list(missing));
                 (ErrorKind::Timeout, message, &missing[..])
             }

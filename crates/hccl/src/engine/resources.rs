@@ -67,10 +67,7 @@ impl State {
         let greet = |peer| [Action::Offer(peer), Action::Record(peer, HANDSHAKE)];
         let meet = |peer| [Action::Wait(peer, HANDSHAKE), Action::Attach(peer)];
         let actions = peers.clone().flat_map(greet).chain(peers.clone().flat_map(meet));
-        let step = |action| {
-            let step = Step::new(Primitive::ChannelAcquire.signature(0), action);
-            step.within(group.settings.connect_timeout)
-        };
+        let step = |action| Step::new(Primitive::ChannelAcquire.signature(0), action);
         let ends = peers.map(|peer| {
             let last = group.resources.signals.entry(peer).or_insert(HANDSHAKE);
             let first = last.wrapping_add(1);

@@ -7,7 +7,7 @@ use hcomm::machine;
 use super::job::{Attention, Job};
 use super::state::{GroupId, State};
 use super::waits::Waits;
-use crate::call::{CallName, Pattern};
+use crate::call::{CallName, Pattern, Primitive};
 use crate::config::Timeout;
 use crate::error::{Error, ErrorKind};
 use crate::recovery::{Blame, Cause, Link, Stopwatch, Wait};
@@ -156,9 +156,12 @@ impl Job {
     }
 
     fn limit(&self, state: &mut State) -> Timeout {
+        let settings = &state.group(self.group).settings;
+        let step = Primitive::from_fingerprint(self.calls[0].envelope.fingerprint);
         match self.timeout {
+            _ if matches!(step, Some((Primitive::ChannelAcquire, _))) => settings.connect_timeout,
             Some(length) => Timeout { length, name: "this call's timeout" },
-            None => state.group(self.group).settings.timeout,
+            None => settings.timeout,
         }
     }
 

@@ -10,7 +10,7 @@ use hccl::{Communicator, Config, ErrorKind, Reduction, Result};
 use test_servers::ipv4;
 
 use crate::failures::assert_works;
-use crate::harness::{Job, assert_error, eventually, machine, set_variable};
+use crate::harness::{Job, assert_error, eventually, set_variable};
 
 const PORT: u16 = 61_001;
 const NFT: &str = "/usr/sbin/nft";
@@ -89,7 +89,7 @@ fn a_reset_that_both_ends_see_is_named_on_busy_and_idle_ranks() {
 #[test]
 fn a_reset_that_only_the_sender_sees_is_not_taken_for_a_death() {
     if !Path::new(NFT).exists() {
-        return machine::show("skipped: needs nftables");
+        return test_skip::skip("needs nftables");
     }
     assert_names_both_ends(raise_firewall, keep_summing);
 }
@@ -97,7 +97,7 @@ fn a_reset_that_only_the_sender_sees_is_not_taken_for_a_death() {
 #[test]
 fn with_no_third_rank_the_end_that_was_not_told_learns_of_it_too() {
     if !Path::new(NFT).exists() {
-        return machine::show("skipped: needs nftables");
+        return test_skip::skip("needs nftables");
     }
     Job::on_servers(&[1, 2]).run(|rank| {
         set_variable("HCCL_HOST_SOCKET_PORT_RANGE", format!("{}-{PORT}", PORT - 9));

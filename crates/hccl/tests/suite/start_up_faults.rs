@@ -73,7 +73,7 @@ fn ranks_that_never_join_are_named() {
         rank.meet();
         let config = Config::new().connect_timeout(Duration::from_secs(2));
         let result = meeting.join([0, 2, 4, 5][rank.index], 6, &config);
-        let words = ["ranks 1, 3 did not join", "HCCL_CONNECT_TIMEOUT"];
+        let words = ["ranks 1, 3 did not join", "raise the config's connect timeout"];
         assert_eq!(assert_error(result, Timeout, &words).ranks(), [1, 3]);
     });
 }

@@ -12,7 +12,7 @@ use hccl::{Communicator, Config, RootInfo};
 use sha2::{Digest, Sha256};
 use test_servers::ipv4;
 
-use crate::harness::{Job, Random, Rank, assert_error, eventually, machine, set_variable};
+use crate::harness::{Job, Random, Rank, assert_error, eventually, set_variable};
 use crate::networks::listeners;
 use crate::rendezvous::assert_connected;
 
@@ -131,7 +131,7 @@ fn another_user_cannot_join_a_job_that_has_no_secret() {
     let map = fs::read_to_string("/proc/self/uid_map").unwrap();
     // SAFETY: as above.
     if unsafe { libc::geteuid() } != 0 || !map.contains("4294967295") {
-        return machine::show("skipped: only the machine's root can act as another user");
+        return test_skip::skip("only the machine's root can act as another user");
     }
     Job::processes(3).run(move |rank| {
         if rank.index == 2 {

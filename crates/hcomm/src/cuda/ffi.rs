@@ -176,8 +176,10 @@ mod tests {
     #[test]
     fn types_constants_and_prototypes_are_the_headers() {
         let Some(folder) = std::env::var_os("CUDA_HEADERS") else {
-            let why = "needs CUDA_HEADERS, which `cargo xtask test` sets";
-            return writeln!(std::io::stderr(), "\n    skipped: {why}").unwrap();
+            return match cfg!(target_arch = "x86_64") {
+                true => test_skip::skip("needs CUDA_HEADERS, which `cargo xtask test` sets"),
+                false => test_skip::skip_on_this_machine("CUDA's tools are for x86-64"),
+            };
         };
         let mut program = String::from(PRELUDE);
         for (name, size) in SIZES {

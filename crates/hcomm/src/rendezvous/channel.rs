@@ -226,6 +226,20 @@ mod tests {
     }
 
     #[test]
+    fn the_handshake_is_as_recorded() {
+        test_golden::postcard::<Greeting>("greeting");
+        let mut ends = [Channel::dialling(KEY, [1; 16]), Channel::accepting(KEY, [2; 16])];
+        let turns = [("hello", 0), ("challenge", 1), ("proof", 0)].map(|(label, from)| {
+            let bytes = std::mem::take(&mut ends[from].output);
+            ends[1 - from].input.extend(&bytes);
+            ends[1 - from].receive().unwrap();
+            (label, bytes)
+        });
+        let derived = ("the links' secret", KEY.derive(&[3; 32]).into());
+        test_golden::bytes("handshake", turns.into_iter().chain([derived]));
+    }
+
+    #[test]
     fn a_message_passes_only_between_holders_of_one_key() {
         for (key, miss) in [
             (KEY, None),

@@ -9,8 +9,8 @@ use super::meeting::Meeting;
 use super::message::{Application, Door, Message, PackedRoster, Pass, Report};
 use super::party::{Event, Line, Party, Route, Wires};
 use super::place::{Place, Process};
-use super::refusal::SHOWN;
 use super::{ANSWER_TIME, FANOUT, MAX_RANKS, Member, Refusal};
+use crate::wire::SHOWN;
 
 /// How long a refusal is kept from this process once as many have applied as were expected. With a
 /// number used twice or a wrong size, more may be about to.

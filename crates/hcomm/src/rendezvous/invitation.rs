@@ -12,13 +12,14 @@ use super::host::Host;
 use super::meeting::Meeting;
 use super::message::Door;
 use super::network::{self, Network};
-use super::place::{HostName, Place, Process};
+use super::place::{Place, Process};
 use super::root::Root;
 use super::search::Search;
 use super::sockets::Sockets;
 use super::{Member, PROTOCOL, Refusal, Terms, reception};
 use crate::error::{Error, Result, failed_to};
 use crate::socket::random;
+use crate::wire::HostName;
 
 /// Some clients keep only this much of a root info.
 pub const INVITATION_BYTES: usize = 256;
@@ -230,6 +231,14 @@ mod tests {
             assert!(Invitation::from_bytes(&damaged) == Err(Refusal::Damaged));
             assert!(Invitation::from_bytes(&bytes[..index]) == Err(Refusal::Damaged));
         }
+    }
+
+    #[test]
+    fn a_root_info_is_as_recorded() {
+        let place = Place { machine: [1; 16], network_namespace: 2, addresses: [3; 7], user: 4 };
+        let maker = Maker { place, port: 5, addresses: vec![Ipv4Addr::new(192, 0, 2, 1).into()] };
+        let invitation = Invitation { key: KEY, whereabouts: Whereabouts::Running(maker) };
+        test_golden::bytes("root-info", [("one address", invitation.to_bytes().into())]);
     }
 
     /// A host on loopback, which its guests take for another user's and so reach over TCP.

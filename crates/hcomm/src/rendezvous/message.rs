@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::place::{HostName, Place, Process};
+use super::place::{Place, Process};
 use super::{Member, Refusal, Terms};
 use crate::socket::Address;
+use crate::wire::HostName;
 
 /// Shows a parent that the host has admitted the bearer.
 pub(super) type Pass = [u8; 16];
@@ -99,4 +100,9 @@ impl From<PackedRoster> for Vec<u8> {
     fn from(roster: PackedRoster) -> Self {
         roster.0.to_vec()
     }
+}
+
+#[test]
+fn messages_are_as_recorded() {
+    test_golden::postcard::<Message>("bootstrap-message");
 }

@@ -21,7 +21,6 @@ mod node_list;
 mod party;
 mod place;
 mod reception;
-mod refusal;
 mod root;
 mod roster;
 mod search;
@@ -41,20 +40,18 @@ use serde::{Deserialize, Serialize};
 pub use invitation::{INVITATION_BYTES, Invitation};
 pub use launcher::Launch;
 pub use network::{Family, Network};
-pub use refusal::{Member, Refusal};
 pub(crate) use roster::Roster;
 pub use table::Table;
 
 use self::guest::Guest;
 use self::message::{Application, PackedRoster};
-use self::place::{HostName, Place, Process};
+use self::place::{Place, Process};
 use self::sockets::Sockets;
 use crate::error::Result;
 use crate::machine;
 use crate::socket::Address;
-
-/// Changes with every change to what ranks send one another, here or on a link.
-const PROTOCOL: u16 = 6;
+use crate::wire::{HostName, PROTOCOL};
+pub use crate::wire::{Member, Refusal};
 
 /// The most ranks in a job.
 pub const MAX_RANKS: usize = 32_768;

@@ -1,7 +1,7 @@
 //! Where a rank runs, by what the kernel says. Host names and process ids mislead in containers.
 
+use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::{fmt, fs};
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -40,37 +40,6 @@ impl Place {
     /// Also true of a clone, and of this place before its addresses changed.
     pub fn may_share_loopback_with(&self, other: &Self) -> bool {
         (self.machine, self.network_namespace) == (other.machine, other.network_namespace)
-    }
-}
-
-/// What messages call a server. Whoever sent it, it is short and safe to print.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(from = "String")]
-pub struct HostName(String);
-
-impl HostName {
-    /// The kernel's own limit.
-    const MAX_BYTES: usize = 64;
-
-    pub(super) fn here() -> Self {
-        rustix::system::uname().nodename().to_string_lossy().into_owned().into()
-    }
-
-    pub(super) fn as_str(&self) -> &str {
-        &self.0
-    }
-}
-
-impl From<String> for HostName {
-    fn from(name: String) -> Self {
-        let printable = name.chars().map(|it| if it.is_ascii_graphic() { it } else { '?' });
-        Self(printable.take(Self::MAX_BYTES).collect())
-    }
-}
-
-impl fmt::Display for HostName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
     }
 }
 

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use super::message::Door;
 use super::network::{Network, interfaces};
-use super::place::HostName;
 use crate::error::{Result, failed_to};
+use crate::wire::HostName;
 
 const LOOKUP_PAUSE: Duration = Duration::from_millis(500);
 

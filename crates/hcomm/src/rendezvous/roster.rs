@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use super::channel::Key;
 use super::message::{Application, PackedRoster};
-use super::place::HostName;
 use super::{Refusal, Secret, Terms};
 use crate::socket::Address;
+use crate::wire::HostName;
 
 /// Bounds a machine's mask, and so the roster.
 const MAX_CORES: usize = 1024;
@@ -177,4 +177,9 @@ fn firsts<T>(items: impl Iterator<Item = T>, numbers: &[u32]) -> Vec<T> {
         }
     }
     firsts
+}
+
+#[test]
+fn the_roster_is_as_recorded() {
+    test_golden::postcard::<Contents>("roster");
 }

@@ -7,15 +7,10 @@ use super::*;
 use crate::memory::Allocation;
 use crate::wire::{Fingerprint, Key};
 
-#[expect(clippy::explicit_write, reason = "the test runner would capture `eprintln!`")]
-fn skip(why: &str) {
-    writeln!(std::io::stderr(), "\n    skipped: {why}").unwrap();
-}
-
 #[test]
 fn layouts_and_constants_are_the_headers() {
     if !std::path::Path::new("/usr/include/infiniband/verbs.h").exists() {
-        return skip("needs libibverbs-dev");
+        return test_skip::skip("needs libibverbs-dev");
     }
     let mut program = String::from("#include <stddef.h>\n#include <infiniband/verbs.h>\n");
     for claim in ffi::assumptions() {

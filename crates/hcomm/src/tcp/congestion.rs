@@ -29,7 +29,7 @@ mod tests {
         assert_eq!(after("reno").unwrap(), "reno");
         match after("bbr") {
             Some(name) => assert!(name == "cubic" || name == "reno", "{name}"),
-            None => eprintln!("skipped the rest: this kernel does not offer BBR"),
+            None => test_skip::skip_on_this_machine("its kernel does not offer BBR"),
         }
     }
 }

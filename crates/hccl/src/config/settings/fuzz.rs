@@ -22,7 +22,7 @@ fn variables_are_settled_or_one_is_named() {
         let find = |name: &str| pairs.clone().find(|it| it.0 == name).map(|it| it.1.to_owned());
         match Config::new().settle_in(find) {
             Ok(settings) => {
-                assert!(settings.buffer_bytes > 0 && !settings.connect_timeout.is_zero());
+                assert!(settings.buffer_bytes > 0 && !settings.connect_timeout.length.is_zero());
                 assert!(settings.network.ports.iter().all(|it| *it.start() > 0 && !it.is_empty()));
                 true
             }

@@ -27,7 +27,11 @@ pub fn reserve(bytes: usize) -> Option<MutexGuard<'static, ()>> {
     if needed <= available || is_rank_process() {
         return Some(turn);
     }
-    show(format!("skipped: needs {} MiB of memory, but has {}", needed >> 20, available >> 20));
+    test_skip::skip_on_this_machine(format!(
+        "needs {} MiB of memory, but has {}",
+        needed >> 20,
+        available >> 20
+    ));
     None
 }
 

@@ -3,9 +3,8 @@
 mod process;
 mod sdk;
 
-use std::io::{self, Write};
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::{fs, thread};
 
 pub use process::Run;
 pub use sdk::{STRICT, command, compiler, sdk, workshop};
@@ -29,10 +28,7 @@ pub fn files(folder: &Path, extension: &str) -> Vec<PathBuf> {
 pub fn lacks(probe: &str) -> bool {
     let lacks = !command("sh", "-c").arg(probe).run().status.success();
     if lacks {
-        let test = thread::current().name().unwrap_or_default().to_owned();
-        let note = format!("skipped {test}: `{probe}` fails; `cargo xtask test` installs it\n");
-        // Not `eprintln!`, which the harness hides when a test passes.
-        io::stderr().write_all(note.as_bytes()).unwrap();
+        test_skip::skip(format_args!("`{probe}` fails; `cargo xtask test` installs it"));
     }
     lacks
 }

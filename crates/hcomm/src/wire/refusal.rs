@@ -5,11 +5,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::PROTOCOL;
-use super::place::HostName;
+use super::{HostName, PROTOCOL};
 
 /// How many ranks a message names.
-pub(super) const SHOWN: usize = 16;
+pub(crate) const SHOWN: usize = 16;
 
 /// A rank, with the name of its server.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -72,8 +71,7 @@ pub enum Refusal {
     )]
     Unresponsive(Vec<Member>),
     #[error(
-        "{} did not join within {timeout:?}; check that all ranks start, \
-         or raise HCCL_CONNECT_TIMEOUT{}",
+        "{} did not join within {timeout:?}; check that all ranks start{}",
         name_ranks(ranks),
         turned_away.as_ref().map_or_else(String::new, |who| format!("; the root turned away {who}"))
     )]
@@ -101,4 +99,9 @@ fn name_ranks(ranks: &[usize]) -> String {
         ..=SHOWN => format!("ranks {}", shown.join(", ")),
         all => format!("ranks {} and {} more", shown.join(", "), all - SHOWN),
     }
+}
+
+#[test]
+fn refusals_are_as_recorded() {
+    test_golden::postcard::<Refusal>("refusal");
 }
