@@ -62,10 +62,11 @@ impl<T> AddressMap<T> {
         Self(BTreeMap::new())
     }
 
-    pub fn insert(&mut self, span: Span, object: T) {
+    pub fn insert(&mut self, span: Span, object: T) -> Region {
         static SERIALS: AtomicU64 = AtomicU64::new(0);
-        let serial = SERIALS.fetch_add(1, Ordering::Relaxed);
-        self.0.insert(span.start, (Region { span, serial }, object));
+        let region = Region { span, serial: SERIALS.fetch_add(1, Ordering::Relaxed) };
+        self.0.insert(span.start, (region, object));
+        region
     }
 
     pub fn remove(&mut self, start: usize) -> Option<(Region, T)> {

@@ -84,3 +84,15 @@ static void free_at_once(Rank *me) {
 }
 
 TEST(a_buffer_may_be_freed_right_after_the_local_stream) { on_joined_processes(3, free_at_once); }
+
+TEST(blocks_that_are_freed_behind_a_busy_stream_last_until_it_has_passed) {
+    enum { BLOCKS = 20000 };
+    static int32_t *blocks[BLOCKS];
+    for (uint32_t i = 0; i < BLOCKS; i++) blocks[i] = numbers(i, 4);
+    aclrtEvent gate = hold(NULL);
+    for (uint32_t i = 0; i < BLOCKS; i++) OK(aclrtFree(blocks[i]));
+    for (uint32_t i = 0; i < BLOCKS; i++) CHECK(has_numbers(blocks[i], 4, i, 0));
+    release(gate);
+    OK(aclrtSynchronizeStream(NULL));
+    for (uint32_t i = 0; i < BLOCKS; i++) CHECK(blank(4) == blocks[i]);
+}
