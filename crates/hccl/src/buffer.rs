@@ -34,7 +34,7 @@ pub struct Buffer<T: Element> {
 }
 
 impl<T: Element> Buffer<T> {
-    /// Allocates `len` zeroes.
+    /// Allocates `len` zeroes, which take memory as they are used.
     pub fn zeroed(len: usize) -> Result<Self> {
         let storage = Arc::new(Storage::new(len.saturating_mul(size_of::<T>()))?);
         Ok(Self { storage, range: 0..len, element: PhantomData })
@@ -43,6 +43,7 @@ impl<T: Element> Buffer<T> {
     /// Allocates a copy of `elements`.
     pub fn from_slice(elements: &[T]) -> Result<Self> {
         let buffer = Self::zeroed(elements.len())?;
+        hcomm::note_use(buffer.as_ptr().cast(), size_of_val(elements));
         buffer.write()?.copy_from_slice(elements);
         Ok(buffer)
     }
@@ -77,6 +78,8 @@ impl<T: Element> Buffer<T> {
     ///
     /// Fails while a [`WriteGuard`] exists, or if the contents may be spoilt by a failure that
     /// [`Stream::synchronize`](crate::Stream::synchronize) has yet to report.
+    ///
+    /// A forked child reads what the buffer held at the fork, unless it was being written then.
     pub fn read(&self) -> Result<ReadGuard<'_, T>> {
         self.storage.claim_for_host(Access::Read).map(|()| ReadGuard(self))
     }

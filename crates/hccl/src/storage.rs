@@ -1,6 +1,7 @@
 //! Who may use a buffer's memory when: one writer or any number of readers, be they the host's
 //! guards or queued calls.
 
+mod inherited;
 mod list;
 
 use std::cell::Cell;
@@ -10,6 +11,7 @@ use std::sync::{Arc, MutexGuard};
 use hcomm::Allocation;
 use smallvec::SmallVec;
 
+pub(crate) use inherited::ForkMark;
 pub(crate) use list::{ClaimList, Room};
 
 use crate::error::{Error, ErrorKind, Result};
@@ -35,6 +37,8 @@ pub(crate) struct Storage {
 struct Users {
     host_readers: usize,
     host_writes: bool,
+    /// The snapshot that a fork was taking when the last write guard was dropped.
+    written_during: Option<u64>,
     streams: Vec<Claim>,
 }
 
@@ -142,6 +146,9 @@ impl Storage {
     }
 
     pub fn claim_for_host(&self, access: Access) -> Result<()> {
+        if access == Access::Read && !self.maker.is_this_process() {
+            return self.check_snapshot();
+        }
         check_maker(self.maker, "buffer")?;
         loop {
             let mut users = self.users.lock();
@@ -171,12 +178,14 @@ impl Storage {
 
     pub fn release_from_host(&self, access: Access) {
         if !self.maker.is_this_process() {
-            return;
+            return self.release_inherited(access);
         }
         let mut users = self.users.lock();
         match access {
             Access::Read => users.host_readers -= 1,
-            Access::Write => users.host_writes = false,
+            Access::Write => {
+                (users.host_writes, users.written_during) = (false, hcomm::snapshot_under_way());
+            }
         }
     }
 }

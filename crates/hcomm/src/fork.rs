@@ -5,10 +5,9 @@
 
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
-use std::ops::{Deref, Range};
+use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::ptr::{self, null_mut};
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 
@@ -17,44 +16,44 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 /// The kernel's usual ceiling. A child keeps descriptors beyond it.
 const DESCRIPTORS: usize = 1 << 20;
 
-/// What one process holds. It lies in pages that any kind of child finds zeroed, even one of a raw
+/// One process's state. It lies in pages that any kind of child finds zeroed, even one of a raw
 /// `clone`, which runs no handler. A process id would need a system call, and may repeat.
 #[repr(C)]
-struct Estate {
-    is_ours: AtomicBool,
-    belongings: AtomicPtr<Belongings>,
+struct Process {
+    is_this_one: AtomicBool,
+    descriptors: AtomicPtr<DescriptorSet>,
 }
 
-/// What the child of a `fork` closes and copies.
-struct Belongings {
+/// The descriptors that the child of a `fork` closes.
+struct DescriptorSet {
     /// A bit for each descriptor, and how many of the words were ever used.
-    descriptors: Box<[AtomicU64]>,
+    words: Box<[AtomicU64]>,
     words_used: AtomicUsize,
-    heap: OnceLock<(Range<usize>, RawFd)>,
-    /// Those that were [`NEWEST`] before.
+    /// The set that was [`NEWEST_SET`] before.
     older: AtomicPtr<Self>,
 }
 
-static ESTATE: AtomicPtr<Estate> = AtomicPtr::new(null_mut());
-/// The belongings of the process that last called `fork`, if it had any.
-static BEQUEST: AtomicPtr<Belongings> = AtomicPtr::new(null_mut());
-/// A leak checker does not look into an estate's pages, so it finds all belongings from here.
-static NEWEST: AtomicPtr<Belongings> = AtomicPtr::new(null_mut());
+static PROCESS: AtomicPtr<Process> = AtomicPtr::new(null_mut());
+/// The descriptors of the process that last called `fork`, if it had a set.
+static TO_CLOSE: AtomicPtr<DescriptorSet> = AtomicPtr::new(null_mut());
+/// A leak checker does not look into a [`Process`]'s pages, so it finds all sets from here.
+static NEWEST_SET: AtomicPtr<DescriptorSet> = AtomicPtr::new(null_mut());
 
-impl Estate {
+impl Process {
     fn existing() -> Option<&'static Self> {
-        // SAFETY: estates are never freed, and zeroes are a valid one.
-        unsafe { ESTATE.load(Acquire).as_ref() }.filter(|estate| estate.is_ours.load(Relaxed))
+        // SAFETY: a `Process` is never freed, and zeroes are a valid one.
+        unsafe { PROCESS.load(Acquire).as_ref() }.filter(|it| it.is_this_one.load(Relaxed))
     }
 
     fn get() -> &'static Self {
         loop {
-            let previous = ESTATE.load(Acquire);
-            if let Some(estate) = Self::existing() {
-                return estate;
+            let previous = PROCESS.load(Acquire);
+            if let Some(process) = Self::existing() {
+                return process;
             }
             let new = ptr::from_ref(Self::new()).cast_mut();
-            if ESTATE.compare_exchange(previous, new, AcqRel, Relaxed).is_ok() && previous.is_null()
+            if PROCESS.compare_exchange(previous, new, AcqRel, Relaxed).is_ok()
+                && previous.is_null()
             {
                 // SAFETY: the handlers take no lock. Children inherit them.
                 unsafe { libc::pthread_atfork(Some(before_fork), None, Some(in_child)) };
@@ -66,8 +65,8 @@ impl Estate {
     fn new() -> &'static Self {
         let (len, access) = (size_of::<Self>(), ProtFlags::READ | ProtFlags::WRITE);
         // SAFETY: the kernel picks unused addresses, which are never unmapped, and zeroes are a
-        // valid estate. Without the advice, `in_child` still clears it.
-        let estate = unsafe {
+        // valid `Process`. Without the advice, `in_child` still clears it.
+        let process = unsafe {
             let page = mm::mmap_anonymous(null_mut(), len, access, MapFlags::PRIVATE);
             let page = page.inspect(|&page| _ = mm::madvise(page, len, Advice::LinuxWipeOnFork));
             &*page.map_or_else(
@@ -75,49 +74,36 @@ impl Estate {
                 |it| it.cast::<Self>(),
             )
         };
-        let belongings: &Belongings = Box::leak(Box::new(Belongings {
-            descriptors: vec![0; DESCRIPTORS / 64].into_iter().map(AtomicU64::new).collect(),
+        let set: &DescriptorSet = Box::leak(Box::new(DescriptorSet {
+            words: vec![0; DESCRIPTORS / 64].into_iter().map(AtomicU64::new).collect(),
             words_used: AtomicUsize::new(0),
-            heap: OnceLock::new(),
             older: AtomicPtr::default(),
         }));
-        let address = ptr::from_ref(belongings).cast_mut();
-        belongings.older.store(NEWEST.swap(address, Relaxed), Relaxed);
-        estate.belongings.store(address, Relaxed);
-        estate.is_ours.store(true, Relaxed);
-        estate
+        let address = ptr::from_ref(set).cast_mut();
+        set.older.store(NEWEST_SET.swap(address, Relaxed), Relaxed);
+        process.descriptors.store(address, Relaxed);
+        process.is_this_one.store(true, Relaxed);
+        process
     }
 }
 
-fn belongings() -> &'static Belongings {
-    // SAFETY: this process's own estate has belongings, which are never freed.
-    unsafe { &*Estate::get().belongings.load(Relaxed) }
+fn own_descriptors() -> &'static DescriptorSet {
+    // SAFETY: `Process::new` gave this process a set, and sets are never freed.
+    unsafe { &*Process::get().descriptors.load(Relaxed) }
 }
 
 extern "C" fn before_fork() {
-    let belongings = Estate::existing().map(|estate| estate.belongings.load(Relaxed));
-    BEQUEST.store(belongings.unwrap_or(null_mut()), Release);
+    let set = Process::existing().map(|process| process.descriptors.load(Relaxed));
+    TO_CLOSE.store(set.unwrap_or(null_mut()), Release);
 }
 
 extern "C" fn in_child() {
-    if let Some(estate) = Estate::existing() {
-        estate.is_ours.store(false, Relaxed);
+    if let Some(parent) = Process::existing() {
+        parent.is_this_one.store(false, Relaxed);
     }
-    // SAFETY: belongings are never freed.
-    let Some(bequest) = (unsafe { BEQUEST.load(Acquire).as_ref() }) else { return };
-    if let Some((addresses, file)) = bequest.heap.get() {
-        let start = ptr::with_exposed_provenance_mut(addresses.start);
-        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::FIXED_NOREPLACE;
-        // SAFETY: the file is open until the loop below, and no other mapping is replaced.
-        unsafe {
-            let (len, file) = (addresses.len(), BorrowedFd::borrow_raw(*file));
-            if mm::mmap(start, len, ProtFlags::READ | ProtFlags::WRITE, flags, file, 0).is_ok() {
-                let _ = mm::madvise(start, len, Advice::LinuxDontDump);
-            }
-        }
-    }
-    for (index, word) in bequest.descriptors[..bequest.words_used.load(Relaxed)].iter().enumerate()
-    {
+    // SAFETY: sets are never freed.
+    let Some(set) = (unsafe { TO_CLOSE.load(Acquire).as_ref() }) else { return };
+    for (index, word) in set.words[..set.words_used.load(Relaxed)].iter().enumerate() {
         let bits = word.load(Relaxed);
         for bit in (0..64).filter(|bit| bits >> bit & 1 == 1) {
             // SAFETY: its `Descriptor` is the parent's, so nothing here uses or closes it again.
@@ -126,19 +112,13 @@ extern "C" fn in_child() {
     }
 }
 
-/// Has the child of a `fork` map the heap's file privately at `addresses`, which it does not
-/// inherit. So it can read and write there, and its parent's calls see none of that.
-pub(crate) fn copy_on_write(addresses: Range<usize>, file: BorrowedFd<'_>) {
-    let _ = belongings().heap.set((addresses, file.as_raw_fd()));
-}
-
 /// The process that made something. By default, this one.
 #[derive(Clone, Copy, Debug)]
 pub struct Maker(&'static AtomicBool);
 
 impl Default for Maker {
     fn default() -> Self {
-        Self(&Estate::get().is_ours)
+        Self(&Process::get().is_this_one)
     }
 }
 
@@ -194,9 +174,9 @@ pub(crate) struct Descriptor<T: AsFd = OwnedFd> {
 
 impl<T: AsFd> From<T> for Descriptor<T> {
     fn from(file: T) -> Self {
-        let (number, belongings) = (file.as_fd().as_raw_fd() as usize, belongings());
-        if let Some(word) = belongings.descriptors.get(number / 64) {
-            belongings.words_used.fetch_max(number / 64 + 1, Relaxed);
+        let (number, set) = (file.as_fd().as_raw_fd() as usize, own_descriptors());
+        if let Some(word) = set.words.get(number / 64) {
+            set.words_used.fetch_max(number / 64 + 1, Relaxed);
             word.fetch_or(1 << (number % 64), Relaxed);
         }
         Self { file: ManuallyDrop::new(file), maker: Maker::default() }
@@ -225,7 +205,7 @@ impl<T: AsFd> Drop for Descriptor<T> {
             return;
         }
         let number = self.as_fd().as_raw_fd() as usize;
-        if let Some(word) = belongings().descriptors.get(number / 64) {
+        if let Some(word) = own_descriptors().words.get(number / 64) {
             word.fetch_and(!(1 << (number % 64)), Relaxed);
         }
         // SAFETY: this is its last use.

@@ -27,7 +27,9 @@ pub mod wire;
 
 pub use endpoint::{Context, Delivery, Endpoint, Loan, Operand, Outcome, Target};
 pub use error::{Error, Result};
-pub use memory::{Allocation, Reservation};
+pub use memory::{
+    Allocation, Reservation, check_bounds, free_and_total_memory, note_use, snapshot_under_way,
+};
 pub use notice::Notice;
 pub use poller::{Poller, Ready};
 pub use wire::{Envelope, Fingerprint, Key, MAX_MESSAGE};

@@ -4,8 +4,8 @@ use std::ffi::{c_int, c_void};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use hcomm::Allocation;
 use hcomm::fork::PerProcess;
+use hcomm::{Allocation, free_and_total_memory};
 
 use super::retired;
 use crate::address_map::{AddressMap, Region, Span, address};
@@ -69,17 +69,7 @@ pub(super) fn allocate(size: usize) -> Result<Allocation> {
 }
 
 fn could_fit(size: usize) -> bool {
-    host_memory().is_some_and(|(_, total)| size <= total)
-}
-
-/// The available and the total bytes.
-fn host_memory() -> Option<(usize, usize)> {
-    let table = std::fs::read_to_string("/proc/meminfo").ok()?;
-    let bytes = |key| {
-        let value = table.lines().find_map(|line| line.strip_prefix(key))?;
-        Some(value.strip_suffix("kB")?.trim().parse::<usize>().ok()? << 10)
-    };
-    bytes("MemAvailable:").zip(bytes("MemTotal:"))
+    free_and_total_memory().is_some_and(|(_, total)| size <= total)
 }
 
 /// The allocation that holds all of `span`.
@@ -128,7 +118,7 @@ pub extern "C" fn aclrtGetMemInfo(attribute: c_int, free: Out<usize>, total: Out
     acl_call("aclrtGetMemInfo", || {
         check_attribute("attr", attribute)?;
         let unreadable = || Failure::new(Code::SYSTEM, "cannot read /proc/meminfo; mount /proc");
-        let (free_bytes, total_bytes) = host_memory().ok_or_else(unreadable)?;
+        let (free_bytes, total_bytes) = free_and_total_memory().ok_or_else(unreadable)?;
         free.set("free", free_bytes)?;
         total.set("total", total_bytes)
     })

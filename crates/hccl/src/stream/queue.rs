@@ -18,7 +18,7 @@ use crate::call::Request;
 use crate::engine::{Attention, Effort, Engine, GroupId, Job, Progress, State, wait};
 use crate::error::{Error, ErrorKind, Result};
 use crate::graph::{Capturing, Replay};
-use crate::storage::{Claims, Storage, Use};
+use crate::storage::{Claims, ForkMark, Storage, Use};
 use crate::sync::{Lock, Maker, check_maker};
 
 /// A task this long is worth the cost of waking a thread. A shorter one waits for its stream to be
@@ -41,6 +41,7 @@ pub(crate) struct Queue {
     maker: Maker,
     /// The last ticket whose task is over. It changes only under the lock of `tasks`.
     finished: AtomicU64,
+    fork_mark: ForkMark,
     /// The last ticket whose task was not over at once. Likewise.
     last_queued: AtomicU64,
     /// The first failure that has not been reported, and whether there is one.
@@ -339,6 +340,16 @@ impl Queue {
         failure.as_ref().filter(|(failed, _)| *failed <= ticket).map(|(_, error)| error.clone())
     }
 
+    /// In a forked child: whether the task with `ticket` had succeeded when `snapshot` was begun.
+    pub fn succeeded_before(&self, ticket: Ticket, snapshot: u64) -> bool {
+        let is_sound =
+            |failure: &Option<(Ticket, _)>| failure.as_ref().is_none_or(|it| it.0 > ticket);
+        self.has_finished(ticket)
+            && self.fork_mark.precedes(ticket, snapshot)
+            && (!self.has_failure.load(Relaxed)
+                || self.failure.try_lock().is_some_and(|it| is_sound(&it)))
+    }
+
     #[inline]
     pub(super) fn take_failure(&self) -> Result<()> {
         if !self.has_failure.load(Relaxed) {
@@ -418,6 +429,7 @@ impl Queue {
         if let Err(error) = result {
             self.note_failure(ticket, error);
         }
+        self.fork_mark.note(ticket);
         // Whoever sees this sees the task's output, and its failure.
         self.finished.store(ticket, Release);
     }

@@ -1,13 +1,14 @@
 //! Ranks that fork, as data loaders do.
 
+use std::io::{self, PipeWriter, Read};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::{fs, thread};
 
-use hccl::ErrorKind::{InvalidArgument, PeerLost};
+use hccl::ErrorKind::{Busy, InvalidArgument, OutOfMemory, PeerLost};
 use hccl::Reduction::Sum;
 use hccl::{Buffer, Communicator, Config, Dispatcher, Event, Stream};
 
-use crate::harness::{Child, Job, Spawn, assert_error, eventually};
+use crate::harness::{Child, Job, Spawn, assert_error, eventually, machine};
 use crate::streams::{assert_filled, filled};
 
 #[track_caller]
@@ -152,4 +153,155 @@ fn a_death_shows_although_a_child_lives_on() {
             assert_eq!(assert_error(world.barrier(), PeerLost, &["has exited"]).ranks(), [victim]);
         });
     }
+}
+
+const MIB: usize = 1 << 20;
+
+/// A child that runs `body` once the pipe is written to.
+fn waiting_child(body: impl FnOnce()) -> (Child, PipeWriter) {
+    let (mut reader, writer) = io::pipe().unwrap();
+    let wait_and_run = || {
+        reader.read_exact(&mut [0]).unwrap();
+        body();
+    };
+    (Child::start(Spawn::Fork, wait_and_run), writer)
+}
+
+#[track_caller]
+fn finish((child, mut pipe): (Child, PipeWriter)) {
+    io::Write::write_all(&mut pipe, &[0]).unwrap();
+    child.succeeds();
+}
+
+fn private_memory(process: impl std::fmt::Display) -> usize {
+    machine::size(&format!("/proc/{process}/smaps_rollup"), "Pss_Anon")
+}
+
+#[test]
+fn each_child_and_grandchild_keeps_what_a_buffer_held_at_its_fork() {
+    Job::processes(1).run(|_| {
+        // The larger has the parent keep its copy from one fork to the next.
+        for len in [1000, 4 * MIB] {
+            let (mut children, mut buffers) = (Vec::new(), vec![filled(0, len)]);
+            for round in 1..5 {
+                buffers[0].write().unwrap().fill(round);
+                // The heap grows and shrinks, and a place that held data becomes a hole.
+                buffers.truncate(1);
+                let value = round % 2;
+                let other = if value == 1 { filled(1, len) } else { Buffer::zeroed(len).unwrap() };
+                buffers.push(other);
+                buffers.extend((round == 2).then(|| filled(9, len)));
+                let check = || {
+                    assert_filled(&buffers[0], round);
+                    assert_filled(&buffers[1], value);
+                    buffers.iter().skip(2).for_each(|buffer| assert_filled(buffer, 9));
+                };
+                children.push(waiting_child(|| {
+                    check();
+                    let own = filled(5, len);
+                    let grandchild = waiting_child(|| (check(), assert_filled(&own, 5)).0);
+                    own.write().unwrap().fill(6);
+                    finish(grandchild);
+                }));
+            }
+            drop(buffers);
+            children.into_iter().for_each(finish);
+        }
+    });
+}
+
+#[test]
+fn eight_children_share_one_copy_which_ends_with_the_last() {
+    Job::processes(1).run(|_| {
+        let (buffer, _untouched) = (filled(1, 16 * MIB), Buffer::<u8>::zeroed(256 * MIB).unwrap());
+        let before = private_memory("self");
+        let children = Vec::from_iter((0..8).map(|index| {
+            buffer.write().unwrap()[0] = index;
+            Child::start(Spawn::Fork, || ()).succeeds();
+            waiting_child(|| assert_eq!(buffer.read().unwrap()[..2], [index, 1]))
+        }));
+        let theirs: usize = children.iter().map(|(child, _)| private_memory(child.0)).sum();
+        let added = theirs + private_memory("self") - before;
+        assert!(added < 96 * MIB, "{added} bytes for copies of 64 MiB");
+        children.into_iter().for_each(finish);
+        eventually("the copy to be freed", || private_memory("self") < before + 8 * MIB);
+    });
+}
+
+#[test]
+fn a_child_has_its_copy_under_a_data_limit() {
+    Job::processes(1).run(|_| {
+        let buffer = filled(0, 8 * MIB);
+        // With room for a private copy, and without.
+        for (value, room) in [(1, 64 * MIB), (2, 8 * MIB)] {
+            buffer.write().unwrap().fill(value);
+            let data = || machine::size("/proc/self/status", "VmData");
+            eventually("no copy to be kept", || private_memory("self") < 16 * MIB);
+            let before = data();
+            machine::limit(libc::RLIMIT_DATA, (before + room) as u64);
+            let child = waiting_child(|| assert_filled(&buffer, value));
+            assert!(data() < before + 32 * MIB, "the copy counts towards the parent's limit");
+            buffer.write().unwrap().fill(7);
+            finish(child);
+        }
+    });
+}
+
+#[test]
+fn a_child_that_can_have_no_copy_is_told_so() {
+    Job::processes(1).run(|rank| {
+        let buffer = filled(1, 8 * MIB);
+        let mapped = machine::size("/proc/self/status", "VmSize");
+        machine::limit(libc::RLIMIT_AS, (mapped + 8 * MIB) as u64);
+        let read = || drop(assert_error(buffer.read(), OutOfMemory, &["could not be copied"]));
+        (0..2).for_each(|_| Child::start(Spawn::Fork, read).succeeds());
+        assert_eq!(rank.log().matches("no room to copy").count(), 1);
+    });
+}
+
+#[test]
+fn a_child_cannot_read_a_buffer_that_was_being_written() {
+    Job::processes(1).run(|_| {
+        let (stream, event) = (Stream::new(), Event::latch());
+        let [source, target, held] = [1, 2, 3].map(|value| filled(value, 100));
+        stream.wait(&event).and_then(|()| stream.copy(&source, &target)).unwrap();
+        let mut guard = held.write().ok();
+        let child = || {
+            assert_filled(&source, 1);
+            assert_error(target.read(), Busy, &["in use at the fork"]);
+            assert_error(held.read(), Busy, &["in use at the fork"]);
+            guard = None;
+            assert_filled(&held, 3);
+        };
+        Child::start(Spawn::Fork, child).succeeds();
+        Stream::new().record(&event).and_then(|()| stream.synchronize()).unwrap();
+        Child::start(Spawn::Fork, || assert_filled(&target, 1)).succeeds();
+    });
+}
+
+/// Handlers that were registered first run last, so this one writes after the copy is made, as
+/// another thread might.
+#[test]
+fn a_write_that_ends_between_the_copy_and_the_fork_is_not_missed() {
+    static STATE: std::sync::OnceLock<(Stream, [Buffer<u32>; 3])> = std::sync::OnceLock::new();
+    static IS_DONE: AtomicBool = AtomicBool::new(false);
+    extern "C" fn write_once() {
+        if let Some((stream, [source, queued, guarded])) = STATE.get()
+            && !IS_DONE.swap(true, Relaxed)
+        {
+            stream.copy(source, queued).and_then(|()| stream.synchronize()).unwrap();
+            guarded.write().unwrap().fill(1);
+        }
+    }
+    Job::processes(1).run(|_| {
+        // SAFETY: the handler allocates no buffer, and so takes no lock that a fork holds.
+        unsafe { libc::pthread_atfork(Some(write_once), None, None) };
+        let (_, buffers) = STATE.get_or_init(|| (Stream::new(), [1, 0, 0].map(|it| filled(it, 9))));
+        let first = || {
+            assert_filled(&buffers[0], 1);
+            buffers[1..].iter().for_each(|it| drop(assert_error(it.read(), Busy, &["the fork"])));
+        };
+        Child::start(Spawn::Fork, first).succeeds();
+        Child::start(Spawn::Fork, || buffers.iter().for_each(|it| assert_filled(it, 1))).succeeds();
+    });
 }

@@ -39,6 +39,11 @@ impl FreeList {
         range
     }
 
+    /// Where the last taken range ends, in a space of `len` bytes.
+    pub fn end_of_taken(&self, len: usize) -> usize {
+        self.ends.last_key_value().filter(|&(_, &end)| end == len).map_or(len, |(&start, _)| start)
+    }
+
     fn insert(&mut self, range: Range<usize>) {
         if !range.is_empty() {
             self.ends.insert(range.start, range.end);
@@ -76,6 +81,8 @@ mod tests {
                     prop_assert!(taken.iter().all(|t| t.end <= start || start + len <= t.start));
                     taken.push(start..start + len);
                 }
+                let end = taken.iter().map(|range| range.end).max().unwrap_or(0);
+                prop_assert_eq!(list.end_of_taken(4096), end);
             }
             for range in taken {
                 list.give(range);

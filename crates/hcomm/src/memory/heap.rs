@@ -1,66 +1,195 @@
 //! The process's shareable memory, which peers read in place.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::ops::Range;
-use std::os::fd::AsFd;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError, RwLock};
+use std::ptr::{self, null_mut};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicPtr, AtomicUsize};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use rustix::process::{Resource, getrlimit};
 
+use super::block_ends::{ALIGNMENT, BlockEnds};
 use super::free_list::FreeList;
-use super::mapping::{Access, HUGE_PAGE, Mapping, Segment};
+use super::limits::Room;
+use super::mapping::{Access, HUGE_PAGE, Mapping, Segment, sparse_table};
 use super::pins::{Keys, PIN_FROM, Pin, Pins};
-use crate::error::{Error, Result};
-use crate::fork::{self, Maker, PerProcess};
+use super::reserved::{Page, Reserved};
+use crate::error::{Error, Result, failed_to};
+use crate::fork::{Maker, PerProcess};
 
-/// Two cache lines, which processors fetch together.
-const ALIGNMENT: usize = 128;
+/// The most that is allocated between two looks at the cgroup, each of which reads several files.
+const UNCHECKED: usize = 16 << 20;
+
+/// The heap that was made last, which may be a parent's.
+static NEWEST: AtomicPtr<Heap> = AtomicPtr::new(null_mut());
 
 /// One sparse segment, mapped whole and for good, so that an address is found by subtraction.
 pub(crate) struct Heap {
     pub segment: Segment,
-    mapping: Mapping,
-    maker: Maker,
+    pub(super) mapping: Mapping,
+    pub(super) maker: Maker,
+    /// Where each allocation ends, without its padding.
+    pub(super) ends: BlockEnds,
+    /// A word for each huge page, on how calls have used it since it was allocated.
+    pub(super) uses: &'static [AtomicUsize],
+    pub(super) reserved: Reserved,
+    /// In a forked child: the snapshot's number, and the process that has it, unless all do.
+    pub(super) snapshot: OnceLock<(u64, Option<Maker>)>,
+    /// What the machine could hold, were it otherwise empty.
+    capacity: usize,
     space: Mutex<Space>,
     pins: Mutex<Pins>,
-    /// Ranges of the segment that are mapped a second time, by address, and whether any ever was.
-    aliases: RwLock<BTreeMap<usize, Range<usize>>>,
-    has_aliases: AtomicBool,
 }
 
-struct Space {
-    free: FreeList,
-    /// How much more the machine could hold, were it otherwise empty.
-    allowance: usize,
+#[derive(Default)]
+pub(super) struct Space {
+    pub free: FreeList,
+    /// The ranges that are mapped a second time, by address.
+    pub aliases: BTreeMap<usize, Range<usize>>,
+    /// The bytes in allocations, and how many there may be before the cgroup is asked again.
+    allocated: usize,
+    approved: usize,
 }
 
 impl Heap {
     /// This process's heap.
     pub fn get() -> Result<&'static Self> {
-        static HEAP: PerProcess<Mutex<Option<&Heap>>> = PerProcess::new(Mutex::default);
-        let mut current = HEAP.lock().unwrap_or_else(PoisonError::into_inner);
-        match *current {
-            Some(heap) => Ok(heap),
-            None => Ok(current.insert(Box::leak(Box::new(Self::new()?)))),
+        static MAKING: PerProcess<Mutex<()>> = PerProcess::new(Mutex::default);
+        let _turn = MAKING.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(heap) = Self::existing() {
+            return Ok(heap);
         }
+        let heap: &Self = Box::leak(Box::new(Self::new()?));
+        NEWEST.store(ptr::from_ref(heap).cast_mut(), Release);
+        Ok(heap)
+    }
+
+    /// This process's heap, if it has made one.
+    #[inline(always)]
+    pub(super) fn existing() -> Option<&'static Self> {
+        // SAFETY: heaps are never freed.
+        unsafe { NEWEST.load(Acquire).as_ref() }.filter(|heap| heap.maker.is_this_process())
     }
 
     fn new() -> Result<Self> {
         let system = rustix::system::sysinfo();
-        let allowance = (system.totalram + system.totalswap) as usize * system.mem_unit as usize;
+        let capacity = (system.totalram + system.totalswap) as usize * system.mem_unit as usize;
         let address_space = getrlimit(Resource::As).current.map_or(usize::MAX, |n| n as usize);
         // Twice the memory leaves room for fragments.
-        let len = (2 * allowance).min(address_space / 4).next_multiple_of(HUGE_PAGE);
+        let len = (2 * capacity).min(address_space / 4).next_multiple_of(HUGE_PAGE);
         let segment = Segment::new("hccl-heap", len)?;
-        let mapping = segment.map(0, segment.len(), Access::Write)?;
-        let start = mapping.start().expose_provenance();
-        fork::copy_on_write(start..start + segment.len(), segment.as_fd());
-        let mut free = FreeList::default();
-        free.give(0..segment.len());
-        let space = Mutex::new(Space { free, allowance });
-        let (pins, aliases, has_aliases) = Default::default();
-        Ok(Self { segment, mapping, maker: Maker::default(), space, pins, aliases, has_aliases })
+        let mut space = Space::default();
+        space.free.give(0..segment.len());
+        Ok(Self {
+            mapping: segment.map(0, segment.len(), Access::Write)?,
+            maker: Maker::default(),
+            ends: BlockEnds::new(segment.len())?,
+            uses: sparse_table(segment.len().div_ceil(HUGE_PAGE))?,
+            reserved: Reserved::default(),
+            snapshot: OnceLock::new(),
+            capacity,
+            space: Mutex::new(space),
+            pins: Mutex::default(),
+            segment,
+        })
+    }
+
+    /// Takes a padded range of zeroes for `len` bytes.
+    pub(super) fn take(&self, len: usize) -> Result<Range<usize>> {
+        let mut space = self.space();
+        if len > self.capacity - space.allocated {
+            return Err(Error::OutOfMemory(len).into());
+        }
+        self.ask_cgroup(&mut space, len)?;
+        let align = if len >= HUGE_PAGE { HUGE_PAGE } else { ALIGNMENT };
+        let padded = len.max(1).next_multiple_of(align);
+        let start = space.free.take(padded, align).ok_or(Error::OutOfMemory(len))?;
+        space.allocated += len;
+        drop(space);
+        let range = start..start + padded;
+        self.ends.set(range.clone(), start + len);
+        if padded >= PIN_FROM {
+            self.pins().add(&range);
+        }
+        Ok(range)
+    }
+
+    /// Linux charges a page when it is first touched, and can then only kill the process.
+    fn ask_cgroup(&self, space: &mut Space, len: usize) -> Result<()> {
+        if space.allocated + len <= space.approved {
+            return Ok(());
+        }
+        let room = self.room_in_cgroup(space).map_or(usize::MAX, Room::with_swap);
+        let Some(spare) = room.checked_sub(len) else {
+            let reason = format!(
+                "{len} bytes are needed, but the cgroup's memory limit leaves {room}; \
+                 free some, or raise the container's limit"
+            );
+            let source = io::Error::new(io::ErrorKind::OutOfMemory, reason);
+            return Err(failed_to("allocate shareable memory")(source));
+        };
+        space.approved = space.allocated + len + UNCHECKED.min(spare / 2);
+        Ok(())
+    }
+
+    /// What the cgroup's limits leave once every allocation has been touched, if it has limits.
+    pub(super) fn room_in_cgroup(&self, space: &Space) -> Option<Room> {
+        Some(Room::in_cgroup()?.less(self.untouched(space)))
+    }
+
+    fn untouched(&self, space: &Space) -> usize {
+        space.allocated.saturating_sub(self.segment.committed())
+    }
+
+    /// # Safety
+    /// [`take`](Self::take) gave `range` for `len`, and nothing uses it any more.
+    pub(super) unsafe fn give(&self, range: Range<usize>, len: usize) {
+        if range.len() >= PIN_FROM {
+            self.pins().remove(&range);
+        }
+        self.ends.set(range.clone(), 0);
+        for page in range.start.div_ceil(HUGE_PAGE)..range.end / HUGE_PAGE {
+            self.uses[page].store(0, Relaxed);
+        }
+        let mut space = self.space();
+        space.allocated -= len;
+        space.approved = space.approved.min(space.allocated + UNCHECKED);
+        let free = space.free.give(range.clone());
+        // Only pages that no neighbour shares, and under the lock, before anyone takes them again.
+        let page = rustix::param::page_size();
+        let start = free.start.next_multiple_of(page).max(range.start / page * page);
+        let end = (free.end / page * page).min(range.end.next_multiple_of(page));
+        let mut stale = [range.clone(), 0..0];
+        if start < end && self.segment.discard(start, end - start) {
+            stale = [range.start..start, end..range.end];
+        }
+        for edge in stale {
+            // SAFETY: the edge is part of the caller's range, and the lock keeps it from others.
+            unsafe { self.mapping.start().add(edge.start).write_bytes(0, edge.len()) };
+        }
+    }
+
+    /// Maps `len` bytes from `offset`, whole huge pages, at `address` too.
+    ///
+    /// # Safety
+    /// The addresses are the caller's to replace. It calls [`forget_alias`](Self::forget_alias)
+    /// before it uses them for anything else, and before it frees those bytes.
+    pub(super) unsafe fn alias(&self, address: *mut u8, offset: usize, len: usize) -> Result<()> {
+        let mut space = self.space();
+        // SAFETY: the caller's.
+        unsafe { self.segment.map_over(address, offset, len, Access::Write)? };
+        space.aliases.insert(address.expose_provenance(), offset..offset + len);
+        self.reserved.set(address.addr(), len, |distance| Page::Mapped(offset + distance));
+        Ok(())
+    }
+
+    pub(super) fn forget_alias(&self, address: *mut u8, len: usize) {
+        if self.maker.is_this_process() {
+            self.reserved.set(address.addr(), len, |_| Page::Vacant);
+            self.space().aliases.remove(&address.addr());
+        }
     }
 
     /// Where `len` bytes at `address` lie in the segment, if they do.
@@ -70,7 +199,7 @@ impl Heap {
         if offset.saturating_add(len) <= self.segment.len() {
             return Some(offset);
         }
-        self.has_aliases.load(Ordering::Relaxed).then(|| self.locate_alias(address.addr(), len))?
+        self.reserved.is_used().then(|| self.reserved.locate(address.addr(), len))?
     }
 
     /// The address at which `owner` has registered these bytes, and its keys. On first use, `make`
@@ -95,139 +224,20 @@ impl Heap {
         }
     }
 
+    pub(super) fn space(&self) -> MutexGuard<'_, Space> {
+        self.space.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn pins(&self) -> MutexGuard<'_, Pins> {
         self.pins.lock().unwrap_or_else(PoisonError::into_inner)
     }
-
-    fn locate_alias(&self, address: usize, len: usize) -> Option<usize> {
-        let aliases = self.aliases.read().unwrap_or_else(PoisonError::into_inner);
-        let (start, range) = aliases.range(..=address).next_back()?;
-        let offset = range.start + (address - start);
-        (offset.checked_add(len)? <= range.end).then_some(offset)
-    }
 }
 
-/// Bytes, zero at first, that peers can read without a copy.
-pub struct Allocation {
-    heap: &'static Heap,
-    range: Range<usize>,
-}
-
-impl Allocation {
-    /// Allocates at least `len` bytes, aligned for any element type.
-    pub fn new(len: usize) -> Result<Self> {
-        let heap = Heap::get()?;
-        let align = if len >= HUGE_PAGE { HUGE_PAGE } else { ALIGNMENT };
-        let range = len.max(1).checked_next_multiple_of(align).and_then(|padded| {
-            let mut space = heap.space.lock().unwrap_or_else(PoisonError::into_inner);
-            let left = space.allowance.checked_sub(padded)?;
-            let start = space.free.take(padded, align)?;
-            space.allowance = left;
-            Some(start..start + padded)
-        });
-        let range = range.ok_or(Error::OutOfMemory(len))?;
-        if align == HUGE_PAGE {
-            // SAFETY: the free list has just given this aligned range to us alone.
-            unsafe { heap.mapping.prefer_huge_pages(range.start, range.len()) };
-        }
-        if range.len() >= PIN_FROM {
-            heap.pins().add(&range);
-        }
-        Ok(Self { heap, range })
-    }
-
-    /// The first byte.
-    pub fn as_ptr(&self) -> *mut u8 {
-        self.heap.mapping.start().wrapping_add(self.range.start)
-    }
-
-    pub(super) fn padded_len(&self) -> usize {
-        self.range.len()
-    }
-
-    /// Maps the first `len` bytes, whole huge pages, at `address` too.
-    ///
-    /// # Safety
-    /// The addresses are the caller's to replace. It calls [`forget_alias`](Self::forget_alias)
-    /// before it uses them for anything else, and before this allocation is dropped.
-    pub(super) unsafe fn alias(&self, address: *mut u8, len: usize) -> Result<()> {
-        let Self { heap, range: Range { start, .. } } = *self;
-        // SAFETY: the caller's.
-        unsafe { heap.segment.map_over(address, start, len, Access::Write)? };
-        let mut aliases = heap.aliases.write().unwrap_or_else(PoisonError::into_inner);
-        aliases.insert(address.addr(), start..start + len);
-        heap.has_aliases.store(true, Ordering::Relaxed);
-        Ok(())
-    }
-
-    pub(super) fn forget_alias(&self, address: *mut u8) {
-        self.heap.aliases.write().unwrap_or_else(PoisonError::into_inner).remove(&address.addr());
-    }
-}
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        if !self.heap.maker.is_this_process() {
-            return;
-        }
-        if self.range.len() >= PIN_FROM {
-            self.heap.pins().remove(&self.range);
-        }
-        let mut space = self.heap.space.lock().unwrap_or_else(PoisonError::into_inner);
-        space.allowance += self.range.len();
-        let free = space.free.give(self.range.clone());
-        // Only pages that no neighbour shares, and under the lock, before anyone takes them again.
-        let page = rustix::param::page_size();
-        let start = free.start.next_multiple_of(page).max(self.range.start / page * page);
-        let end = (free.end / page * page).min(self.range.end.next_multiple_of(page));
-        let mut stale = [self.range.clone(), 0..0];
-        if start < end && self.heap.segment.discard(start, end - start) {
-            stale = [self.range.start..start, end..self.range.end];
-        }
-        for edge in stale {
-            // SAFETY: the edge is part of this allocation, and the lock keeps it from others.
-            unsafe { self.heap.mapping.start().add(edge.start).write_bytes(0, edge.len()) };
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn freeing_spares_the_neighbours_in_the_same_page() {
-        let mut blocks: Vec<_> = (0..64).map(|_| Allocation::new(3000).unwrap()).collect();
-        for block in &blocks {
-            // SAFETY: the allocation is ours and this long.
-            unsafe { block.as_ptr().write_bytes(9, 3000) };
-        }
-        let mut index = 0;
-        blocks.retain(|_| (index += 1, index % 4 == 0).1);
-        for block in &blocks {
-            // SAFETY: as above.
-            assert_eq!(unsafe { std::slice::from_raw_parts(block.as_ptr(), 3000) }, [9; 3000]);
-        }
-    }
-
-    #[test]
-    fn memory_is_zero_however_it_was_used_before() {
-        let _neighbour = Allocation::new(1).unwrap();
-        for len in [1, 1, 5000, 5000, 100, 3 << 20, 3 << 20] {
-            let block = Allocation::new(len).unwrap();
-            // SAFETY: the allocation is ours and this long.
-            let bytes = unsafe { std::slice::from_raw_parts_mut(block.as_ptr(), len) };
-            assert!(bytes.iter().all(|&byte| byte == 0));
-            bytes.fill(1);
-        }
-    }
-
-    #[test]
-    fn more_than_the_machine_has_is_refused() {
-        for len in [1 << 50, usize::MAX] {
-            assert!(
-                matches!(*Allocation::new(len).err().unwrap(), Error::OutOfMemory(n) if n == len)
-            );
-        }
-    }
+/// The bytes that are left for allocations, and the bytes that there are: the machine's, or the
+/// cgroup's if it has fewer. Swap is left out. `None` if `/proc` cannot be read.
+pub fn free_and_total_memory() -> Option<(usize, usize)> {
+    let machine = Room::in_machine()?;
+    let room = Room::in_cgroup().map_or(machine, |cgroup| cgroup.min(machine));
+    let untouched = Heap::existing().map_or(0, |heap| heap.untouched(&heap.space()));
+    Some((room.less(untouched).free, room.total))
 }

@@ -1,10 +1,13 @@
 //! Anonymous shared files and their mappings.
 
 use std::ffi::c_void;
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::null_mut;
+use std::sync::atomic::AtomicUsize;
 
-use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags, SeekFrom};
+use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
@@ -50,6 +53,21 @@ impl Segment {
         fs::fallocate(&self.file, punch, offset as u64, len as u64).is_ok()
     }
 
+    /// The bytes that have pages, in memory or in swap.
+    pub fn committed(&self) -> usize {
+        fs::fstat(&self.file).map_or(0, |status| status.st_blocks as usize * 512)
+    }
+
+    /// The first run of pages from `offset` on. All before it is a hole, which reads as zeroes.
+    pub fn next_data(&self, offset: usize) -> Option<Range<usize>> {
+        let seek = |to| fs::seek(&self.file, to).map(|offset| offset as usize);
+        match seek(SeekFrom::Data(offset as u64)) {
+            Ok(start) => Some(start..seek(SeekFrom::Hole(start as u64)).unwrap_or(self.len)),
+            Err(Errno::NXIO) => None,
+            Err(_) => Some(offset..self.len),
+        }
+    }
+
     /// Maps `len` bytes from `offset`, a multiple of the page size.
     pub fn map(&self, offset: usize, len: usize, access: Access) -> Result<Mapping> {
         let limit = self.len.saturating_sub(offset);
@@ -93,6 +111,16 @@ impl AsFd for Segment {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
     }
+}
+
+/// `count` zeroes that last for good, and take memory only where they are used. No limit on a
+/// process's data counts them. A forked child must not touch them.
+pub(super) fn sparse_table(count: usize) -> Result<&'static [AtomicUsize]> {
+    let len = count * size_of::<usize>();
+    let mapping = Segment::new("hccl-table", len)?.map(0, len, Access::Write)?;
+    let start = std::mem::ManuallyDrop::new(mapping).start();
+    // SAFETY: the mapping is this long, aligned, zeroed, and never unmapped.
+    Ok(unsafe { std::slice::from_raw_parts(start.cast(), count) })
 }
 
 #[derive(Clone, Copy)]
@@ -175,23 +203,27 @@ impl Mapping {
         };
     }
 
-    /// Backs a range with huge pages where the kernel can, even if it does not for shared memory
-    /// by default. Copies that outgrow the TLB run faster on them.
-    ///
-    /// # Safety
-    /// The range lies in this writable mapping, on huge page boundaries, and holds nothing yet.
-    pub(super) unsafe fn prefer_huge_pages(&self, offset: usize, len: usize) {
+    /// Commits the huge page at `offset` as one, and tells whether the kernel did. It can even
+    /// where shared memory gets none by default. Copies that outgrow the TLB run faster on them.
+    pub(super) fn make_huge(&self, offset: usize) -> bool {
+        const MADV_POPULATE_READ: i32 = 22;
         const MADV_COLLAPSE: i32 = 25;
-        for page in (offset..offset + len).step_by(HUGE_PAGE) {
-            // SAFETY: the caller owns the range. The kernel only collapses what is partly present.
-            let refused = unsafe {
-                self.start().add(page).write_volatile(0);
-                libc::madvise(self.start.byte_add(page), HUGE_PAGE, MADV_COLLAPSE) != 0
-            };
-            if refused {
-                return;
-            }
+        let start = self.start.wrapping_byte_add(offset);
+        // SAFETY: neither advice changes contents. The kernel only collapses what is partly present.
+        unsafe {
+            libc::madvise(start, 1, MADV_POPULATE_READ) == 0
+                && libc::madvise(start, HUGE_PAGE, MADV_COLLAPSE) == 0
         }
+    }
+
+    /// How many bytes of the huge page at `offset` are in memory.
+    pub(super) fn resident(&self, offset: usize) -> usize {
+        let mut pages = [0_u8; HUGE_PAGE / 4096];
+        // SAFETY: the kernel writes a byte for each page, and no page is under 4 KiB.
+        unsafe {
+            libc::mincore(self.start.wrapping_byte_add(offset), HUGE_PAGE, pages.as_mut_ptr())
+        };
+        pages.iter().filter(|&&page| page & 1 == 1).count() * rustix::param::page_size()
     }
 }
 

@@ -1,15 +1,25 @@
 //! Memory that other processes can map.
 
+mod allocation;
+mod block_ends;
 mod free_list;
 mod heap;
+mod limits;
 mod mapping;
 mod pins;
 mod reservation;
+mod reserved;
+mod shadow;
+mod snapshot;
+mod uses;
 mod window;
 
-pub use heap::Allocation;
+pub use allocation::Allocation;
 pub(crate) use heap::Heap;
+pub use heap::free_and_total_memory;
 pub(crate) use mapping::{Access, Mapping, Segment};
 pub(crate) use pins::{Keys, Pin};
 pub use reservation::Reservation;
+pub use snapshot::snapshot_under_way;
+pub use uses::{check_bounds, note_use};
 pub(crate) use window::Window;

@@ -3,13 +3,16 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::heap::Allocation;
+use super::allocation::Allocation;
+use super::heap::Heap;
 use super::mapping::{HUGE_PAGE, Mapping};
+use super::reserved::Page;
 use crate::error::Result;
 
 /// A range of addresses, in which [`Allocation`]s can appear a second time. Peers read them there
 /// in place too.
 pub struct Reservation {
+    heap: &'static Heap,
     space: Mapping,
     len: usize,
     /// By offset, with their lengths.
@@ -23,7 +26,10 @@ impl Reservation {
     /// Reserves `len` bytes, rounded up to the granularity, with no memory behind them.
     pub fn new(len: usize) -> Result<Self> {
         let len = len.clamp(1, isize::MAX as usize).next_multiple_of(Self::GRANULARITY);
-        Ok(Self { space: Mapping::reserve(len, len)?, len, placed: BTreeMap::new() })
+        // The last page stays vacant, so that no buffer runs on into another reservation.
+        let (heap, space) = (Heap::get()?, Mapping::reserve(len + HUGE_PAGE, len)?);
+        heap.reserved.set(space.start().addr(), len + HUGE_PAGE, |_| Page::Vacant);
+        Ok(Self { heap, space, len, placed: BTreeMap::new() })
     }
 
     /// The reserved addresses.
@@ -52,7 +58,7 @@ impl Reservation {
         if fits {
             // SAFETY: the place is vacant and ours, and `placed` keeps the allocation until it is
             // vacated again.
-            unsafe { allocation.alias(self.space.start().add(offset), len)? };
+            unsafe { self.heap.alias(self.space.start().add(offset), allocation.offset(), len)? };
             self.placed.insert(offset, (len, allocation));
         }
         Ok(fits)
@@ -60,8 +66,8 @@ impl Reservation {
 
     /// Vacates the place that starts at `offset`, and tells whether there was one.
     pub fn vacate(&mut self, offset: usize) -> bool {
-        let Some((len, allocation)) = self.placed.remove(&offset) else { return false };
-        allocation.forget_alias(self.space.start().wrapping_add(offset));
+        let Some((len, _allocation)) = self.placed.remove(&offset) else { return false };
+        self.heap.forget_alias(self.space.start().wrapping_add(offset), len);
         // SAFETY: `place` checked the range, and only raw pointers lead into it.
         unsafe { self.space.clear(offset, len) };
         true
@@ -73,13 +79,13 @@ impl Drop for Reservation {
         while let Some(&offset) = self.placed.keys().next() {
             self.vacate(offset);
         }
+        self.heap.reserved.set(self.space.start().addr(), self.len + HUGE_PAGE, |_| Page::Foreign);
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::memory::Heap;
 
     const PAGE: usize = Reservation::GRANULARITY;
 

@@ -28,8 +28,8 @@ impl Window {
     pub fn new(len: usize) -> Result<(Self, Segment)> {
         let segment = Segment::new("hccl-window", lock_offset(len) + LOCK_BYTES)?;
         let window = Self::map(&segment, len)?;
-        // SAFETY: nobody else has the segment yet, and the range is whole huge pages of it.
-        unsafe { window.mapping.prefer_huge_pages(0, HUGE_START.min(len - len % HUGE_PAGE)) };
+        let huge_pages = HUGE_START.min(len) / HUGE_PAGE;
+        let _ = (0..huge_pages).all(|page| window.mapping.make_huge(page * HUGE_PAGE));
         Ok((window, segment))
     }
 

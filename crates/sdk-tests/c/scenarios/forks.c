@@ -62,3 +62,31 @@ TEST(children_leave_tcp_links_alone) {
     OK(setenv("HCCL_LINK", "tcp", 1));
     on_joined_processes(2, fork_in_mid_call);
 }
+
+TEST(a_child_keeps_what_blocks_and_mappings_held_at_the_fork) {
+    const size_t granule = 2 << 20, bytes = COUNT * sizeof(int32_t);
+    aclrtPhysicalMemProp properties = {.location = {0, ACL_MEM_LOCATION_TYPE_DEVICE}};
+    aclrtDrvMemHandle physical;
+    char *range;
+    OK(aclrtReserveMemAddress((void **)&range, 3 * granule, 0, NULL, 0));
+    OK(aclrtMallocPhysical(&physical, 2 * granule, &properties, 0));
+    OK(aclrtMapMem(range, granule, 0, physical, 0));
+    OK(aclrtMapMem(range + granule, 2 * granule, 0, physical, 0));
+    int32_t *block = numbers(1, COUNT);
+    int32_t *views[] = {block, memcpy(range, block, bytes), (int32_t *)(range + granule),
+                        memcpy(range + 2 * granule, block, bytes)};
+    int status, go[2];
+    OK(pipe(go));
+    pid_t child = fork();
+    if (child == 0) {
+        OK(close(go[1]));
+        EQUAL(read(go[0], &status, 1), 0);
+        for (size_t i = 0; i < LENGTH(views); i++) CHECK(has_numbers(views[i], COUNT, 1, 0));
+        exit(0);
+    }
+    for (size_t i = 0; i < LENGTH(views); i++) memset(views[i], 0, bytes);
+    OK(aclrtFree(block));
+    OK(close(go[1]));
+    EQUAL(waitpid(child, &status, 0), child);
+    EQUAL(status, 0);
+}

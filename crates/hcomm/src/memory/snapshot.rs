@@ -1,0 +1,222 @@
+//! Gives the child of a `fork` the heap as it was, like the rest of its parent's memory.
+//!
+//! Peers map the heap, so it cannot be copy-on-write itself. The parent updates a [`Shadow`] just
+//! before it forks, and the child moves that to the heap's addresses. The parent keeps a large one
+//! while any child lives: it costs nothing then, and the next child shares it.
+
+use std::cell::Cell;
+use std::cmp::Reverse;
+use std::ffi::c_void;
+use std::io::{self, PipeReader, PipeWriter, Read};
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::ops::Range;
+use std::ptr::{self, null_mut};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::mm::{self, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
+
+use super::heap::{Heap, Space};
+use super::limits::Room;
+use super::mapping::HUGE_PAGE;
+use super::shadow::Shadow;
+use crate::fork::{Descriptor, Maker, PerProcess};
+use crate::log::{self, Level};
+
+/// A smaller shadow is not worth a thread, so each child gets its own.
+const KEPT_FROM: usize = 8 << 20;
+
+/// What a process keeps from one fork to the next.
+#[derive(Default)]
+struct Parent {
+    forks: u64,
+    shadow: Option<Shadow>,
+    /// A pipe from each child, which closes when that exits or calls `exec`.
+    children: Vec<Descriptor<PipeReader>>,
+    is_watching: bool,
+    has_complained: bool,
+}
+
+/// A fork in progress. Its locks keep back other forks, and all allocating and freeing.
+struct Fork {
+    heap: &'static Heap,
+    parent: MutexGuard<'static, Parent>,
+    space: MutexGuard<'static, Space>,
+    /// No allocation goes beyond this offset.
+    len: usize,
+    /// The child's end of its pipe, if the shadow is to be kept.
+    pipe: Option<PipeWriter>,
+}
+
+static PARENT: PerProcess<Mutex<Parent>> = PerProcess::new(Mutex::default);
+static UNDER_WAY: AtomicU64 = AtomicU64::new(0);
+
+thread_local! {
+    /// It has no destructor, so a thread can fork even while it ends.
+    static FORK: Cell<Option<ManuallyDrop<Fork>>> = const { Cell::new(None) };
+}
+
+/// The number of the snapshot that a fork is taking now. Other threads go on meanwhile, so the
+/// child may lack what they write, though the rest of its memory says that they have finished.
+#[inline(always)]
+pub fn snapshot_under_way() -> Option<u64> {
+    Some(UNDER_WAY.load(Relaxed)).filter(|&number| number != 0)
+}
+
+pub(super) fn handle_forks() {
+    static IS_DONE: AtomicBool = AtomicBool::new(false);
+    if !IS_DONE.load(Acquire) {
+        // SAFETY: the handlers bear being registered twice, as threads that race here do.
+        unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+        IS_DONE.store(true, Release);
+    }
+}
+
+fn parent() -> MutexGuard<'static, Parent> {
+    PARENT.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+extern "C" fn before_fork() {
+    FORK.set(FORK.take().or_else(|| Heap::existing().map(Fork::begin).map(ManuallyDrop::new)));
+}
+
+extern "C" fn in_parent() {
+    let Some(fork) = FORK.take() else { return };
+    let Fork { mut parent, pipe, .. } = ManuallyDrop::into_inner(fork);
+    UNDER_WAY.store(0, Relaxed);
+    parent.is_watching = parent.is_watching || (pipe.is_some() && start_watching());
+    let is_kept = pipe.is_some() && parent.is_watching;
+    match &mut parent.shadow {
+        Some(shadow) if is_kept => shadow.put_aside(),
+        shadow => *shadow = None,
+    }
+    // Under the lock, so that no later child gets it.
+    drop(pipe);
+}
+
+/// The fork is never dropped here, so the pipe stays open.
+extern "C" fn in_child() {
+    let Some(mut fork) = FORK.take() else { return };
+    UNDER_WAY.store(0, Relaxed);
+    fork.install();
+}
+
+impl Fork {
+    fn begin(heap: &'static Heap) -> Self {
+        let (mut parent, space) = (parent(), heap.space());
+        parent.forks += 1;
+        UNDER_WAY.store(parent.forks, SeqCst);
+        let whole = heap.segment.len();
+        let len = space.free.end_of_taken(whole).next_multiple_of(HUGE_PAGE).min(whole);
+        let spare = || {
+            let rooms = [Room::in_machine(), heap.room_in_cgroup(&space)];
+            rooms.into_iter().flatten().map(Room::with_swap).min().unwrap_or(usize::MAX)
+        };
+        let kept = parent.shadow.take();
+        if len > 0 {
+            let shadow = kept.and_then(|it| it.reopen(len)).or_else(|| Shadow::new(len));
+            parent.shadow = shadow.and_then(|it| it.update(heap, spare));
+        }
+        let pipe = match &parent.shadow {
+            Some(it) if it.is_private && it.committed >= KEPT_FROM => parent.add_child(),
+            None if len > 0 => {
+                parent.complain(heap.segment.committed());
+                None
+            }
+            _ => None,
+        };
+        Self { heap, parent, space, len, pipe }
+    }
+
+    /// The child has inherited no mapping of the heap. What it cannot be given is made
+    /// inaccessible, so that it never takes other memory for its parent's buffers.
+    fn install(&mut self) {
+        let start = self.heap.mapping.start().cast::<c_void>();
+        let shadow = self.parent.shadow.take();
+        let shadow = occupy(start, self.len).then_some(shadow).flatten();
+        let is_private = shadow.as_ref().is_some_and(|shadow| shadow.is_private);
+        // SAFETY: `occupy` has just made these addresses ours.
+        let is_installed = shadow.is_some_and(|shadow| unsafe { shadow.install(start) });
+        if is_installed {
+            let _ = self.heap.snapshot.set((self.parent.forks, (!is_private).then(Maker::default)));
+        }
+
+        // An allocation that has aliases is used only through them, so its pages move to the
+        // longest, and the others get copies.
+        let mut aliases: Vec<(&usize, &Range<usize>)> = self.space.aliases.iter().collect();
+        aliases.sort_unstable_by_key(|(_, range)| (range.start, Reverse(range.end)));
+        let mut moved: Option<(usize, *mut c_void)> = None;
+        for (&address, range) in aliases {
+            let (into, len) = (ptr::with_exposed_provenance_mut(address), range.len());
+            if !occupy(into, len) || !is_installed {
+                continue;
+            }
+            // SAFETY: `occupy` has made the target ours. Either source is part of the snapshot, and
+            // at least as long.
+            unsafe {
+                if let Some((_, from)) = moved.filter(|&(offset, _)| offset == range.start) {
+                    if mm::mprotect(into, len, MprotectFlags::READ | MprotectFlags::WRITE).is_ok() {
+                        libc::memcpy(into, from, len);
+                    }
+                } else {
+                    let from = start.byte_add(range.start);
+                    let result = mm::mremap_fixed(from, len, len, MremapFlags::MAYMOVE, into);
+                    moved = result.ok().map(|into| (range.start, into));
+                }
+            }
+        }
+    }
+}
+
+/// Takes addresses that nothing else has, and leaves them inaccessible.
+fn occupy(start: *mut c_void, len: usize) -> bool {
+    let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::FIXED_NOREPLACE;
+    // SAFETY: no mapping is replaced.
+    unsafe { mm::mmap_anonymous(start, len, ProtFlags::empty(), flags) == Ok(start) }
+}
+
+impl Parent {
+    fn add_child(&mut self) -> Option<PipeWriter> {
+        self.children.retain(|pipe| {
+            poll(&mut [PollFd::new(pipe, PollFlags::empty())], Some(&Timespec::default())) != Ok(1)
+        });
+        let (reader, writer) = io::pipe().ok()?;
+        self.children.push(reader.into());
+        Some(writer)
+    }
+
+    /// No handler can make a fork fail, and most children never look at a buffer.
+    fn complain(&mut self, bytes: usize) {
+        if !std::mem::replace(&mut self.has_complained, true) && log::enabled(Level::Error) {
+            log::write(format_args!(
+                "fork: there is no room to copy {bytes} bytes of buffers, so the child cannot use \
+                 them; if it must, free memory or raise the container's limit or `ulimit -v`"
+            ));
+        }
+    }
+}
+
+/// Not by `std::thread`, whose new thread takes a lock that the next child could inherit held.
+fn start_watching() -> bool {
+    let mut thread = MaybeUninit::uninit();
+    // SAFETY: `watch` ignores its argument, and success initialises `thread`.
+    unsafe {
+        libc::pthread_create(thread.as_mut_ptr(), ptr::null(), watch, null_mut()) == 0
+            && libc::pthread_detach(thread.assume_init()) == 0
+    }
+}
+
+/// Frees the shadow when the last child has gone.
+extern "C" fn watch(_: *mut c_void) -> *mut c_void {
+    let _ = rustix::thread::set_name(c"hccl-snapshot");
+    let mut state = parent();
+    while let Some(pipe) = state.children.pop() {
+        drop(state);
+        let _ = (&*pipe).read_exact(&mut [0]);
+        state = parent();
+    }
+    (state.shadow, state.is_watching) = (None, false);
+    null_mut()
+}
