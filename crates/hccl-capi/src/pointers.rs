@@ -1,10 +1,25 @@
 //! Pointer arguments. Only a C caller can make an [`In`] or an [`Out`], so each is null or points
 //! to what its header says.
 
-use std::ffi::c_char;
+use std::ffi::{c_char, c_void};
 use std::ptr::NonNull;
 
-use crate::failure::{Result, null, require};
+use crate::failure::{Result, invalid, null, require};
+
+/// Checks `bytes` at the argument `name` against the end of their allocation, if the runtime made it.
+#[inline]
+pub fn check_bounds(name: &str, start: *const c_void, bytes: usize) -> Result {
+    hcomm::check_bounds(start.cast(), bytes).map_err(|room| match room {
+        0 => invalid(format!(
+            "{name}, {start:p}, was freed or unmapped, or lies past the end of its allocation; \
+             check the address"
+        )),
+        _ => invalid(format!(
+            "{name} needs {bytes} bytes at {start:p}, but its allocation ends after {room}; \
+             check the count"
+        )),
+    })
+}
 
 /// An argument to read. Every bit pattern must be a valid `T`.
 #[repr(transparent)]
@@ -30,6 +45,7 @@ impl<T> In<T> {
             return Err(null(name));
         }
         require!(self.0.is_aligned(), "{name} must be aligned to {} bytes", align_of::<T>());
+        check_bounds(name, self.0.cast(), len.saturating_mul(size_of::<T>()))?;
         // SAFETY: the caller's, and the checks above.
         Ok(unsafe { std::slice::from_raw_parts(self.0, len) })
     }

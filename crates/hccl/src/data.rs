@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use crate::buffer::{ReadGuard, WriteGuard};
+use crate::error::{Error, Result};
 use crate::storage::Storage;
 use crate::{DataType, Element, Stream};
 
@@ -43,6 +44,26 @@ impl Memory<'_> {
     fn of<T>(elements: *const [T]) -> Self {
         Self { start: elements.cast_mut().cast(), len: elements.len(), storage: None }
     }
+}
+
+/// Checks raw memory against the end of its allocation, if this library made that.
+#[inline(always)]
+pub(crate) fn check_bounds(name: &str, start: *const u8, bytes: usize) -> Result<()> {
+    hcomm::check_bounds(start, bytes).map_err(|room| overrun(name, start, bytes, room))
+}
+
+#[cold]
+fn overrun(name: &str, start: *const u8, bytes: usize, room: usize) -> Error {
+    Error::invalid(match room {
+        0 => format!(
+            "the {name} buffer, at {start:p}, was freed or unmapped, or lies past the end of its \
+             allocation; check the address"
+        ),
+        _ => format!(
+            "the {name} buffer needs {bytes} bytes at {start:p}, but its allocation ends after \
+             {room}; check the count, and whether it is in elements or bytes"
+        ),
+    })
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -172,14 +172,15 @@ typedef enum aclrtMemAttr {
     ACL_MEM_P2P_HUGE1G = 17
 } aclrtMemAttr;
 
-/* `size` is above 0, and the policy is a hint. The memory is zeroed, and aligned to 128 bytes. */
+/* `size` is above 0, and the policy is a hint. The memory is zeroed, and aligned to 128 bytes.
+ * Any call that would go beyond these `size` bytes is refused. */
 aclError aclrtMalloc(void **devPtr, size_t size, aclrtMemMallocPolicy policy);
 aclError aclrtMallocAlign32(void **devPtr, size_t size, aclrtMemMallocPolicy policy);
 aclError aclrtMallocHost(void **hostPtr, size_t size);
 /* Freeing never waits. The memory is reused only after all work queued before has finished. */
 aclError aclrtFree(void *devPtr);
 aclError aclrtFreeHost(void *hostPtr);
-/* The host's available and total bytes, whatever `attr`. */
+/* The host's available and total bytes, or its container's if fewer, whatever `attr`. */
 aclError aclrtGetMemInfo(aclrtMemAttr attr, size_t *freeBytes, size_t *totalBytes);
 
 /* Sizes are in bytes; `destMax` and `maxCount` are the room at the target. Any kind will do. The

@@ -6,6 +6,7 @@ use super::{capture, stream};
 use crate::address_map::Span;
 use crate::failure::{Result, acl_call, require};
 use crate::handles::Handle;
+use crate::pointers::check_bounds;
 
 /// Checks a call on `count` bytes of each named buffer, and tells whether it has work to do.
 fn has_work(
@@ -14,8 +15,10 @@ fn has_work(
     buffers: &[(&str, *const c_void)],
 ) -> Result<bool> {
     require!(count <= room, "count is {count}, but {limit} is only {room}");
-    if count > 0 {
-        buffers.iter().try_for_each(|&(name, start)| Span::new(name, start, count).map(drop))?;
+    for &(name, start) in buffers.iter().filter(|_| count > 0) {
+        Span::new(name, start, count)?;
+        check_bounds(name, start, count)?;
+        hcomm::note_use(start.cast(), count);
     }
     Ok(count > 0)
 }

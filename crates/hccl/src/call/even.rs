@@ -5,7 +5,7 @@ use std::ops::Range;
 use hccl_plan::Collective;
 
 use super::{Arguments, Cut, Layout, Pattern, Request, Share, extent, overlap};
-use crate::data::{Form, Memory, Operands};
+use crate::data::{Form, Memory, Operands, check_bounds};
 use crate::error::{Error, Result};
 
 impl<'a> Arguments<'a> {
@@ -88,9 +88,12 @@ impl Shape {
         let (blocks, offset) = if is_whole { (self.blocks, 0) } else { (1, self.own_offset) };
         let needed = self.count.checked_mul(blocks);
         let bytes = extent(name, memory.start, needed, self.size)?;
-        if !matches!(self.form, Form::Raw { .. }) && needed != Some(memory.len) {
+        if let Form::Raw { .. } = self.form {
+            check_bounds(name, memory.start, bytes)?;
+        } else if needed != Some(memory.len) {
             return Err(wrong_length(name, memory.len, self.count, blocks));
         }
+        hcomm::note_use(memory.start, bytes);
         Ok((memory.start.wrapping_sub(offset), memory.start.addr()..memory.start.addr() + bytes))
     }
 }

@@ -1,4 +1,4 @@
-//! From a caller's arguments to a checked request. Nothing here has any effect.
+//! From a caller's arguments to a checked request. Nothing here has a visible effect.
 
 mod even;
 pub(crate) mod lane;

@@ -6,7 +6,7 @@ use hcomm::wire::hash_words;
 use smallvec::SmallVec;
 
 use super::{Arguments, Cut, Layout, Request, Share, extent, overlap};
-use crate::data::{Form, Memory, Operands};
+use crate::data::{Form, Memory, Operands, check_bounds};
 use crate::error::{Error, Result};
 
 /// Where each rank's block lies in a buffer, in elements.
@@ -139,7 +139,7 @@ impl<'a> Arguments<'a> {
         let own = blocks.ranges().nth(rank).unwrap_or_default();
         let end = blocks.ranges().map(|range| range.end).max().unwrap_or(0);
         let needed = if whole { end } else { blocks.counts[rank] };
-        extent(name, memory.start, Some(needed), size)?;
+        let bytes = extent(name, memory.start, Some(needed), size)?;
         extent(name, std::ptr::dangling(), Some(end), size)?;
         let given = match form {
             Form::Raw { count } if !whole => count,
@@ -150,11 +150,13 @@ impl<'a> Arguments<'a> {
                 "the {name} has {given} elements, but the counts and displacements call for {needed}"
             )));
         }
+        check_bounds(name, memory.start, bytes)?;
 
         let base = memory.start.wrapping_sub(if whole { 0 } else { own.start * size });
         let address = |element: usize| base.addr().wrapping_add(element * size);
         for (index, range) in blocks.ranges().enumerate() {
             if !range.is_empty() && (share == Share::All || index == rank) {
+                hcomm::note_use(base.wrapping_add(range.start * size), range.len() * size);
                 placed.push((address(range.start)..address(range.end), index));
             }
         }

@@ -1,4 +1,4 @@
-//! The memory of a transfer, and its checks. Nothing here has any effect.
+//! The memory of a transfer, and its checks. Nothing here has a visible effect.
 
 use std::sync::Arc;
 
@@ -7,6 +7,7 @@ use hcomm::kernel::Reducer;
 
 use super::{Channel, Window};
 use crate::call::{Action, Primitive, Step, extent, irreducible};
+use crate::data::check_bounds;
 use crate::error::{Error, Result};
 use crate::storage::Storage;
 use crate::{Buffer, Communicator, DataType, Element, Reduction};
@@ -98,6 +99,10 @@ impl Arguments<'_> {
         })?;
         if source.is_far && target.is_far {
             return Err(Error::invalid("both ends are on other servers; copy through this rank"));
+        }
+        for (name, span) in [("source", from), ("target", into)] {
+            check_bounds(name, span.start, len)?;
+            hcomm::note_use(span.start, len);
         }
         let reduction = reduction.map(|reduction| (from.data_type, reduction));
         let transfer = Transfer { from: source, into: target, len, reduction };

@@ -1,13 +1,15 @@
 //! What a rank costs in memory, processor time and handles.
 
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, thread};
 
+use hccl::ErrorKind::OutOfMemory;
 use hccl::Reduction::Sum;
 use hccl::{Buffer, Communicator, Config, RootInfo, Stream};
 
 use crate::allocations::allocated_by;
-use crate::harness::{Job, Rank, assert_error, eventually, machine};
+use crate::harness::{Child, Job, Rank, Spawn, assert_error, eventually, machine};
 use crate::streams::{assert_filled, filled};
 
 const RANKS: usize = 8;
@@ -189,4 +191,90 @@ fn subsets_streams_and_buffers_give_their_memory_back() {
         rank.report(settled_footprint(rank) - before);
     });
     assert_under(1.0, "MiB", "2,000 subsets, streams and buffers, all dropped", &reports);
+}
+
+fn mebibytes(field: &str) -> usize {
+    machine::size("/proc/self/smaps_rollup", field) >> 20
+}
+
+#[test]
+fn a_large_buffer_takes_memory_and_huge_pages_only_where_it_is_used() {
+    let reports = Job::processes(1).run(|rank| {
+        let (world, buffer) = (rank.join(), Buffer::<u8>::zeroed(1 << 30).unwrap());
+        let (mut bytes, before) = (buffer.write().unwrap(), mebibytes("Pss_Shmem"));
+        assert!(before < 4, "{before} MiB");
+        for chunk in bytes.chunks_mut(64 << 20) {
+            world.all_reduce(&mut chunk[..32 << 10], Sum).unwrap();
+        }
+        assert!(mebibytes("Pss_Shmem") < before + 2);
+
+        // The kernel may have no huge pages to give, which `from_slice` shows.
+        if (filled(1, 1 << 19), mebibytes("ShmemPmdMapped")).1 == 0 {
+            return rank.report("skipped in part: the kernel gives shared memory no huge pages");
+        }
+        // Two pages that one call covers, and one that is full though the call is short.
+        bytes[2 << 20..8 << 20].fill(1);
+        world.all_reduce(&mut bytes[2 << 20..6 << 20], Sum).unwrap();
+        world.all_reduce(&mut bytes[6 << 20..][..32 << 10], Sum).unwrap();
+        assert!(bytes[2 << 20..8 << 20].iter().all(|&byte| byte == 1));
+        assert_eq!(mebibytes("ShmemPmdMapped"), 6);
+    });
+    reports.iter().filter(|report| !report.is_empty()).for_each(machine::show);
+}
+
+/// A cgroup below this process's own, whose limits thus still hold.
+struct Cgroup(PathBuf);
+
+impl Cgroup {
+    fn with_limit(bytes: usize) -> Option<Self> {
+        let memberships = fs::read_to_string("/proc/self/cgroup").ok()?;
+        let own = |key| memberships.lines().find_map(|line| Some(line.split_once(key)?.1));
+        let (parent, limit, no_swap) = match own(":memory:/") {
+            Some(path) => (format!("memory/{path}"), "memory.limit_in_bytes", "memory.swappiness"),
+            None => (own("0::/")?.to_owned(), "memory.max", "memory.swap.max"),
+        };
+        let name = format!("hccl-test-{}", std::process::id());
+        let cgroup = Self(Path::new("/sys/fs/cgroup").join(parent).join(name));
+        fs::create_dir(&cgroup.0).ok()?;
+        cgroup.set(limit, bytes)?;
+        cgroup.set(no_swap, 0).map(|()| cgroup)
+    }
+
+    fn set(&self, file: &str, value: usize) -> Option<()> {
+        let path = self.0.join(file);
+        path.exists().then(|| fs::write(path, value.to_string()).ok())?
+    }
+}
+
+impl Drop for Cgroup {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir(&self.0);
+    }
+}
+
+#[test]
+fn what_a_cgroup_cannot_supply_is_refused_and_kills_nobody() {
+    let zeroed = |bytes| Buffer::<u8>::zeroed(bytes);
+    let reports = Job::processes(1).run(move |rank| {
+        let Some(cgroup) = Cgroup::with_limit(128 << 20) else {
+            return rank.report("skipped: cannot make a cgroup with a memory limit");
+        };
+        let within_the_limit = || {
+            cgroup.set("cgroup.procs", 0).unwrap();
+            assert_error(zeroed(129 << 20), OutOfMemory, &["135266304 bytes", "container's limit"]);
+            // Memory counts before it is touched, and not again afterwards.
+            let large = zeroed(80 << 20).unwrap();
+            assert_error(zeroed(64 << 20), OutOfMemory, &["cgroup"]);
+            large.write().unwrap().fill(1);
+            zeroed(32 << 20).unwrap();
+            let read = || drop(assert_error(large.read(), OutOfMemory, &["could not be copied"]));
+            Child::start(Spawn::Fork, read).succeeds();
+            drop(large);
+            let plain = std::hint::black_box(vec![1_u8; 64 << 20]);
+            let small = Vec::from_iter((0..2000).map_while(|_| zeroed(64 << 10).ok()));
+            assert!((700..1024).contains(&small.len()), "{} beside {}", small.len(), plain.len());
+        };
+        Child::start(Spawn::Fork, within_the_limit).succeeds();
+    });
+    reports.iter().filter(|report| !report.is_empty()).for_each(machine::show);
 }
