@@ -14,7 +14,8 @@ pub(super) const ALIGNMENT: usize = 128;
 const SPANS: [usize; 3] = [HUGE_PAGE, 16 << 10, ALIGNMENT];
 
 /// As in a page table, each part of a block is entered in the coarsest table that it fills an
-/// entry of. So a block has few entries, whatever its size. All other entries are 0.
+/// entry of. So a block has few entries, whatever its size. Its start is in the finest table
+/// too, since most calls are given that. All other entries are 0.
 pub(super) struct BlockEnds([&'static [AtomicUsize]; 3]);
 
 impl BlockEnds {
@@ -24,8 +25,9 @@ impl BlockEnds {
         Ok(Self([coarse?, middle?, fine?]))
     }
 
-    /// Enters `end` for all of `block`, which is aligned.
+    /// Enters `end` for all of `block`, which is aligned and not empty.
     pub fn set(&self, mut block: Range<usize>, end: usize) {
+        self.0[2][block.start / ALIGNMENT].store(end, Relaxed);
         let fills =
             |block: &Range<usize>, span| block.start.is_multiple_of(span) && block.len() >= span;
         while let Some(level) = SPANS.iter().position(|&span| fills(&block, span)) {
@@ -35,10 +37,16 @@ impl BlockEnds {
     }
 
     /// What is entered for `offset`.
-    #[inline(always)]
     pub fn get(&self, offset: usize) -> usize {
         let entry = |level: usize| self.entry(level, offset);
         entry(0).or_else(|| entry(1)).or_else(|| entry(2)).unwrap_or(0)
+    }
+
+    /// As [`get`](Self::get) with one load, but 0 for most offsets after a block's start. `None`
+    /// beyond the heap.
+    #[inline(always)]
+    pub fn get_at_start(&self, offset: usize) -> Option<usize> {
+        Some(self.0[2].get(offset / ALIGNMENT)?.load(Relaxed))
     }
 
     /// Whether one block has the whole huge page around `offset`.
@@ -46,7 +54,6 @@ impl BlockEnds {
         self.entry(0, offset).is_some()
     }
 
-    #[inline(always)]
     fn entry(&self, level: usize, offset: usize) -> Option<usize> {
         Some(self.0[level].get(offset / SPANS[level])?.load(Relaxed)).filter(|&end| end != 0)
     }
@@ -64,6 +71,7 @@ mod tests {
             for offset in (0..4 * HUGE_PAGE).step_by(ALIGNMENT).flat_map(|at| [at, at + 127]) {
                 assert_eq!(ends.get(offset), if block.contains(&offset) { 7 } else { 0 });
             }
+            assert_eq!(ends.get_at_start(block.start), Some(7));
             ends.set(block, 0);
         }
     }

@@ -19,12 +19,19 @@ const ONE_USE: usize = 4;
 pub fn check_bounds(start: *const u8, len: usize) -> Result<(), usize> {
     let Some(heap) = Heap::existing() else { return Ok(()) };
     let offset = start.addr().wrapping_sub(heap.mapping.start().addr());
-    let room = if offset < heap.segment.len() {
-        heap.ends.get(offset).saturating_sub(offset)
-    } else if heap.reserved.is_used() {
-        heap.reserved.room(start.addr(), len)
-    } else {
-        return Ok(());
+    match heap.ends.get_at_start(offset) {
+        Some(end) if len <= end.saturating_sub(offset) => Ok(()),
+        None if !heap.reserved.is_used() => Ok(()),
+        _ => check_anywhere(heap, start.addr(), len),
+    }
+}
+
+#[inline(never)]
+fn check_anywhere(heap: &Heap, address: usize, len: usize) -> Result<(), usize> {
+    let offset = address.wrapping_sub(heap.mapping.start().addr());
+    let room = match offset < heap.segment.len() {
+        true => heap.ends.get(offset).saturating_sub(offset),
+        false => heap.reserved.room(address, len),
     };
     if len <= room { Ok(()) } else { Err(room) }
 }
