@@ -199,6 +199,12 @@ fn mebibytes(field: &str) -> usize {
 
 #[test]
 fn a_large_buffer_takes_memory_and_huge_pages_only_where_it_is_used() {
+    let policy = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/shmem_enabled");
+    if policy
+        .is_ok_and(|it| ["[always]", "[within_size]", "[force]"].iter().any(|on| it.contains(on)))
+    {
+        return machine::show("skipped: this machine gives all shared memory huge pages");
+    }
     let reports = Job::processes(1).run(|rank| {
         let (world, buffer) = (rank.join(), Buffer::<u8>::zeroed(1 << 30).unwrap());
         let (mut bytes, before) = (buffer.write().unwrap(), mebibytes("Pss_Shmem"));
