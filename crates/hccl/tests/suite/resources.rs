@@ -203,7 +203,7 @@ fn a_large_buffer_takes_memory_and_huge_pages_only_where_it_is_used() {
     if policy
         .is_ok_and(|it| ["[always]", "[within_size]", "[force]"].iter().any(|on| it.contains(on)))
     {
-        return machine::show("skipped: this machine gives all shared memory huge pages");
+        return test_skip::skip_on_this_machine("this machine gives all shared memory huge pages");
     }
     let reports = Job::processes(1).run(|rank| {
         let (world, buffer) = (rank.join(), Buffer::<u8>::zeroed(1 << 30).unwrap());
@@ -216,7 +216,7 @@ fn a_large_buffer_takes_memory_and_huge_pages_only_where_it_is_used() {
 
         // The kernel may have no huge pages to give, which `from_slice` shows.
         if (filled(1, 1 << 19), mebibytes("ShmemPmdMapped")).1 == 0 {
-            return rank.report("skipped in part: the kernel gives shared memory no huge pages");
+            return rank.report("the kernel gives shared memory no huge pages");
         }
         // Two pages that one call covers, and one that is full though the call is short.
         bytes[2 << 20..8 << 20].fill(1);
@@ -225,7 +225,7 @@ fn a_large_buffer_takes_memory_and_huge_pages_only_where_it_is_used() {
         assert!(bytes[2 << 20..8 << 20].iter().all(|&byte| byte == 1));
         assert_eq!(mebibytes("ShmemPmdMapped"), 6);
     });
-    reports.iter().filter(|report| !report.is_empty()).for_each(machine::show);
+    reports.iter().filter(|report| !report.is_empty()).for_each(test_skip::skip_on_this_machine);
 }
 
 /// A cgroup below this process's own, whose limits thus still hold.
@@ -263,7 +263,7 @@ fn what_a_cgroup_cannot_supply_is_refused_and_kills_nobody() {
     let zeroed = |bytes| Buffer::<u8>::zeroed(bytes);
     let reports = Job::processes(1).run(move |rank| {
         let Some(cgroup) = Cgroup::with_limit(128 << 20) else {
-            return rank.report("skipped: cannot make a cgroup with a memory limit");
+            return rank.report("cannot make a cgroup with a memory limit");
         };
         let within_the_limit = || {
             cgroup.set("cgroup.procs", 0).unwrap();
@@ -282,5 +282,5 @@ fn what_a_cgroup_cannot_supply_is_refused_and_kills_nobody() {
         };
         Child::start(Spawn::Fork, within_the_limit).succeeds();
     });
-    reports.iter().filter(|report| !report.is_empty()).for_each(machine::show);
+    reports.iter().filter(|report| !report.is_empty()).for_each(test_skip::skip_on_this_machine);
 }
