@@ -38,4 +38,4 @@ elements! {
     i8 => I8, u8 => U8, i16 => I16, u16 => U16, i32 => I32, u32 => U32, i64 => I64, u64 => U64,
     f16 => F16, bf16 => Bf16, f32 => F32, f64 => F64, i128 => I128,
 }
-eight_bit_floats!(HiF8, F8E4M3, F8E5M2, F8E8M0);
+eight_bit_floats!(HiF8, F8E4M3, F8E5M2, F8E8M0, F8E4M3Fnuz, F8E5M2Fnuz);

@@ -61,7 +61,7 @@ pub use call::{Blocks, Sender};
 pub use communicator::{Communicator, Joining, Transfer};
 pub use config::Config;
 pub use data::{Data, DataMut, Elements, Operands};
-pub use element::{Element, F8E4M3, F8E5M2, F8E8M0, HiF8};
+pub use element::{Element, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F8E8M0, HiF8};
 pub use error::{Error, ErrorKind, Result};
 pub use graph::{Capture, Graph};
 pub use grouping::group;

@@ -30,6 +30,8 @@ const DATA_TYPES: &[(&str, DataType)] = &[
     ("fp8e4m3", DataType::F8E4M3),
     ("fp8e5m2", DataType::F8E5M2),
     ("fp8e8m0", DataType::F8E8M0),
+    ("fp8e4m3fnuz", DataType::F8E4M3Fnuz),
+    ("fp8e5m2fnuz", DataType::F8E5M2Fnuz),
 ];
 
 const SUM: Named<Reduction> = Named { name: "sum", value: Reduction::Sum };

@@ -146,7 +146,7 @@ pub(super) fn select<V: Vector>(data_type: DataType, reduction: Reduction) -> Op
         Bf16 => select_operator::<V, element::Bf16, element::Bf16>(reduction),
         F32 => select_operator::<V, f32, f32>(reduction),
         F64 => select_operator::<V, f64, f64>(reduction),
-        I128 | HiF8 | F8E4M3 | F8E5M2 | F8E8M0 => return None,
+        I128 | HiF8 | F8E4M3 | F8E5M2 | F8E8M0 | F8E4M3Fnuz | F8E5M2Fnuz => return None,
     })
 }
 

@@ -43,6 +43,10 @@ pub enum DataType {
     F8E5M2,
     /// 8-bit power of two, used as a scale. It cannot be reduced.
     F8E8M0,
+    /// The variant of `F8E4M3` with a bias of 8 and no negative zero. It cannot be reduced.
+    F8E4M3Fnuz,
+    /// The variant of `F8E5M2` with a bias of 16 and no negative zero. It cannot be reduced.
+    F8E5M2Fnuz,
 }
 
 impl DataType {
@@ -65,6 +69,8 @@ impl DataType {
         Self::F8E4M3,
         Self::F8E5M2,
         Self::F8E8M0,
+        Self::F8E4M3Fnuz,
+        Self::F8E5M2Fnuz,
     ];
 
     /// The size of one element in bytes.
@@ -72,6 +78,7 @@ impl DataType {
     pub const fn size(self) -> usize {
         match self {
             Self::I8 | Self::U8 | Self::HiF8 | Self::F8E4M3 | Self::F8E5M2 | Self::F8E8M0 => 1,
+            Self::F8E4M3Fnuz | Self::F8E5M2Fnuz => 1,
             Self::I16 | Self::U16 | Self::F16 | Self::Bf16 => 2,
             Self::I32 | Self::U32 | Self::F32 => 4,
             Self::I64 | Self::U64 | Self::F64 => 8,
@@ -100,6 +107,8 @@ impl fmt::Display for DataType {
             Self::F8E4M3 => "f8e4m3",
             Self::F8E5M2 => "f8e5m2",
             Self::F8E8M0 => "f8e8m0",
+            Self::F8E4M3Fnuz => "f8e4m3fnuz",
+            Self::F8E5M2Fnuz => "f8e5m2fnuz",
         })
     }
 }
@@ -151,7 +160,7 @@ impl Reduction {
         match data_type {
             I8 | U8 | I16 | U16 | I32 | U32 | I64 | U64 => true,
             F16 | Bf16 | F32 | F64 => !matches!(self, Self::And | Self::Or | Self::Xor),
-            I128 | HiF8 | F8E4M3 | F8E5M2 | F8E8M0 => false,
+            I128 | HiF8 | F8E4M3 | F8E5M2 | F8E8M0 | F8E4M3Fnuz | F8E5M2Fnuz => false,
         }
     }
 }

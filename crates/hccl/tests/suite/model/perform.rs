@@ -124,7 +124,7 @@ impl<'a> Call<'a> {
 
     /// The two allocations after the call.
     fn perform(&self, images: &[Vec<u8>; 2]) -> [Vec<u8>; 2] {
-        use hccl::{F8E4M3, F8E5M2, F8E8M0, HiF8, bf16, f16};
+        use hccl::{F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F8E8M0, HiF8, bf16, f16};
         macro_rules! for_one_of {
             ($($element:ty),*) => {
                 match self.case.data_type {
@@ -135,7 +135,7 @@ impl<'a> Call<'a> {
         }
         for_one_of!(
             i8, u8, i16, u16, i32, u32, i64, u64, f16, bf16, f32, f64, i128, HiF8, F8E4M3, F8E5M2,
-            F8E8M0
+            F8E8M0, F8E4M3Fnuz, F8E5M2Fnuz
         )
     }
 

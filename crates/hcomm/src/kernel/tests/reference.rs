@@ -22,7 +22,7 @@ impl Format {
             Bf16 => Self::Float(Float { exponent: 8, mantissa: 7 }),
             F32 => Self::Float(Float { exponent: 8, mantissa: 23 }),
             F64 => Self::Float(Float { exponent: 11, mantissa: 52 }),
-            I128 | HiF8 | F8E4M3 | F8E5M2 | F8E8M0 => return None,
+            I128 | HiF8 | F8E4M3 | F8E5M2 | F8E8M0 | F8E4M3Fnuz | F8E5M2Fnuz => return None,
         })
     }
 
