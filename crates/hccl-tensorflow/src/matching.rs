@@ -14,6 +14,9 @@ use crate::framework::{Attributes, Run};
 /// later has the same again, since a communicator remembers every lane that it has seen.
 const ITERATION_LANES: u64 = 256;
 
+/// A name's lane has these bits, which keep it from every tag and from the library's own lanes.
+const NAMED: u64 = 0b111 << 61;
+
 #[derive(Clone)]
 pub enum Matching {
     /// Eager calls share lane 0, and each tag has the lane of its number.
@@ -41,11 +44,7 @@ impl Matching {
             Self::Lane(lane) => *lane,
             Self::Name { name, by_frame } => {
                 let (frame, iteration) = run.frame_and_iteration();
-                let place = [if *by_frame { frame } else { 0 }, iteration % ITERATION_LANES];
-                let mut hash = Sha256::new_with_prefix(name.as_bytes());
-                place.iter().for_each(|number| hash.update(number.to_le_bytes()));
-                let hash = hash.finalize();
-                u64::from_le_bytes(std::array::from_fn(|index| hash[index]))
+                lane_of(name, [if *by_frame { frame } else { 0 }, iteration % ITERATION_LANES])
             }
         }
     }
@@ -60,6 +59,13 @@ impl Matching {
             _ => error,
         }
     }
+}
+
+fn lane_of(name: &str, place: [u64; 2]) -> u64 {
+    let mut hash = Sha256::new_with_prefix(name.as_bytes());
+    place.iter().for_each(|number| hash.update(number.to_le_bytes()));
+    let hash = hash.finalize();
+    NAMED | u64::from_le_bytes(std::array::from_fn(|index| hash[index]))
 }
 
 /// TensorFlow numbers the bodies that it inlines, as in `while/body/_12/add`. The numbers depend on
@@ -78,7 +84,14 @@ fn without_serial_numbers(name: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use super::without_serial_numbers;
+    use super::{lane_of, without_serial_numbers};
+
+    #[test]
+    fn a_name_has_a_lane_beyond_those_of_tags_and_of_the_library() {
+        for iteration in 0..256 {
+            assert!(lane_of("HcomAllReduce", [0, iteration]) >> 40 > 0xc2b2ae);
+        }
+    }
 
     #[test]
     fn only_the_numbers_of_inlined_bodies_are_dropped() {
