@@ -6,12 +6,23 @@ import signal
 import pytest
 import tensorflow as tf
 
+import hccl
 from hccl.manage.api import create_group, get_rank_id
 from npu_bridge.hccl import hccl_ops
 
 from .harness import MODES, in_session, job, session, v1
 
 Invalid = tf.errors.InvalidArgumentError
+
+
+@job(1)
+def check_a_communicator_reads_tensors_but_never_writes_them(rank):
+    with hccl.Communicator.from_env() as world:
+        for dtype in (tf.float32, tf.bfloat16):
+            ones, zeros = tf.constant([1, 1], dtype), tf.constant([0, 0], dtype)
+            with pytest.raises(ValueError, match="out is read-only"):
+                world.all_reduce(ones, zeros)
+            world.broadcast(ones, root=0)
 
 
 @job(1)

@@ -10,7 +10,7 @@ use pyo3::types::{IntoPyDict, PyCapsule};
 use pyo3::{ffi, intern};
 
 use super::element::{Element, Kind};
-use super::{Array, Export, Owner};
+use super::{Access, Array, Export, Owner, pytorch};
 
 const MAJOR_VERSION: u32 = 1;
 /// The CPU, and the pinned host memory of CUDA and of ROCm.
@@ -66,13 +66,18 @@ pub(super) enum Tensor {
     Unversioned(NonNull<Unversioned>),
 }
 
-/// `None` if `object` lacks the protocol.
-pub(super) fn borrow(object: &Bound<'_, PyAny>) -> Option<PyResult<Array>> {
+/// `None` if `object` lacks the protocol. Before version 1 nothing says whether a tensor may be
+/// written, so it is `assumed`.
+pub(super) fn borrow(object: &Bound<'_, PyAny>, assumed: Access) -> Option<PyResult<Array>> {
     let tensor = match exchange_of(object) {
         Some(exchange) => Tensor::exchanged(exchange, object),
         None => Tensor::asked_of(&object.getattr(intern!(object.py(), "__dlpack__")).ok()?),
     };
-    Some(tensor.and_then(|it| Ok(Array { export: it.describe()?, _owner: Owner::Tensor(it) })))
+    Some(tensor.and_then(|tensor| {
+        let export = tensor.describe(assumed)?;
+        pytorch::check(object, &export)?;
+        Ok(Array { export, _owner: Owner::Tensor(tensor) })
+    }))
 }
 
 fn exchange_of(object: &Bound<'_, PyAny>) -> Option<&'static Exchange> {
@@ -112,12 +117,14 @@ impl Tensor {
             .or_else(|_| take(c"dltensor", c"used_dltensor").map(|it| Self::Unversioned(it.cast())))
     }
 
-    fn describe(&self) -> PyResult<Export> {
+    fn describe(&self, assumed: Access) -> PyResult<Export> {
         let refuse = |message: String| Err(PyTypeError::new_err(message));
         // SAFETY: the tensor is not deleted yet, and every version starts with its number.
         let (tensor, flags) = unsafe {
             match self {
-                Self::Unversioned(it) => (&it.as_ref().description, 0),
+                Self::Unversioned(it) => {
+                    (&it.as_ref().description, if assumed == Access::Read { UNWRITABLE } else { 0 })
+                }
                 Self::Versioned(it) => match it.cast::<u32>().read() {
                     MAJOR_VERSION => (&it.as_ref().description, it.as_ref().flags),
                     other => return refuse(format!("it has DLPack {other}, not {MAJOR_VERSION}")),
@@ -164,7 +171,7 @@ impl Description {
             (4, 1) => Kind::Brain,
             (5, 1) => Kind::Complex,
             (6, 1) => Kind::Bool,
-            (7..=17, _) => Kind::Minifloat,
+            (code @ 7..=17, _) => Kind::Minifloat(code),
             _ => return None,
         };
         let bits = usize::from(self.bits) * usize::from(self.lanes);

@@ -25,8 +25,8 @@ pub(super) enum Kind {
     Brain,
     Complex,
     Bool,
-    /// Floats of 8 bits or fewer, which travel as bytes.
-    Minifloat,
+    /// Floats of 8 bits or fewer, by their type code in DLPack.
+    Minifloat(u8),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -45,7 +45,12 @@ impl Element {
             (Signed, 2) => DataType::I16,
             (Signed, 4) => DataType::I32,
             (Signed, 8) => DataType::I64,
-            (Unsigned | Bool | Minifloat, 1) => DataType::U8,
+            (Minifloat(10), 1) => DataType::F8E4M3,
+            (Minifloat(11), 1) => DataType::F8E4M3Fnuz,
+            (Minifloat(12), 1) => DataType::F8E5M2,
+            (Minifloat(13), 1) => DataType::F8E5M2Fnuz,
+            (Minifloat(14), 1) => DataType::F8E8M0,
+            (Unsigned | Bool | Minifloat(_), 1) => DataType::U8,
             (Unsigned, 2) => DataType::U16,
             (Unsigned, 4) => DataType::U32,
             (Unsigned, 8) => DataType::U64,
@@ -58,9 +63,17 @@ impl Element {
         Some(Self { kind, scalar })
     }
 
+    pub(super) fn is_complex(self) -> bool {
+        self.kind == Kind::Complex
+    }
+
     /// How many scalars one element is.
     pub(super) fn scalars(self) -> usize {
-        if self.kind == Kind::Complex { 2 } else { 1 }
+        if self.is_complex() { 2 } else { 1 }
+    }
+
+    pub(super) fn size(self) -> usize {
+        self.scalar.size() * self.scalars()
     }
 
     /// Counts of elements, as counts of scalars.
@@ -101,8 +114,11 @@ impl fmt::Display for Element {
             Kind::Brain => "bfloat",
             Kind::Complex => "complex",
             Kind::Bool => return f.write_str("bool"),
-            Kind::Minifloat => return f.write_str("floats of 8 bits or fewer"),
+            Kind::Minifloat(code) if self.scalar == DataType::U8 => {
+                return write!(f, "floats of the DLPack type {code}");
+            }
+            Kind::Minifloat(_) => return self.scalar.fmt(f),
         };
-        write!(f, "{family}{}", 8 * self.scalar.size() * self.scalars())
+        write!(f, "{family}{}", 8 * self.size())
     }
 }

@@ -3,6 +3,7 @@
 mod buffer;
 mod dlpack;
 mod element;
+mod pytorch;
 
 use hccl::{Operands, Stream};
 use pyo3::exceptions::{PyTypeError, PyValueError};
@@ -16,7 +17,7 @@ pub enum Access {
     Write,
 }
 
-/// Aligned elements in C order, which stay where they are until this is dropped. That may run
+/// Elements in C order, which stay where they are until this is dropped. That may run
 /// Python code, so it must not happen under a lock.
 struct Array {
     export: Export,
@@ -45,10 +46,13 @@ impl Array {
     /// `name` is the argument's.
     fn borrow(object: &Bound<'_, PyAny>, name: &str, access: Access) -> PyResult<Self> {
         let array = match buffer::borrow(object) {
-            // The buffer protocol lacks some types, such as bfloat16.
-            Some(Err(refusal)) => Some(dlpack::borrow(object).and_then(Result::ok).ok_or(refusal)),
+            // The buffer protocol lacks some types, such as bfloat16. It would also have told that
+            // the array is immutable, as TensorFlow's are.
+            Some(Err(refusal)) => {
+                Some(dlpack::borrow(object, Access::Read).and_then(Result::ok).ok_or(refusal))
+            }
             Some(array) => Some(array),
-            None => dlpack::borrow(object),
+            None => dlpack::borrow(object, Access::Write),
         };
         let Some(array) = array else {
             return Err(PyTypeError::new_err(format!(
@@ -64,13 +68,11 @@ impl Array {
             error.set_cause(object.py(), Some(cause));
             error
         })?;
-        let Export { start, len, element, is_contiguous, is_read_only } = array.export;
+        let Export { len, is_contiguous, is_read_only, .. } = array.export;
         let fault = if is_read_only && access == Access::Write {
             "is read-only, but the call writes it"
         } else if len > 0 && !is_contiguous {
             "is not contiguous in C order"
-        } else if len > 0 && !start.addr().is_multiple_of(element.scalar.size()) {
-            "is not aligned for its type"
         } else {
             return Ok(array);
         };

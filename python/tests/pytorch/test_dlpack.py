@@ -1,0 +1,59 @@
+"""PyTorch's tensors as the arrays of `hccl.Communicator`."""
+
+import itertools
+
+import pytest
+import torch
+
+import hccl
+from test_arrays import run
+
+FLOAT8 = {
+    torch.float8_e4m3fn: "f8e4m3",
+    torch.float8_e4m3fnuz: "f8e4m3fnuz",
+    torch.float8_e5m2: "f8e5m2",
+    torch.float8_e5m2fnuz: "f8e5m2fnuz",
+    torch.float8_e8m0fnu: "f8e8m0",
+    torch.uint8: "u8",
+}
+
+
+class Wrapper(torch.Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, *_, **__):
+        raise NotImplementedError
+
+
+def test_a_tensor_whose_memory_is_not_its_values_is_refused():
+    def body(world):
+        freed = torch.ones(9)[3:]
+        freed.untyped_storage().resize_(0)
+        for message, tensor in [
+            ("resolve_conj", torch.tensor([1j]).conj()),
+            ("resolve_neg", torch.tensor([1j]).conj().imag),
+            ("no memory", torch.Tensor._make_wrapper_subclass(Wrapper, (4,), (1,), 0)),
+            ("no memory", torch.Tensor._make_wrapper_subclass(Wrapper, (4,), (1,), 3)),
+            ("no memory", freed),
+        ]:
+            with pytest.raises(TypeError, match=f"cannot use data.*{message}"):
+                world.all_reduce(tensor)
+        world.all_reduce(torch.ones(0))
+        world.all_reduce(data := torch.ones(9)[3:])
+        assert (data == 2).all()
+
+    run(2, body)
+
+
+def test_8_bit_floats_keep_their_type():
+    def body(world):
+        for pair in itertools.combinations(FLOAT8, 2):
+            first, second = (torch.ones(1).to(dtype) for dtype in pair)
+            with pytest.raises(TypeError, match="give both one type"):
+                world.all_gather(first, second)
+            message = f"{FLOAT8[pair[0]]} on rank 0"
+            data = (first, second)[world.rank]
+            with pytest.raises(hccl.Error, match=message) as caught:
+                world.subset([0, 1]).all_gather(data, data.new_empty(2))
+            assert caught.value.kind == "mismatch"
+
+    run(2, body)
