@@ -1,10 +1,14 @@
 //! Waiting for one call of a stream, rather than for all of them.
 
+use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::{Place, Stream};
+use super::{Place, Stream, Ticket};
 use crate::error::Result;
+use crate::sync::Lock;
 
 /// All that a stream held when [`Stream::pending`] was called. Unlike an [`Event`](super::Event),
 /// it adds nothing to the stream, so it is cheap enough to take after every call.
@@ -59,6 +63,45 @@ impl Pending {
             return Ok(false);
         }
         queue.failure_by(*ticket).map_or(Ok(true), Err)
+    }
+
+    /// Runs `notice` when it is over, before anyone else can see that, or now if it is. This is no
+    /// wait, and does not [start](Stream::start) the stream.
+    ///
+    /// `notice` runs on any thread and under the library's locks, so it may only pass the news on.
+    pub fn notify(&self, notice: impl FnOnce() + Send + 'static) -> Result<()> {
+        let Place { queue, ticket } = &self.0;
+        queue.check_maker().map(|()| queue.notify(*ticket, notice))
+    }
+}
+
+type Notice = Box<dyn FnOnce() + Send>;
+
+/// What a queue runs as its tasks end. It is used only under the lock of the queue's tasks.
+#[derive(Default)]
+pub(super) struct Notices {
+    has_any: AtomicBool,
+    by_ticket: Lock<BTreeMap<Ticket, Vec<Notice>>>,
+}
+
+impl Notices {
+    pub fn add(&self, ticket: Ticket, notice: impl FnOnce() + Send + 'static) {
+        self.by_ticket.lock().entry(ticket).or_default().push(Box::new(notice));
+        self.has_any.store(true, Relaxed);
+    }
+
+    #[inline(always)]
+    pub fn give(&self, ticket: Ticket) {
+        if self.has_any.load(Relaxed) {
+            self.run(ticket);
+        }
+    }
+
+    #[cold]
+    fn run(&self, ticket: Ticket) {
+        let mut by_ticket = self.by_ticket.lock();
+        by_ticket.remove(&ticket).into_iter().flatten().for_each(|notice| notice());
+        self.has_any.store(!by_ticket.is_empty(), Relaxed);
     }
 }
 

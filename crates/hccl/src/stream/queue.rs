@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
+use super::pending::Notices;
 use super::task::{Finished, Handoff, Task};
 use super::worker::Worker;
 use crate::call::Request;
@@ -52,6 +53,7 @@ pub(crate) struct Queue {
     pub capturing: Capturing,
     pub(super) stops_on_failure: AtomicBool,
     pub(super) worker: Worker,
+    notices: Notices,
     /// Where a group's transfers run that are on this stream but of further communicators.
     pub(super) sides: Lock<Vec<super::Stream>>,
 }
@@ -328,6 +330,12 @@ impl Queue {
         }
     }
 
+    /// Runs `notice` when the task with `ticket` ends, or now if it has.
+    pub(super) fn notify(&self, ticket: Ticket, notice: impl FnOnce() + Send + 'static) {
+        let _tasks = self.tasks.lock();
+        if self.has_finished(ticket) { notice() } else { self.notices.add(ticket, notice) }
+    }
+
     pub(super) fn set_timeout(&self, timeout: Option<Duration>) {
         if self.maker.is_this_process() {
             self.tasks.lock().timeout = timeout;
@@ -430,6 +438,7 @@ impl Queue {
             self.note_failure(ticket, error);
         }
         self.fork_mark.note(ticket);
+        self.notices.give(ticket);
         // Whoever sees this sees the task's output, and its failure.
         self.finished.store(ticket, Release);
     }
