@@ -3,9 +3,11 @@
 import array
 import ctypes
 import gc
+import itertools
 import os
 import sys
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -132,6 +134,41 @@ def test_any_kind_of_array_is_written_in_place():
     run(2, body)
 
 
+@pytest.mark.parametrize("link", ["auto", "tcp"])
+def test_arrays_need_no_alignment(link, monkeypatch):
+    if link == "tcp":
+        monkeypatch.setenv("HCCL_LINK", link)
+
+    def body(world):
+        def shifted(array, offset):
+            view = zeros(offset + array.nbytes, "B")[offset:].view(array.dtype)
+            view[:] = array
+            assert not view.flags.aligned
+            return view
+
+        cases = itertools.product((np.zeros, hccl.zeros), "efqD", (3, 3000, 300_000))
+        for zeros, dtype, count in cases:  # noqa: B007
+            inputs = np.stack([values(rank, count, dtype) for rank in range(3)])
+            mine, total = inputs[world.rank], inputs.sum(0)
+            data, out = shifted(mine, 1 + 2 * world.rank), shifted(mine, 7)
+            world.all_reduce(data, out)
+            same(out, total)
+            world.all_to_all(data, out)
+            same(out, inputs.reshape(3, 3, -1)[:, world.rank].ravel())
+            world.all_reduce(OnlyDLPack(data))
+            same(data, total)
+
+    run(3, body)
+
+
+def test_an_integer_average_does_not_wrap():
+    def body(world):
+        world.all_reduce(data := np.array([120 - 20 * world.rank], "b"), op="avg")
+        assert data == 110
+
+    run(2, body)
+
+
 def test_a_bad_argument_is_named_and_costs_nothing():
     def body(world):
         good, frozen = np.ones(4), np.broadcast_to(np.ones(4), 4)
@@ -143,7 +180,8 @@ def test_a_bad_argument_is_named_and_costs_nothing():
             (ValueError, "out is read-only", lambda: world.all_gather(good[:2], frozen)),
             (ValueError, "not contiguous", lambda: world.all_reduce(good[::2])),
             (ValueError, "not contiguous", lambda: world.send(OnlyDLPack(np.eye(2).T), 1)),
-            (ValueError, "not aligned", lambda: world.send(np.frombuffer(bytes(9), offset=1), 1)),
+            (ValueError, "lane", lambda: world.send(good, 1, tag=0x9E3779 << 40)),
+            (ValueError, "lane", lambda: world.recv(good, tag=0xC2B2AE << 40)),
             (TypeError, "data is of type list", lambda: world.all_reduce([1.0])),
             (TypeError, "out is of type NoneType", lambda: world.gather(good, None, root=0)),
             (TypeError, 'format "O"', lambda: world.all_reduce(good.astype(object))),
@@ -223,6 +261,68 @@ def test_a_dropped_request_keeps_its_array_until_it_is_over():
             world.barrier()
 
     run(2, body)
+
+
+def test_dropped_requests_of_many_tags_let_go_of_their_arrays():
+    def body(world):
+        arrays = [np.ones(1) for _ in range(100)]
+        alive = [*map(weakref.ref, arrays)]
+        last = [world.recv(arrays.pop(), 0, tag=tag, wait=False) for tag in range(100)]
+        for tag in range(100):
+            world.send(np.ones(1), 0, tag=tag)
+        while not all(request.done() for request in last):
+            time.sleep(0.001)
+        for _ in range(100):
+            world.barrier()
+        assert [array() for array in alive] == [None] * 100
+
+    run(1, body)
+
+
+def test_the_clock_of_a_receive_runs_only_during_a_wait(capfd):
+    meeting = FORK.Barrier(2)
+
+    def body(world):
+        request = world.recv(bytearray(1), 1 - world.rank, wait=False)
+        for _ in range(30):
+            assert not request.done()
+            time.sleep(0.05)
+        meeting.wait()
+        world.with_timeout(60).barrier()
+        meeting.wait()
+        if world.rank == 0:
+            assert "stall warning" not in capfd.readouterr().err
+            with pytest.raises(hccl.Error, match="rank 1") as caught:
+                request.wait()
+            assert (caught.value.kind, caught.value.ranks) == ("timeout", [1])
+        meeting.wait()
+
+    run(2, body, hccl.Config(timeout=0.5))
+
+
+def test_a_closed_communicator_keeps_no_threads_or_descriptors():
+    def body(_):
+        def held():
+            return sum(len(os.listdir(f"/proc/self/{kind}")) for kind in ("task", "fd"))
+
+        def use():
+            with hccl.Communicator.from_env() as world, world.subset([0]) as part:
+                return world, part.with_timeout(1), part.barrier(wait=False)
+
+        kept, before = [use()], held()
+        kept += [use() for _ in range(10)]
+        # Less than one each, since a thread may be listed for a moment after its end.
+        assert held() - before < 10
+        world, part, request = kept[-1]
+        assert (world.rank, world.size, world.lost_ranks(), request.wait()) == (0, 1, [], True)
+        with pytest.raises(hccl.Error, match="is closed"):
+            part.barrier()
+        with pytest.raises(ValueError, match="is closed"):
+            world.shrink([])
+        world.abort()
+        world.close()
+
+    run_ranks(1, body)
 
 
 def test_a_wait_lets_other_threads_run():

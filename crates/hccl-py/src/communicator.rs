@@ -12,8 +12,9 @@ use crate::array::{Access, Arrays};
 use crate::config::Config;
 use crate::error::exception;
 use crate::graph::Graph;
-use crate::member::{Member, Route};
+use crate::member::Member;
 use crate::request::Request;
+use crate::tracks::Route;
 use crate::waiting::{self, Seconds};
 
 /// A call this long is worth waking a thread for, if its caller has other things to do.
@@ -72,7 +73,7 @@ impl Communicator {
     /// A communicator of some of these ranks, numbered in the order given. Only they call this.
     #[pyo3(signature = (ranks, config=None))]
     fn subset(&self, ranks: Vec<usize>, config: Option<&Config>) -> PyResult<Self> {
-        self.world().subset(&ranks, &Config::or_default(config)).map(Self::of).map_err(exception)
+        self.world()?.subset(&ranks, &Config::or_default(config)).map(Self::of).map_err(exception)
     }
 
     /// This same communicator, with another limit on how long a call waits without progress.
@@ -83,13 +84,13 @@ impl Communicator {
     /// This rank's number.
     #[getter]
     fn rank(&self) -> usize {
-        self.world().rank()
+        self.member.rank
     }
 
     /// The number of ranks.
     #[getter]
     fn size(&self) -> usize {
-        self.world().size()
+        self.member.size
     }
 
     /// Gives every rank the reduction of all ranks' `data`: in `out`, or else in place.
@@ -211,17 +212,18 @@ impl Communicator {
     /// Waits until every rank has got here.
     #[pyo3(signature = (*, wait=true))]
     fn barrier(&self, py: Python<'_>, wait: bool) -> PyResult<Request> {
+        let world = self.world()?;
         self.call(py, Route::Collectives, Arrays::NONE, wait, |_, stream| {
-            self.world().barrier_on(stream).map(|()| None)
+            world.barrier_on(stream).map(|()| None)
         })
     }
 
     /// Sends `data` to the next receive of `destination` with the same `tag`. It may wait for that.
     #[pyo3(signature = (data, destination, *, tag=0, wait=true))]
     fn send(&self, data: Object, destination: usize, tag: u64, wait: bool) -> PyResult<Request> {
-        let route = Route::Send { to: destination, tag };
+        let (route, lane) = (Route::Send { to: destination, tag }, self.world()?.lane(tag));
         self.call(data.py(), route, Arrays::one(data, Access::Read)?, wait, |data, _| {
-            self.world().lane(tag).send(data, destination).map(|()| None)
+            lane.send(data, destination).map(|()| None)
         })
     }
 
@@ -229,7 +231,7 @@ impl Communicator {
     /// send it, and the request says which did.
     #[pyo3(signature = (data, source=None, *, tag=0, wait=true))]
     fn recv(&self, data: Object, source: Option<usize>, tag: u64, wait: bool) -> PyResult<Request> {
-        let (route, lane) = (Route::Recv { from: source, tag }, self.world().lane(tag));
+        let (route, lane) = (Route::Recv { from: source, tag }, self.world()?.lane(tag));
         self.call(data.py(), route, Arrays::one(data, Access::Write)?, wait, |data, _| match source
         {
             Some(source) => lane.recv(data, source).map(|()| None),
@@ -246,12 +248,14 @@ impl Communicator {
 
     /// Fails this communicator on every rank, so that its calls end at once with an error.
     fn abort(&self) {
-        self.world().abort();
+        if let Ok(world) = self.world() {
+            world.abort();
+        }
     }
 
     /// The ranks that are known to have exited, to be unresponsive or to have missed a `shrink`.
     fn lost_ranks(&self) -> Vec<usize> {
-        self.world().lost_ranks()
+        self.member.lost_ranks()
     }
 
     /// A working communicator of all ranks but the `excluded`, even if this one has failed.
@@ -259,7 +263,8 @@ impl Communicator {
     /// It waits until they have all called it with the same list. Otherwise the error's `ranks` are
     /// those to exclude as well.
     fn shrink(&self, py: Python<'_>, excluded: Vec<usize>) -> PyResult<Self> {
-        let world = self.world().clone();
+        let closed = "the communicator is closed; abort it instead, to shrink it";
+        let world = self.world().map_err(|_| PyValueError::new_err(closed))?;
         let shrunk = waiting::elsewhere(py, move || world.shrink(&excluded));
         let member = Member::new(shrunk.inspect_err(|_| self.abort())?.map_err(exception)?);
         Ok(Self { member: Arc::new(member), timeout: self.timeout })
@@ -294,8 +299,8 @@ impl Communicator {
         Self { member: Arc::new(Member::new(world)), timeout: None }
     }
 
-    fn world(&self) -> &hccl::Communicator {
-        &self.member.world
+    fn world(&self) -> PyResult<hccl::Communicator> {
+        self.member.world()
     }
 
     fn collective(
@@ -305,7 +310,8 @@ impl Communicator {
         wait: bool,
         call: impl FnOnce(&hccl::Communicator, Operands<'_>) -> hccl::Result<()>,
     ) -> PyResult<Request> {
-        let call = |data: Operands<'_>, _: &Stream| call(self.world(), data).map(|()| None);
+        let world = self.world()?;
+        let call = |data: Operands<'_>, _: &Stream| call(&world, data).map(|()| None);
         self.call(py, Route::Collectives, arrays, wait, call)
     }
 
@@ -339,7 +345,7 @@ impl Communicator {
             let outcome = self.member.wait(py, (route, &call), Duration::MAX);
             outcome.inspect_err(|_| self.abort())?.transpose().map_err(exception)?;
         } else if is_large {
-            self.member.start(|other| other == route);
+            self.member.tracks().start(route);
         }
         Ok(Request { member: self.member.clone(), route, call: Some(call), sender })
     }

@@ -1,6 +1,6 @@
 //! `hccl.Graph`.
 
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use hccl::{Capture, Operands, Stream};
 use pyo3::exceptions::PyValueError;
@@ -10,8 +10,9 @@ use pyo3::types::PyTuple;
 use crate::array::Arrays;
 use crate::communicator::Communicator;
 use crate::error::exception;
-use crate::member::Route;
+use crate::member::lock;
 use crate::request::Request;
+use crate::tracks::Route;
 
 /// The calls that are made in a `with` block, to be replayed on what their arrays hold by then.
 ///
@@ -103,6 +104,9 @@ impl Graph {
                 "a graph cannot hold a replay; end the capture first",
             ));
         }
+        for communicator in &self.communicators {
+            communicator.get().member.world()?;
+        }
         let replay = |_: &_, stream: &Stream| stream.replay(graph);
         let (call, ()) = first.member.hold(route, first.timeout, self.recorder.clone(), replay)?;
         first.request(py, (route, call, None), wait, true)
@@ -113,9 +117,4 @@ impl Graph {
     fn steps(&self) -> Option<usize> {
         self.graph.get()?.steps()
     }
-}
-
-/// Only for a thread that holds the GIL throughout.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

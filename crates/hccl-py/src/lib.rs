@@ -3,6 +3,7 @@
 mod array;
 mod communicator;
 mod config;
+mod endings;
 mod error;
 mod graph;
 mod member;
@@ -10,6 +11,7 @@ mod program;
 mod request;
 mod shareable;
 mod tensorflow;
+mod tracks;
 mod waiting;
 
 use pyo3::prelude::*;
@@ -19,6 +21,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("Error", module.py().get_type::<error::Error>())?;
     module.add_class::<communicator::Communicator>()?;
     module.add_class::<config::Config>()?;
+    module.add_class::<endings::Endings>()?;
     module.add_class::<graph::Graph>()?;
     module.add_class::<request::Request>()?;
     module.add_class::<shareable::ShareableBytes>()?;

@@ -8,7 +8,8 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::error::exception;
-use crate::member::{Member, Route};
+use crate::member::Member;
+use crate::tracks::Route;
 use crate::waiting::Seconds;
 
 /// A call that has been made. It goes on, and keeps its arrays alive, even if this is dropped.
@@ -34,10 +35,10 @@ impl Request {
     }
 
     /// Whether the call is over, with or without a failure.
-    fn done(&self) -> PyResult<bool> {
+    pub fn done(&self) -> PyResult<bool> {
         let is_over = self.call()?.is_finished();
         if !is_over {
-            self.member.start(|_| true);
+            self.member.tracks().start_all(None);
         }
         Ok(is_over)
     }
@@ -53,7 +54,7 @@ impl Request {
 }
 
 impl Request {
-    fn call(&self) -> PyResult<&Pending> {
+    pub fn call(&self) -> PyResult<&Pending> {
         let message = "cannot wait for a captured call, which does not run; wait for a replay";
         self.call.as_ref().ok_or_else(|| PyValueError::new_err(message))
     }
