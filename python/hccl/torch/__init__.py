@@ -4,11 +4,12 @@ from typing import Any
 
 import torch.distributed as dist
 
+from ._errors import BackendError
 from ._joining import join as _join
 from ._options import Options
 from ._version import TORCH_VERSION as _TORCH_VERSION
 
-__all__ = ["Options", "register"]
+__all__ = ["BackendError", "Options", "register"]
 
 # Only since 2.14 can a backend be written in Python. Before, it must be the whole process group.
 if _TORCH_VERSION >= (2, 14):

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch._C import _distributed_c10d as c10d
 
+from ._errors import CAUGHT, translate
 from ._group import Group
 from ._joining import Membership
 from ._options import configs_of
@@ -21,8 +22,11 @@ class Backend(Group, c10d.Backend):
         """All ranks call this, each with the `ranks` of the part that it may belong to."""
         if self._world.rank not in ranks:
             return None
-        _, config = configs_of(None, opts._timeout, f"process group {opts.group_name}")
-        return Backend(Membership(self._world.subset(ranks, config)))
+        try:
+            _, config = configs_of(None, opts._timeout, f"process group {opts.group_name}")
+            return Backend(Membership(self._world.subset(ranks, config)))
+        except CAUGHT as error:
+            raise translate(error) from None
 
     def perform_nocolor_split(self, device: object) -> None:
         """A rank that is left out of a new group has nothing to do."""

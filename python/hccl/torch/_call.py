@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 from torch.distributed import ReduceOp
 
 from .._native import Communicator, Request
@@ -36,12 +37,15 @@ _FLOAT8 = {
 
 
 class Call:
-    """`waits` says whether each request is waited for as it is made."""
+    """`waits` says whether each request is waited for as it is made.
 
-    __slots__ = ("copies", "outputs", "requests", "waits", "world")
+    Earlier calls have yet to copy into the `unfilled` storages.
+    """
 
-    def __init__(self, world: Communicator, waits: bool) -> None:
-        self.world, self.waits = world, waits
+    __slots__ = ("copies", "outputs", "requests", "unfilled", "waits", "world")
+
+    def __init__(self, world: Communicator, waits: bool, unfilled: Collection[int]) -> None:
+        self.world, self.waits, self.unfilled = world, waits, unfilled
         self.requests: list[Request] = []
         self.outputs: list[Tensor] = []
         # Each output that has a stand-in, and that.
@@ -57,14 +61,16 @@ class Call:
         try:
             request = method(data, out, wait=self.waits, **options)
         except ValueError:
-            if data.untyped_storage().data_ptr() != out.untyped_storage().data_ptr():
+            if storage_of(data) != storage_of(out):
                 raise
             request = method(data.detach().clone(), out, wait=self.waits, **options)
         self.requests.append(request)
 
     def write(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Where to write what `tensor` is to hold, in elements of `dtype`."""
-        if _is_plain(tensor) and dtype in (None, tensor.dtype):
+        is_plain = _is_plain(tensor) and dtype in (None, tensor.dtype)
+        # Only a copy is sure to come after an earlier call's.
+        if is_plain and not (self.unfilled and storage_of(tensor) in self.unfilled):
             self.outputs.append(tensor)
             return tensor
         return self.write_via(
@@ -85,7 +91,32 @@ class Call:
             data = torch.empty(sum(counts), dtype=_dtype_of(tensors), device="cpu")
         for tensor, part in zip(tensors, data.split_with_sizes(counts), strict=True):
             self.write_via(tensor, part.view(tensor.shape))
+        increment_version(tensors)
         return data
+
+    def read_operand(self, tensor: Tensor, reduction: Any) -> tuple[Tensor, _Op]:
+        """What to reduce in place of `tensor`, and how."""
+        data, op = read(tensor), OPS.get(hash(reduction))
+        if op is None and not (
+            reduction.op == ReduceOp.PREMUL_SUM and (data.is_floating_point() or data.is_complex())
+        ):
+            raise ValueError(f"{reduction.op} does not apply to {data.dtype}")
+        if data.dtype in _FLOAT8:
+            # An empty call has the ranks compare their types, which the conversion hides.
+            self.make(self.world.all_gather, data.new_empty(0), data.new_empty(0))
+            data = data.detach().float()
+        if op is not None:
+            return data, op
+        _, factor = reduction.__getstate__()
+        return data.detach() * (factor.item() if isinstance(factor, Tensor) else factor), "sum"
+
+    def copy_back(self) -> None:
+        """Fills the outputs from their stand-ins. The call must have succeeded."""
+        # This goes unseen by autograd, whatever the thread's mode.
+        with torch.inference_mode():
+            for tensor, data in self.copies:
+                tensor.data.copy_(data)
+        self.copies = []
 
 
 def read(tensor: Tensor) -> Tensor:
@@ -101,17 +132,28 @@ def read_joined(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([_dense(tensor).detach().reshape(-1) for tensor in tensors])
 
 
-def read_operand(tensor: Tensor, reduction: Any) -> tuple[Tensor, _Op]:
-    """What to reduce in place of `tensor`, and how."""
-    data, op = read(tensor), OPS.get(hash(reduction))
-    if data.dtype in _FLOAT8:
-        data = data.detach().float()
-    if op is not None:
-        return data, op
-    if reduction.op != ReduceOp.PREMUL_SUM or not (data.is_floating_point() or data.is_complex()):
-        raise ValueError(f"{reduction.op} does not apply to {data.dtype}")
-    _, factor = reduction.__getstate__()
-    return data.detach() * (factor.item() if isinstance(factor, Tensor) else factor), "sum"
+def storage_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def overlapping(tensors: Sequence[Tensor]) -> set[int]:
+    """The places in `tensors` of those that may share memory with another."""
+    found, furthest, reach = set(), 0, 0
+    for (start, end), place in sorted((_span(it), place) for place, it in enumerate(tensors)):
+        if start < min(end, reach):
+            found |= {place, furthest}
+        if end > reach:
+            furthest, reach = place, end
+    return found
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    """From its first byte to just past its last."""
+    if tensor.layout is not torch.strided or not tensor.numel():
+        return 0, 0
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    elements = 1 + sum((extent - 1) * stride for extent, stride in steps)
+    return tensor.data_ptr(), tensor.data_ptr() + elements * tensor.element_size()
 
 
 def check_even_rows(tensor: Tensor, ranks: int) -> None:

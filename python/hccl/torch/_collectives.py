@@ -1,12 +1,17 @@
-"""PyTorch's operations, in terms of a communicator's. Outputs come before inputs."""
+"""PyTorch's operations, in terms of a communicator's. Outputs come before inputs.
+
+Autograd hears of the same writes as with Gloo: those of gathers, reduce-scatters and lists.
+Programs count on its not hearing of the others, as when they sum a loss before its `backward`.
+"""
 
 import math
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
-from ._call import Call, check_even_rows, read, read_joined, read_operand
+from ._call import Call, check_even_rows, overlapping, read, read_joined
 from ._sparse import all_reduce_sparse
 
 _T = TypeVar("_T")
@@ -18,24 +23,32 @@ _MOST_JOINED_BYTES = 256 << 10
 
 def all_reduce(call: Call, tensors: Tensors, opts: Any) -> None:
     tensor = _only(tensors)
-    if tensor.is_sparse:
-        return all_reduce_sparse(call, tensor, opts.reduceOp)
-    data, op = read_operand(tensor, opts.reduceOp)
-    call.make(call.world.all_reduce, call.write_via(tensor, data), op=op)
+    _all_reduce(call, tensor, tensor, opts)
+
+
+def _all_reduce(call: Call, output: Tensor, input: Tensor, opts: Any) -> None:
+    """`input` is `output`, or a dense one's copy."""
+    if output.is_sparse:
+        return all_reduce_sparse(call, output, opts.reduceOp)
+    data, op = call.read_operand(input, opts.reduceOp)
+    call.make(call.world.all_reduce, call.write_via(output, data), op=op)
 
 
 def all_reduce_coalesced(call: Call, tensors: Tensors, opts: Any) -> None:
     is_alike = len({it.dtype for it in tensors}) == 1 and not any(it.is_sparse for it in tensors)
     if is_alike and sum(tensor.nbytes for tensor in tensors) <= _MOST_JOINED_BYTES:
-        data, op = read_operand(read_joined(tensors), opts.reduceOp)
+        data, op = call.read_operand(read_joined(tensors), opts.reduceOp)
         return call.make(call.world.all_reduce, call.write_joined(tensors, data), op=op)
-    for tensor in tensors:
-        all_reduce(call, [tensor], opts)
+    # As above, each is reduced from what it holds now.
+    copies = {place: tensors[place].detach().clone() for place in overlapping(tensors)}
+    for place, tensor in enumerate(tensors):
+        _all_reduce(call, tensor, copies.get(place, tensor), opts)
+    increment_version(tensors)
 
 
 def reduce(call: Call, tensors: Tensors, opts: Any) -> None:
     tensor, root = _only(tensors), opts.rootRank
-    data, op = read_operand(tensor, opts.reduceOp)
+    data, op = call.read_operand(tensor, opts.reduceOp)
     call.write_via(tensor, data if call.world.rank == root else tensor)
     call.make(call.world.reduce, data, root=root, op=op)
 
@@ -64,6 +77,7 @@ def all_gather_coalesced(
 
 def all_gather_single(call: Call, output: Tensor, input: Tensor, opts: Any) -> None:
     call.transform(call.world.all_gather, read(input), call.write(output))
+    increment_version(output)
 
 
 def all_gather_single_coalesced(call: Call, outputs: Tensors, inputs: Tensors, opts: Any) -> None:
@@ -79,7 +93,11 @@ def gather(call: Call, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -
 
 
 def gather_single(call: Call, output: Tensor, input: Tensor, opts: Any) -> None:
-    call.transform(call.world.gather, read(input), call.write(output), root=opts.rootRank)
+    is_root = call.world.rank == opts.rootRank
+    out = call.write(output) if is_root else call.write_via(output, output)
+    call.transform(call.world.gather, read(input), out, root=opts.rootRank)
+    if is_root:
+        increment_version(output)
 
 
 def scatter(call: Call, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> None:
@@ -97,9 +115,10 @@ def reduce_scatter(call: Call, outputs: Tensors, inputs: Sequence[Tensors], opts
 def reduce_scatter_single(
     call: Call, output: Tensor, input: Tensor, opts: Any, counts: list[int] | None = None
 ) -> None:
-    data, op = read_operand(input, opts.reduceOp)
+    data, op = call.read_operand(input, opts.reduceOp)
     out = call.write(output, data.dtype if output.dtype == input.dtype else None)
     call.transform(call.world.reduce_scatter, data, out, op=op, counts=counts)
+    increment_version(output)
 
 
 def reduce_scatter_single_coalesced(

@@ -1,39 +1,49 @@
-"""Filling outputs from their stand-ins, once and on whichever thread first finds the call over."""
+"""Filling outputs from their stand-ins as soon as a call is over, whether or not it is waited for.
+
+Any later, that could undo what the user or another call has stored there since.
+"""
 
 import contextlib
 import threading
+from collections import Counter
 
-import torch
-
-from .._native import Error
-from ._call import Call
+from .._native import Error, Request
+from ._call import Call, storage_of
+from ._watcher import watcher
 
 
 class Copier:
+    """Serves the asynchronous calls of one group."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        # Collectives whose outputs are not filled yet, in their order.
-        self.waiting: dict[Call, None] = {}
+        # The storages with outputs that are not filled yet.
+        self.unfilled: Counter[int] = Counter()
+        self._last_collective: Request | None = None
 
-    def follow(self, call: Call) -> None:
-        """Takes note of a new collective, and fills the outputs of all that are over.
+    def follow(self, call: Call, is_collective: bool) -> None:
+        """Takes note of a new call that has copies."""
+        storages, last = Counter(storage_of(tensor) for tensor, _ in call.copies), call.requests[-1]
+        with self._lock:
+            self.unfilled.update(storages)
+        if is_collective:
+            self._last_collective = last
+        watcher.watch(iter([last]), lambda: self._fill(call, storages))
 
-        So one whose work is never waited for still has its result after a barrier, as with Gloo.
-        """
-        if call.copies:
-            self.waiting[call] = None
-        for earlier in list(self.waiting):
-            with contextlib.suppress(Error):  # Its own work reports that.
-                if not all(request.wait(0) for request in earlier.requests):
-                    return
-                self.copy_back(earlier)
-            self.waiting.pop(earlier, None)
+    def finish_collectives(self) -> None:
+        """Waits until their outputs are filled, so that the next collective finds them so."""
+        if self._last_collective is not None:
+            with contextlib.suppress(Error):  # The next one reports that.
+                self._last_collective.wait()
+        watcher.catch_up()
 
-    def copy_back(self, call: Call) -> None:
-        """The call must have succeeded."""
-        # Like any backend's writes, these go unseen by autograd, whatever the thread's mode.
-        with self._lock, torch.inference_mode():
-            self.waiting.pop(call, None)
-            for tensor, data in call.copies:
-                tensor.data.copy_(data)
-            call.copies = []
+    def _fill(self, call: Call, storages: Counter[int]) -> None:
+        # The copies then remain, so its own work meets the same failure and reports it.
+        with contextlib.suppress(Exception):
+            call.requests[-1].wait()
+            call.copy_back()
+        with self._lock:
+            self.unfilled.subtract(storages)
+            for storage in storages:
+                if not self.unfilled[storage]:
+                    del self.unfilled[storage]

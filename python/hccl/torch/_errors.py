@@ -6,11 +6,11 @@ from torch.distributed import DistBackendError
 
 from .._native import Error
 
-CAUGHT = (Error, ValueError, TypeError, OverflowError)
+CAUGHT = (Error, ValueError, TypeError, OverflowError, MemoryError)
 
 
 class BackendError(DistBackendError):
-    """A group has failed. `ranks` lists those at fault, by their numbers in it."""
+    """Any error of this backend. `ranks` lists those at fault, by their numbers in the group."""
 
     def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
         super().__init__(message)
@@ -21,8 +21,14 @@ class ArgumentError(BackendError, ValueError):
     """A call was refused, and the group stays usable."""
 
 
+class AllocationError(BackendError, MemoryError):
+    """This rank could not get memory."""
+
+
 def translate(error: Exception) -> BackendError:
     """`error` is one of `CAUGHT`."""
+    if isinstance(error, MemoryError):
+        return AllocationError(f"hccl: {str(error) or 'out of memory'}")
     if not isinstance(error, Error):
         return ArgumentError(f"hccl: {error}")
     message = str(error)

@@ -8,11 +8,7 @@ _Task = Callable[[], object]
 
 
 class Completer:
-    """Runs tasks that each wait for a call of one group, and then complete its future.
-
-    Collectives end in the order of their numbers, so one thread serves them. Any other task gets a
-    thread of its own, and so does one that a callback asks for, since that may wait for it.
-    """
+    """Runs tasks that each complete the future of a call of one group."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition(threading.Lock())
@@ -22,17 +18,24 @@ class Completer:
         self._threads: set[threading.Thread] = set()
         self._is_closing = False
 
-    def run(self, task: _Task, number: int | None) -> None:
-        """`number` is that of the task's collective, or None for a send or a receive."""
+    def serve_in_order(self, task: _Task, number: int) -> bool:
+        """Has one thread run a `task` that waits for the collective with this `number`.
+
+        It declines if a later one's came first, or if a callback asks, since that may wait for it.
+        """
         with self._changed:
-            is_nested = threading.current_thread() in self._threads
-            if number is None or number < self._last_number or is_nested:
-                self._start(task)
-                return
+            if number < self._last_number or threading.current_thread() in self._threads:
+                return False
             self._last_number = number
             self._queue.append(task)
             self._server = self._server or self._start(self._serve)
             self._changed.notify()
+            return True
+
+    def run_apart(self, task: _Task) -> None:
+        """Gives a thread to a `task` whose call is over, since its callbacks may take any time."""
+        with self._changed:
+            self._start(task)
 
     def join(self) -> None:
         """Waits for all tasks. Their calls must be over."""

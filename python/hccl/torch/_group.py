@@ -13,6 +13,7 @@ from ._call import Call
 from ._errors import CAUGHT, translate
 from ._joining import Membership
 from ._monitored_barrier import monitored_barrier
+from ._watcher import watcher
 from ._work import Work
 
 Method = Callable[..., Work | None]
@@ -29,15 +30,21 @@ def _collective(
         opts, world = arguments[-1], self._world
         if (timeout := opts.timeout) > _UNSET:
             world = world.with_timeout(timeout.total_seconds())
-        call = Call(world, not opts.asyncOp)
+        call = Call(world, not opts.asyncOp, self._copier.unfilled)
         try:
+            if call.waits and call.unfilled:
+                self._copier.finish_collectives()
             describe(call, *arguments)
         except CAUGHT as error:
             raise translate(error) from None
         self._collectives += 1
-        if call.copies or self._copier.waiting:
-            self._copier.follow(call)
-        return None if call.waits else self._work(call, self._collectives)
+        if not call.waits:
+            return self._work(call, self._collectives)
+        if watcher.tasks:
+            watcher.catch_up()
+        if call.copies:
+            call.copy_back()
+        return None
 
     method = _profiled(title, run)
     return method if shortcut is None else _trying_first(shortcut, method)
@@ -46,7 +53,7 @@ def _collective(
 def _trying_first(shortcut: Callable[..., None], method: Method) -> Method:
     def run(self: "Group", *arguments: Any) -> Work | None:
         opts = arguments[-1]
-        if opts.asyncOp or opts.timeout > _UNSET or self._copier.waiting or _profiler_enabled():
+        if opts.asyncOp or opts.timeout > _UNSET or self._copier.unfilled or _profiler_enabled():
             return method(self, *arguments)
         try:
             shortcut(self._world, *arguments)
@@ -55,6 +62,8 @@ def _trying_first(shortcut: Callable[..., None], method: Method) -> Method:
         except CAUGHT as error:
             raise translate(error) from None
         self._collectives += 1
+        if watcher.tasks:
+            watcher.catch_up()
         return None
 
     return run
@@ -62,7 +71,7 @@ def _trying_first(shortcut: Callable[..., None], method: Method) -> Method:
 
 def _transfer(title: str, describe: Callable[..., None]) -> Method:
     def run(self: "Group", *arguments: Any) -> Work:
-        call = Call(self._world, False)
+        call = Call(self._world, False, self._copier.unfilled)
         try:
             describe(call, *arguments)
         except CAUGHT as error:
@@ -76,11 +85,10 @@ def _profiled(title: str, run: Method) -> Method:
     def method(*arguments: Any) -> Work | None:
         if not _profiler_enabled():
             return run(*arguments)
-        with record_function(f"hccl:{title}") as record:
-            work = run(*arguments)
-            if work is not None:
-                record._call_end_callbacks_on_future(work.get_future())
-            return work
+        # A record that ended with an asynchronous call might end after its profiler has stopped,
+        # and PyTorch would then write to freed memory.
+        with record_function(f"hccl:{title}"):
+            return run(*arguments)
 
     return method
 
@@ -128,7 +136,11 @@ class Group:
         return Work(calls, self._membership, None)
 
     def _monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool) -> None:
-        monitored_barrier(self._world, timeout, wait_all_ranks)
+        try:
+            monitored_barrier(self._world, timeout, wait_all_ranks)
+        except CAUGHT as error:
+            raise translate(error) from None
+        watcher.catch_up()
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._world = self._world.with_timeout(timeout.total_seconds())
@@ -150,6 +162,8 @@ class Group:
         self._membership.close()
 
     def _work(self, call: Call, number: int | None) -> Work:
+        if call.copies:
+            self._copier.follow(call, number is not None)
         if self._coalesced is not None:
             self._coalesced.append(call)
         return Work([call], self._membership, number)

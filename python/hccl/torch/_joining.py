@@ -13,6 +13,7 @@ from ._errors import CAUGHT, translate
 from ._futures import Completer
 from ._options import configs_of
 from ._store import share_root_info
+from ._watcher import watcher
 
 
 class Membership:
@@ -33,8 +34,13 @@ class Membership:
             self.job = None
             try:
                 self.world.close()
+            except CAUGHT as error:
+                raise translate(error) from None
             finally:
+                watcher.catch_up()
                 self.completer.join()
+                if not _open:
+                    watcher.stop()
 
 
 _open: set[Membership] = set()

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
+from torch._C import _increment_version
 
 from .._native import Communicator
 from ._call import OPS, check_even_rows
@@ -17,20 +18,24 @@ REFUSALS = (KeyError, TypeError, ValueError)
 
 def all_reduce(world: Communicator, tensors: Sequence[Tensor], opts: Any) -> None:
     (tensor,) = tensors
-    world.all_reduce(_literal(tensor), op=OPS[hash(opts.reduceOp)])
+    if tensor.is_sparse:  # DLPack would take long to refuse it.
+        raise ValueError
+    world.all_reduce(tensor, op=OPS[hash(opts.reduceOp)])
 
 
 def broadcast(world: Communicator, tensors: Sequence[Tensor], opts: Any) -> None:
     (tensor,) = tensors
-    world.broadcast(_literal(tensor), root=opts.rootRank)
+    world.broadcast(tensor, root=opts.rootRank)
 
 
 def all_gather_single(world: Communicator, output: Tensor, input: Tensor, opts: Any) -> None:
-    world.all_gather(_literal(input), _literal(output))
+    world.all_gather(input, output)
+    _increment_version((output,))
 
 
 def reduce_scatter_single(world: Communicator, output: Tensor, input: Tensor, opts: Any) -> None:
-    world.reduce_scatter(_literal(input), _literal(output), op=OPS[hash(opts.reduceOp)])
+    world.reduce_scatter(input, output, op=OPS[hash(opts.reduceOp)])
+    _increment_version((output,))
 
 
 def all_to_all_single(
@@ -44,11 +49,4 @@ def all_to_all_single(
     if input_splits or output_splits:
         raise ValueError
     check_even_rows(input, world.size)
-    world.all_to_all(_literal(input), _literal(output))
-
-
-def _literal(tensor: Tensor) -> Tensor:
-    """Refuses what DLPack would export with other values, or take long to refuse."""
-    if tensor.is_sparse or tensor.is_conj() or tensor.is_neg():
-        raise ValueError
-    return tensor
+    world.all_to_all(input, output)

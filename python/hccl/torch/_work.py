@@ -2,16 +2,20 @@
 
 import time
 from datetime import timedelta
+from functools import partial
 
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._autograd import _profiler_enabled
 from torch.futures import Future
+from torch.profiler import record_function
 
-from .._native import Error
+from . import _interrupts as interrupts
 from ._call import Call
-from ._errors import BackendError, translate
+from ._errors import CAUGHT, BackendError, translate
 from ._joining import Membership
 from ._version import TORCH_VERSION
+from ._watcher import watcher
 
 # Handing a call to another thread costs about this many seconds, so it first gets that long here.
 _LINGER = 50e-6
@@ -28,7 +32,13 @@ class Work(dist.Work):
         self._future: Future[list[Tensor]] | None = None
 
     def wait(self, timeout: timedelta = _NO_TIMEOUT) -> bool:
-        if not self._is_over_within(timeout.total_seconds() if timeout > _NO_TIMEOUT else None):
+        seconds = timeout.total_seconds() if timeout > _NO_TIMEOUT else None
+        if _profiler_enabled():
+            with record_function("hccl:wait"):
+                is_over = self._is_over_within(seconds)
+        else:
+            is_over = self._is_over_within(seconds)
+        if not is_over:
             raise BackendError(
                 f"hccl: rank {self._membership.world.rank}: Timed out waiting {timeout} for a "
                 "call, which goes on; wait without a timeout to learn which rank is late"
@@ -68,18 +78,37 @@ class Work(dist.Work):
             inner: Future[list[Tensor]] = Future()
             # Older DDP crashes on a future whose exception was set directly.
             self._future = inner if TORCH_VERSION >= (2, 16) else inner.then(_value_of)
-            if not self._complete(inner, _LINGER):
-                self._membership.completer.run(lambda: self._complete(inner, None), self._number)
+            self._have_completed(inner)
         return self._future
+
+    def _have_completed(self, future: Future[list[Tensor]]) -> None:
+        complete, completer = partial(self._complete, future, None), self._membership.completer
+        if self._number is not None:
+            if self._complete(future, _LINGER):
+                return
+            interrupts.listen()
+            interrupts.unfinished[id(future)] = self._membership.world
+            if completer.serve_in_order(complete, self._number):
+                return
+        # To wait for a send or a receive would run its clock.
+        elif all(request.done() for request in self._requests):
+            complete()
+            return
+        watcher.watch(iter(self._requests), partial(completer.run_apart, complete))
 
     def _complete(self, future: Future[list[Tensor]], timeout: float | None) -> bool:
         try:
             if not self._is_over_within(timeout):
                 return False
         except Exception as error:
-            future.set_exception(error)  # type: ignore[arg-type]
+            if id(future) in interrupts.interrupted and TORCH_VERSION >= (2, 16):
+                # PyTorch may swallow the signal's own exception as it passes this one on.
+                future._set_exception(KeyboardInterrupt())
+            else:
+                future.set_exception(error)  # type: ignore[arg-type]
         else:
             future.set_result(self._outputs())
+        interrupts.forget(future)
         return True
 
     def _is_over_within(self, timeout: float | None) -> bool:
@@ -89,11 +118,13 @@ class Work(dist.Work):
                 left = timeout and max(0.0, timeout - (time.monotonic() - start))
                 if not request.wait(left):
                     return False
-        except Error as error:
+        except CAUGHT as error:
             raise translate(error) from None
+        if watcher.tasks:
+            watcher.catch_up()
         for call in self._calls:
             if call.copies:
-                self._membership.copier.copy_back(call)
+                call.copy_back()
         return True
 
     def _outputs(self) -> list[Tensor]:

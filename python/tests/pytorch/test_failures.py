@@ -1,5 +1,7 @@
 """Errors, timeouts, interruptions and options."""
 
+import signal
+import time
 import types
 from datetime import timedelta
 
@@ -7,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed import DistBackendError
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
 import hccl.torch
@@ -21,6 +24,7 @@ FUTURE_ERROR = DistBackendError if TORCH_VERSION >= (2, 16) else RuntimeError
 def assert_blames(ranks, message, function, *arguments, **options):
     with pytest.raises(DistBackendError, match=message) as caught:
         function(*arguments, **options)
+    assert isinstance(caught.value, hccl.torch.BackendError)
     assert caught.value.ranks == ranks
 
 
@@ -50,6 +54,50 @@ def test_ddp_raises_when_a_rank_dies(rank):
 @on_ranks(2)
 def test_a_mismatch_names_both_ranks(rank):
     assert_blames([0, 1], "count", dist.all_reduce, torch.ones(1 + rank))
+
+
+@on_ranks(2)
+def test_8_bit_floats_of_different_types_are_not_reduced(rank):
+    data = torch.ones(1).to((torch.float8_e4m3fn, torch.float8_e5m2)[rank])
+    assert_blames([0, 1], "f8e4m3 on rank 0", dist.all_reduce, data)
+
+
+def test_a_failed_allocation_is_a_backend_error(monkeypatch):
+    def body(_):
+        options = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        with pytest.raises(hccl.torch.BackendError, match=r"hccl: .*bytes") as caught:
+            dist.init_process_group("hccl", **options)
+        assert isinstance(caught.value, MemoryError)
+
+    monkeypatch.setattr("hccl.torch._joining.Communicator", lambda *_: hccl.zeros(1 << 60, "b"))
+    run_ranks(1, body)
+
+
+def test_the_clock_of_a_receive_runs_only_during_a_wait(capfd):
+    meeting = FORK.Barrier(2)
+
+    def body(rank):
+        group = dist.new_group(timeout=BRIEF)
+        if rank == 0:
+            outs = [torch.zeros(2), torch.zeros(2), torch.zeros(4)[::2], torch.zeros(2)]
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
+                works = [dist.irecv(out, 1, group, tag) for tag, out in enumerate(outs)]
+            futures = [work.get_future() for work in works[1:]]
+            time.sleep(2 * BRIEF.total_seconds())
+            assert "stall warning" not in capfd.readouterr().err
+        meeting.wait()
+        if rank == 0:
+            futures[0].wait()
+            assert outs[1].tolist() == [1, 1]
+            assert_blames([1], "timeout has passed", works[0].wait)
+            for future in futures[1:]:
+                with pytest.raises(FUTURE_ERROR, match="timeout has passed"):
+                    future.wait()
+        else:
+            dist.send(torch.ones(2), 0, group, tag=1)
+        meeting.wait()
+
+    run_group(2, body)
 
 
 def test_a_groups_timeout_names_the_late_rank():
@@ -97,6 +145,16 @@ def test_a_monitored_barrier_names_the_late_rank_to_all(rank):
     dist.monitored_barrier()
 
 
+@needs_torch(2, 14)
+@on_ranks(2)
+def test_no_tag_meets_a_monitored_barrier(rank):
+    tags = [0, 1, -1, 2**31 - 1, -(2**31)]
+    works = [dist.irecv(torch.empty(1), 1 - rank, tag=tag) for tag in tags]
+    dist.monitored_barrier()
+    works += [dist.isend(torch.ones(1), 1 - rank, tag=tag) for tag in tags]
+    assert all(work.wait() for work in works)
+
+
 @pytest.mark.parametrize(
     "call",
     [dist.barrier, lambda: dist.barrier(async_op=True).wait(), lambda: dist.recv(torch.ones(1), 1)],
@@ -115,6 +173,45 @@ def test_ctrl_c_ends_a_wait_and_the_group_can_be_destroyed(call):
         ended.wait()
 
     run_group(2, body)
+
+
+@pytest.mark.parametrize("kind", ["plain", "hook", "static_graph"])
+def test_ctrl_c_ends_ddps_backward(kind):
+    ended = FORK.Event()
+
+    def body(rank):
+        model = DistributedDataParallel(torch.nn.Linear(2, 2), static_graph=kind == "static_graph")
+        if kind == "hook":
+            model.register_comm_hook(None, fp16_compress_hook)
+        loss = model(torch.ones(2)).sum()
+        if rank == 0:
+            interrupt_soon()
+            with pytest.raises(KeyboardInterrupt):
+                loss.backward()
+            dist.destroy_process_group()
+            ended.set()
+        ended.wait()
+
+    run_group(2, body)
+
+
+def test_a_handler_that_does_not_interrupt_leaves_backward_alone():
+    waiting = FORK.Event()
+
+    def body(rank):
+        model, signals = DistributedDataParallel(torch.nn.Linear(2, 2)), []
+        loss = model(torch.ones(2)).sum()
+        if rank == 0:
+            signal.signal(signal.SIGALRM, lambda number, _: signals.append(number))
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            waiting.set()
+        else:
+            waiting.wait()
+            time.sleep(0.6)
+        loss.backward()
+        return signals
+
+    assert run_group(2, body) == [[signal.SIGALRM], []]
 
 
 @on_ranks(2)

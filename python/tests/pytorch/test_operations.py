@@ -187,6 +187,76 @@ def test_odd_tensors(rank):
 
 
 @on_ranks(2)
+def test_tensors_need_no_alignment(rank):
+    def shifted(tensor):
+        memory = torch.frombuffer(bytearray(2 + tensor.nbytes), dtype=tensor.dtype, offset=2)
+        return memory.copy_(tensor)
+
+    for count in (3, 100_000):
+        mine = torch.arange(1.0 * count) + rank
+        dist.all_reduce(data := shifted(mine))
+        same(data, 2 * (mine - rank) + 1)
+        dist.broadcast(data := shifted(mine), 1, async_op=True).wait()
+        same(data, mine - rank + 1)
+        dist.all_gather(outs := [shifted(mine), shifted(mine)], shifted(mine))
+        same(outs, [mine - rank, mine - rank + 1])
+
+
+@on_ranks(2)
+def test_an_integer_average_does_not_wrap(rank):
+    dist.all_reduce(data := torch.tensor([120 - 20 * rank], dtype=torch.int8), ReduceOp.AVG)
+    assert data == 110
+
+
+@on_ranks(2)
+def test_tensors_that_share_memory_are_each_summed_once(rank):
+    for rows, async_op in itertools.product((2, 400), (False, True)):
+        for views in (
+            lambda it: [it, it],
+            lambda it: [it[1:], it.t(), it[0]],
+            lambda it: [it[:1], it[1:], it[-1, 1:]],
+        ):
+            data = torch.full((rows, rows), 1.0 + rank)
+            if work := dist.all_reduce_coalesced(views(data), async_op=async_op):
+                work.wait()
+            assert (data == 3).all()
+
+
+def test_autograd_hears_of_the_same_writes_as_with_gloo():
+    def body(rank):
+        ones, heard = torch.ones, {}
+        calls = {
+            "all_reduce": dist.all_reduce,
+            "coalesced": lambda it, **how: dist.all_reduce_coalesced([it], **how),
+            "large": lambda it, **how: dist.all_reduce_coalesced([it, ones(100_000)], **how),
+            "reduce": lambda it, **how: dist.reduce(it, 0, **how),
+            "broadcast": lambda it, **how: dist.broadcast(it, 0, **how),
+            "all_gather": lambda it, **how: dist.all_gather([it, ones(2)], ones(2), **how),
+            "into_tensor": lambda it, **how: dist.all_gather_into_tensor(it, ones(1), **how),
+            "gather": lambda it, **how: dist.gather(it, [it, +it] if rank else None, 1, **how),
+            "scatter": lambda it, **how: dist.scatter(it, [+it] * 2 if rank else None, 1, **how),
+            "reduce_scatter": lambda it, **how: dist.reduce_scatter(it, [ones(2)] * 2, **how),
+            "from_tensor": lambda it, **how: dist.reduce_scatter_tensor(it, ones(4), **how),
+            "all_to_all": lambda it, **how: dist.all_to_all([it, ones(2)], [ones(2)] * 2, **how),
+            "single": lambda it, **how: dist.all_to_all_single(it, ones(2), **how),
+        }
+        for name, async_op in itertools.product(calls, (False, True)):
+            saved = ones(2)
+            loss = (ones(2, requires_grad=True) * saved).sum()
+            if work := calls[name](saved, async_op=async_op):
+                work.wait()
+            try:
+                loss.backward()
+            except RuntimeError as error:
+                heard[name, async_op] = "modified by an inplace operation" in str(error)
+        return heard
+
+    ours = run_group(2, body)
+    assert ours[0]["into_tensor", False]
+    assert ours == run_group(2, body, "gloo")
+
+
+@on_ranks(2)
 def test_types_without_arithmetic_move(rank):
     for dtype in (torch.float8_e8m0fnu, torch.float4_e2m1fn_x2, torch.uint4):
         mine, out = torch.full((2,), rank + 1).byte(), torch.zeros(4).byte()
@@ -281,8 +351,9 @@ def test_coalescing(rank):
 @needs_torch(2, 16)
 @on_ranks(2)
 def test_gathering_into_one_tensor(rank):
-    dist.gather_single(torch.tensor([rank]), out := torch.tensor([7, 7]), 1)
-    assert out.tolist() == ([0, 1] if rank == 1 else [7, 7])
+    for out in (torch.tensor([7, 7]), torch.full((4,), 7)[::2]):
+        dist.gather_single(torch.tensor([rank]), out, 1)
+        assert out.tolist() == ([0, 1] if rank == 1 else [7, 7])
 
 
 @on_ranks(3)

@@ -1,5 +1,6 @@
 """Asynchronous calls, their futures, and their place in profiles."""
 
+import os
 import threading
 import time
 from datetime import timedelta
@@ -74,6 +75,45 @@ def test_forgotten_work_has_its_result_after_a_barrier(rank):
 
 
 @on_ranks(2)
+def test_a_late_wait_writes_nothing(rank):
+    if rank == 1:
+        await_signal(0)
+    outs = torch.full((3, 2, 2), 0.5)
+    works = [
+        dist.all_gather([*outs[0]], torch.ones(2), async_op=True),
+        dist.all_reduce(outs[1].t(), async_op=True),
+        dist.irecv(outs[2].t(), 1 - rank, tag=1),
+        dist.isend(torch.ones(2, 2), 1 - rank, tag=1),
+    ]
+    if rank == 0:
+        signal(1)
+    while not (outs == 1).all():
+        time.sleep(0.001)
+    outs.fill_(7)
+    for work in works:
+        work.wait()
+    assert (outs == 7).all()
+
+
+@on_ranks(2)
+def test_a_copied_result_does_not_replace_a_later_one(rank):
+    for async_op in (False, True):
+        if rank == 1:
+            await_signal(0)
+        out = torch.zeros(2)
+        first = dist.all_gather([*out.split(1)], torch.ones(1), async_op=True)
+        if rank == 0 and not async_op:
+            signal(1)
+        second = dist.all_gather_into_tensor(out, torch.tensor([2.0]), async_op=async_op)
+        if async_op:
+            if rank == 0:
+                signal(1)
+            second.wait()
+        first.wait()
+        assert out.tolist() == [2, 2]
+
+
+@on_ranks(2)
 def test_callbacks_run_in_order_without_a_wait(rank):
     if rank == 1:
         await_signal(0)
@@ -124,6 +164,37 @@ def test_the_future_of_a_receive_holds_up_no_other(rank):
 
 
 @on_ranks(2)
+def test_unfinished_futures_take_no_thread_each(rank):
+    if rank == 1:
+        await_signal(0)
+    before, outs = len(os.listdir("/proc/self/task")), torch.zeros(150, 1)
+    works = [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(50)][::-1]
+    if rank == 0:
+        works += [dist.irecv(out, 1, tag=1 + tag) for tag, out in enumerate(outs)]
+    futures = [work.get_future() for work in works]
+    if rank == 0:
+        assert len(os.listdir("/proc/self/task")) <= before + 3
+        signal(1)
+    else:
+        for tag in range(150):
+            dist.send(torch.tensor([2.0]), 0, tag=1 + tag)
+    assert all(value[0] == 2 for value in torch.futures.wait_all(futures))
+
+
+@on_ranks(2)
+def test_the_callback_of_a_receive_may_wait_for_another(rank):
+    if rank == 0:
+        first, second = (dist.irecv(torch.empty(1), 1, tag=tag).get_future() for tag in (1, 2))
+        both = first.then(lambda _: (signal(1), second.wait())[1])
+        signal(1)
+        assert both.wait()[0] == 2
+    else:
+        for tag in (1, 2):
+            await_signal(0)
+            dist.send(torch.tensor([1.0 * tag]), 0, tag=tag)
+
+
+@on_ranks(2)
 def test_a_thousand_transfers_may_be_unfinished(rank):
     outs, peer = torch.empty(1000, 3000), 1 - rank
     works = [dist.irecv(out, peer, tag=tag) for tag, out in enumerate(outs)]
@@ -152,3 +223,20 @@ def test_calls_appear_in_the_profiler(rank):
         (signal, await_signal)[rank](1 - rank)
     names = {event.name for event in profile.events()}
     assert {"hccl:all_reduce", "hccl:broadcast", ("hccl:send", "hccl:recv")[rank]} <= names
+    assert "hccl:wait" in names
+
+
+@on_ranks(2)
+def test_calls_may_outlast_the_profiler(rank):
+    for _ in range(3):
+        if rank == 1:
+            await_signal(0)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            works = [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(600)]
+        # It takes the place of what the profiler has freed.
+        memory = [bytearray(b"\1") * (1 << bits) for bits in range(10, 19) for _ in range(8)]
+        if rank == 0:
+            signal(1)
+        assert all(work.get_future().wait()[0] == 2 for work in works)
+        assert all(block.count(1) == len(block) for block in memory)
+        assert sum(event.name == "hccl:all_reduce" for event in profile.events()) == 600
