@@ -263,14 +263,14 @@ def test_a_dropped_request_keeps_its_array_until_it_is_over():
     run(2, body)
 
 
-def test_dropped_requests_of_many_tags_let_go_of_their_arrays():
+def test_calls_of_many_tags_let_go_of_their_arrays_without_a_wait():
     def body(world):
         arrays = [np.ones(1) for _ in range(100)]
         alive = [*map(weakref.ref, arrays)]
-        last = [world.recv(arrays.pop(), 0, tag=tag, wait=False) for tag in range(100)]
+        requests = [world.recv(arrays.pop(), 0, tag=tag, wait=False) for tag in range(100)]
         for tag in range(100):
             world.send(np.ones(1), 0, tag=tag)
-        while not all(request.done() for request in last):
+        while not all(request.done() for request in requests):
             time.sleep(0.001)
         for _ in range(100):
             world.barrier()
@@ -284,7 +284,7 @@ def test_the_clock_of_a_receive_runs_only_during_a_wait(capfd):
 
     def body(world):
         request = world.recv(bytearray(1), 1 - world.rank, wait=False)
-        for _ in range(30):
+        for _ in range(50):
             assert not request.done()
             time.sleep(0.05)
         meeting.wait()
@@ -295,9 +295,10 @@ def test_the_clock_of_a_receive_runs_only_during_a_wait(capfd):
             with pytest.raises(hccl.Error, match="rank 1") as caught:
                 request.wait()
             assert (caught.value.kind, caught.value.ranks) == ("timeout", [1])
+            assert "stall warning" in capfd.readouterr().err
         meeting.wait()
 
-    run(2, body, hccl.Config(timeout=0.5))
+    run(2, body, hccl.Config(timeout=2, variables={"HCCL_STALL_WARNING": "1"}))
 
 
 def test_a_closed_communicator_keeps_no_threads_or_descriptors():

@@ -9,7 +9,7 @@ from collections import Counter
 
 from .._native import Error, Request
 from ._call import Call, storage_of
-from ._watcher import watcher
+from ._watcher import LINGER, watcher
 
 
 class Copier:
@@ -23,7 +23,11 @@ class Copier:
 
     def follow(self, call: Call, is_collective: bool) -> None:
         """Takes note of a new call that has copies."""
-        storages, last = Counter(storage_of(tensor) for tensor, _ in call.copies), call.requests[-1]
+        last = call.requests[-1]
+        with contextlib.suppress(Exception):  # As in `_fill`.
+            if is_collective and not self.unfilled and last.wait(LINGER):
+                return call.copy_back()
+        storages = Counter(storage_of(tensor) for tensor, _ in call.copies)
         with self._lock:
             self.unfilled.update(storages)
         if is_collective:

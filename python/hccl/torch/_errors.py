@@ -31,8 +31,5 @@ def translate(error: Exception) -> BackendError:
         return AllocationError(f"hccl: {str(error) or 'out of memory'}")
     if not isinstance(error, Error):
         return ArgumentError(f"hccl: {error}")
-    message = str(error)
-    if error.kind == "timeout":
-        # The group's own replaces the variable.
-        message = "a timeout has passed: " + message.replace("HCCL_EXEC_TIMEOUT", "the timeout")
-    return BackendError(f"hccl: {message}", error.ranks)
+    prefix = "a timeout has passed: " if error.kind == "timeout" else ""
+    return BackendError(f"hccl: {prefix}{error}", error.ranks)

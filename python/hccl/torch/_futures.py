@@ -1,10 +1,14 @@
 """The threads that complete futures, and so run their callbacks."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 
 _Task = Callable[[], object]
+
+# The seconds for which one future's callbacks may hold up another's, which they may be waiting for.
+_PATIENCE = 0.005
 
 
 class Completer:
@@ -17,6 +21,9 @@ class Completer:
         self._server: threading.Thread | None = None
         self._threads: set[threading.Thread] = set()
         self._is_closing = False
+        # The tasks whose calls are over, how many threads run them, and whether one stands by.
+        self._ready: deque[_Task] = deque()
+        self._runners, self._has_standby = 0, False
 
     def serve_in_order(self, task: _Task, number: int) -> bool:
         """Has one thread run a `task` that waits for the collective with this `number`.
@@ -32,10 +39,16 @@ class Completer:
             self._changed.notify()
             return True
 
-    def run_apart(self, task: _Task) -> None:
-        """Gives a thread to a `task` whose call is over, since its callbacks may take any time."""
+    def run_soon(self, task: _Task) -> None:
+        """Runs a `task` whose call is over. Further threads start only if callbacks block."""
         with self._changed:
-            self._start(task)
+            self._ready.append(task)
+            if not self._runners:
+                self._start(self._run_ready)
+                self._runners = 1
+            elif not self._has_standby:
+                self._start(self._stand_by)
+                self._has_standby = True
 
     def join(self) -> None:
         """Waits for all tasks. Their calls must be over."""
@@ -53,6 +66,28 @@ class Completer:
         thread.start()
         self._threads = {thread, *(it for it in self._threads if it.is_alive())}
         return thread
+
+    def _run_ready(self) -> None:
+        while True:
+            with self._changed:
+                if not self._ready:
+                    self._runners -= 1
+                    return
+                task = self._ready.popleft()
+            task()
+
+    def _stand_by(self) -> None:
+        oldest = None
+        while True:
+            with self._changed:
+                if not self._ready:
+                    self._has_standby = False
+                    return
+                if self._ready[0] is oldest:
+                    self._start(self._run_ready)
+                    self._runners += 1
+                oldest = self._ready[0]
+            time.sleep(_PATIENCE)
 
     def _serve(self) -> None:
         while task := self._next():

@@ -8,6 +8,10 @@ from functools import partial
 
 from .._native import Endings, Request
 
+# Handing a call to another thread costs about this many seconds, so a collective first gets that
+# long on its caller's.
+LINGER = 50e-6
+
 _Task = Callable[[], object]
 
 

@@ -15,10 +15,8 @@ from ._call import Call
 from ._errors import CAUGHT, BackendError, translate
 from ._joining import Membership
 from ._version import TORCH_VERSION
-from ._watcher import watcher
+from ._watcher import LINGER, watcher
 
-# Handing a call to another thread costs about this many seconds, so it first gets that long here.
-_LINGER = 50e-6
 _NO_TIMEOUT = timedelta(0)
 
 
@@ -84,7 +82,7 @@ class Work(dist.Work):
     def _have_completed(self, future: Future[list[Tensor]]) -> None:
         complete, completer = partial(self._complete, future, None), self._membership.completer
         if self._number is not None:
-            if self._complete(future, _LINGER):
+            if self._complete(future, LINGER):
                 return
             interrupts.listen()
             interrupts.unfinished[id(future)] = self._membership.world
@@ -94,7 +92,7 @@ class Work(dist.Work):
         elif all(request.done() for request in self._requests):
             complete()
             return
-        watcher.watch(iter(self._requests), partial(completer.run_apart, complete))
+        watcher.watch(iter(self._requests), partial(completer.run_soon, complete))
 
     def _complete(self, future: Future[list[Tensor]], timeout: float | None) -> bool:
         try:

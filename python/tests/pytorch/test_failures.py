@@ -73,7 +73,8 @@ def test_a_failed_allocation_is_a_backend_error(monkeypatch):
     run_ranks(1, body)
 
 
-def test_the_clock_of_a_receive_runs_only_during_a_wait(capfd):
+def test_the_clock_of_a_receive_runs_only_during_a_wait(capfd, monkeypatch):
+    monkeypatch.setenv("HCCL_STALL_WARNING", "1")
     meeting = FORK.Barrier(2)
 
     def body(rank):
@@ -106,7 +107,7 @@ def test_a_groups_timeout_names_the_late_rank():
     def body(rank):
         group, late = (
             dist.new_group(timeout=BRIEF),
-            "rank 2, which is alive but late.*raise the timeout",
+            "rank 2, which is alive but late.*raise the communicator's timeout",
         )
         meeting.wait()
         if rank < 2:
