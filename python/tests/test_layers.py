@@ -61,7 +61,7 @@ def imports(source, modules):
 @pytest.mark.parametrize("crate", UPWARD)
 def test_modules_import_one_way(crate):
     source, order = ROOT / "crates" / crate / "src", documented_order(crate)
-    assert sorted(order) == sorted(it.stem for it in source.iterdir() if it.stem != "lib")
+    assert sorted(order) == sorted({it.stem for it in source.iterdir()} - {"lib"})
     upward = {(a, b) for a, b in imports(source, order) if order.index(a) < order.index(b)}
     assert upward == UPWARD[crate], __doc__
 
