@@ -58,21 +58,21 @@ class Workshop:
         return Contender(name, command, [backend], variables)
 
     @property
-    def _is_crowded(self) -> bool:
+    def _is_oversubscribed(self) -> bool:
         return self.ranks > len(os.sched_getaffinity(0))
 
     def _timer(
         self, name: str, command: Words, variables: dict[str, str], data_type: str = "f32"
     ) -> Contender:
-        crowding = {"TIMER_IS_CROWDED": "1"} if self._is_crowded else {}
-        return Contender(name, command, [data_type, self.memory], variables | crowding)
+        sharing = {"TIMER_IS_OVERSUBSCRIBED": "1"} if self._is_oversubscribed else {}
+        return Contender(name, command, [data_type, self.memory], variables | sharing)
 
     def _own_launcher(self) -> Words:
-        binding = [] if self._is_crowded else ["--bind"]
+        binding = [] if self._is_oversubscribed else ["--bind"]
         return [self.sdk / "bin/hccl", "run", "-n", f"{self.ranks}", *binding]
 
     def _mpi_flags(self, peer: str) -> list[str]:
-        binding = "none" if self._is_crowded else "hwthread"
+        binding = "none" if self._is_oversubscribed else "hwthread"
         open_mpi = (
             f"--allow-run-as-root --oversubscribe --use-hwthread-cpus --bind-to {binding} --mca pml"
             f" ob1 --mca btl self,{'tcp' if self.over_tcp else 'sm'} --mca btl_tcp_if_include lo"

@@ -18,7 +18,7 @@
 
 #define LENGTH(array) (sizeof(array) / sizeof *(array))
 
-enum { UNTIMED = 3, FEWEST = 7, MOST = 2000, MOST_IF_CROWDED = 15, MEETINGS = 40 };
+enum { UNTIMED = 3, FEWEST = 7, MOST = 2000, MOST_IF_OVERSUBSCRIBED = 15, MEETINGS = 40 };
 /* Each size moves about this much. */
 static const size_t TRAFFIC = 128 << 20;
 
@@ -28,7 +28,7 @@ static const char *const TYPES[] = {"f32", "f16", "bf16"};
 
 int rank, ranks;
 static int shared_file;
-static bool is_crowded;
+static bool is_oversubscribed;
 static atomic_long *arrivals;
 static double *medians;
 
@@ -46,7 +46,7 @@ void *shared_memory(size_t bytes) {
 }
 
 void give_way(void) {
-    if (is_crowded) sched_yield();
+    if (is_oversubscribed) sched_yield();
 }
 
 void meet(void) {
@@ -127,7 +127,7 @@ static double time_meeting(void) {
 
 static double time_call(const Call *call) {
     static double times[UNTIMED + MOST];
-    size_t most = is_crowded ? MOST_IF_CROWDED : MOST;
+    size_t most = is_oversubscribed ? MOST_IF_OVERSUBSCRIBED : MOST;
     size_t timed = TRAFFIC / (call->block * ranks * width(call->type));
     timed = timed < FEWEST ? FEWEST : timed < most ? timed : most;
     for (size_t turn = 0; turn < UNTIMED + timed; turn++) {
@@ -157,7 +157,7 @@ int main(int count, char **words) {
     if (count < 6) fail("usage: timer SHARED_FILE OPERATION TYPE runtime|plain BYTES...");
     library_start();
     if ((shared_file = open(words[1], O_RDWR)) < 0) fail("cannot open the shared file");
-    is_crowded = getenv("TIMER_IS_CROWDED");
+    is_oversubscribed = getenv("TIMER_IS_OVERSUBSCRIBED");
     arrivals = shared_memory(sizeof *arrivals);
     medians = shared_memory(ranks * sizeof *medians);
     library_connect();

@@ -21,7 +21,7 @@ mod verify;
 
 pub use algorithms::{Seat, shares};
 pub use ensemble::{Ensemble, Progress};
-pub use links::{Link, Links};
+pub use links::{LinkModel, Links};
 pub use plan::{Algorithm, Plan};
 pub use round::Transfers;
 pub use schedule::{Buffer, Collective, Fold, Operand, Round, Schedule, Send, Span};

@@ -4,7 +4,7 @@
 
 /// One kind of link.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Link {
+pub struct LinkModel {
     /// Bytes per second, in each direction.
     pub bandwidth: f64,
     /// Seconds from a message's departure to its arrival.
@@ -19,18 +19,18 @@ pub struct Link {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Links {
     /// Within a server. Each rank has this bandwidth, for copying and reducing too.
-    pub memory: Link,
+    pub memory: LinkModel,
     /// From a server to the network. Its ranks share this bandwidth.
-    pub network: Link,
+    pub network: LinkModel,
     /// From a super pod to the others. Its servers share this bandwidth.
-    pub pod: Link,
+    pub pod: LinkModel,
 }
 
 impl Links {
     /// What selection assumes, since ranks must choose alike without measuring: TCP over 10 Gbit/s.
     pub const ASSUMED: Self = Self {
-        memory: Link { bandwidth: 5e9, latency: 0.5e-6, overhead: 0.1e-6, burst: 0.0 },
-        network: Link { bandwidth: 1.25e9, latency: 15e-6, overhead: 5e-6, burst: 0.0 },
-        pod: Link { bandwidth: 5e9, latency: 50e-6, overhead: 5e-6, burst: 0.0 },
+        memory: LinkModel { bandwidth: 5e9, latency: 0.5e-6, overhead: 0.1e-6, burst: 0.0 },
+        network: LinkModel { bandwidth: 1.25e9, latency: 15e-6, overhead: 5e-6, burst: 0.0 },
+        pod: LinkModel { bandwidth: 5e9, latency: 50e-6, overhead: 5e-6, burst: 0.0 },
     };
 }

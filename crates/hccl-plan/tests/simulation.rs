@@ -2,13 +2,13 @@
 
 use hccl_plan::Collective::{self, *};
 use hccl_plan::{
-    Algorithm, Ensemble, Link, Links, Policy, Prediction, Selector, Topology, select, simulate,
+    Algorithm, Ensemble, LinkModel, Links, Policy, Prediction, Selector, Topology, select, simulate,
 };
 
 const MIB: usize = 1 << 20;
 
 fn gigabit() -> Links {
-    Links { network: Link { bandwidth: 125e6, ..Links::ASSUMED.network }, ..Links::ASSUMED }
+    Links { network: LinkModel { bandwidth: 125e6, ..Links::ASSUMED.network }, ..Links::ASSUMED }
 }
 
 fn predict(
@@ -30,9 +30,12 @@ fn assert_close(actual: f64, expected: f64) {
 
 #[test]
 fn a_ring_takes_its_textbook_time_however_many_passes_are_extrapolated() {
-    let free = Link { bandwidth: f64::INFINITY, latency: 0.0, overhead: 0.0, burst: 0.0 };
-    let links =
-        Links { memory: free, network: Link { bandwidth: 1e8, latency: 1e-3, ..free }, pod: free };
+    let free = LinkModel { bandwidth: f64::INFINITY, latency: 0.0, overhead: 0.0, burst: 0.0 };
+    let links = Links {
+        memory: free,
+        network: LinkModel { bandwidth: 1e8, latency: 1e-3, ..free },
+        pod: free,
+    };
     for passes in [1, 3, 1000] {
         let ring = predict(
             AllGather,
@@ -47,8 +50,8 @@ fn a_ring_takes_its_textbook_time_however_many_passes_are_extrapolated() {
 
 #[test]
 fn a_token_bucket_lets_the_first_bytes_through_at_once() {
-    let free = Link { bandwidth: f64::INFINITY, latency: 0.0, overhead: 0.0, burst: 0.0 };
-    let network = Link { bandwidth: 1e8, burst: 100_000.0, ..free };
+    let free = LinkModel { bandwidth: f64::INFINITY, latency: 0.0, overhead: 0.0, burst: 0.0 };
+    let network = LinkModel { bandwidth: 1e8, burst: 100_000.0, ..free };
     let links = Links { memory: free, network, pod: free };
     let seconds = |collective, bytes| {
         predict(collective, &Topology::uniform(3, 1), bytes, Some(Algorithm::Star), &links).seconds

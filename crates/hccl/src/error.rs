@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use hcomm::rendezvous::Refusal;
+use hcomm::bootstrap::Refusal;
 use serde::{Deserialize, Serialize};
 
 /// The result of everything in this crate that can fail.
@@ -116,13 +116,12 @@ impl Error {
             }
             Below::OutOfMemory(_) => (ErrorKind::OutOfMemory, vec![]),
             Below::System { .. } | Below::Damaged(_) => (ErrorKind::System, vec![]),
-            Below::Departed(_)
-            | Below::Reset(_)
-            | Below::Revoked(_)
-            | Below::Unreachable { .. } => (ErrorKind::PeerLost, vec![]),
+            Below::Exited(_) | Below::Reset(_) | Below::Revoked(_) | Below::Unreachable { .. } => {
+                (ErrorKind::PeerLost, vec![])
+            }
             Below::NoRdma(_) => (ErrorKind::Unsupported, vec![]),
             Below::Mismatch { .. } => (ErrorKind::Mismatch, vec![]),
-            Below::Rendezvous(refusal) => match refusal {
+            Below::Bootstrap(refusal) => match refusal {
                 Refusal::Damaged | Refusal::Stale | Refusal::Launcher(_) | Refusal::Taken => {
                     (ErrorKind::InvalidArgument, vec![])
                 }

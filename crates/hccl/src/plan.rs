@@ -19,7 +19,7 @@ use std::fmt;
 use std::time::Duration;
 
 use hccl_plan::{
-    Algorithm, Collective, Counterexample, Ensemble, Link, Links, Plan, Policy, Prediction,
+    Algorithm, Collective, Counterexample, Ensemble, LinkModel, Links, Plan, Policy, Prediction,
     Progress, Topology, draw, estimate, prove, reason, select, simulate, verify_streaming,
 };
 
@@ -91,7 +91,7 @@ impl Cluster {
         self
     }
 
-    fn link(&mut self, tier: Tier) -> &mut Link {
+    fn link(&mut self, tier: Tier) -> &mut LinkModel {
         match tier {
             Tier::Memory => &mut self.links.memory,
             Tier::Network => &mut self.links.network,

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use hcomm::rendezvous::Table;
+use hcomm::bootstrap::Table;
 
 use crate::error::{Error, Result};
 

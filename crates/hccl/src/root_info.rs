@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use hcomm::rendezvous::{INVITATION_BYTES, Invitation};
+use hcomm::bootstrap::{INVITATION_BYTES, Invitation};
 
 use crate::config::Config;
 use crate::error::{Error, Result};

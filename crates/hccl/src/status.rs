@@ -12,12 +12,12 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use hcomm::bulletin::{self, Bulletin, Reading};
+use hcomm::status_page::{self, Reading, StatusPage};
 use hcomm::{Envelope, Key, machine};
 use serde::{Deserialize, Serialize};
 
 use crate::call::{CallName, Pattern, Signature};
-use crate::recovery::{Link, Node};
+use crate::recovery::{Node, WaitEdge};
 
 const MOST_WAITS: usize = 32;
 
@@ -69,7 +69,7 @@ pub fn ranks() -> Vec<Rank> {
 
 fn ranks_found_within(limit: Duration) -> Vec<Rank> {
     let parse = |text: &[u8]| serde_json::from_slice::<Text>(text).ok();
-    let readings = bulletin::read_all(limit, |text| parse(text).is_some()).into_iter();
+    let readings = status_page::read_all(limit, |text| parse(text).is_some()).into_iter();
     let mut ranks: Vec<_> =
         readings.filter_map(|reading| Some(parse(&reading.text)?.with(&reading))).collect();
     ranks.sort_by_key(|rank| (rank.job, rank.rank, rank.process));
@@ -126,22 +126,22 @@ impl Text {
 
 /// The writing side. A rank that is out of descriptors goes without.
 pub(crate) struct Page {
-    bulletin: Option<Bulletin>,
+    shared: Option<StatusPage>,
     text: Text,
 }
 
 impl Page {
     pub fn new(node: Node, size: usize) -> Self {
         let text = Text { node, size, name: None, waits: Vec::new(), failure: None };
-        Self { bulletin: Bulletin::new().ok(), text }
+        Self { shared: StatusPage::new().ok(), text }
     }
 
     #[inline(always)]
     pub fn start_call(&self, call: &Envelope, pattern: Option<Pattern>) {
-        let Some(bulletin) = &self.bulletin else { return };
+        let Some(shared) = &self.shared else { return };
         let (Key { context, lane, sequence, .. }, [count, kinds]) = (call.key, call.fingerprint);
         let pattern = pattern.map_or(0, Pattern::code);
-        let words = bulletin.words();
+        let words = shared.words();
         let running = words[0].load(Relaxed) + 1;
         let values = [running, 1, context, lane, sequence.into(), count, kinds, pattern];
         for (word, value) in words.iter().zip(values) {
@@ -151,7 +151,7 @@ impl Page {
 
     #[inline(always)]
     pub fn end_call(&self) {
-        if let Some([running, ..]) = self.bulletin.as_ref().map(Bulletin::words) {
+        if let Some([running, ..]) = self.shared.as_ref().map(StatusPage::words) {
             running.store(running.load(Relaxed).saturating_sub(1), Relaxed);
         }
     }
@@ -161,8 +161,8 @@ impl Page {
         self.write();
     }
 
-    pub fn set_waits<'a>(&mut self, waits: impl Iterator<Item = (&'a Link, Duration)>) {
-        let describe = |(link, since): (&Link, _)| match &link.communicator {
+    pub fn set_waits<'a>(&mut self, waits: impl Iterator<Item = (&'a WaitEdge, Duration)>) {
+        let describe = |(link, since): (&WaitEdge, _)| match &link.communicator {
             Some(name) => (format!("{} of {name}", link.call), link.peer, since),
             None => (link.call.clone(), link.peer, since),
         };
@@ -176,8 +176,8 @@ impl Page {
     }
 
     fn write(&self) {
-        if let (Some(bulletin), Ok(text)) = (&self.bulletin, serde_json::to_string(&self.text)) {
-            bulletin.set_text(&text);
+        if let (Some(shared), Ok(text)) = (&self.shared, serde_json::to_string(&self.text)) {
+            shared.set_text(&text);
         }
     }
 }
@@ -188,7 +188,7 @@ fn the_page_is_as_recorded() {
     let key = Key { context: 4, lane: 5, sequence: 6, step: 0 };
     page.start_call(&Envelope { key, fingerprint: [7, 8] }, Some(Pattern::Send { to: 9 }));
     page.text.waits.push(("call".into(), 10, Duration::new(11, 12)));
-    let words = page.bulletin.as_ref().unwrap().words().iter();
+    let words = page.shared.as_ref().unwrap().words().iter();
     let words = words.flat_map(|word| word.load(Relaxed).to_le_bytes()).collect();
     let text = serde_json::to_vec(&page.text).unwrap();
     test_golden::bytes("status-page", [("words", words), ("text", text)]);

@@ -15,7 +15,7 @@ pub(crate) use inherited::ForkMark;
 pub(crate) use list::{ClaimList, Room};
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::stream::{Place, Queue, Ticket};
+use crate::stream::{Queue, QueuedTask, Ticket};
 use crate::sync::{Lock, Maker, check_maker};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -118,11 +118,11 @@ impl Users {
     }
 
     /// The tasks that must finish before somebody else has `access`.
-    fn in_the_way_of(&self, access: Access) -> impl Iterator<Item = Place> {
+    fn in_the_way_of(&self, access: Access) -> impl Iterator<Item = QueuedTask> {
         self.streams.iter().filter_map(move |claim| {
             let (queue, Tickets { used, written }) = (&claim.queue, claim.outside_cohort());
             let ticket = if access == Access::Write { used } else { written };
-            (!queue.has_finished(ticket)).then(|| Place { queue: queue.clone(), ticket })
+            (!queue.has_finished(ticket)).then(|| QueuedTask { queue: queue.clone(), ticket })
         })
     }
 }
@@ -154,7 +154,7 @@ impl Storage {
             let mut users = self.users.lock();
             users.check_host(access)?;
             let busy = users.in_the_way_of(access).next();
-            if let Some(Place { queue, ticket }) = busy {
+            if let Some(QueuedTask { queue, ticket }) = busy {
                 drop(users);
                 queue.wait_for(ticket);
                 continue;
@@ -217,12 +217,12 @@ impl<'a> Claims<'a> {
 
     /// The tasks of other streams that this one must follow: those that are unfinished, and those
     /// that may have spoilt a buffer.
-    pub fn conflicts(&self, queue: &Arc<Queue>) -> impl Iterator<Item = Place> {
+    pub fn conflicts(&self, queue: &Arc<Queue>) -> impl Iterator<Item = QueuedTask> {
         let all = self.0.iter().flat_map(|((_, access), users)| users.in_the_way_of(*access));
         let claims = self.0.iter().flat_map(|(_, users)| &users.streams);
         let spoilt = claims.filter(|claim| claim.queue.failure_by(claim.last.written).is_some());
-        let spoilt =
-            spoilt.map(|claim| Place { queue: claim.queue.clone(), ticket: claim.last.written });
+        let spoilt = spoilt
+            .map(|claim| QueuedTask { queue: claim.queue.clone(), ticket: claim.last.written });
         all.chain(spoilt).filter(|place| !Arc::ptr_eq(&place.queue, queue))
     }
 

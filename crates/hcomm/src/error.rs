@@ -4,7 +4,7 @@ use std::io;
 
 use crate::wire::{Envelope, Fingerprint, Refusal, Wanted};
 
-/// A failure of memory, a link or the rendezvous. Peers are named by their endpoint's rank.
+/// A failure of memory, a link or the bootstrap. Peers are named by their endpoint's rank.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// A system call failed.
@@ -20,7 +20,7 @@ pub enum Error {
     OutOfMemory(usize),
     /// The peer has gone, and what it left behind does not meet the need.
     #[error("rank {0} has gone")]
-    Departed(usize),
+    Exited(usize),
     /// The network does not carry a connection to the peer.
     #[error("cannot reach {address}: {reason}; check the firewall, and HCCL_SOCKET_IFNAME")]
     Unreachable {
@@ -55,7 +55,7 @@ pub enum Error {
     },
     /// The ranks did not all meet.
     #[error(transparent)]
-    Rendezvous(Refusal),
+    Bootstrap(Refusal),
 }
 
 /// The result of most things in this crate. Boxed, a small result stays in registers.
@@ -63,7 +63,7 @@ pub type Result<T, E = Box<Error>> = std::result::Result<T, E>;
 
 impl From<Refusal> for Box<Error> {
     fn from(refusal: Refusal) -> Self {
-        Box::new(Error::Rendezvous(refusal))
+        Box::new(Error::Bootstrap(refusal))
     }
 }
 

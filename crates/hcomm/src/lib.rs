@@ -1,9 +1,9 @@
-//! The layer under `hccl`: rendezvous, links, channels, shareable memory and reduction kernels.
+//! The layer under `hccl`: bootstrap, links, channels, shareable memory and reduction kernels.
 //!
 //! It moves and combines bytes, and knows no collective by name. This crate is internal: its
 //! interface changes without notice.
 
-pub mod bulletin;
+pub mod bootstrap;
 pub mod channels;
 #[cfg(feature = "cuda")]
 pub mod cuda;
@@ -17,12 +17,12 @@ mod memory;
 mod notice;
 pub mod overlay;
 mod poller;
-pub mod rendezvous;
 pub mod roce;
 mod shm;
 mod socket;
-mod strangers;
+pub mod status_page;
 mod tcp;
+mod unauthenticated;
 pub mod wire;
 
 pub use endpoint::{Context, Delivery, Endpoint, Loan, Operand, Outcome, Target};

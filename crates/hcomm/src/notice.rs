@@ -12,7 +12,7 @@ pub enum Notice {
     /// There is now an [announcement](crate::Endpoint::announcement) for this context.
     Announcement(u64),
     /// A rank that this one was linked to has gone, and all that it sent has been picked up.
-    Departure(usize),
+    Exit(usize),
     /// A connection between this rank and that one was reset, and messages may have been lost.
     Reset(usize),
 }

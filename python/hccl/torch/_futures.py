@@ -8,7 +8,7 @@ from collections.abc import Callable
 _Task = Callable[[], object]
 
 # The seconds for which one future's callbacks may hold up another's, which they may be waiting for.
-_PATIENCE = 0.005
+_LONGEST_DELAY = 0.005
 
 
 class Completer:
@@ -87,7 +87,7 @@ class Completer:
                     self._start(self._run_ready)
                     self._runners += 1
                 oldest = self._ready[0]
-            time.sleep(_PATIENCE)
+            time.sleep(_LONGEST_DELAY)
 
     def _serve(self) -> None:
         while task := self._next():

@@ -24,7 +24,7 @@ static DEVICE: Pool = Pool::new("devPtr", "aclrtMalloc");
 static HOST: Pool = Pool::new("hostPtr", "aclrtMallocHost");
 
 /// How long an allocation that does not fit waits for queued work to let go of freed memory.
-const PATIENCE: Duration = Duration::from_secs(10);
+const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
 impl Pool {
     const fn new(argument: &'static str, allocator: &'static str) -> Self {
@@ -55,7 +55,7 @@ impl Pool {
 
 pub(super) fn allocate(size: usize) -> Result<Allocation> {
     require!(size > 0, "size is 0; ask for at least one byte");
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + LONGEST_WAIT;
     loop {
         let retired_bytes = retired::sweep();
         match Allocation::new(size) {

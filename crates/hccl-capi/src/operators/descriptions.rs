@@ -49,7 +49,7 @@ impl Endpoint {
 
 /// `CommLink`
 #[repr(C)]
-pub struct Link {
+pub struct CommLink {
     header: Header,
     ends: [Endpoint; 2],
     protocol: c_int,
@@ -57,7 +57,7 @@ pub struct Link {
     spare: [u8; 123],
 }
 
-impl Link {
+impl CommLink {
     pub fn between(ends: [Endpoint; 2]) -> Self {
         let protocol = ends[0].protocol;
         Self { header: Header::of::<Self>(), ends, protocol, hops: 1, spare: [0; 123] }
@@ -96,4 +96,4 @@ impl Default for ChannelDescription {
     }
 }
 
-const _: () = assert!(size_of::<Link>() == 464 && size_of::<ChannelDescription>() == 496);
+const _: () = assert!(size_of::<CommLink>() == 464 && size_of::<ChannelDescription>() == 496);

@@ -6,7 +6,7 @@ use std::sync::{Mutex, OnceLock};
 
 use hccl::primitives::{Layer, RankGraph, Transport};
 
-use super::descriptions::{Endpoint, Link};
+use super::descriptions::{CommLink, Endpoint};
 use crate::comm::communicator::{COMMUNICATORS, Member};
 use crate::failure::{Result, hccl_call, invalid, require};
 use crate::handles::Handle;
@@ -26,7 +26,7 @@ pub(super) struct Lists {
     graph: OnceLock<RankGraph>,
     /// By topic and layer.
     numbers: Mutex<BTreeMap<(Topic, u32), Vec<u32>>>,
-    links: Mutex<BTreeMap<[usize; 2], Vec<Link>>>,
+    links: Mutex<BTreeMap<[usize; 2], Vec<CommLink>>>,
 }
 
 fn graph(member: &Member) -> Result<&RankGraph> {
@@ -146,7 +146,7 @@ pub extern "C" fn HcclRankGraphGetLinks(
     number: u32,
     source: u32,
     destination: u32,
-    links: Out<*mut Link>,
+    links: Out<*mut CommLink>,
     count: Out<u32>,
 ) -> c_int {
     hccl_call("HcclRankGraphGetLinks", || {
@@ -158,7 +158,8 @@ pub extern "C" fn HcclRankGraphGetLinks(
         }
         let link = graph.link(ends[0], ends[1]).filter(|link| link.layer == number as usize);
         let mut known = lock(&member.resources.lists.links);
-        let describe = |transport| vec![Link::between(ends.map(|it| end(graph, it, transport)))];
+        let describe =
+            |transport| vec![CommLink::between(ends.map(|it| end(graph, it, transport)))];
         let found = link.map(|link| known.entry(ends).or_insert_with(|| describe(link.transport)));
         count.set(found.is_some().into());
         links.set(found.map_or(std::ptr::null_mut(), |found| found.as_mut_ptr()));

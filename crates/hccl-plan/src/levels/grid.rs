@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use super::lift::Lot;
-use super::tiers::{Place, Tiers};
+use super::tiers::{Coordinates, Tiers};
 use crate::algorithms;
 use crate::plan::{Algorithm, Plan};
 use crate::schedule::{Buffer, Collective, Span};
@@ -52,7 +52,7 @@ impl<'a> Grid<'a> {
     }
 
     /// Adds the block at a place, if there is one.
-    pub(super) fn add_cell(self, Place { row, column, lane }: Place, lot: &mut Lot) {
+    pub(super) fn add_cell(self, Coordinates { row, column, lane }: Coordinates, lot: &mut Lot) {
         match self.owners {
             None => lot.add((row * self.columns + column) * self.lanes + lane),
             Some(tiers) if column < tiers.columns(row) => {
@@ -65,7 +65,9 @@ impl<'a> Grid<'a> {
     /// Adds the blocks of one column and lane, in some rows.
     pub(super) fn add_rows(self, rows: Span, column: usize, lane: usize, lot: &mut Lot) {
         if self.owners.is_some() {
-            return rows.numbers().for_each(|row| self.add_cell(Place { row, column, lane }, lot));
+            return rows
+                .numbers()
+                .for_each(|row| self.add_cell(Coordinates { row, column, lane }, lot));
         }
         let per_row = self.columns * self.lanes;
         let first = rows.first * per_row + column * self.lanes + lane;

@@ -6,7 +6,7 @@
 
 use super::grid::Grid;
 use super::lift::{Lot, Roles};
-use super::tiers::{Level, Place, Tiers};
+use super::tiers::{Coordinates, Level, Tiers};
 use crate::algorithms::{cut_into, flat};
 use crate::plan::Plan;
 use crate::schedule::Buffer::{Input, Output, Scratch};
@@ -56,7 +56,7 @@ pub(crate) fn schedule(
 pub(super) struct Lanes<'a> {
     pub tiers: Tiers<'a>,
     pub grid: Grid<'a>,
-    pub me: Place,
+    pub me: Coordinates,
 }
 
 impl Lanes<'_> {
@@ -75,14 +75,14 @@ impl Lanes<'_> {
                     .for_each(|lane| grid.add_lane(lane, lot));
             }),
             Level::Row => self.lanes_of(me.lane).for_each(|lane| {
-                play(Place { lane, ..me }, &|seats, lot| {
+                play(Coordinates { lane, ..me }, &|seats, lot| {
                     let columns = seats.numbers().flat_map(|seat| self.columns_of(seat));
                     columns.for_each(|column| grid.add_column(column, lane, lot));
                 });
             }),
             Level::Top => self.lanes_of(me.lane).for_each(|lane| {
                 for column in self.columns_of(me.column) {
-                    let track = Place { column, lane, ..me };
+                    let track = Coordinates { column, lane, ..me };
                     play(track, &|rows, lot| grid.add_rows(rows, column, lane, lot));
                 }
             }),

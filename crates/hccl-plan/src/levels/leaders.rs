@@ -3,7 +3,7 @@
 //! Leaders have the root's place in their groups, so that the root is always one of them.
 
 use super::lift::{Lot, Roles};
-use super::tiers::{Level, Place, Tiers};
+use super::tiers::{Coordinates, Level, Tiers};
 use crate::algorithms::{self, Cut, cut_into, flat};
 use crate::plan::Plan;
 use crate::schedule::Buffer::{Input, Output, Scratch};
@@ -71,8 +71,8 @@ pub(crate) fn blocks(plan: Plan, collective: Collective, tiers: Tiers<'_>) -> us
 struct Chain<'a> {
     plan: Plan,
     tiers: Tiers<'a>,
-    me: Place,
-    track: Place,
+    me: Coordinates,
+    track: Coordinates,
     blocks: usize,
     rounds: Vec<Round>,
 }

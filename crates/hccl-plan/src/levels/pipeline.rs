@@ -6,7 +6,7 @@
 use super::grid::Grid;
 use super::lanes::Lanes;
 use super::lift::{Lot, Roles};
-use super::tiers::{Level, Place, Tiers};
+use super::tiers::{Coordinates, Level, Tiers};
 use crate::algorithms::{Cut, cut_into, flat};
 use crate::plan::{Algorithm, Plan};
 use crate::round::Transfers;
@@ -89,7 +89,7 @@ impl<'a> Mesh<'a> {
         let neighbours = tiers.server(me.row, 0);
         let lot = |seats: Span, lot: &mut Lot| {
             let lanes = seats.numbers().flat_map(|seat| self.lanes.lanes_of(seat));
-            lanes.for_each(|lane| grid.add_cell(Place { row, column: 0, lane }, lot));
+            lanes.for_each(|lane| grid.add_cell(Coordinates { row, column: 0, lane }, lot));
         };
         hop.lift(&self.round, self.roles, |seat| neighbours[seat], lot);
         hop

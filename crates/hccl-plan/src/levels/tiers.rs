@@ -30,13 +30,13 @@ impl Level {
 
 /// A rank's row, its server's number in that row, and its own number on that server.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Place {
+pub(super) struct Coordinates {
     pub row: usize,
     pub column: usize,
     pub lane: usize,
 }
 
-impl Place {
+impl Coordinates {
     pub fn at(self, level: Level) -> usize {
         match level {
             Level::Server => self.lane,
@@ -81,16 +81,16 @@ impl<'a> Tiers<'a> {
         self.topology.ranks_on(first + column)
     }
 
-    pub(super) fn place_of(self, rank: usize) -> Place {
+    pub(super) fn place_of(self, rank: usize) -> Coordinates {
         let server = self.topology.server_of(rank);
         let lane = self.topology.lane_of(rank);
         let row = if self.rows_are_pods { self.topology.pod_of(server) } else { server };
         let column =
             if self.rows_are_pods { server - self.topology.servers_in(row).start } else { 0 };
-        Place { row, column, lane }
+        Coordinates { row, column, lane }
     }
 
-    pub(super) fn seat(self, level: Level, me: Place) -> Seat {
+    pub(super) fn seat(self, level: Level, me: Coordinates) -> Seat {
         let ranks = match level {
             Level::Server => self.server(me.row, me.column).len(),
             Level::Row => self.columns(me.row),
@@ -101,7 +101,13 @@ impl<'a> Tiers<'a> {
 
     /// The rank in `seat` of the team that carries the data of `track`, among those near `me`.
     /// A group too small for the track's column or lane wraps around, so its members double up.
-    pub(super) fn member(self, level: Level, me: Place, track: Place, seat: usize) -> usize {
+    pub(super) fn member(
+        self,
+        level: Level,
+        me: Coordinates,
+        track: Coordinates,
+        seat: usize,
+    ) -> usize {
         let (server, lane) = match level {
             Level::Server => (self.server(me.row, me.column), seat),
             Level::Row => (self.server(me.row, seat), track.lane),

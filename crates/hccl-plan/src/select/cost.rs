@@ -5,7 +5,7 @@ use crate::algorithms::{self, Cut};
 use crate::levels::grid::Grid;
 use crate::levels::leaders;
 use crate::levels::tiers::{Level, Tiers};
-use crate::links::{Link, Links};
+use crate::links::{LinkModel, Links};
 use crate::plan::{Plan, Route};
 use crate::schedule::Collective::{self, *};
 use crate::slicing::Slicing;
@@ -168,7 +168,7 @@ impl Call<'_> {
         Load::of(self.plan.top, self.collective, self.plan.cut, self.tiers.rows())
     }
 
-    fn lower_levels(&self) -> [(Level, usize, Link); 2] {
+    fn lower_levels(&self) -> [(Level, usize, LinkModel); 2] {
         [
             (Level::Server, *self.tiers.topology.server_sizes().end(), self.links.memory),
             (Level::Row, *self.tiers.row_sizes().end(), self.links.network),
@@ -181,7 +181,7 @@ impl Call<'_> {
 
     /// The link and the rank work side by side, so the slower one sets the pace. While a rank
     /// folds what it has to pass on, only other ranks can keep the link busy.
-    fn time(&self, load: Load, link: Link, traffic: Traffic) -> f64 {
+    fn time(&self, load: Load, link: LinkModel, traffic: Traffic) -> f64 {
         let (passes, slice) = (self.slicing.passes as f64, self.slicing.slice);
         let directions = if load.lag.is_some() { 1.0 } else { 2.0 };
         let on_link = traffic.per_link * slice / link.bandwidth;

@@ -3,7 +3,7 @@
 use super::fabric::Flight;
 use super::run::Run;
 use crate::ensemble::Ensemble;
-use crate::links::{Link, Links};
+use crate::links::{LinkModel, Links};
 use crate::schedule::Span;
 use crate::topology::Topology;
 
@@ -26,7 +26,7 @@ const LEGEND: [(&str, &str); 3] = [
 /// An SVG image of one pass, with each send in the earliest step in which it can happen.
 pub fn draw(ensemble: &Ensemble, topology: &Topology, title: &str) -> String {
     // On links that take one unit of time whatever they carry, time counts steps.
-    let link = Link { bandwidth: f64::INFINITY, latency: 1.0, overhead: 0.0, burst: 0.0 };
+    let link = LinkModel { bandwidth: f64::INFINITY, latency: 1.0, overhead: 0.0, burst: 0.0 };
     let links = Links { memory: link, network: link, pod: link };
     let mut flights = Vec::new();
     let run = Run::new(ensemble, topology, &links, 0.0);

@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use crate::links::{Link, Links};
+use crate::links::{LinkModel, Links};
 use crate::schedule::Span;
 use crate::topology::Topology;
 
@@ -45,7 +45,7 @@ impl Default for Wire {
 
 impl Wire {
     /// When `bytes` that come `now` are through.
-    fn serve(&mut self, link: Link, bytes: f64, now: f64) -> f64 {
+    fn serve(&mut self, link: LinkModel, bytes: f64, now: f64) -> f64 {
         self.free = self.free.max(now - link.burst / link.bandwidth) + bytes / link.bandwidth;
         self.free.max(now)
     }
@@ -90,7 +90,7 @@ impl<'a> Fabric<'a> {
         }
     }
 
-    pub fn link(&self, reach: Reach) -> Link {
+    pub fn link(&self, reach: Reach) -> LinkModel {
         match reach {
             Reach::Server => self.links.memory,
             Reach::Pod => self.links.network,

@@ -14,7 +14,7 @@ use super::Prediction;
 use super::fabric::{Fabric, Flight, Reach};
 use crate::dice;
 use crate::ensemble::Ensemble;
-use crate::links::{Link, Links};
+use crate::links::{LinkModel, Links};
 use crate::player::{Next, Player, Source};
 use crate::schedule::Send;
 use crate::topology::Topology;
@@ -135,7 +135,7 @@ impl<'a> Run<'a> {
     }
 
     fn land(&mut self, Flight { from, to, blocks, reach, handed_over, .. }: Flight, through: f64) {
-        let Link { latency, overhead, .. } = self.fabric.link(reach);
+        let LinkModel { latency, overhead, .. } = self.fabric.link(reach);
         let arrival = Arrival { time: through.max(handed_over) + latency, overhead };
         if self.ranks[to].player.deliver(from, blocks, arrival) {
             self.fold_what_has_come(to);

@@ -52,13 +52,13 @@ struct Message {
 
 /// The way from one rank to another.
 #[derive(Default)]
-struct Link {
+struct Mailbox {
     untaken: VecDeque<Message>,
     last_taker: Option<EventId>,
 }
 
 pub(super) fn unroll(contract: Contract<'_>, schedules: &[Schedule]) -> Result<Vec<Event>, Fault> {
-    let links = (0..contract.ranks * contract.ranks).map(|_| Link::default()).collect();
+    let links = (0..contract.ranks * contract.ranks).map(|_| Mailbox::default()).collect();
     let mut unroller = Unroller { contract, events: Vec::new(), links };
     // All sends come first, so that every fold finds its messages.
     let mut folds = Vec::new();
@@ -80,7 +80,7 @@ struct Unroller<'a> {
     contract: Contract<'a>,
     events: Vec<Event>,
     /// By sender, then by receiver.
-    links: Vec<Link>,
+    links: Vec<Mailbox>,
 }
 
 impl Unroller<'_> {
@@ -166,7 +166,7 @@ impl Unroller<'_> {
         Ok(self.events)
     }
 
-    fn link(&mut self, from: usize, to: usize) -> &mut Link {
+    fn link(&mut self, from: usize, to: usize) -> &mut Mailbox {
         &mut self.links[from * self.contract.ranks + to]
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use hcomm::Endpoint;
-use hcomm::rendezvous::{self, Invitation, Launch, MAX_RANKS, Refusal, Terms};
+use hcomm::bootstrap::{self, Invitation, Launch, MAX_RANKS, Refusal, Terms};
 
 use super::Communicator;
 use crate::call::Position;
@@ -170,14 +170,13 @@ impl Applicant {
         let Terms { rank, ranks, .. } = self.terms;
         let join = || {
             let withdraw =
-                |reason: String| rendezvous::withdraw(&self.invitation, &self.terms, &reason);
+                |reason: String| bootstrap::withdraw(&self.invitation, &self.terms, &reason);
             let settings = self.settings.inspect_err(|error| withdraw(error.to_string()))?;
             let endpoint = Endpoint::join(&self.invitation, &self.terms).map_err(|error| {
-                if !matches!(*error, hcomm::Error::Rendezvous(_)) {
+                if !matches!(*error, hcomm::Error::Bootstrap(_)) {
                     withdraw(error.to_string());
                 }
-                let is_missing =
-                    matches!(*error, hcomm::Error::Rendezvous(Refusal::Missing { .. }));
+                let is_missing = matches!(*error, hcomm::Error::Bootstrap(Refusal::Missing { .. }));
                 let (error, limit) = (Error::from_hcomm(error), settings.connect_timeout.name);
                 if is_missing {
                     error.with_note(format_args!("to wait longer, raise {limit}"))

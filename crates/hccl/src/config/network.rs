@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::net::IpAddr;
 
-use hcomm::rendezvous::{Family, Network};
+use hcomm::bootstrap::{Family, Network};
 
 use super::variables::{Variables, port_ranges};
 use crate::error::{Error, Result};

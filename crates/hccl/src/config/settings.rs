@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hccl_plan::Policy;
+use hcomm::bootstrap::{Agreed, Network};
 use hcomm::log::{self, Level};
-use hcomm::rendezvous::{Agreed, Network};
 
 use super::variables::{Variables, title};
 use super::{Config, network, preferences, rdma};

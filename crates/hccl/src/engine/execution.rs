@@ -6,15 +6,15 @@
 use std::collections::VecDeque;
 
 use hccl_plan::slicing::{LARGEST_SLICE, MESSAGE_BITS, SMALLEST_SLICE, WINDOW, slice_bytes};
+use hcomm::bootstrap::MAX_RANKS;
 use hcomm::kernel::{CacheShare, Mean, Reducer, Store};
-use hcomm::rendezvous::MAX_RANKS;
 use hcomm::roce::DIRECT_FROM;
 use hcomm::{Context, Endpoint, Envelope, Loan, MAX_MESSAGE, Operand, Outcome};
 
+use super::fast_path::Reached;
 use super::group::Group;
 use super::lower::{Block, FoldTask, Message, Program, SendTask, Source, Stage};
 use super::region::Region;
-use super::sprint::Reached;
 use crate::call::{Pattern, Request};
 
 const _: () = assert!(LARGEST_SLICE <= MAX_MESSAGE && MAX_RANKS <= u16::MAX as usize);
@@ -117,7 +117,7 @@ impl Execution {
         self.loans.clear();
     }
 
-    /// Goes on from where a sprint has got to, and takes over its `loans`.
+    /// Goes on from where the fast path has got to, and takes over its `loans`.
     pub fn resume(&mut self, program: &Program, reached: Reached, loans: &mut VecDeque<Loan>) {
         let Stage { sends, folds, .. } = &program.stages[0];
         std::mem::swap(&mut self.loans, loans);

@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use hcomm::rendezvous::{Invitation, Terms};
+use hcomm::bootstrap::{Invitation, Terms};
 use hcomm::{Endpoint, Key};
 
 use super::state::State;
 use super::waits::Thread;
 use crate::Config;
 use crate::config::Timeout;
-use crate::recovery::{Link, Wait};
+use crate::recovery::{Wait, WaitEdge};
 
 /// Rank 0's engine, and rank 1's endpoint.
 fn pair() -> (State, Endpoint) {
@@ -41,7 +41,7 @@ fn a_letter_leads_to_errors_that_name_real_ranks() {
     let ((mut state, _peer), settings) = (pair(), Config::new().settle().unwrap());
     let node = state.node;
     let link =
-        Link { waiter: node, number: 1, call: "Recv #0".into(), communicator: None, peer: 1 };
+        WaitEdge { waiter: node, number: 1, call: "Recv #0".into(), communicator: None, peer: 1 };
     let unanswered = Wait::new(link.clone(), "host").blame();
     test_fuzz::fuzz(10_000, &samples(), |bytes| {
         let group = state.open(1, 0, vec![0, 1], settings.clone()).unwrap();

@@ -7,10 +7,10 @@ use hcomm::wire::{hash_of, hash_words};
 use hcomm::{Context, Envelope, Key};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::fast_path::LastCall;
 use super::lower::{Placement, Program, lower};
 use super::resources::Resources;
 use super::series::{Series, SeriesTable};
-use super::sprint::LastCall;
 use super::streams::Streams;
 use crate::call::lane::{PAIRWISE, is_graph_lane};
 use crate::call::{Pattern, Position, Request, Signature};

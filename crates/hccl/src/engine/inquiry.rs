@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use hcomm::rendezvous::Agreed;
+use hcomm::bootstrap::Agreed;
 use hcomm::{Envelope, Fingerprint, Key};
 use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
@@ -174,11 +174,11 @@ impl State {
                     wait.hear(from, blame, &mut self.outbox);
                 }
             }
-            Message::Departure(endpoint) => self.note_departure(endpoint),
+            Message::Exit(endpoint) => self.note_exit(endpoint),
             Message::Warning(message) => self.warnings.hear(from, message, &mut self.outbox),
             Message::Shrink(message) => {
                 if let Some(context) =
-                    self.shrinks.hear(from, message, &self.departures, &mut self.outbox)
+                    self.shrinks.hear(from, message, &self.exits, &mut self.outbox)
                 {
                     self.disown(context);
                 }

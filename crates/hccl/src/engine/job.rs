@@ -109,7 +109,7 @@ impl Job {
             Some((seen, longest)) => {
                 Progress::Sleep(Nap { news: state.news.clone(), seen, longest })
             }
-            None => Progress::Stuck { crowded: state.endpoint.is_crowded() },
+            None => Progress::Stuck { oversubscribed: state.endpoint.is_oversubscribed() },
         }
     }
 
@@ -169,7 +169,7 @@ impl Job {
         let State { endpoint, groups, .. } = state;
         let group = groups.get(self.group);
         let Ok(context) = &group.health else { return false };
-        let spins = may_spin && !endpoint.is_crowded();
+        let spins = may_spin && !endpoint.is_oversubscribed();
         let mut means =
             Means { endpoint, context, budget: effort.budget(), moved: false, exhausted: false };
         let mut advance = || {

@@ -41,9 +41,9 @@ impl Engine {
         }
         state.group(parent).is_shrinking = true;
         let outcome = loop {
-            let State { shrinks, departures, outbox, .. } = &mut *state;
+            let State { shrinks, exits, outbox, .. } = &mut *state;
             let seen = self.news.count();
-            let polled = shrinks.poll(lineage.id, machine::now(), departures, outbox);
+            let polled = shrinks.poll(lineage.id, machine::now(), exits, outbox);
             state.send_outbox();
             state.endpoint.flush();
             match polled {
@@ -64,8 +64,8 @@ impl Engine {
 }
 
 impl State {
-    pub(super) fn note_departure(&mut self, endpoint: usize) {
-        self.departures.note(endpoint, &mut self.outbox);
+    pub(super) fn note_exit(&mut self, endpoint: usize) {
+        self.exits.note(endpoint, &mut self.outbox);
         self.warnings.forget(endpoint);
     }
 
@@ -114,9 +114,9 @@ impl State {
             && Signature::from_fingerprint(call.fingerprint)
                 .is_some_and(|signature| signature.op.needs_everyone());
         if needs_everyone
-            && !self.departures.is_empty()
+            && !self.exits.is_empty()
             && group.has_yet_to_start(call.key)
-            && let Some(&gone) = group.members.iter().find(|&&it| self.departures.contains(it))
+            && let Some(&gone) = group.members.iter().find(|&&it| self.exits.contains(it))
         {
             let error = self.loss_of(id, gone);
             self.fail(id, error);
@@ -126,9 +126,8 @@ impl State {
     /// In ascending order.
     pub fn lost_ranks(&mut self, id: GroupId) -> Vec<usize> {
         let group = self.groups.get(id);
-        let is_lost = |rank: &usize| {
-            group.lost.contains(rank) || self.departures.contains(group.members[*rank])
-        };
+        let is_lost =
+            |rank: &usize| group.lost.contains(rank) || self.exits.contains(group.members[*rank]);
         (0..group.position.ranks).filter(is_lost).collect()
     }
 
@@ -159,7 +158,7 @@ impl State {
         settings: Settings,
     ) -> Result<GroupId> {
         let rank = members.iter().take_while(|&&member| member != self.node.endpoint).count();
-        self.departures.regroup(rank, &members, &mut self.outbox);
+        self.exits.regroup(rank, &members, &mut self.outbox);
         self.send_outbox();
         self.endpoint.flush();
         let id = self.open(context, rank, members, settings)?;

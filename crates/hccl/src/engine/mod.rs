@@ -4,7 +4,9 @@
 //! more than a small collective. The progress thread steps in when nobody is waiting. Locks are
 //! taken in this order: a stream's queue, its buffers' users, an engine's state.
 
+mod backoff;
 mod execution;
+mod fast_path;
 #[cfg(test)]
 mod fuzz;
 #[cfg(test)]
@@ -17,7 +19,6 @@ mod loss;
 mod lower;
 #[cfg(feature = "cuda")]
 mod outside;
-mod patience;
 mod progress;
 mod region;
 mod replays;
@@ -26,7 +27,6 @@ mod resources;
 mod script;
 mod search;
 mod series;
-mod sprint;
 mod stall;
 mod state;
 mod streams;
@@ -36,10 +36,10 @@ use std::sync::Arc;
 
 use hcomm::Poller;
 
+pub(crate) use backoff::{Effort, Nap, Progress, wait};
 pub(crate) use job::{Attention, Job};
 #[cfg(feature = "cuda")]
 pub(crate) use outside::Vigil;
-pub(crate) use patience::{Effort, Nap, Progress, wait};
 pub(crate) use progress::Runtime;
 pub(crate) use replays::{Identity, Seating, agreement_lane, in_graph};
 pub(crate) use state::{GroupId, State};

@@ -97,7 +97,7 @@ impl Vigil {
         let (waited, group) = (self.stopwatch.read(machine::now()), state.groups.get(id));
         let (rank, endpoint, timeout) =
             (group.position.rank, group.members[peer], group.settings.timeout);
-        if state.departures.contains(endpoint) {
+        if state.exits.contains(endpoint) {
             return self.mourn(state, id, peer);
         }
         // A rank's own stream may be busy for as long as its peers can bear.

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use hcomm::{Endpoint, Notice, Ready};
 
-use super::patience::Patience;
+use super::backoff::Backoff;
 use super::state::State;
 use super::{Effort, Engine, Progress};
 use crate::error::{Error, Result};
@@ -61,7 +61,7 @@ impl Drop for Runtime {
 
 fn run(engine: &Arc<Engine>, stop: &AtomicBool) {
     super::work_in_background();
-    let (mut patience, mut timeout) = (Patience::new(SLEEP_AFTER), None);
+    let (mut backoff, mut timeout) = (Backoff::new(SLEEP_AFTER), None);
     let (mut streams, mut due) = (Vec::new(), None);
     loop {
         let ready = engine.poller.wait(timeout);
@@ -75,7 +75,7 @@ fn run(engine: &Arc<Engine>, stop: &AtomicBool) {
         if !ready.is_empty() || due.is_some() {
             due = keep_time(&mut engine.lock());
         }
-        timeout = [drive(engine, &mut streams, &mut patience), due].into_iter().flatten().min();
+        timeout = [drive(engine, &mut streams, &mut backoff), due].into_iter().flatten().min();
     }
 }
 
@@ -87,7 +87,7 @@ fn service(state: &mut State, ready: &Ready, streams: &mut Vec<Arc<Queue>>) {
         match notice {
             Notice::Letter { from, bytes } => state.read_letter(from, &bytes),
             Notice::Announcement(context) => state.heed_announcement(context),
-            Notice::Departure(endpoint) => state.note_departure(endpoint),
+            Notice::Exit(endpoint) => state.note_exit(endpoint),
             Notice::Reset(endpoint) => state.note_reset(endpoint),
         }
     }
@@ -121,14 +121,14 @@ fn fail_all(state: &mut State, error: Box<hcomm::Error>) {
 fn drive(
     engine: &Arc<Engine>,
     streams: &mut Vec<Arc<Queue>>,
-    patience: &mut Patience,
+    backoff: &mut Backoff,
 ) -> Option<Duration> {
     let (mut moved, mut timeout) = (false, Duration::MAX);
     if streams.len() > MOST_SPUN_ON {
-        patience.effort = Effort::BeforeSleep;
+        backoff.effort = Effort::BeforeSleep;
     }
     streams.retain(|queue| {
-        match queue.advance_in_background(engine, patience.effort) {
+        match queue.advance_in_background(engine, backoff.effort) {
             Progress::Done(()) => return false,
             Progress::Moved => (moved, timeout) = (true, Duration::ZERO),
             Progress::Stuck { .. } => timeout = Duration::ZERO,
@@ -137,10 +137,10 @@ fn drive(
         true
     });
     if moved || streams.is_empty() {
-        *patience = Patience::new(SLEEP_AFTER);
-    } else if patience.effort != Effort::BeforeSleep {
-        // As if crowded, since the user's own thread may want this core.
-        patience.pause(true);
+        *backoff = Backoff::new(SLEEP_AFTER);
+    } else if backoff.effort != Effort::BeforeSleep {
+        // As if oversubscribed, since the user's own thread may want this core.
+        backoff.pause(true);
     }
     (!streams.is_empty()).then_some(timeout)
 }

@@ -78,7 +78,7 @@ impl Job {
         may_spin: bool,
     ) -> bool {
         let State { endpoint, groups, .. } = state;
-        let spins = if may_spin && !endpoint.is_crowded() { WATCH_SPINS } else { 0 };
+        let spins = if may_spin && !endpoint.is_oversubscribed() { WATCH_SPINS } else { 0 };
         self.advance_steps(endpoint, groups.get(self.group), effort, spins).unwrap_or_else(
             |error| {
                 self.handle(error, state);

@@ -74,7 +74,7 @@ impl Job {
                 Means { endpoint, context, budget: MAX_MESSAGE, moved: false, exhausted: false };
             let outcome = call.advance(&group.programs[call.program], &mut means);
             let is_gone =
-                matches!(&outcome, Err(error) if matches!(**error, hcomm::Error::Departed(_)));
+                matches!(&outcome, Err(error) if matches!(**error, hcomm::Error::Exited(_)));
             if means.moved || (outcome.is_err() && !is_gone) {
                 (call.envelope, call.pattern) = (group.renumber(&request), Some(request.pattern));
                 search.sender.set(from);
@@ -89,7 +89,7 @@ impl Job {
         }
         (call.envelope, call.awaited) = (own, present);
         match lost.filter(|_| call.awaited.is_empty()) {
-            Some(member) => Err(hcomm::Error::Departed(member).into()),
+            Some(member) => Err(hcomm::Error::Exited(member).into()),
             None => Ok(false),
         }
     }

@@ -10,13 +10,13 @@ use super::waits::Waits;
 use crate::call::{CallName, Pattern, Primitive};
 use crate::config::Timeout;
 use crate::error::{Error, ErrorKind};
-use crate::recovery::{Blame, Cause, Link, Stopwatch, Wait};
+use crate::recovery::{Blame, Cause, Stopwatch, Wait, WaitEdge};
 use crate::status;
 
 /// The first question also prompts a peer whose work is queued but not being driven. With more
 /// ranks than cores, a wait of that length only means that the peer's turn has not come.
 const FIRST_INQUIRY: Duration = Duration::from_millis(1);
-const FIRST_INQUIRY_WHEN_CROWDED: Duration = Duration::from_millis(10);
+const FIRST_INQUIRY_WHEN_OVERSUBSCRIBED: Duration = Duration::from_millis(10);
 const LONGEST_INQUIRY_GAP: Duration = Duration::from_millis(250);
 
 /// A peer that has gone may have seen another rank fail first, and one that disagrees can tell
@@ -78,7 +78,7 @@ impl Job {
     pub(super) fn handle(&mut self, error: Box<hcomm::Error>, state: &mut State) {
         let group = state.groups.get(self.group);
         match *error {
-            hcomm::Error::Departed(peer) | hcomm::Error::Revoked(peer) => self.lose(peer, state),
+            hcomm::Error::Exited(peer) | hcomm::Error::Revoked(peer) => self.lose(peer, state),
             hcomm::Error::Reset(peer) => state.note_reset(peer),
             hcomm::Error::Mismatch { peer, ours, theirs } => {
                 match group.mismatch(&ours, peer, theirs) {
@@ -173,8 +173,9 @@ impl Job {
 
     fn inquire(&mut self, state: &mut State) -> Duration {
         let (timeout, is_attended) = (self.limit(state), self.is_attended());
-        let (now, crowded) = (machine::now(), state.endpoint.is_crowded());
-        let first_inquiry = if crowded { FIRST_INQUIRY_WHEN_CROWDED } else { FIRST_INQUIRY };
+        let (now, oversubscribed) = (machine::now(), state.endpoint.is_oversubscribed());
+        let first_inquiry =
+            if oversubscribed { FIRST_INQUIRY_WHEN_OVERSUBSCRIBED } else { FIRST_INQUIRY };
         let stall = self.stall.get_or_insert_with(|| Stall {
             stopwatch: Stopwatch::start(now),
             unattended: Duration::ZERO,
@@ -209,7 +210,7 @@ impl Job {
                 stall.lead += 1;
             }
             stall.lead = stall.lead.min(first.awaited.len() - 1);
-            let link = Link {
+            let link = WaitEdge {
                 waiter: state.node,
                 number: stall.wait,
                 call: CallName(&first.envelope, first.pattern).to_string(),
@@ -254,7 +255,7 @@ impl State {
         let origin = blame.origin().filter(|origin| origin.job == self.node.job);
         if let (Warning::NotDue, Some(origin)) = (&stall.warning, origin) {
             let silent = matches!(blame.cause, Cause::Silent { .. }).then_some(origin.endpoint);
-            let is_absent = |judge| Some(judge) == silent || self.departures.contains(judge);
+            let is_absent = |judge| Some(judge) == silent || self.exits.contains(judge);
             let place = (self.node.endpoint, self.endpoint.servers().len());
             self.warnings.claim(stall.wait, origin, place, is_absent);
             stall.warning = Warning::Claimed;

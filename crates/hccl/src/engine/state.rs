@@ -16,7 +16,7 @@ use super::{Effort, Progress};
 use crate::call::Request;
 use crate::config::Settings;
 use crate::error::{Error, ErrorKind, Result};
-use crate::recovery::{Departures, Node, Outbox, Shrinks, Warnings};
+use crate::recovery::{Exits, Node, Outbox, Shrinks, Warnings};
 use crate::status::Page;
 use crate::stream::{Queue, Ticket};
 use crate::sync::Signal;
@@ -36,7 +36,7 @@ pub(crate) struct State {
     pub(super) node: Node,
     pub(super) waits: Waits,
     pub(super) warnings: Warnings,
-    pub(super) departures: Departures,
+    pub(super) exits: Exits,
     pub(super) shrinks: Shrinks,
     pub(super) outbox: Outbox,
     pub(super) page: Page,
@@ -85,7 +85,7 @@ impl State {
             node,
             waits: Waits::new(),
             warnings: Warnings::default(),
-            departures: Departures::new(rank, ranks),
+            exits: Exits::new(rank, ranks),
             shrinks: Shrinks::new(rank),
             outbox: Outbox::new(),
             page: Page::new(node, ranks),
@@ -117,8 +117,11 @@ impl State {
         });
         let group = slots[index].insert(Group::new(id, context, rank, members, topology, settings));
         if group.settings.diagnostics.logs_resources {
-            let cores =
-                if self.endpoint.is_crowded() { "share their cores" } else { "have a core each" };
+            let cores = if self.endpoint.is_oversubscribed() {
+                "share their cores"
+            } else {
+                "have a core each"
+            };
             group.log(format_args!("opened; its ranks {cores}"));
         }
         if id == 0 {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
-use crate::stream::{Place, Queue, Ticket};
+use crate::stream::{Queue, QueuedTask, Ticket};
 
 #[derive(Default)]
 pub(super) struct Streams {
@@ -36,10 +36,10 @@ impl Streams {
     }
 
     /// The last call of each stream that has yet to finish it.
-    pub fn unfinished(&self) -> impl Iterator<Item = Place> {
+    pub fn unfinished(&self) -> impl Iterator<Item = QueuedTask> {
         self.known.values().filter_map(|(queue, last)| {
             let queue = queue.upgrade().filter(|queue| !queue.has_finished(*last))?;
-            Some(Place { queue, ticket: *last })
+            Some(QueuedTask { queue, ticket: *last })
         })
     }
 }

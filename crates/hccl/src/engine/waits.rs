@@ -10,7 +10,7 @@ use std::time::Duration;
 use hcomm::Key;
 
 use crate::call::lane::PAIRWISE;
-use crate::recovery::{Blame, Link, Node, Outbox, Wait};
+use crate::recovery::{Blame, Node, Outbox, Wait, WaitEdge};
 use crate::sync::{Lock, PerProcess};
 
 /// Shorter waits are routine, and stay off the board and the status page.
@@ -81,7 +81,7 @@ impl Waits {
     /// Tells whether the [`noteworthy`](Self::noteworthy) waits have changed.
     pub fn note(
         &mut self,
-        (link, host): (Link, &str),
+        (link, host): (WaitEdge, &str),
         (key, issuer): (Key, Thread),
         (waited, now): (Duration, Duration),
         out: &mut Outbox,
@@ -111,7 +111,7 @@ impl Waits {
     }
 
     /// Each with the time at which it began.
-    pub fn noteworthy(&self) -> impl Iterator<Item = (&Link, Duration)> {
+    pub fn noteworthy(&self) -> impl Iterator<Item = (&WaitEdge, Duration)> {
         self.entries.values().filter_map(|entry| Some((&entry.wait.link, entry.since?)))
     }
 

@@ -24,7 +24,7 @@ const LACKS_NOTHING: u64 = 1 << 63;
 pub(super) type Ends = (usize, Option<usize>);
 
 pub(super) struct Agreement {
-    links: Vec<Link>,
+    links: Vec<Exchange>,
     knowledge: Knowledge,
     phase: Phase,
 }
@@ -36,7 +36,7 @@ enum Phase {
     News,
 }
 
-struct Link {
+struct Exchange {
     seat: usize,
     position: Position,
     communicator: Identity,
@@ -76,7 +76,7 @@ impl Agreement {
         seats: &[Seat],
         links: impl Iterator<Item = (Ends, Envelope)>,
     ) -> Self {
-        let link = |((seat, peer), reserved): (Ends, _)| Link {
+        let link = |((seat, peer), reserved): (Ends, _)| Exchange {
             seat,
             position: seats[seat].position(),
             communicator: seats[seat].seating.communicator,
@@ -131,7 +131,7 @@ impl Agreement {
     }
 }
 
-impl Link {
+impl Exchange {
     fn swap_headers(&mut self, lacks_nothing: bool, carrier: &mut Carrier) -> Result<()> {
         let own = self.told.len() as u64 | if lacks_nothing { LACKS_NOTHING } else { 0 };
         let Position { rank, ranks } = self.position;
@@ -241,7 +241,7 @@ impl Knowledge {
     }
 
     /// Those on a link hear of one another from the source.
-    fn news_for(&self, link: &Link) -> Vec<u8> {
+    fn news_for(&self, link: &Exchange) -> Vec<u8> {
         let is_on_link = |outline: &Outline| {
             let seats = outline.seats.iter().filter(|it| it.communicator == link.communicator);
             seats.map(|seat| seat.rank).any(|rank| link.peer.is_none_or(|peer| peer == rank))

@@ -130,7 +130,7 @@ impl Carrier {
         mut land: impl FnMut(usize, Result<()>),
     ) -> Progress<T> {
         let is_alone = self.flights.len() == 1;
-        let (mut has_moved, mut crowded, mut nap) = (false, false, None::<Nap>);
+        let (mut has_moved, mut oversubscribed, mut nap) = (false, false, None::<Nap>);
         self.flights.retain_mut(|Flight { tag, load }| {
             match if is_alone { load.poll(effort) } else { load.poll_among_others(effort) } {
                 Progress::Done(result) => {
@@ -139,7 +139,7 @@ impl Carrier {
                     return false;
                 }
                 Progress::Moved => has_moved = true,
-                Progress::Stuck { crowded: theirs } => crowded |= theirs,
+                Progress::Stuck { oversubscribed: theirs } => oversubscribed |= theirs,
                 Progress::Sleep(theirs) => nap = nap.take().or(Some(theirs)),
             }
             true
@@ -150,7 +150,7 @@ impl Carrier {
             Some(nap) => {
                 Progress::Sleep(Nap { longest: nap.longest.min(LONGEST_SHARED_NAP), ..nap })
             }
-            None => Progress::Stuck { crowded },
+            None => Progress::Stuck { oversubscribed },
         }
     }
 

@@ -180,8 +180,8 @@ impl Program {
             return Progress::Done(run.failure.take().map_or(Ok(()), Err));
         }
         // Brief waits are part of a large call, and a second one would only take its cache.
-        let patience = if run.weight < CAPACITY { Effort::Thorough } else { Effort::BeforeSleep };
-        let may_widen = effort >= patience && carrier.len() < MOST_AT_ONCE;
+        let needed = if run.weight < CAPACITY { Effort::Thorough } else { Effort::BeforeSleep };
+        let may_widen = effort >= needed && carrier.len() < MOST_AT_ONCE;
         match progress {
             _ if budget < effort.budget() => Progress::Moved,
             Progress::Stuck { .. } | Progress::Sleep(_) if may_widen && !run.ready.is_empty() => {

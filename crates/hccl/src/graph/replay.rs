@@ -23,7 +23,7 @@ use crate::call::{Pattern, Step};
 use crate::engine::{Effort, Engine, GroupId, Progress, agreement_lane};
 use crate::error::{Error, Result};
 use crate::storage::{ClaimList, Room};
-use crate::stream::{Place, Queue};
+use crate::stream::{Queue, QueuedTask};
 use crate::sync::{Lock, Maker, check_maker};
 
 pub(super) struct Shared {
@@ -48,7 +48,7 @@ struct Runner {
     reserved: VecDeque<Envelope>,
     current: Vec<Envelope>,
     is_running: bool,
-    last: Option<Place>,
+    last: Option<QueuedTask>,
     room: Room,
 }
 
@@ -153,14 +153,14 @@ impl Replay {
             health.map_err(|error| error.met_by(seat.seating.rank, "replaying a graph"))?;
         }
         let ticket = graph.buffers.claim(&mut runner.room, queue, |conflicts| {
-            let is_elsewhere = |last: &&Place| !Arc::ptr_eq(&last.queue, queue);
+            let is_elsewhere = |last: &&QueuedTask| !Arc::ptr_eq(&last.queue, queue);
             runner.last.iter().filter(is_elsewhere).for_each(|last| tasks.follow(last));
             conflicts.for_each(|place| tasks.take_over(place));
             tasks.next_ticket()
         })?;
         match &mut runner.last {
             Some(last) if Arc::ptr_eq(&last.queue, queue) => last.ticket = ticket,
-            last => *last = Some(Place { queue: queue.clone(), ticket }),
+            last => *last = Some(QueuedTask { queue: queue.clone(), ticket }),
         }
         let mut lines = graph.lines.iter().zip(&graph.markers).peekable();
         for (index, (seat, engine)) in seats().enumerate() {
@@ -186,7 +186,7 @@ impl Replay {
         if !self.has_started {
             // The replay before this one may have been cancelled while an earlier one still runs.
             if runner.is_running {
-                return Progress::Stuck { crowded: true };
+                return Progress::Stuck { oversubscribed: true };
             }
             runner.start(graph.lines.len(), self.timeout);
             self.has_started = true;

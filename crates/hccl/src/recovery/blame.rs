@@ -19,7 +19,7 @@ pub(crate) struct Node {
 
 /// One call that is waiting for one peer.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Link {
+pub(crate) struct WaitEdge {
     pub waiter: Node,
     /// Tells apart the waiter's waits.
     pub number: u64,
@@ -28,7 +28,7 @@ pub(crate) struct Link {
     pub peer: usize,
 }
 
-impl Link {
+impl WaitEdge {
     fn awaited(&self) -> Node {
         Node { endpoint: self.peer, ..self.waiter }
     }
@@ -42,7 +42,7 @@ impl Link {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Blame {
     /// Each waits for the next, and the last for the culprit.
-    chain: Vec<Link>,
+    chain: Vec<WaitEdge>,
     /// The index of the link before which some are left out.
     gap: Option<usize>,
     /// The culprit's.
@@ -72,14 +72,14 @@ impl Blame {
     }
 
     /// The blame for a call that waits for the start of this chain.
-    pub fn passed_on_by(mut self, link: Link) -> Self {
+    pub fn passed_on_by(mut self, link: WaitEdge) -> Self {
         if let Some(again) = self.position((link.waiter, link.number)) {
             self.chain.truncate(again);
             self.cause = Cause::Cycle(link.waiter, link.number);
         }
         self.gap = self.gap.filter(|&gap| gap <= self.chain.len()).map(|gap| gap + 1);
         self.chain.insert(0, link);
-        let bytes = |link: &Link| {
+        let bytes = |link: &WaitEdge| {
             WORDS_AROUND_A_CALL
                 + link.call.len()
                 + link.communicator.as_ref().map_or(0, String::len)
@@ -104,13 +104,13 @@ impl Blame {
     pub fn origin(&self) -> Option<Node> {
         match self.start_of_cycle() {
             Some(start) => self.chain[start..].iter().map(|link| link.waiter).min(),
-            None => self.chain.last().map(Link::awaited),
+            None => self.chain.last().map(WaitEdge::awaited),
         }
     }
 
     /// Changes whenever the chain has a new end.
     pub(super) fn end(&self) -> (Discriminant<Cause>, Option<Node>) {
-        (discriminant(&self.cause), self.chain.last().map(Link::awaited))
+        (discriminant(&self.cause), self.chain.last().map(WaitEdge::awaited))
     }
 
     pub(super) fn length(&self) -> usize {
@@ -190,7 +190,7 @@ impl Blame {
         let waiter = self.chain.get(at).map(|link| link.waiter);
         let before = at.checked_sub(1).filter(|_| self.gap != Some(at));
         let awaited = before.map(|before| self.chain[before].awaited());
-        let closing = self.chain.last().filter(|_| start == Some(at)).map(Link::awaited);
+        let closing = self.chain.last().filter(|_| start == Some(at)).map(WaitEdge::awaited);
         [waiter, awaited, closing].into_iter().flatten().min_by_key(|node| node.job != job)
     }
 }

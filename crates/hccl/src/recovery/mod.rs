@@ -5,7 +5,7 @@
 //! their endpoints. Two ranks' messages keep their order, but any may be lost.
 
 mod blame;
-mod departures;
+mod exits;
 mod shrink;
 #[cfg(test)]
 mod simulation;
@@ -17,8 +17,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use blame::{Blame, Cause, Link, Node};
-pub(crate) use departures::Departures;
+pub(crate) use blame::{Blame, Cause, Node, WaitEdge};
+pub(crate) use exits::Exits;
 pub(crate) use shrink::{MAX_EXCLUDED, Setback, Shrinks};
 pub(crate) use stopwatch::Stopwatch;
 pub(crate) use wait::Wait;
@@ -36,7 +36,7 @@ fn silence_within(wait: Duration) -> Duration {
 pub(crate) enum Message {
     /// Why the sender is not doing what the receiver's wait of this number needs.
     Answer(u64, Blame),
-    Departure(usize),
+    Exit(usize),
     Warning(warnings::Message),
     Shrink(shrink::Message),
 }

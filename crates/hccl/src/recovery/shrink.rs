@@ -13,7 +13,7 @@ use hcomm::wire::hash_of;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
-use super::{Departures, Outbox, SILENCE, Stopwatch};
+use super::{Exits, Outbox, SILENCE, Stopwatch};
 
 /// With the longest list of the missing, a call still fits a letter.
 pub(crate) const MAX_EXCLUDED: usize = 4096;
@@ -174,7 +174,7 @@ impl Shrinks {
         &mut self,
         lineage: u64,
         now: Duration,
-        gone: &Departures,
+        gone: &Exits,
         out: &mut Outbox,
     ) -> Result<Outcome, Duration> {
         let state = self.lineages.entry(lineage).or_default();
@@ -205,7 +205,7 @@ impl Shrinks {
         &mut self,
         from: usize,
         message: Message,
-        gone: &Departures,
+        gone: &Exits,
         out: &mut Outbox,
     ) -> Option<u64> {
         let Message { lineage, ticket: theirs, body } = message;
@@ -306,7 +306,7 @@ impl Attempt {
     fn seek_quorum(
         &mut self,
         electorates: &mut Vec<Vec<usize>>,
-        gone: &Departures,
+        gone: &Exits,
         out: &mut Outbox,
     ) -> Option<Setback> {
         if self.has_quorum {
@@ -327,16 +327,16 @@ impl Attempt {
         }
         if self.waited >= self.next_call {
             self.next_call = self.waited + CALL_EVERY;
-            out.extend(rivals.take(PROBES).map(Departures::probe));
+            out.extend(rivals.take(PROBES).map(Exits::probe));
         }
         None
     }
 
-    fn decide(&self, us: usize, lineage: u64, gone: &Departures) -> Option<Outcome> {
-        let departed = self.survivors.iter().copied().filter(|&it| gone.contains(it));
-        let (departed, missing) = (Vec::from_iter(departed.take(MOST_NAMED)), self.missing(us));
-        if !departed.is_empty() {
-            Some(Err(Setback::Gone(departed)))
+    fn decide(&self, us: usize, lineage: u64, gone: &Exits) -> Option<Outcome> {
+        let exited = self.survivors.iter().copied().filter(|&it| gone.contains(it));
+        let (exited, missing) = (Vec::from_iter(exited.take(MOST_NAMED)), self.missing(us));
+        if !exited.is_empty() {
+            Some(Err(Setback::Gone(exited)))
         } else if !self.has_quorum {
             None
         } else if missing.is_empty() {
@@ -384,7 +384,7 @@ impl Attempt {
 
 /// Whether an `electorate` may go on without the ascending `excluded`. Those that are known to have
 /// exited do not count. Of the rest it takes more than half, or half with the first.
-fn is_quorum(electorate: &[usize], excluded: &[usize], gone: &Departures) -> bool {
+fn is_quorum(electorate: &[usize], excluded: &[usize], gone: &Exits) -> bool {
     let voters = electorate.iter().filter(|&&it| !gone.contains(it));
     let votes = Vec::from_iter(voters.map(|it| excluded.binary_search(it).is_err()));
     let tie_break = usize::from(votes.first() == Some(&true));
@@ -392,12 +392,7 @@ fn is_quorum(electorate: &[usize], excluded: &[usize], gone: &Departures) -> boo
 }
 
 /// Tells those of the ascending `excluded` whom this endpoint would tell of an exit.
-fn leave_behind(
-    lineage: u64,
-    (by, excluded): (usize, &[usize]),
-    gone: &Departures,
-    out: &mut Outbox,
-) {
+fn leave_behind(lineage: u64, (by, excluded): (usize, &[usize]), gone: &Exits, out: &mut Outbox) {
     for &to in gone.neighbours().iter().filter(|to| excluded.binary_search(to).is_ok()) {
         out.push(letter(to, lineage, 0, Body::LeftBehind { by, excluded: excluded.to_vec() }));
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use super::{Blame, Cause, Link, Message, Node, Outbox, silence_within};
+use super::{Blame, Cause, Message, Node, Outbox, WaitEdge, silence_within};
 
 /// Shorter waits are routine, and not worth the messages.
 const RELAY_AFTER: Duration = Duration::from_millis(50);
@@ -18,7 +18,7 @@ const NEWSWORTHY: Duration = Duration::from_millis(250);
 const RELAYS_PER_QUESTION: u32 = 32;
 
 pub(crate) struct Wait {
-    pub link: Link,
+    pub link: WaitEdge,
     /// The peer's.
     host: String,
     waited: Duration,
@@ -35,7 +35,7 @@ pub(crate) struct Wait {
 }
 
 impl Wait {
-    pub fn new(link: Link, host: &str) -> Self {
+    pub fn new(link: WaitEdge, host: &str) -> Self {
         Self {
             link,
             host: host.to_owned(),

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::{Access, Claims, Storage};
 use crate::error::Result;
-use crate::stream::{Place, Queue, Ticket};
+use crate::stream::{Queue, QueuedTask, Ticket};
 
 /// Buffers in the order of locking, which it keeps alive.
 pub(crate) struct ClaimList(Vec<(Arc<Storage>, Access)>);
@@ -29,7 +29,7 @@ impl ClaimList {
         &self,
         room: &mut Room,
         queue: &Arc<Queue>,
-        admit: impl FnOnce(&mut dyn Iterator<Item = Place>) -> Ticket,
+        admit: impl FnOnce(&mut dyn Iterator<Item = QueuedTask>) -> Ticket,
     ) -> Result<Ticket> {
         let mut claims = Claims(SmallVec::new());
         if self.0.len() > claims.0.inline_size() {

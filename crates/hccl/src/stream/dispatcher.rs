@@ -157,13 +157,13 @@ impl Sweeper {
             self.turn = (self.turn + REVIEWED) % self.flights.len().next_multiple_of(REVIEWED);
         }
         let (in_turn, mut indices) = (self.turn..self.turn + REVIEWED, 0..);
-        let (mut crowded, mut nap) = (false, None::<Nap>);
+        let (mut oversubscribed, mut nap) = (false, None::<Nap>);
         let is_over = |flight: &mut Flight| {
             let is_reviewed = indices.next().is_some_and(|i| i < REVIEWED || in_turn.contains(&i));
             match flight.poll(if is_reviewed { effort } else { Effort::Glance }) {
                 Progress::Done(()) => return true,
                 Progress::Moved => has_moved = true,
-                Progress::Stuck { crowded: theirs } => crowded |= theirs,
+                Progress::Stuck { oversubscribed: theirs } => oversubscribed |= theirs,
                 Progress::Sleep(theirs) => nap = nap.take().or(Some(theirs)),
             }
             false
@@ -177,7 +177,7 @@ impl Sweeper {
         match nap {
             _ if has_moved || has_landed => Progress::Moved,
             Some(nap) => self.sleep(nap),
-            None => Progress::Stuck { crowded },
+            None => Progress::Stuck { oversubscribed },
         }
     }
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, MutexGuard, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use super::task::{After, RECHECK, Task};
-use super::{Place, Stream};
+use super::{QueuedTask, Stream};
 use crate::Config;
 use crate::engine::{Effort, Progress};
 use crate::error::{Error, ErrorKind, Result};
@@ -48,7 +48,7 @@ struct Marks {
 /// One record of an event.
 #[derive(Default)]
 struct Mark {
-    place: OnceLock<Place>,
+    place: OnceLock<QueuedTask>,
     /// Whether the event was dropped first, so that it will never have a place.
     is_orphaned: AtomicBool,
     placed: Arc<Signal>,
@@ -87,7 +87,7 @@ impl Event {
     /// has yet to report one.
     pub fn synchronize(&self) -> Result<()> {
         self.marks()?.captured.as_ref().map_or(Ok(()), Trail::check_synchronize)?;
-        let Some(Place { queue, ticket }) =
+        let Some(QueuedTask { queue, ticket }) =
             self.latest()?.and_then(|mark| mark.place.get().cloned())
         else {
             return Ok(());

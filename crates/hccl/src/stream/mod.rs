@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 pub use dispatcher::Dispatcher;
 pub use event::Event;
 pub use pending::Pending;
-pub(crate) use queue::{Place, Queue, Ticket};
+pub(crate) use queue::{Queue, QueuedTask, Ticket};
 pub(crate) use sides::Batch;
 pub(crate) use task::{Task, Write};
 

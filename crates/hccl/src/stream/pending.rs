@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::{Place, Stream, Ticket};
+use super::{QueuedTask, Stream, Ticket};
 use crate::error::Result;
 use crate::sync::Lock;
 
@@ -24,7 +24,7 @@ use crate::sync::Lock;
 /// # Ok::<(), hccl::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Pending(Place);
+pub struct Pending(QueuedTask);
 
 impl Stream {
     /// A handle to all that is queued so far.
@@ -57,7 +57,7 @@ impl Pending {
     /// Waits for at most `timeout`, and tells whether it is over. Fails if any of it has failed,
     /// unless [`Stream::synchronize`] has reported that.
     pub fn wait_within(&self, timeout: Duration) -> Result<bool> {
-        let Place { queue, ticket } = &self.0;
+        let QueuedTask { queue, ticket } = &self.0;
         queue.check_maker()?;
         if !self.is_finished() && !queue.wait_until(*ticket, Instant::now().checked_add(timeout)) {
             return Ok(false);
@@ -70,7 +70,7 @@ impl Pending {
     ///
     /// `notice` runs on any thread and under the library's locks, so it may only pass the news on.
     pub fn notify(&self, notice: impl FnOnce() + Send + 'static) -> Result<()> {
-        let Place { queue, ticket } = &self.0;
+        let QueuedTask { queue, ticket } = &self.0;
         queue.check_maker().map(|()| queue.notify(*ticket, notice))
     }
 }

@@ -31,7 +31,7 @@ pub(crate) type Ticket = u64;
 
 /// One task of one queue.
 #[derive(Clone)]
-pub(crate) struct Place {
+pub(crate) struct QueuedTask {
     pub queue: Arc<Queue>,
     pub ticket: Ticket,
 }
@@ -151,7 +151,7 @@ impl Queue {
         self: &Arc<Self>,
         task: impl Task + 'static,
         uses: &[Use<'_>],
-    ) -> Result<Place> {
+    ) -> Result<QueuedTask> {
         self.check_maker()?;
         let mut tasks = self.tasks.lock();
         self.check_running()?;
@@ -164,7 +164,7 @@ impl Queue {
         if is_urgent {
             self.send_for_worker(ticket);
         }
-        Ok(Place { queue: self.clone(), ticket })
+        Ok(QueuedTask { queue: self.clone(), ticket })
     }
 
     /// Locks a new task's buffers, and has it follow other streams' tasks on them.
@@ -193,9 +193,9 @@ impl Queue {
     }
 
     /// The last task so far.
-    pub(super) fn end(self: &Arc<Self>) -> Place {
+    pub(super) fn end(self: &Arc<Self>) -> QueuedTask {
         let last = self.maker.is_this_process().then(|| self.last_ticket(&self.tasks.lock()));
-        Place { queue: self.clone(), ticket: last.unwrap_or(0) }
+        QueuedTask { queue: self.clone(), ticket: last.unwrap_or(0) }
     }
 
     /// Whether the task with `ticket` is over. If not, it goes on in the background.

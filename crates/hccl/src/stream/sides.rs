@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::task::{After, Finished, Task};
-use super::{Place, Queue, Stream};
+use super::{Queue, QueuedTask, Stream};
 use crate::Communicator;
 use crate::call::Request;
 use crate::engine::{Effort, Progress};
@@ -51,7 +51,7 @@ impl Queue {
 }
 
 /// Holds a stream until a side's job is over, and takes over its failure.
-struct Join(Place);
+struct Join(QueuedTask);
 
 impl Task for Join {
     fn poll(&mut self, effort: Effort) -> Progress<Result<()>> {
@@ -66,7 +66,7 @@ impl Drop for Join {
     /// A stopped stream's memory is its user's again, so the side must stop too, and must keep no
     /// failure for the next group to find.
     fn drop(&mut self) {
-        let Place { queue, ticket } = &self.0;
+        let QueuedTask { queue, ticket } = &self.0;
         if !queue.has_finished(*ticket) {
             queue.cancel();
         }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use super::Place;
+use super::QueuedTask;
 use super::queue::BACKGROUND_BYTES;
 use crate::engine::{Effort, Progress};
 use crate::error::Result;
@@ -22,17 +22,17 @@ pub(crate) trait Task: Send {
 }
 
 /// Holds a stream until another stream's task is over.
-pub(super) struct After(Place);
+pub(super) struct After(QueuedTask);
 
 impl After {
-    pub fn new(place: Place) -> Self {
+    pub fn new(place: QueuedTask) -> Self {
         Self(place)
     }
 }
 
 impl Task for After {
     fn poll(&mut self, effort: Effort) -> Progress<Result<()>> {
-        let Place { queue, ticket } = &self.0;
+        let QueuedTask { queue, ticket } = &self.0;
         let stuck = Progress::stuck_on(&queue.worker.moved, effort, RECHECK);
         if queue.has_finished(*ticket) {
             return Progress::Done(Ok(()));
@@ -45,11 +45,11 @@ impl Task for After {
 }
 
 /// As [`After`], for a buffer: a failure that may have spoilt it becomes this stream's too.
-pub(super) struct Handoff(pub Place);
+pub(super) struct Handoff(pub QueuedTask);
 
 impl Task for Handoff {
     fn poll(&mut self, effort: Effort) -> Progress<Result<()>> {
-        let Place { queue, ticket } = &self.0;
+        let QueuedTask { queue, ticket } = &self.0;
         match After::new(self.0.clone()).poll(effort) {
             Progress::Done(_) => Progress::Done(queue.failure_by(*ticket).map_or(Ok(()), Err)),
             unfinished => unfinished,

@@ -5,7 +5,7 @@ use std::sync::mpsc::{Sender, channel};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use super::{Place, Queue, Ticket};
+use super::{Queue, QueuedTask, Ticket};
 use crate::error::{Error, Result};
 use crate::sync::{Lock, Signal};
 
@@ -45,7 +45,7 @@ impl<T: Send + 'static> Servant<T> {
 #[derive(Default)]
 pub(super) struct Worker {
     /// The thread, and the last ticket that it has been asked for.
-    thread: Lock<Option<(Servant<Place>, Ticket)>>,
+    thread: Lock<Option<(Servant<QueuedTask>, Ticket)>>,
     /// Raised as it sees each task finish.
     pub moved: Arc<Signal>,
 }
@@ -59,12 +59,12 @@ impl Worker {
         }
         if let Some((servant, asked)) = thread.as_mut().filter(|(_, asked)| *asked < ticket) {
             *asked = ticket;
-            let _ = servant.orders().send(Place { queue: queue.clone(), ticket });
+            let _ = servant.orders().send(QueuedTask { queue: queue.clone(), ticket });
         }
     }
 
     /// One task at a time, since another stream may be waiting for an earlier one than `last`.
-    fn work(Place { queue, ticket: last }: Place) {
+    fn work(QueuedTask { queue, ticket: last }: QueuedTask) {
         crate::engine::work_in_background();
         let mut pause = SHORTEST_PAUSE;
         loop {

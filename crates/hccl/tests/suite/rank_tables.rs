@@ -7,8 +7,8 @@ use std::time::Duration;
 use hccl::ErrorKind::{InvalidArgument, Timeout, Unsupported};
 use hccl::{Communicator, Config, Joining, RankTable};
 
+use crate::bootstrap::assert_connected;
 use crate::harness::{Job, Rank, assert_error, set_variable};
-use crate::rendezvous::assert_connected;
 
 /// All say that ranks 0 to 2 have devices 4 to 6.
 const PLAIN: &str = include_str!("tables/v1.0.json");

@@ -6,8 +6,8 @@ use std::time::Duration;
 use hccl::ErrorKind::{InvalidArgument, Mismatch, PeerLost, System, Timeout};
 use hccl::{Communicator, Config, Joining, RootInfo};
 
+use crate::bootstrap::assert_connected;
 use crate::harness::{Job, Rank, assert_error, set_variable};
-use crate::rendezvous::assert_connected;
 
 const LAYOUT: &[usize] = &[0, 1, 2, 1];
 

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Advance, Carrier, Channels, Cursor, Lane, Place, Transfer};
+use super::{Advance, Carrier, Channels, Cursor, Lane, Transfer, TransferEnd};
 use crate::error::{Error, Result};
 use crate::kernel::{DataType, Reducer, Reduction, Store};
 use crate::{Delivery, Envelope, Loan, MAX_MESSAGE, Operand, Outcome, Target};
@@ -36,7 +36,7 @@ pub(super) struct Traffic {
 
 impl Request {
     /// What it does to the window of `len` bytes at `own`, if a peer could have meant it.
-    fn check(self, own: Place, len: usize) -> Option<Transfer> {
+    fn check(self, own: TransferEnd, len: usize) -> Option<Transfer> {
         self.offset.checked_add(self.len).filter(|&end| self.len > 0 && end <= len as u64)?;
         let reduction = match self.kind {
             READ | WRITE => None,
@@ -49,7 +49,7 @@ impl Request {
             }
             _ => return None,
         };
-        let place = Place { start: own.start.wrapping_add(self.offset as usize), ..own };
+        let place = TransferEnd { start: own.start.wrapping_add(self.offset as usize), ..own };
         Some(Transfer { from: place, into: place, len: self.len as usize, reduction })
     }
 }
@@ -107,7 +107,7 @@ impl Channels {
         let mut far = std::mem::take(&mut self.far);
         let result = far.iter_mut().try_for_each(|(&peer, traffic)| {
             self.serve_peer(on, peer, traffic).or_else(|error| match *error {
-                Error::Departed(_) | Error::Reset(_) | Error::Unreachable { .. } => Ok(()),
+                Error::Exited(_) | Error::Reset(_) | Error::Unreachable { .. } => Ok(()),
                 _ => Err(error),
             })
         });
@@ -135,7 +135,7 @@ impl Channels {
                     return Ok(());
                 }
                 let (start, len) = self.window(self.rank);
-                let own = Place { start, owner: Some(self.rank), is_far: false };
+                let own = TransferEnd { start, owner: Some(self.rank), is_far: false };
                 let transfer = request.check(own, len).ok_or(Error::Damaged(peer))?;
                 if request.kind != READ {
                     traffic.incoming = Some((transfer, 0));
@@ -148,7 +148,7 @@ impl Channels {
         }
     }
 
-    fn request(&self, peer: usize, place: Place, len: usize) -> Request {
+    fn request(&self, peer: usize, place: TransferEnd, len: usize) -> Request {
         let offset = place.start.addr() - self.windows[&peer].start().addr();
         Request { offset: offset as u64, len: len as u64, ..Request::default() }
     }
@@ -231,7 +231,7 @@ mod fuzz {
     #[test]
     fn a_request_that_is_accepted_stays_within_the_window() {
         const LEN: usize = 1 << 20;
-        let own = Place { start: std::ptr::dangling_mut(), owner: Some(0), is_far: false };
+        let own = TransferEnd { start: std::ptr::dangling_mut(), owner: Some(0), is_far: false };
         let samples = [READ, WRITE, REDUCE].map(|kind| {
             let request =
                 Request { offset: LEN as u64 - 64, len: 64, kind, data_type: 4, reduction: 0 };

@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use rustc_hash::FxHashMap;
 
-pub use transfer::{Place, Transfer};
+pub use transfer::{Transfer, TransferEnd};
 
 use self::far::Traffic;
 use self::signals::Counts;
@@ -123,16 +123,16 @@ impl Channels {
     }
 
     /// Where `len` bytes at `start` lie. If that is across the edge of a window, gives its owner.
-    pub fn locate(&self, start: *mut u8, len: usize) -> Result<Place, usize> {
+    pub fn locate(&self, start: *mut u8, len: usize) -> Result<TransferEnd, usize> {
         let end = start.addr().saturating_add(len);
         let nearest = self.owners.range(..end.max(start.addr().saturating_add(1))).next_back();
         let touched = nearest.filter(|(_, owner)| start.addr() < self.windows[owner].end());
         let Some((&first, &owner)) = touched else {
-            return Ok(Place { start, owner: None, is_far: false });
+            return Ok(TransferEnd { start, owner: None, is_far: false });
         };
         let window = &self.windows[&owner];
         match first <= start.addr() && end <= first + window.len() {
-            true => Ok(Place { start, owner: Some(owner), is_far: window.is_far() }),
+            true => Ok(TransferEnd { start, owner: Some(owner), is_far: window.is_far() }),
             false => Err(owner),
         }
     }

@@ -7,7 +7,7 @@ use crate::{MAX_MESSAGE, Outcome};
 
 /// One end of a transfer, from [`Channels::locate`].
 #[derive(Clone, Copy, Debug)]
-pub struct Place {
+pub struct TransferEnd {
     pub(super) start: *mut u8,
     /// Whose window it lies in, if in any.
     pub owner: Option<usize>,
@@ -19,8 +19,8 @@ pub struct Place {
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
 pub struct Transfer {
-    pub from: Place,
-    pub into: Place,
+    pub from: TransferEnd,
+    pub into: TransferEnd,
     pub len: usize,
     pub reduction: Option<(DataType, Reduction)>,
 }

@@ -6,18 +6,18 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use super::{Endpoint, Outcome, Presence};
+use crate::bootstrap::Secret;
 use crate::error::Result;
 use crate::memory::Segment;
 use crate::notice::Notice;
 use crate::poller::Ready;
-use crate::rendezvous::Secret;
 use crate::socket::{Attempt, Socket};
 use crate::tcp::Network;
 use crate::wire::MAX_CONTROL;
 
 /// Poller tokens. Those below these are ranks.
 pub(super) const LISTENER: u64 = 1 << 32;
-pub(super) const FIRST_STRANGER: u64 = LISTENER + 1;
+pub(super) const FIRST_UNAUTHENTICATED: u64 = LISTENER + 1;
 
 const DEAFNESS: Duration = Duration::from_millis(250);
 
@@ -141,7 +141,7 @@ impl Endpoint {
         for token in tokens.filter(|&token| !Network::owns(token)) {
             result = result.and(match token {
                 LISTENER => self.accept(),
-                FIRST_STRANGER.. => self.greet(token),
+                FIRST_UNAUTHENTICATED.. => self.greet(token),
                 rank => self.read(rank as usize, notices),
             });
         }
@@ -211,20 +211,20 @@ impl Endpoint {
 
     fn accept(&mut self) -> Result<()> {
         while let Some(socket) = self.listener.accept()? {
-            let token = self.strangers.enter(socket, &self.poller)?;
+            let token = self.unauthenticated.enter(socket, &self.poller)?;
             self.greet(token)?;
         }
         Ok(())
     }
 
-    /// Lets a stranger introduce itself, and drops it if it is no peer.
+    /// Reads a new connection's greeting, and drops it if it is no peer.
     fn greet(&mut self, token: u64) -> Result<()> {
-        let Some(socket) = self.strangers.get(token) else { return Ok(()) };
+        let Some(socket) = self.unauthenticated.get(token) else { return Ok(()) };
         let first = socket.receive(&mut [0; 128]);
         if let Ok(Attempt::Busy) = first {
             return Ok(());
         }
-        let Some(socket) = self.strangers.leave(token, &self.poller) else { return Ok(()) };
+        let Some(socket) = self.unauthenticated.leave(token, &self.poller) else { return Ok(()) };
         match first? {
             Attempt::Done((Packet::Hello { secret, rank }, files))
                 if secret == self.roster.secret && rank < self.peers.len() =>
@@ -280,14 +280,14 @@ impl Endpoint {
         let mut result = Ok(());
         if !self.peer(rank)?.link.is_attached() {
             result = self.accept();
-            for token in self.strangers.tokens() {
+            for token in self.unauthenticated.tokens() {
                 result = result.and(self.greet(token));
             }
         }
         result = result.and(self.read(rank, notices));
         let peer = self.peer(rank)?;
         peer.presence = Presence::Gone;
-        notices.push(Notice::Departure(rank));
+        notices.push(Notice::Exit(rank));
         for socket in [peer.incoming.take(), peer.outgoing.take()].into_iter().flatten() {
             self.poller.forget(socket);
         }

@@ -13,21 +13,21 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use transfer::{Delivery, Loan, Operand, Outcome, Target};
 
+use crate::bootstrap::{self, Invitation, Roster, Terms};
 use crate::error::{Error, Result};
 use crate::kernel::CacheShare;
 use crate::memory::{Heap, Segment};
 use crate::poller::Poller;
-use crate::rendezvous::{self, Invitation, Roster, Terms};
 use crate::roce::Usage;
-use crate::shm::{Around, Lease, Link, Outbox, order_wakeups};
+use crate::shm::{Around, Lease, Outbox, ShmLink, order_wakeups};
 use crate::socket::{Listener, Socket};
-use crate::strangers::Strangers;
 use crate::tcp::Network;
+use crate::unauthenticated::Unauthenticated;
 use crate::{machine, overlay, wire};
 
 /// A link, with the sockets that set it up, wake its ends and report their going.
 struct Peer {
-    link: Link,
+    link: ShmLink,
     /// Each side connects to send, so two ranks that start at once need not agree on anything.
     outgoing: Option<Socket>,
     incoming: Option<Socket>,
@@ -53,7 +53,7 @@ pub struct Context {
 pub struct Endpoint {
     rank: usize,
     roster: Roster,
-    crowded: bool,
+    oversubscribed: bool,
     heap: &'static Heap,
     outbox: Outbox,
     listener: Listener,
@@ -66,7 +66,7 @@ pub struct Endpoint {
     peers: Vec<Option<Box<Peer>>>,
     /// The ranks that have an entry in `peers`.
     linked: Vec<usize>,
-    strangers: Strangers<Socket>,
+    unauthenticated: Unauthenticated<Socket>,
     /// Contexts whose messages are dropped.
     closed: FxHashSet<u64>,
     /// The first announcement for each context.
@@ -91,7 +91,7 @@ impl Endpoint {
         }
         let poller = Arc::new(Poller::new()?);
         poller.watch(&listener, control::LISTENER)?;
-        let (mut roster, tcp_listener) = rendezvous::join(invitation, terms, address)?;
+        let (mut roster, tcp_listener) = bootstrap::join(invitation, terms, address)?;
         let addresses = std::mem::take(&mut roster.network);
         let network = tcp_listener.filter(|_| addresses.len() == terms.ranks).map(|listener| {
             Network::new(
@@ -106,7 +106,7 @@ impl Endpoint {
         });
         let mut endpoint = Self {
             rank: terms.rank,
-            crowded: roster.ranks_on_machine > machine::parallelism(&roster.cores),
+            oversubscribed: roster.ranks_on_machine > machine::parallelism(&roster.cores),
             roster,
             network: network.transpose()?,
             heap,
@@ -116,7 +116,7 @@ impl Endpoint {
             poller,
             peers: std::iter::repeat_with(|| None).take(terms.ranks).collect(),
             linked: Vec::new(),
-            strangers: Strangers::new(control::FIRST_STRANGER, terms.ranks),
+            unauthenticated: Unauthenticated::new(control::FIRST_UNAUTHENTICATED, terms.ranks),
             closed: FxHashSet::default(),
             announcements: FxHashMap::default(),
             offers: FxHashMap::default(),
@@ -139,8 +139,8 @@ impl Endpoint {
     }
 
     /// Whether the ranks outnumber their cores, so that spinning only delays the awaited one.
-    pub fn is_crowded(&self) -> bool {
-        self.crowded
+    pub fn is_oversubscribed(&self) -> bool {
+        self.oversubscribed
     }
 
     /// This rank's share of the machine's cache.
@@ -275,13 +275,13 @@ impl Endpoint {
     }
 
     #[inline(always)]
-    fn link(&mut self, rank: usize) -> Result<&mut Link> {
+    fn link(&mut self, rank: usize) -> Result<&mut ShmLink> {
         Ok(self.link_and_around(rank)?.0)
     }
 
     /// The link to `rank`, whose peer the next flush wakes if this gives it news.
     #[inline(always)]
-    fn link_and_around(&mut self, rank: usize) -> Result<(&mut Link, Around<'_>)> {
+    fn link_and_around(&mut self, rank: usize) -> Result<(&mut ShmLink, Around<'_>)> {
         let peer = entry(&mut self.peers, &mut self.linked, &self.outbox, rank)?;
         if !std::mem::replace(&mut peer.is_in_use, true) {
             self.in_use.push(rank);
@@ -302,7 +302,7 @@ impl Endpoint {
             return Ok(Outcome::Waiting(rank));
         }
         match self.peer(rank)?.presence {
-            Presence::Gone => Err(Error::Departed(rank).into()),
+            Presence::Gone => Err(Error::Exited(rank).into()),
             _ => Ok(Outcome::Waiting(rank)),
         }
     }
@@ -318,7 +318,7 @@ fn entry<'a>(
 ) -> Result<&'a mut Peer> {
     #[cold]
     fn new(linked: &mut Vec<usize>, outbox: &Outbox, rank: usize) -> Result<Box<Peer>> {
-        let link = Link::new(outbox, rank)?;
+        let link = ShmLink::new(outbox, rank)?;
         linked.push(rank);
         Ok(Box::new(Peer {
             link,

@@ -7,13 +7,13 @@ use super::{Context, Endpoint, Presence};
 use crate::error::Result;
 use crate::kernel::{self, Reducer, Store};
 use crate::roce::Destination;
-use crate::shm::{Frame, INLINE_BYTES, Lease, Lent, Link, Place};
+use crate::shm::{Frame, INLINE_BYTES, Lease, Lent, Location, ShmLink};
 use crate::wire::{Envelope, MAX_MESSAGE, Wanted};
 
 /// Below this, copying a payload costs less than waiting for its reader to return it.
 const LEND_FROM: usize = 2 << 10;
 /// With more ranks than cores, that wait lasts until every reader has had a turn.
-const LEND_FROM_WHEN_CROWDED: usize = 32 << 10;
+const LEND_FROM_WHEN_OVERSUBSCRIBED: usize = 32 << 10;
 
 /// How far an attempt at a transfer got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,7 +73,7 @@ pub(super) struct Workspace {
 unsafe impl Send for Workspace {}
 
 #[inline(always)]
-fn message(envelope: &Envelope, step: u32, len: usize, place: Place) -> Frame {
+fn message(envelope: &Envelope, step: u32, len: usize, place: Location) -> Frame {
     Frame::Message { key: envelope.key_at(step), fingerprint: envelope.fingerprint, len, place }
 }
 
@@ -169,7 +169,7 @@ impl Endpoint {
         }
         for Target { rank, step } in targets {
             // SAFETY: the link has room and gets one frame, whose payload fits a cell.
-            unsafe { self.link(rank)?.push(&message(envelope, step, len, Place::Inline(data))) };
+            unsafe { self.link(rank)?.push(&message(envelope, step, len, Location::Inline(data))) };
         }
         Ok(Outcome::Done)
     }
@@ -201,7 +201,8 @@ impl Endpoint {
         for Target { rank, step } in targets {
             let (link, around) = &mut self.link_and_around(rank)?;
             let serial = link.note_loan(slot);
-            let place = Place::Lent(Lent { offset: offset as u64, serial: serial as u32, lease });
+            let place =
+                Location::Lent(Lent { offset: offset as u64, serial: serial as u32, lease });
             // SAFETY: the link has room, and gets one frame.
             unsafe { link.push(&message(envelope, step, len, place)) };
             if slot.is_none() || !link.is_within_staged_credit(around)? {
@@ -219,7 +220,8 @@ impl Endpoint {
 
     #[inline]
     fn lendable(&self, data: *const u8, len: usize, delivery: Delivery) -> Option<usize> {
-        let worthwhile = len >= if self.crowded { LEND_FROM_WHEN_CROWDED } else { LEND_FROM };
+        let worthwhile =
+            len >= if self.oversubscribed { LEND_FROM_WHEN_OVERSUBSCRIBED } else { LEND_FROM };
         self.heap.locate(data, len).filter(|_| worthwhile && delivery == Delivery::MayLend)
     }
 
@@ -342,7 +344,7 @@ impl Endpoint {
         while let Some(rank) = self.workspace.senders.pop() {
             let finished = match self.network_to(rank) {
                 Some(network) => network.finish(rank),
-                None => self.link(rank).and_then(Link::finish),
+                None => self.link(rank).and_then(ShmLink::finish),
             };
             // SAFETY: the caller's. What was read may be a lender's later data.
             finished.inspect_err(|_| unsafe { into.write_bytes(0, len) })?;

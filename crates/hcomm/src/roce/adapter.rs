@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::sync::{Arc, Once};
 
-use super::verbs::{Device, Place, Registration};
+use super::verbs::{Device, KeyedAddress, Registration};
 use super::{Settings, Usage, ports};
 use crate::log::{self, Level};
 use crate::memory::{Heap, Pin};
@@ -44,13 +44,16 @@ impl Adapter {
 
     /// The place of `len` bytes for this device and for peers, if they lie in a large allocation.
     /// That is registered whole on first use, and stays so until it is freed.
-    pub(super) fn locate(&self, start: *const u8, len: usize) -> Option<[Place; 2]> {
+    pub(super) fn locate(&self, start: *const u8, len: usize) -> Option<[KeyedAddress; 2]> {
         let (address, keys) = self.heap.pin(start, len, self.id(), |start, len| {
             // SAFETY: the heap drops a pin before it frees the allocation.
             let registration = unsafe { Registration::new(&self.device, start, len) };
             Some(Box::new(registration.inspect_err(|why| self.warn(why)).ok()?) as Box<dyn Pin>)
         })?;
-        Some([keys.local, keys.remote].map(|key| Place { address: address.addr() as u64, key }))
+        Some(
+            [keys.local, keys.remote]
+                .map(|key| KeyedAddress { address: address.addr() as u64, key }),
+        )
     }
 
     fn warn(&self, why: &str) {

@@ -94,7 +94,7 @@ impl<M: Outgoing> Connection<M> {
             (Note::Ready, Stage::Connected) if self.fault.is_none() => {
                 self.stage = Stage::Probing;
                 self.deadline =
-                    (!self.adapter.is_required).then(|| Instant::now() + self.patience());
+                    (!self.adapter.is_required).then(|| Instant::now() + self.probe_timeout());
                 self.pipe.probe().unwrap_or_else(|why| self.fail(why));
             }
             (Note::Proven, _) => self.is_peer_proven = true,
@@ -140,8 +140,8 @@ impl<M: Outgoing> Connection<M> {
         }
         // This process may have been stopped since it last looked.
         self.poll();
-        let patience = self.patience();
-        let silence = || format!("the first write had no answer in {patience:.1?}; {NO_PATH}");
+        let probe_timeout = self.probe_timeout();
+        let silence = || format!("the first write had no answer in {probe_timeout:.1?}; {NO_PATH}");
         let why = self.deadline.map(|_| self.fault.clone().unwrap_or_else(silence))?;
         let why = format!("{}: {why}", self.route());
         Some(if self.stage == Stage::Proven {
@@ -180,7 +180,7 @@ impl<M: Outgoing> Connection<M> {
         }
     }
 
-    fn patience(&self) -> Duration {
+    fn probe_timeout(&self) -> Duration {
         self.adapter.device.resend_time() + PROBE_TIME
     }
 

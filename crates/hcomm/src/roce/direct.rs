@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::verbs::{Address, Completions, Place, QueuePair, Result, Write};
+use super::verbs::{Address, Completions, KeyedAddress, QueuePair, Result, Write};
 use super::{Adapter, Note, pipe};
 use crate::memory::Allocation;
 use crate::wire::{Fingerprint, Key, MAX_MESSAGE};
@@ -80,15 +80,15 @@ impl Destination {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Grant {
     destination: Destination,
-    place: Place,
+    place: KeyedAddress,
     generation: u64,
 }
 
 struct Transfer<M> {
     message: M,
-    to: Place,
+    to: KeyedAddress,
     /// Once it has begun: the source, and the copy that this is of memory that is not registered.
-    from: Option<(Place, Option<Allocation>)>,
+    from: Option<(KeyedAddress, Option<Allocation>)>,
     /// How many bytes have been posted, and how many of those writes have no completion.
     posted: usize,
     unfinished: usize,
@@ -290,7 +290,7 @@ fn source(
     bytes: &[u8],
     adapter: &Adapter,
     spare: &mut Vec<Allocation>,
-) -> Result<(Place, Option<Allocation>)> {
+) -> Result<(KeyedAddress, Option<Allocation>)> {
     if let Some([place, _]) = adapter.locate(bytes.as_ptr(), bytes.len()) {
         return Ok((place, None));
     }

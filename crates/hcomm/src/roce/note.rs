@@ -3,13 +3,13 @@
 use serde::{Deserialize, Serialize};
 
 use super::direct::Grant;
-use super::verbs::{Address, Place};
+use super::verbs::{Address, KeyedAddress};
 use crate::wire::Key;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Note {
     /// The sender's end of the pipe. This and the next three go over TCP, in this order.
-    Offer { address: Address, ring: Place },
+    Offer { address: Address, ring: KeyedAddress },
     /// That end is connected.
     Ready,
     /// A write from it has been acknowledged.

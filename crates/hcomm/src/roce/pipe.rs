@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice, Read};
 use std::sync::Arc;
 
-use super::verbs::{Address, Completions, Place, QueuePair, Registration, Result, Write};
+use super::verbs::{Address, Completions, KeyedAddress, QueuePair, Registration, Result, Write};
 use crate::memory::{Access, Mapping, Pin, Segment};
 
 const RING: usize = 1 << 20;
@@ -32,7 +32,7 @@ pub(crate) struct Pipe {
     registration: Registration,
     /// The incoming ring, and then the outgoing one.
     rings: Mapping,
-    peers_ring: Place,
+    peers_ring: KeyedAddress,
     chunk: usize,
 
     /// Positions in the outgoing stream: what has been posted, acknowledged, and read.
@@ -65,7 +65,7 @@ impl Pipe {
             pair,
             registration,
             rings,
-            peers_ring: Place::default(),
+            peers_ring: KeyedAddress::default(),
             chunk: CHUNK.min(completions.device.max_message),
             sent: 0,
             delivered: 0,
@@ -80,11 +80,14 @@ impl Pipe {
     }
 
     /// Where the peer is to write.
-    pub(super) fn ring(&self) -> Place {
-        Place { address: self.rings.start().addr() as u64, key: self.registration.keys().remote }
+    pub(super) fn ring(&self) -> KeyedAddress {
+        KeyedAddress {
+            address: self.rings.start().addr() as u64,
+            key: self.registration.keys().remote,
+        }
     }
 
-    pub(super) fn connect(&mut self, peer: &Address, ring: Place) -> Result<()> {
+    pub(super) fn connect(&mut self, peer: &Address, ring: KeyedAddress) -> Result<()> {
         self.peers_ring = ring;
         self.pair.connect(peer)
     }
@@ -165,7 +168,8 @@ impl Pipe {
 
     fn post(&mut self, len: usize, immediate: u32) -> Result<()> {
         let offset = self.sent as usize % RING;
-        let from = Place { key: self.registration.keys().local, ..self.ring().plus(RING + offset) };
+        let from =
+            KeyedAddress { key: self.registration.keys().local, ..self.ring().plus(RING + offset) };
         let to = self.peers_ring.plus(offset);
         // SAFETY: the rings outlive the pair.
         unsafe { self.pair.write(Write { id: WRITE, from, to, len, immediate: Some(immediate) })? };

@@ -263,12 +263,12 @@ pub(crate) struct Address {
 
 /// A place in registered memory, here or at a peer.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Place {
+pub(crate) struct KeyedAddress {
     pub address: u64,
     pub key: u32,
 }
 
-impl Place {
+impl KeyedAddress {
     pub fn plus(self, offset: usize) -> Self {
         Self { address: self.address.wrapping_add(offset as u64), ..self }
     }
@@ -277,8 +277,8 @@ impl Place {
 /// One RDMA write, which ends with a completion.
 pub(super) struct Write {
     pub id: u64,
-    pub from: Place,
-    pub to: Place,
+    pub from: KeyedAddress,
+    pub to: KeyedAddress,
     pub len: usize,
     /// If there is one, it uses up a receive, whose completion brings it to the peer.
     pub immediate: Option<u32>,

@@ -37,13 +37,13 @@ pub(crate) struct Lent {
 
 /// Where a message's bytes lie.
 #[derive(Clone, Copy)]
-pub(crate) enum Place {
+pub(crate) enum Location {
     /// Here: at the source when writing, and in the cell when reading.
     Inline(*const u8),
     Lent(Lent),
 }
 
-impl Place {
+impl Location {
     #[inline]
     pub fn lent(self) -> Option<Lent> {
         match self {
@@ -59,7 +59,7 @@ pub(crate) enum Frame {
         key: Key,
         fingerprint: Fingerprint,
         len: usize,
-        place: Place,
+        place: Location,
     },
     /// The reader has finished with this loan.
     Return(u32),
@@ -70,8 +70,8 @@ impl Frame {
     #[inline]
     pub(super) fn tag(&self) -> u32 {
         let (kind, len) = match *self {
-            Self::Message { len, place: Place::Inline(_), .. } => (INLINE, len),
-            Self::Message { len, place: Place::Lent(_), .. } => (LENT, len),
+            Self::Message { len, place: Location::Inline(_), .. } => (INLINE, len),
+            Self::Message { len, place: Location::Lent(_), .. } => (LENT, len),
             Self::Return(_) => (RETURN, 0),
         };
         (len as u32) << KIND_BITS | kind
@@ -89,8 +89,8 @@ impl Frame {
                 Self::Return(serial) => return payload.cast::<u32>().write_unaligned(serial),
             };
             match place {
-                Place::Inline(source) => payload.copy_from_nonoverlapping(source, len),
-                Place::Lent(lent) => payload.cast::<Lent>().write_unaligned(lent),
+                Location::Inline(source) => payload.copy_from_nonoverlapping(source, len),
+                Location::Lent(lent) => payload.cast::<Lent>().write_unaligned(lent),
             }
             // Last, since the reader polls this line and would take it back between two writes.
             (*body).key = key;
@@ -130,8 +130,10 @@ impl Frame {
         unsafe {
             let payload = (&raw const (*body).payload).cast::<u8>();
             let place = match tag & ((1 << KIND_BITS) - 1) {
-                INLINE if len <= INLINE_BYTES => Place::Inline(payload),
-                LENT if len <= MAX_MESSAGE => Place::Lent(payload.cast::<Lent>().read_unaligned()),
+                INLINE if len <= INLINE_BYTES => Location::Inline(payload),
+                LENT if len <= MAX_MESSAGE => {
+                    Location::Lent(payload.cast::<Lent>().read_unaligned())
+                }
                 RETURN => return Some(Self::Return(payload.cast::<u32>().read_unaligned())),
                 _ => return None,
             };
@@ -150,8 +152,8 @@ mod tests {
         let message = |place| Frame::Message { key, fingerprint: [5, 6], len: 2, place };
         let lent = Lent { offset: 7, serial: 8, lease: Lease { token: 9, promise: 10 } };
         let frames = [
-            ("inline", message(Place::Inline(b"ab".as_ptr()))),
-            ("lent", message(Place::Lent(lent))),
+            ("inline", message(Location::Inline(b"ab".as_ptr()))),
+            ("lent", message(Location::Lent(lent))),
             ("return", Frame::Return(11)),
         ];
         let cell = |(label, frame): (_, Frame)| {

@@ -2,7 +2,7 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::frame::{Body, Frame, Lent, Place};
+use super::frame::{Body, Frame, Lent, Location};
 use super::loans::{Loans, Staged};
 use super::outbox::{HALF_BYTES, Lease, Outbox};
 use super::ring::{CELLS, Half, Promise, Ring};
@@ -37,7 +37,7 @@ struct Reading {
     kept: Option<Key>,
 }
 
-pub(crate) struct Link {
+pub(crate) struct ShmLink {
     peer: usize,
     ours: Mapping,
     /// Known once the peer has opened its own half.
@@ -60,7 +60,7 @@ fn half(mapping: &Mapping) -> &Half<Body> {
     unsafe { &*mapping.start().cast() }
 }
 
-impl Link {
+impl ShmLink {
     pub fn new(outbox: &Outbox, peer: usize) -> Result<Self> {
         Ok(Self {
             peer,
@@ -163,7 +163,8 @@ impl Link {
             if !self.kept.is_empty()
                 && let Some(kept) = self.kept.get(&key)
             {
-                let place = kept.lent.map_or(Place::Inline(kept.inline.as_ptr()), Place::Lent);
+                let place =
+                    kept.lent.map_or(Location::Inline(kept.inline.as_ptr()), Location::Lent);
                 break (kept.fingerprint, kept.len, place, Some(key));
             }
             match self.peek()? {
@@ -177,8 +178,8 @@ impl Link {
         wanted.check(self.peer, theirs, len)?;
         self.reading = Reading { lent: place.lent(), kept };
         match place {
-            Place::Inline(data) => Ok(Some(data)),
-            Place::Lent(Lent { offset, lease, .. }) => {
+            Location::Inline(data) => Ok(Some(data)),
+            Location::Lent(Lent { offset, lease, .. }) => {
                 self.reach(lease != Lease::NONE, offset as usize, len).map(Some)
             }
         }
@@ -321,17 +322,17 @@ impl Link {
         Ok(())
     }
 
-    fn keep(&mut self, key: Key, fingerprint: Fingerprint, len: usize, place: Place) {
+    fn keep(&mut self, key: Key, fingerprint: Fingerprint, len: usize, place: Location) {
         let mut inline = self.spare_payloads.pop().unwrap_or_default();
         inline.clear();
         let lent = match place {
-            Place::Inline(payload) => {
+            Location::Inline(payload) => {
                 inline.resize(len, 0);
                 // SAFETY: `Frame::read` bounded `len` by the cell, which is not yet popped.
                 unsafe { inline.as_mut_ptr().copy_from_nonoverlapping(payload, len) };
                 None
             }
-            Place::Lent(lent) => Some(lent),
+            Location::Lent(lent) => Some(lent),
         };
         self.kept.insert(key, Kept { fingerprint, len, lent, inline });
         half(&self.ours).report_kept(self.kept.len() as u32);

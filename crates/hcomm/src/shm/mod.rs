@@ -11,7 +11,7 @@ mod ring;
 mod staging;
 mod sync;
 
-pub(crate) use frame::{Frame, INLINE_BYTES, Lent, Place};
-pub(crate) use link::{Around, Link};
+pub(crate) use frame::{Frame, INLINE_BYTES, Lent, Location};
+pub(crate) use link::{Around, ShmLink};
 pub(crate) use outbox::{Lease, Outbox};
 pub(crate) use ring::order_wakeups;

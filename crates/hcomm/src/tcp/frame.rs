@@ -12,7 +12,7 @@ use bytemuck::{Pod, Zeroable};
 use sha2::{Digest, Sha256};
 
 use super::pool::{Payload, Pool};
-use crate::rendezvous::Secret;
+use crate::bootstrap::Secret;
 use crate::roce::Note;
 use crate::wire::{Fingerprint, Key, MAX_CONTROL, MAX_MESSAGE};
 

@@ -9,11 +9,11 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use socket2::{Domain, SockRef, Socket, Type};
 
 use super::acknowledgements::Owed;
-use super::bypass::Bypass;
 use super::congestion::avoid_bbr;
-use super::fate::Fate;
 use super::frame::{CREDIT, Frame, charge};
+use super::link_state::LinkState;
 use super::pool::{Payload, Pool};
+use super::rdma_rail::RdmaRail;
 use super::reader::{Landing, Reader};
 use super::writer::{Bytes, Message, Writer};
 use crate::error::{Error, Result, failed_to};
@@ -73,14 +73,14 @@ struct Sought<'a> {
     landing: Option<Landing<'a>>,
 }
 
-pub(super) struct Link {
+pub(super) struct TcpLink {
     pub peer: usize,
     address: SocketAddr,
     pub outgoing: Connection,
     pub incoming: Connection,
-    pub fate: Fate,
+    pub state: LinkState,
     /// It may read what the writer has been lent, so it goes first.
-    pub bypass: Option<Box<Bypass>>,
+    pub rail: Option<Box<RdmaRail>>,
     pub writer: Writer,
     reader: Reader,
     owed: Owed,
@@ -98,7 +98,7 @@ pub(super) struct Link {
     reported: u64,
 }
 
-impl Link {
+impl TcpLink {
     /// Starts connecting to `peer`.
     pub fn dial(
         peer: usize,
@@ -107,15 +107,15 @@ impl Link {
         common: &Common,
     ) -> Result<Self> {
         let mut writer = Writer::starting_with(greeting);
-        let bypass = (common.adapter.as_ref().ok())
-            .map(|adapter| Box::new(Bypass::new(adapter.clone(), std::mem::take(&mut writer))));
+        let rail = (common.adapter.as_ref().ok())
+            .map(|adapter| Box::new(RdmaRail::new(adapter.clone(), std::mem::take(&mut writer))));
         let mut link = Self {
             peer,
             address,
             outgoing: Connection::NotYet,
             incoming: Connection::NotYet,
-            fate: Fate::default(),
-            bypass,
+            state: LinkState::default(),
+            rail,
             writer,
             reader: Reader::new(),
             owed: Owed::default(),
@@ -148,10 +148,10 @@ impl Link {
         Ok(())
     }
 
-    /// Whether our connection, which has ended, may only have been dropped among strangers. No
-    /// message has been on it.
+    /// Whether our connection, which has ended, may only have been dropped before it was
+    /// authenticated. No message has been on it.
     pub fn deserves_another_call(&mut self) -> bool {
-        matches!(self.incoming, Connection::NotYet) && self.fate.allows_another_call()
+        matches!(self.incoming, Connection::NotYet) && self.state.allows_another_call()
     }
 
     pub fn call_again(&mut self, greeting: &[u8]) -> Result<()> {
@@ -178,7 +178,7 @@ impl Link {
     ) -> Result<u64> {
         let serial = self.writer.next_serial();
         let message = Message { serial, key, fingerprint, bytes };
-        if self.bypass.is_none() {
+        if self.rail.is_none() {
             self.writer.send(message);
         } else if let Some(unsent) = self.send_directly(message, common)? {
             self.writer.send(unsent);
@@ -202,7 +202,7 @@ impl Link {
             self.write(common);
         }
         match self.writer.is_written(serial) {
-            false if self.is_broken() || self.has_departed() => Err(self.loss()),
+            false if self.is_broken() || self.has_exited() => Err(self.loss()),
             is_written => Ok(is_written),
         }
     }
@@ -232,8 +232,8 @@ impl Link {
             payload.land(destination, wanted.len);
             return Ok(Some(destination.as_ptr()));
         }
-        if let Some(bypass) = &self.bypass
-            && let Some(place) = bypass.find(self.peer, key, wanted)?
+        if let Some(rail) = &self.rail
+            && let Some(place) = rail.find(self.peer, key, wanted)?
         {
             self.reading = key;
             return Ok(Some(place));
@@ -243,7 +243,7 @@ impl Link {
         }
         match self.incoming {
             Connection::Ended(_) => Err(self.loss()),
-            _ if self.is_broken() || self.has_departed() => Err(self.loss()),
+            _ if self.is_broken() || self.has_exited() => Err(self.loss()),
             _ => Ok(None),
         }
     }
@@ -271,16 +271,16 @@ impl Link {
     }
 
     pub fn awaits_socket(&self) -> bool {
-        let writer = self.bypass.as_ref().map_or(&self.writer, |bypass| &bypass.control);
+        let writer = self.rail.as_ref().map_or(&self.writer, |rail| &rail.control);
         writer.has_ready() && self.outgoing.stream().is_some()
     }
 
     pub fn socket_writer(&mut self) -> &mut Writer {
-        self.bypass.as_mut().map_or(&mut self.writer, |bypass| &mut bypass.control)
+        self.rail.as_mut().map_or(&mut self.writer, |rail| &mut rail.control)
     }
 
     fn uses_rdma(&self) -> bool {
-        self.bypass.as_ref().is_some_and(|bypass| bypass.is_open())
+        self.rail.as_ref().is_some_and(|rail| rail.is_open())
     }
 
     pub fn write(&mut self, common: &mut Common) {
@@ -289,7 +289,7 @@ impl Link {
         else {
             return;
         };
-        let writer = self.bypass.as_mut().map_or(&mut self.writer, |bypass| &mut bypass.control);
+        let writer = self.rail.as_mut().map_or(&mut self.writer, |rail| &mut rail.control);
         match writer.write(stream, &mut common.pool) {
             Ok(moved) => common.moved |= moved,
             Err(error) => self.break_off(error),
@@ -305,7 +305,7 @@ impl Link {
     /// As [`read`](Self::read), but stops once the `sought` message has come.
     fn read_until(&mut self, sought: Option<&mut Sought>, common: &mut Common) -> Result<()> {
         self.read_socket(sought, common)?;
-        if self.bypass.is_some() {
+        if self.rail.is_some() {
             self.read_pipe(common)?;
             self.review_rdma(common);
         }
@@ -332,7 +332,7 @@ impl Link {
             match self.reader.fill(stream, landing.as_deref_mut()) {
                 Ok(has_more) => self.empty_in = (!has_more).then_some(common.burst),
                 Err(error) => {
-                    self.fate.note_incoming_end(&error);
+                    self.state.note_incoming_end(&error);
                     self.incoming.end();
                     common.moved = true;
                 }
@@ -362,26 +362,26 @@ impl Link {
     }
 
     /// Whether the peer has gone, and all that it sent has been read.
-    pub fn has_departed(&self) -> bool {
-        self.fate.is_searched_for && self.incoming.stream().is_none() && !self.is_broken()
+    pub fn has_exited(&self) -> bool {
+        self.state.is_searched_for && self.incoming.stream().is_none() && !self.is_broken()
     }
 
     fn is_broken(&self) -> bool {
-        self.fate.is_reset || self.fate.is_searched_for && self.fate.obstacle.is_some()
+        self.state.is_reset || self.state.is_searched_for && self.state.obstacle.is_some()
     }
 
     /// Whether the peer may have gone, with its connection still waiting at the listener.
     pub fn needs_search(&self) -> bool {
-        matches!(self.outgoing, Connection::Ended(_)) && !self.fate.is_searched_for
+        matches!(self.outgoing, Connection::Ended(_)) && !self.state.is_searched_for
     }
 
     /// Goes on finding out why the outgoing connection has ended, if it has.
     pub fn look_into_end(&mut self, common: &mut Common) -> Result<()> {
-        if self.fate.is_searched_for {
+        if self.state.is_searched_for {
             // The time comes first: this process may be stopped between the two.
             let (now, read) = (Instant::now(), self.read(common));
-            self.fate.judge(self.incoming.stream().map(|_| self.reader.total), now);
-            if self.fate.is_reset && self.incoming.stream().is_some() {
+            self.state.judge(self.incoming.stream().map(|_| self.reader.total), now);
+            if self.state.is_reset && self.incoming.stream().is_some() {
                 // The peer may have no other way to learn of it.
                 self.incoming.end();
             }
@@ -449,7 +449,7 @@ impl Link {
 
     fn break_off(&mut self, error: io::Error) {
         self.outgoing.end();
-        self.fate.note_outgoing_end(error);
+        self.state.note_outgoing_end(error);
     }
 
     /// Nothing more can be told apart on the stream.
@@ -462,10 +462,10 @@ impl Link {
 
     fn loss(&self) -> Box<Error> {
         let Self { peer, address, .. } = *self;
-        Box::new(match &self.fate.obstacle {
-            _ if self.fate.is_reset => Error::Reset(peer),
+        Box::new(match &self.state.obstacle {
+            _ if self.state.is_reset => Error::Reset(peer),
             Some(error) => Error::Unreachable { peer, address, reason: error.to_string() },
-            None => Error::Departed(peer),
+            None => Error::Exited(peer),
         })
     }
 }

@@ -5,14 +5,14 @@
 //! written survives the sender's exit. Nor need two ranks that dial at once agree on anything.
 
 mod acknowledgements;
-mod bypass;
 mod congestion;
-mod fate;
 mod frame;
 #[cfg(test)]
 mod fuzz;
 mod link;
+mod link_state;
 mod pool;
+mod rdma_rail;
 mod reader;
 mod watch;
 mod writer;
@@ -27,35 +27,35 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 
 use self::frame::GREETING_BYTES;
-use self::link::{Common, Link, Stream};
-use self::watch::{KINDS, LISTENER, REST, STRANGER, Watch};
+use self::link::{Common, Stream, TcpLink};
+use self::watch::{KINDS, LISTENER, REST, UNAUTHENTICATED, Watch};
 use self::writer::Bytes;
+use crate::bootstrap::Secret;
 use crate::error::{Error, Result, failed_to};
 use crate::fork::Descriptor;
 use crate::log;
 use crate::notice::Notice;
 use crate::poller::Poller;
-use crate::rendezvous::Secret;
 use crate::roce::{self, Adapter, Destination, Usage};
-use crate::strangers::Strangers;
+use crate::unauthenticated::Unauthenticated;
 use crate::wire::{Envelope, Wanted};
 
 /// Callers that keep coming must not keep this thread from all else.
 const LONGEST_BACKLOG: usize = 4096;
 
-struct Stranger {
+struct Accepted {
     stream: Stream,
     greeting: Vec<u8>,
 }
 
-impl AsFd for Stranger {
+impl AsFd for Accepted {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.stream.as_fd()
     }
 }
 
 struct Peer {
-    link: Link,
+    link: TcpLink,
     watch: Watch,
     /// Whether it is listed among those with output.
     is_writing: bool,
@@ -65,7 +65,7 @@ struct Peer {
 impl Peer {
     /// Whether a connection has ended in a way that the progress thread has yet to deal with.
     fn needs_service(&self) -> bool {
-        self.link.needs_search() || self.link.fate.is_reset && !self.is_reported_lost
+        self.link.needs_search() || self.link.state.is_reset && !self.is_reported_lost
     }
 }
 
@@ -78,7 +78,7 @@ pub(crate) struct Network {
     poller: Arc<Poller>,
     peers: FxHashMap<usize, Peer>,
     writing: Vec<usize>,
-    strangers: Strangers<Stranger>,
+    unauthenticated: Unauthenticated<Accepted>,
     common: Common,
     /// Whether a thread may be asleep, counting on the poller.
     has_sleeper: bool,
@@ -106,7 +106,7 @@ impl Network {
         Ok(Self {
             rank,
             secret,
-            strangers: Strangers::new(STRANGER, addresses.len()),
+            unauthenticated: Unauthenticated::new(UNAUTHENTICATED, addresses.len()),
             addresses,
             listener: listener.into(),
             poller,
@@ -157,7 +157,7 @@ impl Network {
 
     /// Why RDMA to `rank` has failed, if it has.
     pub fn fault(&self, rank: usize) -> Option<&str> {
-        self.peers.get(&rank)?.link.fate.fault.as_deref()
+        self.peers.get(&rank)?.link.state.fault.as_deref()
     }
 
     /// # Safety
@@ -294,7 +294,7 @@ impl Network {
             let rank = (token & !KINDS) as usize;
             result = result.and(match (token & KINDS, self.peers.get_mut(&rank)) {
                 (LISTENER, _) => self.accept(),
-                (STRANGER, _) => self.greet(token),
+                (UNAUTHENTICATED, _) => self.greet(token),
                 (_, Some(Peer { link, watch, .. })) => {
                     watch.note_report(token);
                     link.check_outgoing();
@@ -322,7 +322,7 @@ impl Network {
         if !left.is_empty() {
             // What a peer sent before it went may still be waiting at the listener.
             self.accept()?;
-            for token in self.strangers.tokens() {
+            for token in self.unauthenticated.tokens() {
                 self.greet(token)?;
             }
         }
@@ -335,7 +335,7 @@ impl Network {
                 watch.resume(rank, link, &self.poller)?;
                 self.connect(rank)?;
             } else {
-                link.fate.is_searched_for = true;
+                link.state.is_searched_for = true;
             }
         }
         for Peer { link, watch, .. } in self.peers.values_mut() {
@@ -350,9 +350,9 @@ impl Network {
     pub fn new_losses(&mut self) -> impl Iterator<Item = Notice> {
         self.peers.iter_mut().filter(|(_, peer)| !peer.is_reported_lost).filter_map(
             |(&rank, peer)| {
-                let notice = match peer.link.fate.is_reset {
+                let notice = match peer.link.state.is_reset {
                     true => Notice::Reset(rank),
-                    false => peer.link.has_departed().then_some(Notice::Departure(rank))?,
+                    false => peer.link.has_exited().then_some(Notice::Exit(rank))?,
                 };
                 peer.is_reported_lost = true;
                 Some(notice)
@@ -377,21 +377,24 @@ impl Network {
                 Err(error) => return Err(failed_to("accept a peer's connection")(error)),
             };
             stream.set_nonblocking(true).map_err(failed_to("accept a peer's connection"))?;
-            let stranger = Stranger { stream: stream.into(), greeting: Vec::new() };
-            let token = self.strangers.enter(stranger, &self.poller)?;
+            let accepted = Accepted { stream: stream.into(), greeting: Vec::new() };
+            let token = self.unauthenticated.enter(accepted, &self.poller)?;
             self.greet(token)?;
         }
         Ok(())
     }
 
-    /// Lets a stranger introduce itself, and drops it if it is no peer.
+    /// Reads a new connection's greeting, and drops it if it is no peer.
     fn greet(&mut self, token: u64) -> Result<()> {
-        let Some(Stranger { stream, greeting }) = self.strangers.get(token) else { return Ok(()) };
+        let Some(Accepted { stream, greeting }) = self.unauthenticated.get(token) else {
+            return Ok(());
+        };
         let read = (&**stream).take((GREETING_BYTES - greeting.len()) as u64).read_to_end(greeting);
         if read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
             return Ok(());
         }
-        let Some(Stranger { stream, greeting }) = self.strangers.leave(token, &self.poller) else {
+        let Some(Accepted { stream, greeting }) = self.unauthenticated.leave(token, &self.poller)
+        else {
             return Ok(());
         };
         let rank =
@@ -411,7 +414,7 @@ impl Network {
 
     fn with_every_link(
         &mut self,
-        action: impl Fn(&mut Link, &mut Common) -> Result<()>,
+        action: impl Fn(&mut TcpLink, &mut Common) -> Result<()>,
     ) -> Result<()> {
         let ranks: Vec<_> = self.linked().collect();
         ranks.into_iter().try_for_each(|rank| self.with_link(rank, &action))
@@ -421,13 +424,13 @@ impl Network {
     fn with_link<R>(
         &mut self,
         rank: usize,
-        action: impl FnOnce(&mut Link, &mut Common) -> Result<R>,
+        action: impl FnOnce(&mut TcpLink, &mut Common) -> Result<R>,
     ) -> Result<R> {
         let peer = match self.peers.entry(rank) {
             Entry::Occupied(peer) => peer.into_mut(),
             Entry::Vacant(vacant) => {
                 let greeting = frame::greeting(&self.secret, self.rank, rank);
-                let mut link = Link::dial(rank, self.addresses[rank], &greeting, &self.common)?;
+                let mut link = TcpLink::dial(rank, self.addresses[rank], &greeting, &self.common)?;
                 let mut watch = Watch::default();
                 watch.resume(rank, &mut link, &self.poller)?;
                 vacant.insert(Peer { link, watch, is_writing: false, is_reported_lost: false })

@@ -8,16 +8,16 @@ use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
 
-use super::link::{Connection, Link};
+use super::link::{Connection, TcpLink};
 use crate::error::Result;
 use crate::poller::Poller;
 
 pub(super) const REST: Duration = Duration::from_millis(10);
 
-/// Poller tokens: one of these, plus a rank or a stranger's number.
+/// Poller tokens: one of these, plus a rank or an unauthenticated connection's number.
 pub(super) const INCOMING: u64 = 1 << 60;
 pub(super) const OUTGOING: u64 = 2 << 60;
-pub(super) const STRANGER: u64 = 3 << 60;
+pub(super) const UNAUTHENTICATED: u64 = 3 << 60;
 pub(super) const LISTENER: u64 = 4 << 60;
 pub(super) const COMPLETIONS: u64 = 5 << 60;
 pub(super) const KINDS: u64 = 7 << 60;
@@ -44,19 +44,19 @@ impl Watch {
     }
 
     /// Sees to it that a new completion channel comes to be watched.
-    pub fn adopt_channel(&mut self, link: &mut Link) {
+    pub fn adopt_channel(&mut self, link: &mut TcpLink) {
         if !self.completions && link.rdma().is_some() {
             self.resting_since.get_or_insert_with(Instant::now);
         }
     }
 
     /// Whether the link has output that nothing would prompt anybody to write.
-    pub fn misses_room(&self, link: &Link) -> bool {
+    pub fn misses_room(&self, link: &TcpLink) -> bool {
         link.awaits_socket() && self.output != Some(true)
     }
 
     /// Watches all that the link is waiting for.
-    pub fn resume(&mut self, rank: usize, link: &mut Link, poller: &Poller) -> Result<()> {
+    pub fn resume(&mut self, rank: usize, link: &mut TcpLink, poller: &Poller) -> Result<()> {
         self.resting_since = None;
         if let Some(stream) = link.incoming.stream().filter(|_| !self.input) {
             poller.watch_once(stream, INCOMING + rank as u64, EventFlags::IN)?;
@@ -82,7 +82,7 @@ impl Watch {
 }
 
 /// Closes the link's connections that have ended.
-pub(super) fn close_ended(link: &mut Link, poller: &Poller) {
+pub(super) fn close_ended(link: &mut TcpLink, poller: &Poller) {
     for connection in [&mut link.incoming, &mut link.outgoing] {
         if let Connection::Ended(stream) = connection
             && let Some(stream) = stream.take()

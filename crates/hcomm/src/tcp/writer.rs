@@ -91,7 +91,7 @@ pub(super) struct Writer {
     next_serial: u64,
     spent: u64,
     freed: u64,
-    /// Until the peer has proved itself, a stranger may have taken its port.
+    /// Until the peer has proved itself, another program may have taken its port.
     is_trusted: bool,
 }
 

@@ -14,7 +14,7 @@ static int all_reduce_on(HcclComm comm, const Rank *me, size_t count) {
 
 static int all_reduce(const Rank *me, size_t count) { return all_reduce_on(me->comm, me, count); }
 
-static void set_patience(const char *warning, const char *timeout) {
+static void set_limits(const char *warning, const char *timeout) {
     OK(setenv("HCCL_STALL_WARNING", warning, 1));
     OK(setenv("HCCL_EXEC_TIMEOUT", timeout, 1));
 }
@@ -60,7 +60,7 @@ static void survive_rank_0(Rank *me) {
 }
 
 TEST_ON_SERVERS_TOO(a_killed_rank_is_named_and_left_out_although_its_child_lives) {
-    set_patience("0", "0");
+    set_limits("0", "0");
     on_processes(4, survive_rank_0);
 }
 
@@ -82,7 +82,7 @@ static void survive_a_frozen_rank(Rank *me) {
 }
 
 TEST_ON_SERVERS_TOO(a_frozen_rank_is_warned_of_named_and_left_out) {
-    set_patience("2", "4");
+    set_limits("2", "4");
     on_joined_processes(3, survive_a_frozen_rank);
 }
 
@@ -100,7 +100,7 @@ static void cut_a_cable(Rank *me) {
 }
 
 TEST_ON_SERVERS(a_rank_whose_network_is_cut_is_named_and_left_out) {
-    set_patience("2", "4");
+    set_limits("2", "4");
     on_joined_processes(3, cut_a_cable);
 }
 
@@ -126,7 +126,7 @@ static void lose_a_connection(Rank *me) {
 }
 
 TEST_ON_SERVERS(a_reset_connection_names_both_ends) {
-    set_patience("0", "0");
+    set_limits("0", "0");
     on_joined_processes(2, lose_a_connection);
 }
 
@@ -136,7 +136,7 @@ static void be_late(Rank *me) {
 }
 
 TEST_ON_SERVERS_TOO(a_late_rank_costs_only_a_warning) {
-    set_patience("2", "0");
+    set_limits("2", "0");
     on_joined_processes(3, be_late);
 }
 
@@ -149,7 +149,7 @@ static void receive_from_the_other(Rank *me) {
 }
 
 TEST_ON_SERVERS_TOO(two_receives_are_a_cycle) {
-    set_patience("2", "4");
+    set_limits("2", "4");
     on_joined_processes(2, receive_from_the_other);
 }
 
@@ -165,7 +165,7 @@ static void cross_two_communicators(Rank *me) {
 }
 
 TEST_ON_SERVERS_TOO(communicators_used_in_opposite_orders_are_a_cycle) {
-    set_patience("2", "4");
+    set_limits("2", "4");
     on_joined_processes(2, cross_two_communicators);
 }
 
@@ -233,7 +233,7 @@ static void disagree_in_every_way(Rank *me) {
 }
 
 TEST_ON_SERVERS_TOO(a_disagreement_gives_both_values_and_ranks) {
-    set_patience("0", "0");
+    set_limits("0", "0");
     on_processes(3, disagree_in_every_way);
 }
 
@@ -254,7 +254,7 @@ static void abort_from_another_thread(Rank *me) {
 }
 
 TEST_ON_SERVERS_TOO(an_abort_ends_every_call_and_a_shrink_starts_anew) {
-    set_patience("0", "0");
+    set_limits("0", "0");
     on_joined_processes(3, abort_from_another_thread);
 }
 

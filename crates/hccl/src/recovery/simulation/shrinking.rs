@@ -2,7 +2,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::{MILLISECOND, Network, SECOND};
-use crate::recovery::{Departures, Message, Outbox, Setback, Shrinks};
+use crate::recovery::{Exits, Message, Outbox, Setback, Shrinks};
 
 const LINEAGE: u64 = 0;
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -23,7 +23,7 @@ enum Phase {
 struct Rank {
     phase: Phase,
     shrinks: Shrinks,
-    departures: Departures,
+    exits: Exits,
     excluded: BTreeSet<usize>,
     setbacks: Vec<Setback>,
 }
@@ -44,7 +44,7 @@ impl Job {
         let rank = |index| Rank {
             phase: Phase::Failing(network.within(300 * MILLISECOND)),
             shrinks: Shrinks::new(index),
-            departures: Departures::new(index, size),
+            exits: Exits::new(index, size),
             excluded: BTreeSet::new(),
             setbacks: Vec::new(),
         };
@@ -80,7 +80,7 @@ impl Job {
     fn kill(&mut self, victim: usize) {
         self.ranks[victim].phase = Phase::Dead;
         for neighbour in hcomm::overlay::neighbours(victim, self.ranks.len()) {
-            self.act(neighbour, |rank, out| rank.departures.note(victim, out));
+            self.act(neighbour, |rank, out| rank.exits.note(victim, out));
         }
     }
 
@@ -100,13 +100,13 @@ impl Job {
             return self.delayed.push((from, to, message));
         }
         if self.ranks[to].phase == Phase::Dead {
-            return self.act(from, |rank, out| rank.departures.note(to, out));
+            return self.act(from, |rank, out| rank.exits.note(to, out));
         }
         let mut disowned = None;
         self.act(to, |rank, out| match message {
-            Message::Departure(endpoint) => rank.departures.note(endpoint, out),
+            Message::Exit(endpoint) => rank.exits.note(endpoint, out),
             Message::Shrink(message) => {
-                disowned = rank.shrinks.hear(from, message, &rank.departures, out)
+                disowned = rank.shrinks.hear(from, message, &rank.exits, out)
             }
             _ => unreachable!(),
         });
@@ -138,7 +138,7 @@ impl Job {
                 rank.phase = Phase::Shrinking;
             }
             Phase::Shrinking => self.act(index, |rank, out| {
-                match rank.shrinks.poll(LINEAGE, now, &rank.departures, out) {
+                match rank.shrinks.poll(LINEAGE, now, &rank.exits, out) {
                     Ok(Ok(context)) => rank.phase = Phase::Working(context, now),
                     Ok(Err(setback)) => rank.suffer(index, setback, now),
                     Err(_) => {}
@@ -246,7 +246,7 @@ fn cuts_that_move_in_mid_shrink_never_leave_two_sides_working() {
                 let unreachable = (0..size).filter(|&other| job.is_cut(index, other)).collect();
                 job.act(index, |rank, out| {
                     rank.shrinks.abort(LINEAGE, out);
-                    _ = rank.shrinks.poll(LINEAGE, Duration::ZERO, &rank.departures, out);
+                    _ = rank.shrinks.poll(LINEAGE, Duration::ZERO, &rank.exits, out);
                     (rank.excluded, rank.phase) = (unreachable, Phase::Failing(Duration::ZERO));
                 });
             }
@@ -335,7 +335,7 @@ fn a_death_becomes_known_everywhere_but_a_jobs_end_floods_nothing() {
     job.ranks.iter_mut().for_each(|rank| rank.phase = Phase::LeftBehind);
     job.kill(0);
     job.run_for(SECOND / 10);
-    assert!(job.ranks[1..].iter().all(|rank| rank.departures.contains(0)));
+    assert!(job.ranks[1..].iter().all(|rank| rank.exits.contains(0)));
     for victim in 1..1000 {
         job.kill(victim);
         job.run_for(MILLISECOND);

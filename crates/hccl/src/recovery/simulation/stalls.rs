@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use super::{MILLISECOND, Network, SECOND};
-use crate::recovery::{Blame, Cause, Link, Message, Node, Outbox, Stopwatch, Wait, Warnings};
+use crate::recovery::{Blame, Cause, Message, Node, Outbox, Stopwatch, Wait, WaitEdge, Warnings};
 
 const JOB: u64 = 7;
 
@@ -90,7 +90,7 @@ impl Job {
         let Some((_, peer)) = rank.plan.filter(|plan| plan.0 <= now) else { return };
         let (wait, stopwatch, next) = rank.wait.get_or_insert_with(|| {
             let (waiter, call) = (Node { job: JOB, endpoint: index }, "Recv #0".to_owned());
-            let link = Link { waiter, number, call, communicator: None, peer };
+            let link = WaitEdge { waiter, number, call, communicator: None, peer };
             (Wait::new(link, "there"), Stopwatch::start(now), Duration::ZERO)
         });
         let waited = stopwatch.read(now);

@@ -3,7 +3,7 @@
 use std::sync::{Arc, MutexGuard};
 use std::time::Duration;
 
-use super::{BACKGROUND_BYTES, Entry, Place, Queue, Tasks, Ticket};
+use super::{BACKGROUND_BYTES, Entry, Queue, QueuedTask, Tasks, Ticket};
 use crate::error::Result;
 use crate::graph::Replay;
 use crate::stream::task::{After, Handoff};
@@ -25,7 +25,7 @@ impl Queue {
 
 impl Open<'_> {
     /// Holds up later tasks until another stream's is over.
-    pub fn follow(&mut self, place: &Place) {
+    pub fn follow(&mut self, place: &QueuedTask) {
         if !place.queue.has_finished(place.ticket) {
             let after = Box::new(After::new(place.clone()));
             self.queue.append(&mut self.tasks, Entry::Local(after, Vec::new()));
@@ -33,7 +33,7 @@ impl Open<'_> {
     }
 
     /// As [`follow`](Self::follow), for a buffer, whose failure becomes this stream's too.
-    pub fn take_over(&mut self, place: Place) {
+    pub fn take_over(&mut self, place: QueuedTask) {
         self.queue.append(&mut self.tasks, Entry::Local(Box::new(Handoff(place)), Vec::new()));
     }
 

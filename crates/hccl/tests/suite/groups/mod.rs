@@ -6,8 +6,8 @@ mod transfers;
 use hccl::Reduction::Sum;
 use hccl::{Communicator, Config, ErrorKind, Joining, RootInfo, Stream, group};
 
+use crate::bootstrap::assert_connected;
 use crate::harness::{Job, assert_error};
-use crate::rendezvous::assert_connected;
 use crate::streams::{LENGTHS, assert_filled, filled};
 
 /// The manual's second example, whose AllGather reads what its ReduceScatter wrote.

@@ -1,7 +1,7 @@
 //! What an endpoint makes of packets that no peer would write.
 
 use super::*;
-use crate::rendezvous::{Invitation, Terms};
+use crate::bootstrap::{Invitation, Terms};
 
 #[test]
 fn a_packet_brings_at_most_one_notice_and_no_more_bytes_than_it_had() {

@@ -25,7 +25,7 @@ fn a_payload_that_is_found_can_be_read() {
     let (envelope, heap) = (Envelope::default(), Segment::new("fuzz", HEAP_BYTES).unwrap());
     let (mut theirs, mut ours) = (Outbox::new(2).unwrap(), Outbox::new(2).unwrap());
     let lease = theirs.lease().unwrap();
-    let lent = |offset, lease| Place::Lent(Lent { offset, serial: 0, lease });
+    let lent = |offset, lease| Location::Lent(Lent { offset, serial: 0, lease });
     let message = |step, place| Frame::Message {
         key: envelope.key_at(step),
         fingerprint: envelope.fingerprint,
@@ -35,11 +35,12 @@ fn a_payload_that_is_found_can_be_read() {
     let frames = [
         message(2, lent(HEAP_BYTES as u64 - 16, lease)),
         Frame::Return(0),
-        message(0, Place::Inline([7; 16].as_ptr())),
+        message(0, Location::Inline([7; 16].as_ptr())),
         message(1, lent(256, Lease::NONE)),
     ];
     test_fuzz::fuzz(3000, &[frames.map(cell).concat()], |bytes| {
-        let (mut writer, mut link) = (Link::new(&theirs, 0).unwrap(), Link::new(&ours, 1).unwrap());
+        let (mut writer, mut link) =
+            (ShmLink::new(&theirs, 0).unwrap(), ShmLink::new(&ours, 1).unwrap());
         // SAFETY: the half is mapped, and no other link is using it.
         unsafe { writer.ours.start().write_bytes(0, size_of::<Half<Body>>()) };
         for cell in bytes.chunks_exact(CELL_BYTES).take(CELLS as usize) {

@@ -9,7 +9,7 @@ const MAX_ANCESTORS: usize = 64;
 const SHELLS: [&str; 8] = ["sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish"];
 
 #[derive(Default)]
-pub(in crate::rendezvous) struct Ancestor {
+pub(in crate::bootstrap) struct Ancestor {
     pub program: String,
     /// Empty for another user's process, or one that has written its title over them.
     pub variables: BTreeMap<String, String>,

@@ -7,14 +7,14 @@ use super::{Message, Outbox};
 /// At the end of a job all ranks go, and telling each of each would flood the network.
 const MOST_SPREAD: usize = 64;
 
-pub(crate) struct Departures {
+pub(crate) struct Exits {
     endpoint: usize,
     gone: FxHashSet<usize>,
     neighbours: Vec<usize>,
     spread: usize,
 }
 
-impl Departures {
+impl Exits {
     pub fn new(endpoint: usize, endpoints: usize) -> Self {
         let neighbours = hcomm::overlay::neighbours(endpoint, endpoints).collect();
         Self { endpoint, gone: FxHashSet::default(), neighbours, spread: 0 }
@@ -28,22 +28,22 @@ impl Departures {
         self.gone.contains(&endpoint)
     }
 
-    /// The endpoints with which this one shares news of departures.
+    /// The endpoints with which this one shares news of exits.
     pub fn neighbours(&self) -> &[usize] {
         &self.neighbours
     }
 
     /// A message that only opens the link to `endpoint`, and so shows if it has gone. Nobody believes
-    /// in their own departure.
+    /// in their own exit.
     pub fn probe(endpoint: usize) -> (usize, Message) {
-        (endpoint, Message::Departure(endpoint))
+        (endpoint, Message::Exit(endpoint))
     }
 
     pub fn note(&mut self, endpoint: usize, out: &mut Outbox) {
         if endpoint != self.endpoint && self.gone.insert(endpoint) && self.spread < MOST_SPREAD {
             self.spread += 1;
             self.neighbours.retain(|&neighbour| neighbour != endpoint);
-            out.extend(self.neighbours.iter().map(|&to| (to, Message::Departure(endpoint))));
+            out.extend(self.neighbours.iter().map(|&to| (to, Message::Exit(endpoint))));
         }
     }
 

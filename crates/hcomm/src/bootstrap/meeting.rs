@@ -139,8 +139,8 @@ fn compare(one: &Terms, other: &Terms) -> Option<Refusal> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::rendezvous::Agreed;
-    use crate::rendezvous::simulation::{KEY, application};
+    use crate::bootstrap::Agreed;
+    use crate::bootstrap::simulation::{KEY, application};
 
     const SECOND: Duration = Duration::from_secs(1);
 

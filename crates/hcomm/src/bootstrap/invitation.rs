@@ -81,7 +81,7 @@ impl Invitation {
         terms: &mut Terms,
     ) -> Result<Self> {
         let mut sockets = Sockets::new(key, Network::default());
-        let is_taken = |error: &Error| matches!(error, Error::Rendezvous(Refusal::Taken));
+        let is_taken = |error: &Error| matches!(error, Error::Bootstrap(Refusal::Taken));
         let is_host = duty != Duty::Guest
             && match sockets.listen_nearby(key.nearby()) {
                 Err(error) if duty == Duty::HostIfFirst && is_taken(&error) => false,
@@ -213,8 +213,8 @@ mod tests {
     use std::net::{Ipv4Addr, Ipv6Addr, TcpStream};
 
     use super::*;
-    use crate::rendezvous::join;
-    use crate::rendezvous::simulation::{KEY, application};
+    use crate::bootstrap::join;
+    use crate::bootstrap::simulation::{KEY, application};
     use crate::socket::Address;
 
     #[test]
@@ -256,9 +256,10 @@ mod tests {
     fn a_tree_forms_over_tcp_past_garbage_and_silence() {
         const RANKS: usize = 70;
         let (invitation, address) = host_on_loopback(None);
-        let mut strangers: Vec<_> = (0..80).map(|_| TcpStream::connect(address).unwrap()).collect();
-        strangers[0].write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
-        strangers[1].write_all(&[9, 0]).unwrap();
+        let mut unauthenticated: Vec<_> =
+            (0..80).map(|_| TcpStream::connect(address).unwrap()).collect();
+        unauthenticated[0].write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
+        unauthenticated[1].write_all(&[9, 0]).unwrap();
         let rosters = thread::scope(|scope| {
             let start = |rank| {
                 let (invitation, mut application) = (&invitation, application(rank, RANKS, 0));

@@ -8,7 +8,7 @@ use std::io::{self, ErrorKind};
 use std::time::{Duration, Instant};
 
 /// How long the incoming connection may outlast the outgoing one, ...
-const PATIENCE: Duration = Duration::from_millis(400);
+const GRACE: Duration = Duration::from_millis(400);
 /// ... unless it brings this much in that time, as the last words of a peer on a slow link do.
 const STILL_FLOWING: u64 = 16 << 10;
 
@@ -16,7 +16,7 @@ const STILL_FLOWING: u64 = 16 << 10;
 const MORE_CALLS: u32 = 8;
 
 #[derive(Default)]
-pub(super) struct Fate {
+pub(super) struct LinkState {
     /// Why the outgoing connection ended, if the network does not carry it.
     pub obstacle: Option<io::Error>,
     pub is_reset: bool,
@@ -30,7 +30,7 @@ pub(super) struct Fate {
     doubt: Option<(Instant, u64)>,
 }
 
-impl Fate {
+impl LinkState {
     pub fn note_outgoing_end(&mut self, error: io::Error) {
         match error.kind() {
             ErrorKind::BrokenPipe | ErrorKind::ConnectionReset => {}
@@ -66,7 +66,7 @@ impl Fate {
                 self.is_reset = true;
                 None
             }
-            _ => Some((now + PATIENCE, received)),
+            _ => Some((now + GRACE, received)),
         });
     }
 }
@@ -77,11 +77,12 @@ mod tests {
 
     /// The outgoing connection has ended, and the link is looked at with these totals, 300 ms apart.
     fn is_reset_after(totals: &[Option<u64>]) -> bool {
-        let (mut fate, start) = (Fate { is_searched_for: true, ..Fate::default() }, Instant::now());
+        let (mut state, start) =
+            (LinkState { is_searched_for: true, ..LinkState::default() }, Instant::now());
         for (look, &received) in (0..).zip(totals) {
-            fate.judge(received, start + look * Duration::from_millis(300));
+            state.judge(received, start + look * Duration::from_millis(300));
         }
-        fate.is_reset
+        state.is_reset
     }
 
     #[test]

@@ -10,19 +10,19 @@ use crate::poller::Poller;
 const OUTSIDERS: usize = 128;
 
 /// By their tokens in the poller, the oldest first.
-pub(crate) struct Strangers<T> {
+pub(crate) struct Unauthenticated<T> {
     waiting: BTreeMap<u64, T>,
     next_token: u64,
     places: usize,
 }
 
-impl<T: AsFd> Strangers<T> {
+impl<T: AsFd> Unauthenticated<T> {
     pub fn new(first_token: u64, ranks: usize) -> Self {
         Self { waiting: BTreeMap::new(), next_token: first_token, places: ranks + OUTSIDERS }
     }
 
     /// Watches a connection, at the cost of the oldest if there is no room, and returns its token.
-    pub fn enter(&mut self, stranger: T, poller: &Poller) -> Result<u64> {
+    pub fn enter(&mut self, accepted: T, poller: &Poller) -> Result<u64> {
         if self.waiting.len() == self.places
             && let Some((_, oldest)) = self.waiting.pop_first()
         {
@@ -30,8 +30,8 @@ impl<T: AsFd> Strangers<T> {
         }
         let token = self.next_token;
         self.next_token += 1;
-        poller.watch(&stranger, token)?;
-        self.waiting.insert(token, stranger);
+        poller.watch(&accepted, token)?;
+        self.waiting.insert(token, accepted);
         Ok(token)
     }
 
@@ -40,7 +40,7 @@ impl<T: AsFd> Strangers<T> {
     }
 
     pub fn leave(&mut self, token: u64, poller: &Poller) -> Option<T> {
-        self.waiting.remove(&token).inspect(|stranger| poller.forget(stranger))
+        self.waiting.remove(&token).inspect(|accepted| poller.forget(accepted))
     }
 
     pub fn tokens(&self) -> Vec<u64> {

@@ -1,4 +1,4 @@
-//! What a meeting makes of damaged input from users, strangers and its own members.
+//! What a meeting makes of damaged input from users, outsiders and its own members.
 
 use std::cell::RefCell;
 
@@ -7,12 +7,12 @@ use test_fuzz::fuzz;
 
 use super::channel::{Channel, Input};
 use super::message::{Message, Report};
-use super::simulation::{Fate, Job, KEY, application};
+use super::simulation::{Job, KEY, LinkState, application};
 use super::{FANOUT, INVITATION_BYTES, Invitation, Launch, PROTOCOL, Refusal, Roster, Table};
 
-/// A recording of a handshake is as good as a stranger can get.
+/// A recording of a handshake is as good as an outsider can get.
 #[test]
-fn a_stranger_opens_no_channel() {
+fn an_outsider_opens_no_channel() {
     let (mut dialler, mut listener) =
         (Channel::dialling(KEY, [1; 16]), Channel::accepting(KEY, [2; 16]));
     dialler.send(&Message::Done);
@@ -46,7 +46,7 @@ fn a_meeting_ends_whatever_one_message_says() {
     let mut samples = Vec::new();
     Job::new(RANKS, 1).run(|_, message| {
         samples.push(case(samples.len(), message));
-        Fate::Lives
+        LinkState::Lives
     });
     let (turns, member) = (samples.len(), application(5, RANKS, 5).member());
     let rare = [
@@ -64,8 +64,8 @@ fn a_meeting_ends_whatever_one_message_says() {
         job.run(|_, _| {
             heard += 1;
             match heard - 1 == usize::from(u16::from_le_bytes(*turn)) % turns {
-                true => Fate::Mishears(forged.clone()),
-                false => Fate::Lives,
+                true => LinkState::Mishears(forged.clone()),
+                false => LinkState::Lives,
             }
         });
         assert!(job.have_all_ranks_ended());

@@ -12,9 +12,9 @@ use hccl::{Communicator, Config, RootInfo};
 use sha2::{Digest, Sha256};
 use test_servers::ipv4;
 
+use crate::bootstrap::assert_connected;
 use crate::harness::{Job, Random, Rank, assert_error, eventually, set_variable};
 use crate::networks::listeners;
-use crate::rendezvous::assert_connected;
 
 /// Each job has servers of its own, so the root has the first port and the only meeting.
 fn root_port() -> SocketAddr {

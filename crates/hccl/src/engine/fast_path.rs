@@ -37,7 +37,7 @@ type Shape = (Fingerprint, u64, bool);
 /// The shape of a group's last call, and its program if it was short.
 pub(super) type LastCall = Option<(Shape, Option<usize>)>;
 
-struct Sprint<'a> {
+struct FastPath<'a> {
     envelope: &'a Envelope,
     reducer: Option<Reducer>,
     input: Grid,
@@ -104,20 +104,20 @@ impl State {
             span = group.start_span(name, 1, input.total().max(output.total()));
         }
         // In a trace, spinning would pass for a transfer.
-        let spins = if endpoint.is_crowded() || span.is_some() { 0 } else { SPINS };
+        let spins = if endpoint.is_oversubscribed() || span.is_some() { 0 } else { SPINS };
         let program = &group.programs[index];
         let (reducer, reached) = (request.reducer, Reached::default());
-        let mut sprint = Sprint { envelope, reducer, input, output, endpoint, loans, reached };
+        let mut fast_path = FastPath { envelope, reducer, input, output, endpoint, loans, reached };
         let sent =
-            group.health.as_ref().map_or(Ok(false), |it| sprint.send(&program.stages[0], it));
+            group.health.as_ref().map_or(Ok(false), |it| fast_path.send(&program.stages[0], it));
         // While the messages are on their way.
         page.start_call(envelope, Some(request.pattern));
         waits.caller = Thread::current();
         let is_over = match sent {
-            Ok(true) => sprint.finish(program, spins),
+            Ok(true) => fast_path.finish(program, spins),
             unsent => unsent,
         };
-        let reached = sprint.reached;
+        let reached = fast_path.reached;
         endpoint.flush();
         if let Some(span) = &mut span {
             span.note_transfer();
@@ -158,7 +158,7 @@ impl State {
     }
 }
 
-impl Sprint<'_> {
+impl FastPath<'_> {
     /// Tells whether all is sent.
     #[inline(always)]
     fn send(&mut self, stage: &Stage, context: &Context) -> hcomm::Result<bool> {

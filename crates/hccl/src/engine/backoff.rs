@@ -31,7 +31,7 @@ pub(crate) enum Progress<T> {
     Done(T),
     Moved,
     Stuck {
-        crowded: bool,
+        oversubscribed: bool,
     },
     /// The answer to [`Effort::BeforeSleep`] in place of `Stuck`.
     Sleep(Nap),
@@ -54,7 +54,7 @@ impl<T> Progress<T> {
                 Self::Sleep(Nap { news: news.clone(), seen: news.count(), longest })
             }
             // That thread may need this core.
-            _ => Self::Stuck { crowded: true },
+            _ => Self::Stuck { oversubscribed: true },
         }
     }
 
@@ -64,7 +64,7 @@ impl<T> Progress<T> {
         match self {
             Self::Done(result) => Ok(result),
             Self::Moved => Err(Progress::Moved),
-            Self::Stuck { crowded } => Err(Progress::Stuck { crowded }),
+            Self::Stuck { oversubscribed } => Err(Progress::Stuck { oversubscribed }),
             Self::Sleep(nap) => Err(Progress::Sleep(nap)),
         }
     }
@@ -88,41 +88,41 @@ pub(crate) struct Nap {
 /// Polls until done.
 #[inline(always)]
 pub(crate) fn wait<T>(mut poll: impl FnMut(Effort) -> Progress<T>) -> T {
-    let mut patience = Patience::new(SLEEP_AFTER);
+    let mut backoff = Backoff::new(SLEEP_AFTER);
     loop {
-        match poll(patience.effort) {
+        match poll(backoff.effort) {
             Progress::Done(result) => return result,
-            Progress::Moved => patience = Patience::new(SLEEP_AFTER),
-            Progress::Stuck { crowded } => patience.pause(crowded),
+            Progress::Moved => backoff = Backoff::new(SLEEP_AFTER),
+            Progress::Stuck { oversubscribed } => backoff.pause(oversubscribed),
             Progress::Sleep(nap) => nap.news.wait(nap.seen, nap.longest),
         }
     }
 }
 
 /// How long nothing has moved, and what to do about it.
-pub(super) struct Patience {
+pub(super) struct Backoff {
     pub effort: Effort,
     polls: u32,
     yielding_since: Option<Instant>,
     sleep_after: Duration,
 }
 
-impl Patience {
+impl Backoff {
     #[inline]
     pub fn new(sleep_after: Duration) -> Self {
         Self { effort: Effort::Quick, polls: 0, yielding_since: None, sleep_after }
     }
 
     #[inline]
-    pub fn pause(&mut self, crowded: bool) {
+    pub fn pause(&mut self, oversubscribed: bool) {
         self.polls += 1;
-        if crowded || self.polls > SPINS {
-            self.effort = self.give_way(crowded);
+        if oversubscribed || self.polls > SPINS {
+            self.effort = self.give_way(oversubscribed);
         }
     }
 
-    fn give_way(&mut self, crowded: bool) -> Effort {
-        if crowded {
+    fn give_way(&mut self, oversubscribed: bool) -> Effort {
+        if oversubscribed {
             thread::yield_now();
         } else if !yield_unless_costly() {
             return Effort::BeforeSleep;

@@ -215,7 +215,7 @@ fn take_frame<T: DeserializeOwned>(bytes: &mut Vec<u8>, limit: usize) -> Result<
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::rendezvous::simulation::KEY;
+    use crate::bootstrap::simulation::KEY;
 
     /// Hands over one byte at a time, and returns the last thing that `to` made of them.
     fn pass(from: &mut Channel, to: &mut Channel) -> Result<Option<Input>, Miss> {

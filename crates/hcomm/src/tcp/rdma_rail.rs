@@ -10,7 +10,7 @@ use std::time::Instant;
 use rustc_hash::FxHashMap;
 
 use super::frame::Frame;
-use super::link::{Common, Connection, Link};
+use super::link::{Common, Connection, TcpLink};
 use super::reader::Reader;
 use super::writer::{Bytes, Message, Sink, Writer};
 use crate::error::Result;
@@ -23,7 +23,7 @@ const LOOK_FROM: usize = 16 << 10;
 
 pub(super) type Rdma = roce::Connection<Message>;
 
-pub(super) struct Bypass {
+pub(super) struct RdmaRail {
     pub control: Writer,
     pub rdma: Option<Rdma>,
     phase: Phase,
@@ -46,7 +46,7 @@ enum Phase {
     Over,
 }
 
-impl Bypass {
+impl RdmaRail {
     pub fn new(adapter: Arc<Adapter>, control: Writer) -> Self {
         let (phase, reader, placed) = (Phase::Unused, Reader::new(), FxHashMap::default());
         Self { control, rdma: None, phase, reader, placed, known_deadline: None, adapter }
@@ -84,21 +84,21 @@ impl Sink for &mut Rdma {
     }
 }
 
-impl Link {
+impl TcpLink {
     pub fn rdma(&mut self) -> Option<&mut Rdma> {
-        self.bypass.as_mut()?.rdma.as_mut()
+        self.rail.as_mut()?.rdma.as_mut()
     }
 
     /// When the progress thread is next to look at the link.
     pub fn deadline(&self) -> Option<Instant> {
-        let rdma = self.bypass.as_ref().and_then(|bypass| bypass.rdma.as_ref()?.deadline);
-        self.fate.deadline().into_iter().chain(rdma).min()
+        let rdma = self.rail.as_ref().and_then(|rail| rail.rdma.as_ref()?.deadline);
+        self.state.deadline().into_iter().chain(rdma).min()
     }
 
     /// Makes our offer, unless it has been made or the peer has yet to prove itself.
     pub(super) fn want_rdma(&mut self, common: &mut Common) {
-        if let Some(bypass) = self.bypass.as_mut().filter(|it| it.phase <= Phase::Wanted) {
-            bypass.phase = Phase::Wanted;
+        if let Some(rail) = self.rail.as_mut().filter(|it| it.phase <= Phase::Wanted) {
+            rail.phase = Phase::Wanted;
             self.settle(common);
         }
     }
@@ -130,21 +130,21 @@ impl Link {
     }
 
     pub(super) fn finish_directly(&mut self, key: Key, common: &mut Common) {
-        let Some(bypass) = &mut self.bypass else { return };
-        bypass.placed.remove(&key);
-        bypass.rdma.iter_mut().for_each(|rdma| rdma.direct.finish(key));
+        let Some(rail) = &mut self.rail else { return };
+        rail.placed.remove(&key);
+        rail.rdma.iter_mut().for_each(|rdma| rdma.direct.finish(key));
         self.settle(common);
     }
 
     pub(super) fn revoke(&mut self, context: u64, common: &mut Common) {
-        let Some(bypass) = &mut self.bypass else { return };
-        bypass.placed.retain(|key, _| key.context != context);
-        bypass.rdma.iter_mut().for_each(|rdma| rdma.direct.revoke(context));
+        let Some(rail) = &mut self.rail else { return };
+        rail.placed.retain(|key, _| key.context != context);
+        rail.rdma.iter_mut().for_each(|rdma| rdma.direct.revoke(context));
         self.settle(common);
     }
 
     pub(super) fn write_pipe(&mut self, common: &mut Common) {
-        let Some(Bypass { rdma: Some(rdma), .. }) = self.bypass.as_deref_mut() else { return };
+        let Some(RdmaRail { rdma: Some(rdma), .. }) = self.rail.as_deref_mut() else { return };
         if rdma.is_open() && self.writer.has_ready() {
             common.moved |= self.writer.write(rdma, &mut common.pool).unwrap_or(false);
             self.settle(common);
@@ -154,7 +154,7 @@ impl Link {
     /// Takes all that the device has brought.
     pub(super) fn read_pipe(&mut self, common: &mut Common) -> Result<()> {
         common.moved |= self.rdma().is_some_and(Rdma::poll);
-        while let Some(Bypass { rdma: Some(rdma), reader, .. }) = self.bypass.as_deref_mut() {
+        while let Some(RdmaRail { rdma: Some(rdma), reader, .. }) = self.rail.as_deref_mut() {
             match reader.next(&mut common.pool) {
                 Ok(Some((frame, payload))) => {
                     common.moved = true;
@@ -177,7 +177,7 @@ impl Link {
     pub(super) fn review_rdma(&mut self, common: &mut Common) {
         if let Connection::Ended(_) = self.incoming {
             // The peer may have taken a message and gone before its acknowledgement came.
-            if !self.fate.is_reset && self.fate.fault.is_none() {
+            if !self.state.is_reset && self.state.fault.is_none() {
                 self.writer.confirm(u64::MAX);
             }
             return self.end_rdma();
@@ -190,7 +190,7 @@ impl Link {
     }
 
     pub(super) fn heed(&mut self, note: Note, common: &mut Common) {
-        let is_undecided = self.bypass.as_ref().is_some_and(|it| it.phase < Phase::Open);
+        let is_undecided = self.rail.as_ref().is_some_and(|it| it.phase < Phase::Open);
         match (&note, &common.adapter) {
             (Note::Offer { .. }, Err(why)) => {
                 let note = Note::Refusal(format!("on rank {}, {why}", common.rank));
@@ -200,7 +200,7 @@ impl Link {
             (Note::Refusal(why), _) if is_undecided => self.do_without(why.clone(), common),
             _ => {}
         }
-        let Some(Bypass { rdma: Some(rdma), placed, .. }) = self.bypass.as_deref_mut() else {
+        let Some(RdmaRail { rdma: Some(rdma), placed, .. }) = self.rail.as_deref_mut() else {
             return;
         };
         match note {
@@ -216,16 +216,16 @@ impl Link {
 
     /// Does what RDMA's last step calls for.
     pub(super) fn settle(&mut self, common: &mut Common) {
-        let Some(bypass) = self.bypass.as_deref_mut() else { return };
-        if bypass.phase == Phase::Wanted && self.incoming.stream().is_some() {
-            match Rdma::offer(&bypass.adapter) {
-                Ok(rdma) => (bypass.rdma, bypass.phase) = (Some(rdma), Phase::Offered),
+        let Some(rail) = self.rail.as_deref_mut() else { return };
+        if rail.phase == Phase::Wanted && self.incoming.stream().is_some() {
+            match Rdma::offer(&rail.adapter) {
+                Ok(rdma) => (rail.rdma, rail.phase) = (Some(rdma), Phase::Offered),
                 Err(why) => return self.refuse(why, common),
             }
             common.needs_service = true;
         }
-        let Some(rdma) = &mut bypass.rdma else { return };
-        rdma.notes.drain(..).for_each(|note| tell(&mut bypass.control, &note, common));
+        let Some(rdma) = &mut rail.rdma else { return };
+        rdma.notes.drain(..).for_each(|note| tell(&mut rail.control, &note, common));
         while let Some(step) = rdma.direct.steps.pop_front() {
             match step {
                 Step::Tell(note) => tell(&mut self.writer, &note, common),
@@ -247,11 +247,11 @@ impl Link {
                 Step::Warn(_) => {}
             }
         }
-        if bypass.known_deadline != rdma.deadline {
-            (bypass.known_deadline, common.needs_service) = (rdma.deadline, true);
+        if rail.known_deadline != rdma.deadline {
+            (rail.known_deadline, common.needs_service) = (rdma.deadline, true);
         }
-        if bypass.phase == Phase::Offered && rdma.is_open() {
-            bypass.phase = Phase::Open;
+        if rail.phase == Phase::Offered && rdma.is_open() {
+            rail.phase = Phase::Open;
             if log::enabled(Level::Info) {
                 let (rank, peer, route) = (common.rank, self.peer, rdma.describe());
                 log::write(format_args!("rank {rank}: using RDMA to rank {peer}, {route}"));
@@ -266,10 +266,10 @@ impl Link {
     }
 
     fn do_without(&mut self, why: String, common: &mut Common) {
-        let Some(bypass) = self.bypass.take_if(|it| !it.adapter.is_required) else {
+        let Some(rail) = self.rail.take_if(|it| !it.adapter.is_required) else {
             return self.break_down(format!("HCCL_LINK is roce, but {why}"), common);
         };
-        self.writer.follow(bypass.control);
+        self.writer.follow(rail.control);
         common.moved = true;
         if log::enabled(Level::Warning) {
             let (rank, peer) = (common.rank, self.peer);
@@ -279,15 +279,15 @@ impl Link {
 
     fn break_down(&mut self, why: String, common: &mut Common) {
         self.end_rdma();
-        (self.fate.is_reset, self.fate.fault, common.moved) = (true, Some(why), true);
+        (self.state.is_reset, self.state.fault, common.moved) = (true, Some(why), true);
     }
 
     /// The messages that are not yet delivered never will be.
     pub(super) fn end_rdma(&mut self) {
-        let Some(bypass) = &mut self.bypass else { return };
-        bypass.phase = Phase::Over;
-        if let Some(rdma) = bypass.rdma.take().filter(|_| log::enabled(Level::Info)) {
-            let (rank, peer) = (bypass.adapter.rank, self.peer);
+        let Some(rail) = &mut self.rail else { return };
+        rail.phase = Phase::Over;
+        if let Some(rdma) = rail.rdma.take().filter(|_| log::enabled(Level::Info)) {
+            let (rank, peer) = (rail.adapter.rank, self.peer);
             let (piped, direct) = (rdma.pipe.progress().0, rdma.direct.total);
             log::write(format_args!(
                 "rank {rank}: RDMA took to rank {peer} {direct} bytes in place and {piped} by copy"
@@ -296,7 +296,7 @@ impl Link {
     }
 }
 
-impl Drop for Link {
+impl Drop for TcpLink {
     fn drop(&mut self) {
         self.end_rdma();
     }

@@ -4,8 +4,8 @@ use std::collections::{BTreeSet, VecDeque};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use crate::rendezvous::message::{Door, Message};
-use crate::rendezvous::party::{Event, Line, Miss, Route, Wires};
+use crate::bootstrap::message::{Door, Message};
+use crate::bootstrap::party::{Event, Line, Miss, Route, Wires};
 
 const DELAY: Duration = Duration::from_micros(100);
 

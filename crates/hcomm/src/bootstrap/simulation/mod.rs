@@ -49,7 +49,7 @@ pub(super) struct Job {
 }
 
 /// What becomes of a rank that is about to hear a message.
-pub(super) enum Fate {
+pub(super) enum LinkState {
     Lives,
     Dies,
     Freezes,
@@ -77,21 +77,21 @@ impl Job {
         Self { guests: (0..ranks).map(guest).collect(), host, net }
     }
 
-    pub fn run(&mut self, mut fate: impl FnMut(usize, &Message) -> Fate) {
+    pub fn run(&mut self, mut state: impl FnMut(usize, &Message) -> LinkState) {
         while let Some((node, mut event)) = self.net.next().filter(|_| self.net.now < HORIZON) {
-            let fate = match &mut event {
-                Some(Event::Heard(_, message)) => match fate(node, message) {
-                    Fate::Mishears(other) => {
+            let state = match &mut event {
+                Some(Event::Heard(_, message)) => match state(node, message) {
+                    LinkState::Mishears(other) => {
                         *message = other;
-                        Fate::Lives
+                        LinkState::Lives
                     }
-                    fate => fate,
+                    state => state,
                 },
-                _ => Fate::Lives,
+                _ => LinkState::Lives,
             };
-            match (fate, self.guests.get_mut(node)) {
-                (Fate::Dies, _) => self.net.end(node),
-                (Fate::Freezes, _) => self.net.freeze(node),
+            match (state, self.guests.get_mut(node)) {
+                (LinkState::Dies, _) => self.net.end(node),
+                (LinkState::Freezes, _) => self.net.freeze(node),
                 (_, Some(guest)) => step(guest, event, self.net.node(node)),
                 (_, None) => step(&mut self.host, event, self.net.node(node)),
             }

@@ -17,17 +17,17 @@ use crate::memory::{Access, Mapping, Segment};
 const NAME: &str = "hccl-status-1";
 const LEN: usize = 64 << 10;
 
-/// How many [`Bulletin::words`] there are.
+/// How many [`StatusPage::words`] there are.
 const WORDS: usize = 8;
 const TEXT: usize = WORDS * size_of::<u64>();
 
 /// A few words that are cheap to change, and a text.
-pub struct Bulletin {
+pub struct StatusPage {
     segment: Segment,
     words: Mapping,
 }
 
-impl Bulletin {
+impl StatusPage {
     /// A page of zeroes.
     pub fn new() -> Result<Self> {
         let segment = Segment::new(NAME, LEN)?;
@@ -51,7 +51,7 @@ impl Bulletin {
     }
 }
 
-/// A copy of a [`Bulletin`].
+/// A copy of a [`StatusPage`].
 #[allow(missing_docs)]
 pub struct Reading {
     pub process: u32,
@@ -60,7 +60,7 @@ pub struct Reading {
     pub text: Vec<u8>,
 }
 
-/// The bulletins of this user's processes, as many as are found `within` that time. Those that
+/// The status pages of this user's processes, as many as are found `within` that time. Those that
 /// `is_whole` rejects are read again.
 pub fn read_all(within: Duration, is_whole: impl Fn(&[u8]) -> bool) -> Vec<Reading> {
     let (user, target) = (rustix::process::geteuid().as_raw(), format!("/memfd:{NAME} (deleted)"));

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use super::json::{Flaw, Node, Object};
-use crate::rendezvous::root::Root;
+use crate::bootstrap::root::Root;
 
 pub(super) struct Server<'a> {
     pub name: String,

@@ -1,7 +1,7 @@
 use super::*;
-use crate::rendezvous::message::Report;
-use crate::rendezvous::party::Wires;
-use crate::rendezvous::{ANSWER_TIME, FANOUT, Roster};
+use crate::bootstrap::message::Report;
+use crate::bootstrap::party::Wires;
+use crate::bootstrap::{ANSWER_TIME, FANOUT, Roster};
 
 /// Deep enough for ranks that have both a parent and children.
 const THREE_LEVELS: usize = 1200;
@@ -12,7 +12,7 @@ const LISTENERS: usize = 2;
 /// The most bytes that any process handles, once every rank has the right roster.
 fn busiest(ranks: usize) -> usize {
     let mut job = Job::new(ranks, 8);
-    job.run(|_, _| Fate::Lives);
+    job.run(|_, _| LinkState::Lives);
     let mut loads: Vec<_> =
         job.net.nodes.iter().map(|it| (it.most_lines + LISTENERS, it.bytes)).collect();
     let host = loads.pop().unwrap();
@@ -42,7 +42,7 @@ fn thirty_two_thousand_ranks_meet_with_few_sockets_and_linear_traffic() {
 #[test]
 fn one_server_stays_off_the_network() {
     let mut job = Job::new(THREE_LEVELS, THREE_LEVELS);
-    job.run(|_, _| Fate::Lives);
+    job.run(|_, _| LinkState::Lives);
     assert!(job.net.nodes.iter().all(|node| !node.has_used_tcp && node.most_lines < 128));
     assert!(job.verdicts().iter().all(Result::is_ok));
 }
@@ -53,10 +53,10 @@ const VICTIMS: [usize; 6] = [1, 8, 39, 40, 41, THREE_LEVELS - 1];
 /// How long the meeting takes, and the other ranks' verdicts.
 fn meet_without(
     victim: usize,
-    fate: impl Fn(&Message) -> Fate,
+    state: impl Fn(&Message) -> LinkState,
 ) -> (Duration, Vec<Result<PackedRoster, Refusal>>) {
     let mut job = Job::new(THREE_LEVELS, 8);
-    job.run(|rank, message| if rank == victim { fate(message) } else { Fate::Lives });
+    job.run(|rank, message| if rank == victim { state(message) } else { LinkState::Lives });
     let (time, mut verdicts) = (job.net.now, job.verdicts());
     drop(verdicts.remove(victim));
     (time, verdicts)
@@ -65,8 +65,9 @@ fn meet_without(
 #[test]
 fn the_roster_gets_past_a_rank_that_dies_as_it_arrives() {
     for victim in VICTIMS {
-        let dies =
-            |it: &Message| if matches!(it, Message::Verdict(_)) { Fate::Dies } else { Fate::Lives };
+        let dies = |it: &Message| {
+            if matches!(it, Message::Verdict(_)) { LinkState::Dies } else { LinkState::Lives }
+        };
         let (time, verdicts) = meet_without(victim, dies);
         assert!(time < ANSWER_TIME && verdicts.iter().all(Result::is_ok), "{victim}");
     }
@@ -77,7 +78,7 @@ fn an_earlier_death_is_named_to_all_at_once() {
     let moments: [fn(&Message) -> bool; 2] = [|_| true, |it| matches!(it, Message::Listen(_))];
     for (victim, is_time) in VICTIMS.into_iter().flat_map(|victim| moments.map(|it| (victim, it))) {
         let (time, verdicts) =
-            meet_without(victim, |it| if is_time(it) { Fate::Dies } else { Fate::Lives });
+            meet_without(victim, |it| if is_time(it) { LinkState::Dies } else { LinkState::Lives });
         assert!(time < ANSWER_TIME, "{victim}");
         verdicts.into_iter().for_each(|it| assert_eq!(it, Err(Refusal::Left(member(victim)))));
     }
@@ -85,8 +86,9 @@ fn an_earlier_death_is_named_to_all_at_once() {
 
 #[test]
 fn a_frozen_rank_is_named_by_all_and_without_those_below_it() {
-    let freezes =
-        |it: &Message| if matches!(it, Message::Listen(_)) { Fate::Freezes } else { Fate::Lives };
+    let freezes = |it: &Message| {
+        if matches!(it, Message::Listen(_)) { LinkState::Freezes } else { LinkState::Lives }
+    };
     for victim in VICTIMS {
         let expected = Err(Refusal::Unresponsive(vec![member(victim)]));
         meet_without(victim, freezes).1.into_iter().for_each(|it| assert_eq!(it, expected));
@@ -95,8 +97,9 @@ fn a_frozen_rank_is_named_by_all_and_without_those_below_it() {
 
 #[test]
 fn ranks_that_a_frozen_one_keeps_from_the_roster_name_it() {
-    let freezes =
-        |it: &Message| if matches!(it, Message::Verdict(_)) { Fate::Freezes } else { Fate::Lives };
+    let freezes = |it: &Message| {
+        if matches!(it, Message::Verdict(_)) { LinkState::Freezes } else { LinkState::Lives }
+    };
     let refusals: Vec<_> = meet_without(8, freezes).1.into_iter().filter_map(Result::err).collect();
     assert!(refusals.len() > FANOUT, "there must be two levels below it");
     refusals.into_iter().for_each(|it| assert_eq!(it, Refusal::Unresponsive(vec![member(8)])));
@@ -106,8 +109,8 @@ fn ranks_that_a_frozen_one_keeps_from_the_roster_name_it() {
 fn a_frozen_host_is_named_by_all() {
     let mut job = Job::new(THREE_LEVELS, 8);
     job.run(|node, message| match message {
-        Message::Report(Report::Listening { .. }) if node == THREE_LEVELS => Fate::Freezes,
-        _ => Fate::Lives,
+        Message::Report(Report::Listening { .. }) if node == THREE_LEVELS => LinkState::Freezes,
+        _ => LinkState::Lives,
     });
     let expected = Err(Refusal::Unresponsive(vec![member(0)]));
     job.verdicts().into_iter().for_each(|it| assert_eq!(it, expected));
@@ -137,8 +140,8 @@ fn a_rank_that_the_host_has_not_admitted_cannot_wait_at_another() {
 fn the_hosts_death_reaches_every_rank() {
     let mut job = Job::new(THREE_LEVELS, 8);
     job.run(|node, message| match message {
-        Message::Report(Report::Listening { .. }) if node == THREE_LEVELS => Fate::Dies,
-        _ => Fate::Lives,
+        Message::Report(Report::Listening { .. }) if node == THREE_LEVELS => LinkState::Dies,
+        _ => LinkState::Lives,
     });
     assert!(job.net.now < ANSWER_TIME);
     job.verdicts().into_iter().for_each(|it| assert_eq!(it, Err(Refusal::Left(member(0)))));
@@ -148,7 +151,7 @@ fn the_hosts_death_reaches_every_rank() {
 fn a_rank_that_never_starts_is_named_to_all() {
     let mut job = Job::new(THREE_LEVELS, 8);
     job.net.end(777);
-    job.run(|_, _| Fate::Lives);
+    job.run(|_, _| LinkState::Lives);
     let mut verdicts = job.verdicts();
     drop(verdicts.remove(777));
     let missing = Err(Refusal::Missing { ranks: vec![777], timeout: TIMEOUT, turned_away: None });

@@ -196,7 +196,7 @@ impl Guest {
     }
 
     fn listen(&mut self, ip: Option<IpAddr>, wires: &mut impl Wires) {
-        // Nobody gets the roster before all have answered, so no link is taken for a stranger.
+        // Nobody gets the roster before all have answered, so no link is dropped as unknown.
         wires.stop_accepting();
         self.send_down(&Message::Listen(ip), wires);
         let rank = self.application.terms.rank;
