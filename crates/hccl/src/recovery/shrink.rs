@@ -188,7 +188,12 @@ impl Shrinks {
             }
         }
         if let Some(Ok(_)) = state.outcome {
-            leave_behind(lineage, (self.endpoint, &state.excluded), gone, out);
+            // The overlay may not lead to a subset's ranks, so each survivor also tells its share.
+            let survivors = &state.electorates[0];
+            let place = survivors.iter().take_while(|&&it| it != self.endpoint).count();
+            let share = state.excluded.iter().skip(place).step_by(survivors.len());
+            let to = gone.neighbours().iter().chain(share.filter(|&&it| !gone.contains(it)));
+            leave_behind(lineage, (self.endpoint, &state.excluded), to, out);
         }
         state.outcome.take().ok_or(CALL_EVERY)
     }
@@ -231,7 +236,7 @@ impl Shrinks {
             }
             Body::LeftBehind { by, excluded } if state.left_behind_by.is_none() => {
                 state.left_behind_by = Some(by);
-                leave_behind(lineage, (by, &excluded), gone, out);
+                leave_behind(lineage, (by, &excluded), gone.neighbours().iter(), out);
                 let endpoints = vec![self.endpoint];
                 state.end(lineage, Err(Setback::Excluded { by, endpoints }), out);
             }
@@ -391,9 +396,14 @@ fn is_quorum(electorate: &[usize], excluded: &[usize], gone: &Exits) -> bool {
     2 * votes.iter().filter(|&&stays| stays).count() + tie_break > votes.len()
 }
 
-/// Tells those of the ascending `excluded` whom this endpoint would tell of an exit.
-fn leave_behind(lineage: u64, (by, excluded): (usize, &[usize]), gone: &Exits, out: &mut Outbox) {
-    for &to in gone.neighbours().iter().filter(|to| excluded.binary_search(to).is_ok()) {
+/// Tells those of `endpoints` that are among the ascending `excluded`.
+fn leave_behind<'a>(
+    lineage: u64,
+    (by, excluded): (usize, &[usize]),
+    endpoints: impl Iterator<Item = &'a usize>,
+    out: &mut Outbox,
+) {
+    for &to in endpoints.filter(|to| excluded.binary_search(to).is_ok()) {
         out.push(letter(to, lineage, 0, Body::LeftBehind { by, excluded: excluded.to_vec() }));
     }
 }

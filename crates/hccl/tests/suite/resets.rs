@@ -13,7 +13,7 @@ use crate::failures::assert_works;
 use crate::harness::{Job, assert_error, eventually, set_variable};
 
 const PORT: u16 = 61_001;
-const NFT: &str = "/usr/sbin/nft";
+pub const NFT: &str = "/usr/sbin/nft";
 
 /// Resets the connection that this rank made to rank 2, or else the one that it accepted from it.
 fn reset_connection(is_outgoing: bool) {

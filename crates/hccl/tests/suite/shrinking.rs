@@ -1,5 +1,6 @@
 //! Survivors go on without the ranks that they have lost.
 
+use std::path::Path;
 use std::process::Command;
 use std::thread;
 use std::time::Duration;
@@ -8,6 +9,7 @@ use hccl::{Communicator, Config, ErrorKind, Reduction, Stream};
 
 use crate::failures::assert_works;
 use crate::harness::{Job, assert_error, eventually};
+use crate::resets::NFT;
 use crate::streams::filled;
 
 /// Each member's number in the first communicator.
@@ -96,6 +98,30 @@ fn only_one_side_of_a_cut_goes_on() {
     }
 }
 
+/// The side without a quorum dials ranks with which it has no link, and must not take them for dead.
+#[test]
+fn a_firewalls_rejection_is_no_exit() {
+    if !Path::new(NFT).exists() {
+        return test_skip::skip("needs nftables");
+    }
+    Job::on_servers(&[0, 0, 0, 0, 1, 1, 1]).run(|rank| {
+        let world = rank.join();
+        world.barrier().unwrap();
+        rank.meet();
+        if rank.index == 0 {
+            let rules = "add table ip wall; add chain ip wall in { type filter hook input priority 0; }; \
+                         add rule ip wall in iif eth0 reject";
+            assert!(Command::new(NFT).arg(rules).status().unwrap().success());
+        }
+        rank.meet();
+        if rank.index >= 4 {
+            let error = assert_error(world.shrink(&[0, 1, 2, 3]), ErrorKind::Aborted, &["too few"]);
+            assert_eq!(error.ranks(), [0, 1, 2, 3]);
+        }
+        rank.meet();
+    });
+}
+
 #[test]
 fn ranks_that_have_exited_do_not_count_against_the_last() {
     Job::threads(12).run(|rank| {
@@ -112,14 +138,20 @@ fn ranks_that_have_exited_do_not_count_against_the_last() {
 
 #[test]
 fn a_rank_that_was_left_behind_does_not_take_over_once_the_others_have_finished() {
-    Job::threads(3).run(|rank| {
+    // No two of these are neighbours in the overlay of all ranks.
+    const MEMBERS: [usize; 3] = [8, 10, 12];
+    Job::threads(14).run(|rank| {
         let world = rank.join();
         world.barrier().unwrap();
-        if rank.index > 0 {
-            return assert_works(&world.shrink(&[0]).unwrap());
+        if !MEMBERS.contains(&rank.index) {
+            return rank.wait_until(MEMBERS[0], "end");
         }
-        eventually("the others' exit", || world.lost_ranks() == [1, 2]);
-        assert_error(world.shrink(&[1, 2]), ErrorKind::Mismatch, &["without this rank"]);
+        let subset = world.subset(&MEMBERS, &Config::new()).unwrap();
+        if subset.rank() > 0 {
+            return assert_works(&subset.shrink(&[0]).unwrap());
+        }
+        eventually("the others' exit", || subset.lost_ranks() == [1, 2]);
+        assert_error(subset.shrink(&[1, 2]), ErrorKind::Mismatch, &["without this rank"]);
     });
 }
 

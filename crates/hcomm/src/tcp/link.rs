@@ -11,6 +11,7 @@ use socket2::{Domain, SockRef, Socket, Type};
 use super::acknowledgements::Owed;
 use super::congestion::avoid_bbr;
 use super::frame::{CREDIT, Frame, charge};
+use super::icmp;
 use super::link_state::LinkState;
 use super::pool::{Payload, Pool};
 use super::rdma_rail::RdmaRail;
@@ -139,6 +140,7 @@ impl TcpLink {
         let socket = SockRef::from(&stream);
         socket.set_tcp_nodelay(true).map_err(&failed)?;
         avoid_bbr(&socket);
+        icmp::keep_errors(&stream, self.address, true);
         let connected = socket.connect(&self.address.into());
         self.outgoing = Connection::Open(stream);
         if let Some(error) = connected.err().filter(|e| e.raw_os_error() != Some(libc::EINPROGRESS))
@@ -165,6 +167,7 @@ impl TcpLink {
         if let Connection::NotYet = self.incoming {
             self.incoming = Connection::Open(stream);
             self.writer.trust();
+            self.outgoing.stream().inspect(|ours| icmp::keep_errors(ours, self.address, false));
         }
     }
 
@@ -447,7 +450,12 @@ impl TcpLink {
         }
     }
 
-    fn break_off(&mut self, error: io::Error) {
+    fn break_off(&mut self, mut error: io::Error) {
+        if error.kind() == ErrorKind::ConnectionRefused
+            && self.outgoing.stream().is_some_and(icmp::has_error)
+        {
+            error = io::Error::other("a firewall has rejected the connection");
+        }
         self.outgoing.end();
         self.state.note_outgoing_end(error);
     }

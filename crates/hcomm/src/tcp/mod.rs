@@ -9,6 +9,7 @@ mod congestion;
 mod frame;
 #[cfg(test)]
 mod fuzz;
+mod icmp;
 mod link;
 mod link_state;
 mod pool;
