@@ -49,6 +49,11 @@ pub(super) fn innermost(
             hints.retain(|hint| age(&[hint.name]) < step);
         }
     }
+    // Programs copy a table's variables into PyTorch's, and only the table has the addresses.
+    if is_set(&TABLE) && is_set(&TORCHRUN) && variable(TORCHRUN.job[0]).is_none() {
+        let is_same = place(&TABLE).is_ok_and(|table| place(&TORCHRUN) == Ok(table));
+        found.retain(|&it| *it != TORCHRUN || !is_same);
+    }
     if found.len() > 1 {
         let youngest = found.iter().map(|it| age_of(it)).min().unwrap_or(0);
         found.retain(|it| age_of(it) == youngest);
@@ -67,7 +72,10 @@ pub(super) fn innermost(
         (0, _) if hint.value == 0 => false,
         (_, None) => true,
         (age, Some((_, theirs))) if age < theirs => is_alone || hint.is_a_launchers,
-        (age, Some((it, theirs))) => age == theirs && is_alone && (hint.value > 0 || by_script(it)),
+        (age, Some((_, theirs))) => {
+            let is_its = |it: &&Launcher| is_set(it) && !by_script(it) && age_of(it) == age;
+            age == theirs && is_alone && (hint.value > 0 || !LAUNCHERS.iter().any(is_its))
+        }
     });
     if hints.is_empty() { Ok(launcher) } else { Err(unreadable(&hints)) }
 }

@@ -189,3 +189,19 @@ fn bad_variables_are_named() {
         assert!(read(environment).unwrap_err().to_string().contains(message), "{environment}");
     }
 }
+
+#[test]
+fn a_launchers_one_task_may_call_itself_a_job_of_one() {
+    let open_mpi = "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1 PMIX_RANK=0";
+    assert_place(&format!("mpirun > program {open_mpi} {ALONE}"), Some((0, 1)));
+    assert_refused(&format!("other > program PMIX_RANK=0 {ALONE}"), &["PMIX_RANK"]);
+}
+
+#[test]
+fn a_copy_of_a_tables_variables_does_not_hide_the_table() {
+    let table = concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples/c/rank_table.json");
+    let script = format!("script RANK_TABLE_FILE={table} RANK_ID=1");
+    let own = read_below(&script).unwrap().unwrap();
+    let copied = read_below(&format!("{script} > program RANK=1 WORLD_SIZE={}", own.ranks));
+    assert_eq!(copied, Ok(Some(own)));
+}
