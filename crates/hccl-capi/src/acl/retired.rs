@@ -52,9 +52,11 @@ impl Backlog {
 pub fn add(span: Span, memory: impl Send + 'static) {
     let mut fences = Vec::new();
     for (_, stream) in STREAMS.iter() {
-        // Asking also has a busy stream go on in the background.
-        let busy = stream.queues().filter(|queue| !queue.is_idle());
-        fences.extend(busy.map(|queue| (stream.device, queue.pending())));
+        for queue in stream.queues().filter(|queue| !queue.pending().is_finished()) {
+            // A query would start the clock of a posted receive.
+            queue.start();
+            fences.push((stream.device, queue.pending()));
+        }
     }
     let retired = Retired { device: context::device().ok(), fences, _memory: Box::new(memory) };
     if !retired.fences.is_empty() {

@@ -19,6 +19,9 @@ use crate::recovery::{Blame, Cause, Message};
 /// How many of a lane's calls are searched for the one in which two ranks first differed.
 const LOOK_BACK: usize = 64;
 
+/// In place of a wait's number, in a question that needs no answer.
+const PROMPT: u64 = 0;
+
 #[derive(Serialize, Deserialize)]
 enum Letter {
     /// `wait` is the number of the asker's.
@@ -83,8 +86,7 @@ impl State {
                     continue;
                 }
                 *last = now;
-                // No wait has this number, so nothing heeds the answer.
-                self.post(peer, &Letter::Question { wait: 0, call: (&call.envelope).into() });
+                self.post(peer, &Letter::Question { wait: PROMPT, call: (&call.envelope).into() });
             }
         }
         pause
@@ -158,6 +160,9 @@ impl State {
         self.endpoint.repeat_announcement(asker, context);
         if self.endpoint.has_closed(context) {
             return self.post(asker, &Letter::Closed { context });
+        }
+        if wait == PROMPT {
+            return;
         }
         if let Some(ours) = self.waits.holding_up(theirs.key, has_queued) {
             return ours.explain(asker, wait, &mut self.outbox);

@@ -14,7 +14,7 @@ use super::stall::{Hope, Stall};
 use super::state::{GroupId, State};
 use super::waits::Thread;
 use super::{Effort, Nap, Progress};
-use crate::call::CallName;
+use crate::call::{CallName, Pattern};
 use crate::error::{Error, Result};
 use crate::storage::Storage;
 use crate::trace::{self, Span};
@@ -64,6 +64,12 @@ pub(crate) struct Job {
 }
 
 impl Job {
+    /// Whether its calls are sends and receives.
+    pub fn is_transfer(&self) -> bool {
+        let pattern = self.calls.first().and_then(|call| call.pattern);
+        pattern.is_some_and(|pattern| !matches!(pattern, Pattern::Collective(_)))
+    }
+
     /// The error to end with, if the group has failed.
     #[inline(always)]
     pub(super) fn failure(&self, state: &mut State) -> Option<Error> {

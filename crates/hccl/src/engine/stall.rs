@@ -7,7 +7,7 @@ use hcomm::machine;
 use super::job::{Attention, Job};
 use super::state::{GroupId, State};
 use super::waits::Waits;
-use crate::call::{CallName, Pattern, Primitive};
+use crate::call::{CallName, Primitive};
 use crate::config::Timeout;
 use crate::error::{Error, ErrorKind};
 use crate::recovery::{Blame, Cause, Stopwatch, Wait, WaitEdge};
@@ -167,8 +167,7 @@ impl Job {
 
     /// Whether its time counts. That of a collective always does, since other ranks are in it too.
     fn is_attended(&self) -> bool {
-        let is_collective = |pattern| matches!(pattern, None | Some(Pattern::Collective(_)));
-        self.attention == Attention::Thread || is_collective(self.calls[0].pattern)
+        self.attention == Attention::Thread || !self.is_transfer()
     }
 
     fn inquire(&mut self, state: &mut State) -> Duration {

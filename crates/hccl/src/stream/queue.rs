@@ -456,7 +456,11 @@ impl Queue {
         match tasks.entries.front().filter(|_| tasks.drivers == 0) {
             Some(Entry::Job(engine, _)) => engine.wake(),
             Some(Entry::Local(..) | Entry::Replay(_)) => {
-                self.send_for_worker(self.last_ticket(tasks))
+                // The worker counts as waiting, and transfers at the end may stay posted.
+                let is_posted =
+                    |entry: &&Entry| matches!(entry, Entry::Job(_, Some(job)) if job.is_transfer());
+                let posted = tasks.entries.iter().rev().take_while(is_posted).count();
+                self.send_for_worker(self.last_ticket(tasks) - posted as Ticket)
             }
             None => {}
         }

@@ -71,7 +71,7 @@ impl Worker {
             let next = queue.next_ticket();
             queue.worker.moved.raise();
             if next > last {
-                return;
+                return queue.leave_to_background();
             }
             if queue.stand_in(next) {
                 pause = SHORTEST_PAUSE;

@@ -181,9 +181,11 @@ fn a_transfers_clock_runs_only_while_a_thread_waits() {
         if rank.index == 0 {
             stops[..2].iter().for_each(|it| world.lane(1).recv(streams[0].with(it), 1).unwrap());
             world.lane(2).send(streams[1].with(&large), 1).unwrap();
+            // A task for the stream's worker comes first.
+            streams[2].call(|| thread::sleep(TIMEOUT / 300)).unwrap();
             world.lane(3).recv_any(streams[2].with(&stops[2])).unwrap();
             streams.iter().for_each(Stream::start);
-            assert!(!streams[2].synchronize_within(TIMEOUT / 30).unwrap());
+            assert!(!streams[0].synchronize_within(TIMEOUT / 30).unwrap());
         }
         rank.meet();
         thread::sleep(TIMEOUT);
