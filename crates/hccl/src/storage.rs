@@ -239,6 +239,8 @@ impl<'a> Claims<'a> {
         let matters = |claim: &Claim| {
             !claim.queue.has_finished(claim.last.used)
                 || claim.queue.failure_by(claim.last.written).is_some()
+                // Its write may be missing from the snapshot, which the child must find out.
+                || hcomm::snapshot_under_way().is_some()
         };
         for ((_, access), users) in &mut self.0 {
             users.streams.retain(|claim| is_ours(claim) || matters(claim));

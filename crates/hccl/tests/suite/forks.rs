@@ -283,20 +283,25 @@ fn a_child_cannot_read_a_buffer_that_was_being_written() {
 /// another thread might.
 #[test]
 fn a_write_that_ends_between_the_copy_and_the_fork_is_not_missed() {
-    static STATE: std::sync::OnceLock<(Stream, [Buffer<u32>; 3])> = std::sync::OnceLock::new();
+    static STATE: std::sync::OnceLock<(Stream, [Buffer<u32>; 5])> = std::sync::OnceLock::new();
     static IS_DONE: AtomicBool = AtomicBool::new(false);
     extern "C" fn write_once() {
-        if let Some((stream, [source, queued, guarded])) = STATE.get()
+        if let Some((stream, [source, queued, guarded, relayed, last])) = STATE.get()
             && !IS_DONE.swap(true, Relaxed)
         {
             stream.copy(source, queued).and_then(|()| stream.synchronize()).unwrap();
             guarded.write().unwrap().fill(1);
+            // Another stream's later read must not hide the write.
+            let other = Stream::new();
+            stream.copy(source, relayed).and_then(|()| stream.synchronize()).unwrap();
+            other.copy(relayed, last).and_then(|()| other.synchronize()).unwrap();
         }
     }
     Job::processes(1).run(|_| {
         // SAFETY: the handler allocates no buffer, and so takes no lock that a fork holds.
         unsafe { libc::pthread_atfork(Some(write_once), None, None) };
-        let (_, buffers) = STATE.get_or_init(|| (Stream::new(), [1, 0, 0].map(|it| filled(it, 9))));
+        let (_, buffers) =
+            STATE.get_or_init(|| (Stream::new(), [1, 0, 0, 0, 0].map(|it| filled(it, 9))));
         let first = || {
             assert_filled(&buffers[0], 1);
             buffers[1..].iter().for_each(|it| drop(assert_error(it.read(), Busy, &["the fork"])));
