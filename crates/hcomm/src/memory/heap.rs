@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::ptr::{self, null_mut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError, RwLock};
 
 use rustix::process::{Resource, getrlimit};
 
@@ -34,6 +34,9 @@ pub(crate) struct Heap {
     pub(super) ends: BlockEnds,
     /// A word for each huge page, on how calls have used it since it was allocated.
     pub(super) uses: &'static [AtomicUsize],
+    /// Shared to make a huge page, and exclusive for a snapshot. Before Linux 6.4, `lseek` takes a
+    /// page that is being made huge for a hole.
+    pub(super) collapsing: RwLock<()>,
     pub(super) reserved: Reserved,
     /// In a forked child: the snapshot's number, and the process that has it, unless all do.
     pub(super) snapshot: OnceLock<(u64, Option<Maker>)>,
@@ -87,6 +90,7 @@ impl Heap {
             maker: Maker::default(),
             ends: BlockEnds::new(segment.len())?,
             uses: sparse_table(segment.len().div_ceil(HUGE_PAGE))?,
+            collapsing: RwLock::default(),
             reserved: Reserved::default(),
             snapshot: OnceLock::new(),
             capacity,

@@ -13,7 +13,7 @@ use std::ops::Range;
 use std::ptr::{self, null_mut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError, RwLockWriteGuard};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::mm::{self, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
@@ -39,11 +39,12 @@ struct Parent {
     has_complained: bool,
 }
 
-/// A fork in progress. Its locks keep back other forks, and all allocating and freeing.
+/// A fork in progress. Its locks keep back other forks, huge pages, allocating and freeing.
 struct Fork {
     heap: &'static Heap,
     parent: MutexGuard<'static, Parent>,
     space: MutexGuard<'static, Space>,
+    _no_collapse: RwLockWriteGuard<'static, ()>,
     /// No allocation goes beyond this offset.
     len: usize,
     /// The child's end of its pipe, if the shadow is to be kept.
@@ -106,6 +107,7 @@ extern "C" fn in_child() {
 impl Fork {
     fn begin(heap: &'static Heap) -> Self {
         let (mut parent, space) = (parent(), heap.space());
+        let _no_collapse = heap.collapsing.write().unwrap_or_else(PoisonError::into_inner);
         parent.forks += 1;
         UNDER_WAY.store(parent.forks, SeqCst);
         let whole = heap.segment.len();
@@ -127,7 +129,7 @@ impl Fork {
             }
             _ => None,
         };
-        Self { heap, parent, space, len, pipe }
+        Self { heap, parent, space, _no_collapse, len, pipe }
     }
 
     /// The child has inherited no mapping of the heap. What it cannot be given is made
@@ -219,4 +221,20 @@ extern "C" fn watch(_: *mut c_void) -> *mut c_void {
     }
     (state.shadow, state.is_watching) = (None, false);
     null_mut()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::memory::{Allocation, note_use};
+
+    #[test]
+    fn no_page_is_made_huge_during_a_snapshot() {
+        let (heap, block) = (Heap::get().unwrap(), Allocation::new(HUGE_PAGE).unwrap());
+        let before = heap.mapping.resident(block.offset());
+        before_fork();
+        note_use(block.as_ptr(), HUGE_PAGE);
+        in_parent();
+        assert_eq!(heap.mapping.resident(block.offset()), before);
+    }
 }

@@ -63,7 +63,11 @@ fn prefer_huge_pages(mut start: *const u8, mut len: usize) {
             true => is_due || state & WAS_REFUSED == 0,
             false => is_due && heap.mapping.resident(page) >= HUGE_PAGE / 2,
         };
-        is_refused = is_refused || (is_wanted && !heap.mapping.make_huge(page));
+        if is_wanted && !is_refused {
+            // A later use does it, so that no call waits for a fork.
+            let Ok(_no_snapshot) = heap.collapsing.try_read() else { return };
+            is_refused = !heap.mapping.make_huge(page);
+        }
         let outcome = if is_refused { WAS_REFUSED } else { IS_HUGE };
         word.store(if is_wanted { state | outcome } else { state }, Relaxed);
     }
