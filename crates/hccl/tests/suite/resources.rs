@@ -177,6 +177,19 @@ fn unused_root_infos_expire_and_leave_nothing() {
 }
 
 #[test]
+fn a_root_info_expires_before_an_older_one_that_lasts_longer() {
+    Job::processes(1).run(|_| {
+        let (lasting, timeout) = (RootInfo::new().unwrap(), Duration::from_millis(20));
+        thread::sleep(timeout);
+        let brief = RootInfo::with_config(&Config::new().connect_timeout(timeout)).unwrap();
+        thread::sleep(timeout);
+        let expired = Communicator::new(&brief, 0, 1);
+        assert_error(expired, hccl::ErrorKind::InvalidArgument, &["expired"]);
+        Communicator::new(&lasting, 0, 1).unwrap();
+    });
+}
+
+#[test]
 fn subsets_streams_and_buffers_give_their_memory_back() {
     let reports = Job::processes(2).run(|rank| {
         let world = rank.join();
@@ -281,6 +294,27 @@ fn what_a_cgroup_cannot_supply_is_refused_and_kills_nobody() {
             assert!((700..1024).contains(&small.len()), "{} beside {}", small.len(), plain.len());
         };
         Child::start(Spawn::Fork, within_the_limit).succeeds();
+    });
+    reports.iter().filter(|report| !report.is_empty()).for_each(test_skip::skip_on_this_machine);
+}
+
+#[test]
+fn the_kernels_cache_of_file_names_does_not_count_against_a_cgroup() {
+    let reports = Job::processes(1).run(|rank| {
+        let Some(cgroup) = Cgroup::with_limit(32 << 20) else {
+            return rank.report("cannot make a cgroup with a memory limit");
+        };
+        // On a disk, where a name that is not found is cached too. This makes about 20 MiB.
+        let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(cgroup.0.file_name().unwrap());
+        fs::create_dir(&folder).unwrap();
+        let within_the_limit = || {
+            cgroup.set("cgroup.procs", 0).unwrap();
+            assert!((0..50_000).all(|name| !folder.join(format!("{name:0200}")).exists()));
+            Buffer::<u8>::zeroed(20 << 20).unwrap();
+        };
+        let status = Child::start(Spawn::Fork, within_the_limit).wait();
+        fs::remove_dir(&folder).unwrap();
+        assert_eq!(status, 0);
     });
     reports.iter().filter(|report| !report.is_empty()).for_each(test_skip::skip_on_this_machine);
 }

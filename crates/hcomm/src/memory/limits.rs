@@ -90,7 +90,9 @@ fn folders(root: &Path) -> Option<(bool, Vec<PathBuf>)> {
 fn version_1(folders: &[PathBuf]) -> Option<Room> {
     let levels = folders.iter().map_while(|folder| {
         let stat = fs::read_to_string(folder.join("memory.stat")).ok()?;
-        let cache = sum(&stat, &["total_active_file", "total_inactive_file"]);
+        // The kernel's share is large only if it caches names and inodes, which are not told apart.
+        let kernel = number(folder, "memory.kmem.usage_in_bytes").unwrap_or(0);
+        let cache = kernel + sum(&stat, &["total_active_file", "total_inactive_file"]);
         // These limits take in the ancestors', even of those that a container hides.
         let left = |limit, usage| {
             let limit = field(&stat, limit).filter(|&limit| limit < UNLIMITED)?;
@@ -193,6 +195,8 @@ mod tests {
         ];
         assert_eq!(room(files, &[]), Some([6000, 4150, 300]));
         assert_eq!(room(files, &[("cg/memory/memory.swappiness", "0\n")]), Some([6000, 4150, 0]));
+        let names = ("cg/memory/memory.kmem.usage_in_bytes", "700\n");
+        assert_eq!(room(files, &[names]), Some([6000, 4850, 300]));
         let swapped = ("cg/memory/memory.memsw.usage_in_bytes", "6000\n");
         assert_eq!(room(files, &[swapped]), Some([6000, 650, 0]));
         let unlimited = ("cg/memory/memory.stat", "hierarchical_memory_limit 9223372036854771712");
