@@ -205,7 +205,7 @@ impl Party for Hosts<'_> {
 
     fn advance(&mut self, since_run: Duration, wires: &mut impl Wires) -> Option<Duration> {
         let (of, now) = (self.reception, self.reception.start.elapsed());
-        let (mut next, before) = (self.expire(now, wires), self.active.len());
+        let (mut next, before) = (Duration::MAX, self.active.len());
         self.active.retain(|&name, (host, made)| {
             let due = host.advance(now - *made, &mut Share { wires, of, name });
             due.inspect(|due| next = next.min(due.saturating_add(*made))).is_some()
@@ -214,6 +214,8 @@ impl Party for Hosts<'_> {
             let ended = self.lines.extract_if(|_, name| !self.active.contains_key(name));
             ended.for_each(|(line, _)| wires.close(line));
         }
+        // Last, since nothing else wakes the thread for a meeting that began as the others ended.
+        next = next.min(self.expire(now, wires));
         let has_ended = lock(&of.book).keys.is_empty();
         (!has_ended).then(|| since_run.saturating_add(next.saturating_sub(now)))
     }
