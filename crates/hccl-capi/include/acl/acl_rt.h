@@ -175,6 +175,7 @@ typedef enum aclrtMemAttr {
 /* `size` is above 0, and the policy is a hint. The memory is zeroed, and aligned to 128 bytes.
  * Any call that would go beyond these `size` bytes is refused. */
 aclError aclrtMalloc(void **devPtr, size_t size, aclrtMemMallocPolicy policy);
+/* Likewise, with `size` rounded up to a multiple of 32. */
 aclError aclrtMallocAlign32(void **devPtr, size_t size, aclrtMemMallocPolicy policy);
 aclError aclrtMallocHost(void **hostPtr, size_t size);
 /* Freeing never waits. The memory is reused only after all work queued before has finished. */

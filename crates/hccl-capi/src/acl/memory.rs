@@ -95,6 +95,7 @@ pub extern "C" fn aclrtMallocAlign32(
     size: usize,
     _policy: c_int,
 ) -> c_int {
+    let size = size.checked_next_multiple_of(32).unwrap_or(size);
     acl_call("aclrtMallocAlign32", || DEVICE.take(memory, size))
 }
 
@@ -117,6 +118,7 @@ pub extern "C" fn aclrtFreeHost(memory: *mut c_void) -> c_int {
 pub extern "C" fn aclrtGetMemInfo(attribute: c_int, free: Out<usize>, total: Out<usize>) -> c_int {
     acl_call("aclrtGetMemInfo", || {
         check_attribute("attr", attribute)?;
+        retired::sweep();
         let unreadable = || Failure::new(Code::SYSTEM, "cannot read /proc/meminfo; mount /proc");
         let (free_bytes, total_bytes) = free_and_total_memory().ok_or_else(unreadable)?;
         free.set("free", free_bytes)?;

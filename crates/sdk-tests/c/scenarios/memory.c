@@ -96,3 +96,14 @@ TEST(blocks_that_are_freed_behind_a_busy_stream_last_until_it_has_passed) {
     OK(aclrtSynchronizeStream(NULL));
     for (uint32_t i = 0; i < BLOCKS; i++) CHECK(blank(4) == blocks[i]);
 }
+
+TEST(the_free_memory_takes_in_blocks_that_a_stream_has_passed) {
+    size_t free_bytes, total_bytes;
+    int32_t *block = blank(4);
+    aclrtEvent gate = hold(NULL);
+    OK(aclrtFree(block));
+    release(gate);
+    OK(aclrtSynchronizeStream(NULL));
+    OK(aclrtGetMemInfo(ACL_HBM_MEM, &free_bytes, &total_bytes));
+    FAILS(aclrtMemset(block, 1, 1, 1), "was freed");
+}

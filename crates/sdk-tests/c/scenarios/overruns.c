@@ -79,6 +79,9 @@ TEST(copies_reach_a_block_s_last_byte_from_anywhere_and_no_further) {
     }
     OK(aclrtMallocHost((void **)&host, 10));
     COPY_OVERRUNS(aclrtMemcpy(host, 11, plain, 11, ANY));
+    OK(aclrtMallocAlign32((void **)&host, 33, ACL_MEM_MALLOC_HUGE_FIRST));
+    OK(aclrtMemset(host, SIZE_MAX, 1, 64));
+    COPY_OVERRUNS(aclrtMemset(host, SIZE_MAX, 1, 65));
 }
 
 TEST(a_buffer_ends_where_its_mappings_do) {
