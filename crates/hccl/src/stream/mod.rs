@@ -24,7 +24,7 @@ pub(crate) use task::{Task, Write};
 use self::callback::{Callback, Invocation};
 use self::task::Bytes;
 use self::worker::Servant;
-use crate::data::{Form, Operands};
+use crate::data::{Form, Operands, check_bounds};
 use crate::error::{Error, Result};
 use crate::storage::{Access, Use};
 use crate::sync::Lock;
@@ -157,6 +157,11 @@ impl Stream {
     }
 
     fn write(&self, into: *mut u8, bytes: Bytes, len: usize, uses: &[Use<'_>]) -> Result<()> {
+        if let Bytes::From(from) = bytes {
+            check_bounds("source", from, len)?;
+        }
+        check_bounds("target", into, len)?;
+        hcomm::note_use(into, len);
         match bytes {
             Bytes::From(from) if from == into.cast_const() => Ok(()),
             Bytes::From(from) if from.addr().abs_diff(into.addr()) < len => Err(Error::invalid(

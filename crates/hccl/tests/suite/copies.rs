@@ -128,3 +128,20 @@ fn threads_that_copy_both_ways_never_see_half_a_copy() {
         thread::scope(|scope| (0..4).for_each(|me| drop(scope.spawn(move || work(me)))));
     });
 }
+
+#[test]
+fn a_raw_copy_or_fill_stays_within_a_buffer() {
+    let (stream, buffer, mut plain) = (Stream::new(), filled(1, 10), [0_u8; 41]);
+    let (start, other) = (buffer.as_ptr().cast::<u8>(), plain.as_mut_ptr());
+    // SAFETY: each is refused, and the allocation's padding would hold the extra byte.
+    let results = unsafe {
+        [
+            stream.copy_raw(start, other, 41),
+            stream.copy_raw(other, start, 41),
+            stream.fill_raw(start, 0, 41),
+        ]
+    };
+    for result in results {
+        assert_error(result, ErrorKind::InvalidArgument, &["ends after 40"]);
+    }
+}
