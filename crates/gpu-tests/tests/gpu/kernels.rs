@@ -29,11 +29,12 @@ fn compare(kind: (DataType, Reduction), inputs: &[Vec<u8>], shift: usize, diviso
             Some(reducer) => reducer.fold(into, &on_host, bytes, Some(divisor), Store::Cached),
             None => {
                 let mean = Mean::of(kind.0).unwrap();
+                let sum = Reducer::for_collective(kind.0, kind.1).unwrap();
                 let mut wide = vec![vec![0; bytes * mean.growth()]; inputs.len()];
                 let wide = Vec::from_iter(wide.iter_mut().map(Vec::as_mut_ptr));
                 on_host.iter().zip(&wide).for_each(|(&from, &to)| mean.widen(to, from, bytes));
                 let terms = Vec::from_iter(wide.iter().map(|term| term.cast_const()));
-                mean.reducer().fold(wide[0], &terms, bytes * mean.growth(), None, Store::Cached);
+                sum.fold(wide[0], &terms, bytes * mean.growth(), None, Store::Cached);
                 mean.divide(into, wide[0], bytes, inputs.len() as u16);
             }
         }

@@ -9,7 +9,7 @@ mod step;
 mod uneven;
 
 use hccl_plan::Collective;
-use hcomm::kernel::{Mean, Reducer};
+use hcomm::kernel::Reducer;
 use smallvec::SmallVec;
 
 pub(crate) use name::CallName;
@@ -184,10 +184,10 @@ impl<'a> Arguments<'a> {
         lane::check(lane)?;
         let data_type = self.operands.data_type;
         let reducer = match reduction {
-            Some(reduction) => Some(match Reducer::new(data_type, reduction) {
-                Some(reducer) => reducer,
-                None => sum_for_mean(data_type, reduction)?,
-            }),
+            Some(reduction) => Some(
+                Reducer::for_collective(data_type, reduction)
+                    .ok_or_else(|| irreducible(data_type, reduction))?,
+            ),
             None => None,
         };
         let root = match pattern {
@@ -215,13 +215,6 @@ impl<'a> Arguments<'a> {
             sender: None,
         })
     }
-}
-
-/// An average of integers is the one reduction that has no reducer of its own type.
-#[cold]
-fn sum_for_mean(data_type: DataType, reduction: Reduction) -> Result<Reducer> {
-    let mean = Mean::of(data_type).filter(|_| reduction == Reduction::Average);
-    mean.map(|mean| mean.reducer()).ok_or_else(|| irreducible(data_type, reduction))
 }
 
 #[cold]

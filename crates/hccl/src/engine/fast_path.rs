@@ -81,8 +81,21 @@ impl Group {
 
 impl State {
     /// As [`begin`](Self::begin), for calls whose turn has come. They are over if there is no job.
-    #[inline(never)]
+    #[inline(always)]
     pub fn launch(&mut self, id: GroupId, requests: &[Request<'_>]) -> Result<Option<Box<Job>>> {
+        match trace::is_recording() {
+            false => self.launch_as::<false>(id, requests),
+            true => self.launch_as::<true>(id, requests),
+        }
+    }
+
+    /// Compiled twice, so that a call that is not traced pays nothing for it.
+    #[inline(never)]
+    fn launch_as<const TRACED: bool>(
+        &mut self,
+        id: GroupId,
+        requests: &[Request<'_>],
+    ) -> Result<Option<Box<Job>>> {
         let Self { groups, endpoint, loans, page, waits, .. } = self;
         let group = groups.get(id);
         let is_eligible = group.health.is_ok() & group.is_local;
@@ -99,12 +112,12 @@ impl State {
         let grid = |layout| Grid::of(layout, blocks).expect("a short call is cut evenly");
         let (input, output) = (grid(&request.input), grid(&request.output));
         let mut span = None;
-        if trace::is_recording() {
+        if TRACED {
             let name = CallName(envelope, Some(request.pattern));
             span = group.start_span(name, 1, input.total().max(output.total()));
         }
         // In a trace, spinning would pass for a transfer.
-        let spins = if endpoint.is_oversubscribed() || span.is_some() { 0 } else { SPINS };
+        let spins = if endpoint.is_oversubscribed() || TRACED { 0 } else { SPINS };
         let program = &group.programs[index];
         let (reducer, reached) = (request.reducer, Reached::default());
         let mut fast_path = FastPath { envelope, reducer, input, output, endpoint, loans, reached };

@@ -8,6 +8,7 @@ use std::ops::Div;
 use bytemuck::Pod;
 
 use super::fold::FoldJob;
+use super::isa::Isa;
 use super::{DataType, Reducer, Reduction};
 
 /// The three steps of one integer type's average.
@@ -51,8 +52,9 @@ impl Mean {
     }
 
     /// What sums the widened elements.
-    pub fn reducer(&self) -> Reducer {
-        Reducer::new(self.wide, Reduction::Sum).unwrap_or(Reducer::scalar(sum_i128, self.wide))
+    pub(super) fn reducer(&self, isas: [&Isa; 2]) -> Reducer {
+        Reducer::with_isas(isas, self.wide, Reduction::Sum)
+            .unwrap_or(Reducer::scalar(sum_i128, self.wide))
     }
 
     /// Widens `bytes` of input.
@@ -121,6 +123,7 @@ mod tests {
         let (mean, size) = (Mean::of(data_type).unwrap(), size_of::<T>());
         let wide = size * mean.growth();
         let (mut widened, mut result) = (vec![0_u8; 1 + wide * elements.len()], T::zeroed());
+        let sum = Reducer::for_collective(data_type, Reduction::Average).unwrap();
         let start = widened.as_mut_ptr().wrapping_add(1);
         let shares = Vec::from_iter(
             (0..elements.len()).map(|it| start.wrapping_add(it * wide).cast_const()),
@@ -128,7 +131,7 @@ mod tests {
         // SAFETY: `widened` has room for every element, and the result for one.
         unsafe {
             mean.widen(start, elements.as_ptr().cast(), size_of_val(elements));
-            mean.reducer().fold(start, &shares, wide, None, Store::Cached);
+            sum.fold(start, &shares, wide, None, Store::Cached);
             mean.divide((&raw mut result).cast(), start, size, elements.len() as u16);
         }
         result

@@ -8,7 +8,7 @@ use super::isa::Isa;
 use super::scalar::Reduce;
 use super::vector::Vector;
 use super::walk::unaligned_head;
-use super::{DataType, Reduction, Store, float_mode};
+use super::{DataType, Mean, Reduction, Store, float_mode};
 use crate::fork::PerProcess;
 
 /// One reduction on one type, using the best instructions that this processor has.
@@ -22,13 +22,23 @@ pub struct Reducer {
 
 impl Reducer {
     /// Returns `None` unless the reduction [applies to](Reduction::applies_to) the type, and for an
-    /// average of integers, which takes a [`Mean`](super::Mean).
+    /// average of integers, which takes a [`Mean`].
     #[inline]
     pub fn new(data_type: DataType, reduction: Reduction) -> Option<Self> {
+        Self::for_collective(data_type, reduction).filter(|it| it.data_type == data_type)
+    }
+
+    /// As [`new`](Self::new), but an average of integers gets the reducer of its [`Mean`].
+    #[inline]
+    pub fn for_collective(data_type: DataType, reduction: Reduction) -> Option<Self> {
         type Table = [[Option<Reducer>; Reduction::ALL.len()]; DataType::ALL.len()];
         static ALL: PerProcess<Table> = PerProcess::new(|| {
             let isas = [Isa::best(), Isa::light()];
-            from_fn(|t| from_fn(|r| Reducer::with_isas(isas, DataType::ALL[t], Reduction::ALL[r])))
+            let choose = |data_type, reduction| match Mean::of(data_type) {
+                Some(mean) if reduction == Reduction::Average => Some(mean.reducer(isas)),
+                _ => Reducer::with_isas(isas, data_type, reduction),
+            };
+            from_fn(|t| from_fn(|r| choose(DataType::ALL[t], Reduction::ALL[r])))
         });
         ALL[data_type as usize][reduction as usize]
     }
