@@ -25,7 +25,7 @@ mod tcp;
 mod unauthenticated;
 pub mod wire;
 
-pub use endpoint::{Context, Delivery, Endpoint, Loan, Operand, Outcome, Target};
+pub use endpoint::{Context, Delivery, Endpoint, Fold, Loan, Operand, Outcome, Staging, Target};
 pub use error::{Error, Result};
 pub use memory::{
     Allocation, Reservation, check_bounds, free_and_total_memory, note_use, snapshot_under_way,

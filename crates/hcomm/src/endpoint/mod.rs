@@ -4,6 +4,9 @@
 //! again later.
 
 mod control;
+mod split;
+#[cfg(all(test, not(loom)))]
+mod tests;
 mod transfer;
 
 use std::sync::Arc;
@@ -11,6 +14,7 @@ use std::time::Instant;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+pub use split::{Fold, Staging};
 pub use transfer::{Delivery, Loan, Operand, Outcome, Target};
 
 use crate::bootstrap::{self, Invitation, Roster, Terms};

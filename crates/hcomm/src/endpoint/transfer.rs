@@ -3,11 +3,11 @@
 use std::collections::VecDeque;
 use std::slice;
 
-use super::{Context, Endpoint, Presence};
+use super::{Context, Endpoint, Presence, Staging};
 use crate::error::Result;
 use crate::kernel::{self, Reducer, Store};
 use crate::roce::Destination;
-use crate::shm::{Frame, INLINE_BYTES, Lease, Lent, Location, ShmLink};
+use crate::shm::{Frame, INLINE_BYTES, Lease, Lent, Location, Reserved, ShmLink};
 use crate::wire::{Envelope, MAX_MESSAGE, Wanted};
 
 /// Below this, copying a payload costs less than waiting for its reader to return it.
@@ -64,8 +64,8 @@ pub enum Operand {
 /// Room for one transfer's lists, kept so that it allocates nothing.
 #[derive(Default)]
 pub(super) struct Workspace {
-    sources: Vec<*const u8>,
-    senders: Vec<usize>,
+    pub sources: Vec<*const u8>,
+    pub senders: Vec<usize>,
     targets: Vec<Target>,
 }
 
@@ -97,8 +97,12 @@ impl Endpoint {
         // SAFETY: the caller's.
         unsafe {
             match self.network {
-                None => self.send_here(context, envelope, targets, payload, delivery, loans),
-                Some(_) => self.send_anywhere(context, envelope, targets, payload, delivery, loans),
+                None => {
+                    self.send_here(context, envelope, targets, (payload, delivery), None, loans)
+                }
+                Some(_) => {
+                    self.send_anywhere(context, envelope, targets, (payload, delivery), None, loans)
+                }
             }
         }
     }
@@ -106,13 +110,13 @@ impl Endpoint {
     /// # Safety
     /// As for [`send`](Self::send).
     #[inline(never)]
-    unsafe fn send_anywhere(
+    pub(super) unsafe fn send_anywhere(
         &mut self,
         context: &Context,
         envelope: &Envelope,
         targets: impl Iterator<Item = Target> + Clone,
-        payload: (*const u8, usize),
-        delivery: Delivery,
+        (payload, delivery): ((*const u8, usize), Delivery),
+        mut staging: Option<&mut Staging>,
         loans: &mut VecDeque<Loan>,
     ) -> Result<Outcome> {
         let mut here = std::mem::take(&mut self.workspace.targets);
@@ -122,16 +126,25 @@ impl Endpoint {
             true => Ok(Outcome::Done),
             // SAFETY: the caller's.
             false => unsafe {
-                self.send_here(context, envelope, here.iter().copied(), payload, delivery, loans)
+                let (here, slot) = (here.iter().copied(), staging.as_mut().map(|it| &mut it.slot));
+                self.send_here(context, envelope, here, (payload, delivery), slot, loans)
             },
         };
         self.workspace.targets = here;
         // The network takes any message at once, so it goes last.
         for Target { rank, step } in targets.filter(|_| matches!(outcome, Ok(Outcome::Done))) {
             if let Some(network) = self.network_to(rank) {
+                let copy = staging.as_mut().and_then(|staging| staging.copies.pop());
                 // SAFETY: the caller's, since the message counts as a loan until it is written.
                 let serial = unsafe {
-                    network.send(rank, envelope, step, payload, delivery == Delivery::MayLend)?
+                    network.send(
+                        rank,
+                        envelope,
+                        step,
+                        payload,
+                        delivery == Delivery::MayLend,
+                        copy,
+                    )?
                 };
                 loans.push_back(Loan { rank, serial });
             }
@@ -147,8 +160,8 @@ impl Endpoint {
         context: &Context,
         envelope: &Envelope,
         targets: impl Iterator<Item = Target> + Clone,
-        (data, len): (*const u8, usize),
-        delivery: Delivery,
+        ((data, len), delivery): ((*const u8, usize), Delivery),
+        filled: Option<&mut Option<Reserved>>,
         loans: &mut VecDeque<Loan>,
     ) -> Result<Outcome> {
         let mut inline = len <= INLINE_BYTES;
@@ -163,8 +176,11 @@ impl Endpoint {
             inline = inline && link.has_inline_credit();
         }
         if !inline {
+            let filled = filled.and_then(Option::take);
             // SAFETY: the caller's, and every link has room.
-            unsafe { self.lend(context, envelope, targets, (data, len), delivery, loans)? };
+            unsafe {
+                self.lend(context, envelope, targets, ((data, len), delivery), filled, loans)?
+            };
             return Ok(Outcome::Done);
         }
         for Target { rank, step } in targets {
@@ -184,17 +200,20 @@ impl Endpoint {
         context: &Context,
         envelope: &Envelope,
         targets: impl Iterator<Item = Target> + Clone,
-        (data, len): (*const u8, usize),
-        delivery: Delivery,
+        ((data, len), delivery): ((*const u8, usize), Delivery),
+        filled: Option<Reserved>,
         loans: &mut VecDeque<Loan>,
     ) -> Result<()> {
         assert!(len <= MAX_MESSAGE);
         let (offset, lease, slot) = match self.lendable(data, len, delivery) {
             Some(offset) => (offset, context.lease, None),
             None => {
-                // SAFETY: the caller's.
-                let (slot, offset) =
-                    unsafe { self.outbox.stage(data, len, targets.clone().count())? };
+                let readers = targets.clone().count();
+                let (slot, offset) = match filled {
+                    Some(reserved) => self.outbox.publish(reserved, readers),
+                    // SAFETY: the caller of `send` keeps the bytes readable.
+                    None => unsafe { self.outbox.stage(data, len, readers)? },
+                };
                 (offset, Lease::NONE, Some((slot, len)))
             }
         };
@@ -298,6 +317,37 @@ impl Endpoint {
         reduction: Option<(Reducer, Option<u32>)>,
         store: Store,
     ) -> Result<Outcome> {
+        // SAFETY: the caller vouches for `into` and the local operands. Each message has `len`
+        // bytes, at `into` or apart from it, and its link has not been used since it was found.
+        unsafe {
+            if let Some(rank) = self.find_all(envelope, (into, len), operands)? {
+                return self.wait_for(rank);
+            }
+            combine((into, len), &self.workspace.sources, reduction, store);
+        }
+        while let Some(rank) = self.workspace.senders.pop() {
+            let finished = match self.network_to(rank) {
+                Some(network) => network.finish(rank),
+                None => self.link(rank).and_then(ShmLink::finish),
+            };
+            // SAFETY: the caller keeps `into` writable. What was read may be a lender's later data.
+            finished.inspect_err(|_| unsafe { into.write_bytes(0, len) })?;
+        }
+        Ok(Outcome::Done)
+    }
+
+    /// Lists the operands' addresses and senders in the workspace, or gives the first sender whose
+    /// message has yet to come.
+    ///
+    /// # Safety
+    /// `into` is writable if an operand is [`Operand::Copied`].
+    #[inline(always)]
+    pub(super) unsafe fn find_all(
+        &mut self,
+        envelope: &Envelope,
+        (into, len): (*mut u8, usize),
+        operands: impl Iterator<Item = Operand>,
+    ) -> Result<Option<usize>> {
         if let Some(network) = &mut self.network {
             // Peers should not wait for this round's messages while we work.
             network.write();
@@ -322,33 +372,32 @@ impl Endpoint {
                             link.find(&wanted, around)?
                         }
                     };
-                    let Some(payload) = found else { return self.wait_for(rank) };
+                    let Some(payload) = found else { return Ok(Some(rank)) };
                     self.workspace.senders.push(rank);
                     payload
                 }
             };
             self.workspace.sources.push(source);
         }
+        Ok(None)
+    }
+}
 
-        let sources = &self.workspace.sources;
-        // SAFETY: each message has `len` bytes, and its link has not been used since it was found.
-        // It lies at `into`, or apart from it. The rest is the caller's.
-        unsafe {
-            match reduction {
-                Some((reducer, ranks)) => reducer.fold(into, sources, len, ranks, store),
-                None if sources[0] == into.cast_const() => {}
-                None => kernel::copy(into, sources[0], len, store),
-            }
+/// # Safety
+/// As for [`Reducer::fold`]. Without a `reduction` there is one source.
+#[inline(always)]
+pub(super) unsafe fn combine(
+    (into, len): (*mut u8, usize),
+    sources: &[*const u8],
+    reduction: Option<(Reducer, Option<u32>)>,
+    store: Store,
+) {
+    // SAFETY: the caller keeps all of them valid for `len` bytes, and equal or apart.
+    unsafe {
+        match reduction {
+            Some((reducer, ranks)) => reducer.fold(into, sources, len, ranks, store),
+            None if sources[0] == into.cast_const() => {}
+            None => kernel::copy(into, sources[0], len, store),
         }
-
-        while let Some(rank) = self.workspace.senders.pop() {
-            let finished = match self.network_to(rank) {
-                Some(network) => network.finish(rank),
-                None => self.link(rank).and_then(ShmLink::finish),
-            };
-            // SAFETY: the caller's. What was read may be a lender's later data.
-            finished.inspect_err(|_| unsafe { into.write_bytes(0, len) })?;
-        }
-        Ok(Outcome::Done)
     }
 }

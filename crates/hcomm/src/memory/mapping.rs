@@ -145,7 +145,7 @@ unsafe impl Sync for Mapping {}
 
 impl Mapping {
     /// Inaccessible address space that starts on a huge page.
-    pub(super) fn reserve(len: usize, limit: usize) -> Result<Self> {
+    pub fn reserve(len: usize, limit: usize) -> Result<Self> {
         let len = len.next_multiple_of(rustix::param::page_size());
         let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
         // SAFETY: the kernel picks unused addresses.

@@ -6,6 +6,7 @@ use super::frame::{Body, Frame, Lent, Location};
 use super::loans::{Loans, Staged};
 use super::outbox::{HALF_BYTES, Lease, Outbox};
 use super::ring::{CELLS, Half, Promise, Ring};
+use super::view::{Hold, View};
 use crate::error::{Error, Result};
 use crate::memory::{Access, Mapping, Segment};
 use crate::wire::{Fingerprint, Key, Wanted};
@@ -16,8 +17,8 @@ const INLINE_CREDIT: u32 = 256;
 /// The peer's memory, all of it read-only.
 struct Remote {
     half: Mapping,
-    slots: Mapping,
-    heap: Mapping,
+    slots: View,
+    heap: View,
 }
 
 /// A message that arrived before anything asked for it.
@@ -35,6 +36,12 @@ struct Reading {
     lent: Option<Lent>,
     /// Its key among the kept messages, unless it is still at the head of the ring.
     kept: Option<Key>,
+}
+
+/// A message that is off its link, and readable for as long as this lives.
+pub(crate) enum Taken {
+    Inline(Vec<u8>),
+    Lent { lent: Lent, _mapping: Option<Hold> },
 }
 
 pub(crate) struct ShmLink {
@@ -81,8 +88,8 @@ impl ShmLink {
         let [outbox, heap] = memory;
         self.remote = Some(Remote {
             half: outbox.map(rank * HALF_BYTES, HALF_BYTES, Access::Read)?,
-            slots: outbox.map(ranks * HALF_BYTES, 1, Access::Read)?,
-            heap: heap.map(0, 1, Access::Read)?,
+            slots: View::new(&outbox, ranks * HALF_BYTES, Access::Read)?,
+            heap: View::new(&heap, 0, Access::Read)?,
         });
         // The peer may have dozed off while we could not see its naps.
         self.news = true;
@@ -197,19 +204,62 @@ impl ShmLink {
 
     fn finish_elsewhere(&mut self) -> Result<()> {
         let Reading { lent, kept } = self.reading;
-        let trusted = match lent {
-            Some(Lent { lease, .. }) if lease != Lease::NONE => {
-                let promise = self.reach(false, lease.offset(), size_of::<Promise>())?;
-                // SAFETY: the word has just been mapped, and is aligned.
-                unsafe { &*promise.cast::<Promise>() }.held(lease.token)
-            }
-            _ => true,
-        };
-        self.give_back(lent);
+        let result = lent.map_or(Ok(()), |lent| self.end_loan(lent));
         match kept {
             Some(key) => self.unkeep(key),
             None => self.pop(),
         }
+        result
+    }
+
+    /// Takes the message last found, of `len` bytes, off the link. If its payload has to move,
+    /// this corrects its entry among the `sources`.
+    pub fn take(&mut self, sources: &mut [*const u8], len: usize) -> Taken {
+        let Reading { lent, kept } = self.reading;
+        let mut inline = Vec::new();
+        match kept {
+            Some(key) => {
+                if let Some(kept) = self.kept.get_mut(&key).filter(|_| lent.is_none()) {
+                    inline = std::mem::take(&mut kept.inline);
+                }
+                self.unkeep(key);
+            }
+            None => {
+                if let Ok(Some(Frame::Message { place: Location::Inline(cell), .. })) = self.peek()
+                {
+                    inline = self.copy_out(cell, len);
+                    let stale = sources.iter_mut().filter(|source| **source == cell);
+                    stale.for_each(|source| *source = inline.as_ptr());
+                }
+                self.pop();
+            }
+        }
+        let Some(lent) = lent else { return Taken::Inline(inline) };
+        let view =
+            |it: &Remote| if lent.lease == Lease::NONE { it.slots.hold() } else { it.heap.hold() };
+        Taken::Lent { lent, _mapping: self.remote.as_ref().map(view) }
+    }
+
+    /// As [`finish`](Self::finish), for a message that was [taken](Self::take).
+    pub fn release(&mut self, taken: Taken) -> Result<()> {
+        match taken {
+            Taken::Inline(room) => {
+                self.spare_payloads.extend((room.capacity() > 0).then_some(room))
+            }
+            Taken::Lent { lent, .. } => self.end_loan(lent)?,
+        }
+        Ok(())
+    }
+
+    /// Returns a loan that has been read, and fails if it was revoked meanwhile.
+    #[inline]
+    fn end_loan(&mut self, lent @ Lent { lease, .. }: Lent) -> Result<()> {
+        let trusted = lease == Lease::NONE || {
+            let promise = self.reach(false, lease.offset(), size_of::<Promise>())?;
+            // SAFETY: `reach` has just mapped the word, an atomic at a multiple of a slot's size.
+            unsafe { &*promise.cast::<Promise>() }.held(lease.token)
+        };
+        self.give_back(Some(lent));
         if trusted { Ok(()) } else { Err(Error::Revoked(self.peer).into()) }
     }
 
@@ -323,23 +373,27 @@ impl ShmLink {
     }
 
     fn keep(&mut self, key: Key, fingerprint: Fingerprint, len: usize, place: Location) {
-        let mut inline = self.spare_payloads.pop().unwrap_or_default();
-        inline.clear();
-        let lent = match place {
-            Location::Inline(payload) => {
-                inline.resize(len, 0);
-                // SAFETY: `Frame::read` bounded `len` by the cell, which is not yet popped.
-                unsafe { inline.as_mut_ptr().copy_from_nonoverlapping(payload, len) };
-                None
-            }
-            Location::Lent(lent) => Some(lent),
+        let (lent, inline) = match place {
+            Location::Inline(cell) => (None, self.copy_out(cell, len)),
+            Location::Lent(lent) => (Some(lent), Vec::new()),
         };
         self.kept.insert(key, Kept { fingerprint, len, lent, inline });
         half(&self.ours).report_kept(self.kept.len() as u32);
     }
 
+    /// A copy of the payload in the cell at the head of the ring.
+    fn copy_out(&mut self, cell: *const u8, len: usize) -> Vec<u8> {
+        let mut inline = self.spare_payloads.pop().unwrap_or_default();
+        inline.resize(len, 0);
+        // SAFETY: `Frame::read` or `inline_match` bounded `len` by the cell, which the peer leaves
+        // alone until `pop`.
+        unsafe { inline.as_mut_ptr().copy_from_nonoverlapping(cell, len) };
+        inline
+    }
+
     fn unkeep(&mut self, key: Key) {
-        self.spare_payloads.extend(self.kept.remove(&key).map(|kept| kept.inline));
+        let room = self.kept.remove(&key).map(|kept| kept.inline);
+        self.spare_payloads.extend(room.filter(|room| room.capacity() > 0));
         half(&self.ours).report_kept(self.kept.len() as u32);
     }
 

@@ -10,8 +10,9 @@ mod outbox;
 mod ring;
 mod staging;
 mod sync;
+mod view;
 
 pub(crate) use frame::{Frame, INLINE_BYTES, Lent, Location};
-pub(crate) use link::{Around, ShmLink};
-pub(crate) use outbox::{Lease, Outbox};
+pub(crate) use link::{Around, ShmLink, Taken};
+pub(crate) use outbox::{Lease, Outbox, Reserved};
 pub(crate) use ring::order_wakeups;

@@ -4,8 +4,9 @@
 
 use super::ring::Promise;
 use super::staging::Stager;
+use super::view::{Hold, View};
 use crate::error::{Error, Result};
-use crate::memory::{Access, Mapping, Segment};
+use crate::memory::{Access, Segment};
 use crate::wire::MAX_MESSAGE;
 
 /// The distance between halves: the largest page size, so that each is mapped on its own.
@@ -40,6 +41,23 @@ impl Lease {
 #[derive(Clone, Copy)]
 pub(crate) struct Slot(u32);
 
+/// A slot that can be filled without the outbox.
+pub(crate) struct Reserved {
+    slot: Slot,
+    start: *mut u8,
+    stager: Stager,
+    _area: Hold,
+}
+
+impl Reserved {
+    /// # Safety
+    /// The `len` bytes at `data` are readable, and no more than were reserved.
+    pub unsafe fn fill(&mut self, data: *const u8, len: usize) {
+        // SAFETY: `_area` keeps the slot mapped, and no peer is told of it before `publish`.
+        unsafe { self.stager.copy(self.start, data, len) };
+    }
+}
+
 struct SlotState {
     offset: usize,
     size: usize,
@@ -48,7 +66,7 @@ struct SlotState {
 
 pub(crate) struct Outbox {
     pub segment: Segment,
-    area: Mapping,
+    area: View,
     /// How much of the area has been cut into slots and promises.
     used: usize,
     slots: Vec<SlotState>,
@@ -63,7 +81,7 @@ pub(crate) struct Outbox {
 impl Outbox {
     pub fn new(ranks: usize) -> Result<Self> {
         let segment = Segment::new("hccl-outbox", ranks * HALF_BYTES + SLOT_AREA)?;
-        let area = segment.map(ranks * HALF_BYTES, 1, Access::Write)?;
+        let area = View::new(&segment, ranks * HALF_BYTES, Access::Write)?;
         Ok(Self {
             segment,
             area,
@@ -88,20 +106,38 @@ impl Outbox {
         len: usize,
         readers: usize,
     ) -> Result<(Slot, usize)> {
-        let size = len.div_ceil(SMALLEST_SLOT).next_power_of_two().ilog2() as usize;
-        let slot = match self.free[size].pop() {
-            Some(slot) => slot,
-            None => {
-                let offset = self.cut(SMALLEST_SLOT << size)?;
-                self.slots.push(SlotState { offset, size, readers });
-                Slot(self.slots.len() as u32 - 1)
-            }
-        };
+        let slot = self.vacant_slot(len)?;
         let state = &mut self.slots[slot.0 as usize];
         state.readers = readers;
         // SAFETY: `cut` mapped the slot, which is long enough and has no reader left.
-        unsafe { self.stagers[size].copy(self.area.start().add(state.offset), data, len) };
+        unsafe { self.stagers[state.size].copy(self.area.start().add(state.offset), data, len) };
         Ok((slot, state.offset))
+    }
+
+    /// The first half of [`stage`](Self::stage), without the copy.
+    pub fn reserve(&mut self, len: usize) -> Result<Reserved> {
+        let slot = self.vacant_slot(len)?;
+        let SlotState { offset, size, .. } = self.slots[slot.0 as usize];
+        let start = self.area.start().wrapping_add(offset);
+        Ok(Reserved { slot, start, stager: self.stagers[size], _area: self.area.hold() })
+    }
+
+    /// The second half of [`stage`](Self::stage).
+    pub fn publish(&mut self, reserved: Reserved, readers: usize) -> (Slot, usize) {
+        let state = &mut self.slots[reserved.slot.0 as usize];
+        (state.readers, self.stagers[state.size]) = (readers, reserved.stager);
+        (reserved.slot, state.offset)
+    }
+
+    #[inline]
+    fn vacant_slot(&mut self, len: usize) -> Result<Slot> {
+        let size = len.div_ceil(SMALLEST_SLOT).next_power_of_two().ilog2() as usize;
+        if let Some(slot) = self.free[size].pop() {
+            return Ok(slot);
+        }
+        let offset = self.cut(SMALLEST_SLOT << size)?;
+        self.slots.push(SlotState { offset, size, readers: 0 });
+        Ok(Slot(self.slots.len() as u32 - 1))
     }
 
     /// One reader has finished with `slot`.

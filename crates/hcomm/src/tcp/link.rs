@@ -251,12 +251,10 @@ impl TcpLink {
         }
     }
 
-    /// Ends the reading of the message last found.
-    pub fn finish(&mut self, common: &mut Common) {
-        if let Some((_, payload)) = self.arrived.remove(&self.reading) {
-            self.free(payload, common);
-        }
+    /// Takes the message last found off the link. It is charged until it is [freed](Self::free).
+    pub fn take_found(&mut self, common: &mut Common) -> Option<Payload> {
         self.finish_directly(self.reading, common);
+        self.arrived.remove(&self.reading).map(|(_, payload)| payload)
     }
 
     /// Drops what has come for a context, and stops using its memory.
@@ -435,7 +433,7 @@ impl TcpLink {
         }
     }
 
-    fn free(&mut self, payload: Payload, common: &mut Common) {
+    pub fn free(&mut self, payload: Payload, common: &mut Common) {
         self.freed += charge(payload.len());
         common.pool.give(payload);
         self.report_credit();

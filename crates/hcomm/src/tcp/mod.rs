@@ -29,6 +29,7 @@ use rustc_hash::FxHashMap;
 
 use self::frame::GREETING_BYTES;
 use self::link::{Common, Stream, TcpLink};
+pub(crate) use self::pool::Payload;
 use self::watch::{KINDS, LISTENER, REST, UNAUTHENTICATED, Watch};
 use self::writer::Bytes;
 use crate::bootstrap::Secret;
@@ -142,11 +143,15 @@ impl Network {
         step: u32,
         (data, len): (*const u8, usize),
         lent: bool,
+        copy: Option<Payload>,
     ) -> Result<u64> {
         // SAFETY: the caller's. An empty message may have a null pointer.
         let data = if len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(data, len) } };
         self.with_link(rank, |link, common| {
-            let bytes = if lent { Bytes::Lent(data) } else { Bytes::Owned(common.pool.copy(data)) };
+            let bytes = match lent {
+                true => Bytes::Lent(data),
+                false => Bytes::Owned(copy.unwrap_or_else(|| common.pool.copy(data))),
+            };
             link.send(envelope.key_at(step), envelope.fingerprint, bytes, common)
         })
     }
@@ -196,9 +201,27 @@ impl Network {
 
     pub fn finish(&mut self, rank: usize) -> Result<()> {
         self.with_link(rank, |link, common| {
-            link.finish(common);
+            link.take_found(common).into_iter().for_each(|payload| link.free(payload, common));
             Ok(())
         })
+    }
+
+    /// The first half of [`finish`](Self::finish). A message that RDMA has placed has no payload.
+    pub fn take(&mut self, rank: usize) -> Result<Option<Payload>> {
+        self.with_link(rank, |link, common| Ok(link.take_found(common)))
+    }
+
+    /// The second half.
+    pub fn release(&mut self, rank: usize, payload: Payload) -> Result<()> {
+        self.with_link(rank, |link, common| {
+            link.free(payload, common);
+            Ok(())
+        })
+    }
+
+    /// Room for a copy of a message.
+    pub fn room(&mut self, len: usize) -> Payload {
+        self.common.pool.take(len)
     }
 
     /// Sends a control packet, if it can.

@@ -10,7 +10,7 @@ const SIZES: usize = MAX_MESSAGE.ilog2() as usize + 1;
 const SPARES: usize = 16;
 
 #[derive(Default)]
-pub(super) struct Payload {
+pub(crate) struct Payload {
     room: Box<[u8]>,
     len: usize,
     /// How many of the first bytes are not here, but at their destination.

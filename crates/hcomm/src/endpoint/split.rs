@@ -1,0 +1,209 @@
+//! Folds and staged sends in three phases, of which the middle one needs no endpoint. So a thread
+//! can release the endpoint's lock while it reduces or copies.
+//!
+//! The caller keeps a [`Fold`] and a [`Staging`], and uses them again and again, so that they stop
+//! allocating.
+
+use std::collections::VecDeque;
+
+use super::transfer::combine;
+use super::{Context, Delivery, Endpoint, Loan, Operand, Outcome, Target};
+use crate::error::Result;
+use crate::kernel::{Reducer, Store};
+use crate::wire::{Envelope, MAX_MESSAGE};
+use crate::{shm, tcp};
+
+/// A message that has been taken off its link.
+enum Taken {
+    Shm(shm::Taken),
+    Net(tcp::Payload),
+}
+
+/// A fold between [`Endpoint::start_fold`] and [`Endpoint::finish_fold`], or else empty.
+///
+/// It owns the messages that it reads. They stay readable whatever happens to the endpoint, even
+/// if their context is closed or their sender exits.
+#[derive(Default)]
+pub struct Fold {
+    task: Option<Task>,
+    sources: Vec<*const u8>,
+    messages: Vec<(usize, Taken)>,
+}
+
+#[derive(Clone, Copy)]
+struct Task {
+    into: (*mut u8, usize),
+    reduction: Option<(Reducer, Option<u32>)>,
+    store: Store,
+}
+
+// SAFETY: its pointers are into its own messages, or into memory that the caller of `start_fold`
+// keeps valid for any thread.
+unsafe impl Send for Fold {}
+
+impl Fold {
+    /// Reduces or copies.
+    ///
+    /// # Safety
+    /// It is called at most once for each start, since the destination may be an operand.
+    pub unsafe fn run(&mut self) {
+        if let Some(Task { into, reduction, store }) = self.task {
+            // SAFETY: `messages` keeps the peers' operands alive, and the caller of `start_fold`
+            // the rest.
+            unsafe { combine(into, &self.sources, reduction, store) };
+        }
+    }
+}
+
+/// The copies that one send needs, between [`Endpoint::start_send`] and the end of
+/// [`Endpoint::finish_send`], or else empty.
+#[derive(Default)]
+pub struct Staging {
+    source: Option<((*const u8, usize), Delivery)>,
+    /// One for all the targets on this server, and one for each of the others.
+    pub(super) slot: Option<shm::Reserved>,
+    pub(super) copies: Vec<tcp::Payload>,
+}
+
+// SAFETY: the caller of `fill` and `finish_send` keeps the source valid for its own thread.
+unsafe impl Send for Staging {}
+
+impl Staging {
+    /// Whether a send has been started, and neither finished nor cancelled.
+    pub fn is_started(&self) -> bool {
+        self.source.is_some()
+    }
+
+    /// Makes the copies.
+    ///
+    /// # Safety
+    /// The payload that was given to [`Endpoint::start_send`] is readable.
+    pub unsafe fn fill(&mut self) {
+        let Some(((data, len), _)) = self.source else { return };
+        // SAFETY: the caller keeps `len` bytes at `data` readable, and `start_send` reserved each
+        // place for that many.
+        unsafe {
+            self.slot.iter_mut().for_each(|slot| slot.fill(data, len));
+            self.copies.iter_mut().for_each(|it| it.as_mut_ptr().copy_from(data, len));
+        }
+    }
+}
+
+impl Endpoint {
+    /// As [`fold`](Self::fold), but only takes the messages into the empty `fold`. After
+    /// [`Outcome::Done`], [run](Fold::run) it and [finish](Self::finish_fold) it. Otherwise it is
+    /// still empty.
+    ///
+    /// # Safety
+    /// As for [`fold`](Self::fold), until it is finished, even if the context is closed first.
+    pub unsafe fn start_fold(
+        &mut self,
+        fold: &mut Fold,
+        envelope: &Envelope,
+        into: (*mut u8, usize),
+        operands: impl Iterator<Item = Operand>,
+        reduction: Option<(Reducer, Option<u32>)>,
+        store: Store,
+    ) -> Result<Outcome> {
+        assert!(fold.task.is_none());
+        // SAFETY: the caller promises what `fold` asks, which includes this.
+        if let Some(rank) = unsafe { self.find_all(envelope, into, operands)? } {
+            return self.wait_for(rank);
+        }
+        std::mem::swap(&mut fold.sources, &mut self.workspace.sources);
+        while let Some(rank) = self.workspace.senders.pop() {
+            let taken = match self.network_to(rank) {
+                Some(network) => network.take(rank)?.map(Taken::Net),
+                None => Some(Taken::Shm(self.link(rank)?.take(&mut fold.sources, into.1))),
+            };
+            fold.messages.extend(taken.map(|taken| (rank, taken)));
+        }
+        fold.task = Some(Task { into, reduction, store });
+        Ok(Outcome::Done)
+    }
+
+    /// Returns a fold's messages to their senders, and empties it, whether it has run or not. If a
+    /// sender has revoked its loan, this wipes the destination and fails.
+    pub fn finish_fold(&mut self, fold: &mut Fold) -> Result<()> {
+        let Some(Task { into: (into, len), .. }) = fold.task.take() else { return Ok(()) };
+        let mut result = Ok(());
+        for (rank, taken) in fold.messages.drain(..) {
+            result = result.and(match (taken, self.network_to(rank)) {
+                (Taken::Net(payload), Some(network)) => network.release(rank, payload),
+                (Taken::Shm(taken), _) => self.link(rank).and_then(|link| link.release(taken)),
+                (Taken::Net(_), None) => Ok(()),
+            });
+        }
+        // SAFETY: the caller of `start_fold` keeps the destination writable until now.
+        result.inspect_err(|_| unsafe { into.write_bytes(0, len) })
+    }
+
+    /// Reserves room in the empty `staging` for the copies that [`send`](Self::send) would make,
+    /// and tells whether there are any. If so, [fill](Staging::fill) it, and then
+    /// [finish](Self::finish_send) or [cancel](Self::cancel_send) it. If not, just `send`.
+    pub fn start_send(
+        &mut self,
+        staging: &mut Staging,
+        targets: impl Iterator<Item = Target> + Clone,
+        payload @ (_, len): (*const u8, usize),
+        delivery: Delivery,
+    ) -> Result<bool> {
+        assert!(!staging.is_started() && len <= MAX_MESSAGE);
+        if len <= shm::INLINE_BYTES {
+            return Ok(false);
+        }
+        if targets.clone().any(|target| self.network_to(target.rank).is_none())
+            && !self.would_lend(payload, delivery)
+        {
+            staging.slot = Some(self.outbox.reserve(len)?);
+        }
+        for Target { rank, .. } in targets.filter(|_| delivery == Delivery::Copy) {
+            staging.copies.extend(self.network_to(rank).map(|network| network.room(len)));
+        }
+        let has_copies = staging.slot.is_some() || !staging.copies.is_empty();
+        staging.source = has_copies.then_some((payload, delivery));
+        Ok(has_copies)
+    }
+
+    /// As [`send`](Self::send), with the copies in `staging`. After [`Outcome::Waiting`] they are
+    /// kept for the next attempt. After anything else it is empty.
+    ///
+    /// # Safety
+    /// As for [`send`](Self::send), with the payload, the delivery and the `targets` that
+    /// [`start_send`](Self::start_send) had. The staging has been filled.
+    pub unsafe fn finish_send(
+        &mut self,
+        staging: &mut Staging,
+        context: &Context,
+        envelope: &Envelope,
+        targets: impl Iterator<Item = Target> + Clone,
+        loans: &mut VecDeque<Loan>,
+    ) -> Result<Outcome> {
+        let (payload, delivery) = staging.source.expect("the send has been started");
+        // SAFETY: the caller promises what `send` asks.
+        let outcome = unsafe {
+            self.send_anywhere(
+                context,
+                envelope,
+                targets,
+                (payload, delivery),
+                Some(staging),
+                loans,
+            )
+        };
+        if !matches!(outcome, Ok(Outcome::Waiting(_))) {
+            self.cancel_send(staging);
+        }
+        outcome
+    }
+
+    /// Frees what `staging` has reserved, if anything.
+    pub fn cancel_send(&mut self, staging: &mut Staging) {
+        if let Some(reserved) = staging.slot.take() {
+            let (slot, _) = self.outbox.publish(reserved, 1);
+            self.outbox.release(slot);
+        }
+        staging.copies.clear();
+        staging.source = None;
+    }
+}
