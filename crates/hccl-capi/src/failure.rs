@@ -8,8 +8,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
 
 use hccl::ErrorKind;
-use hcomm::fork::PerProcess;
 use hcomm::log::{self, Level};
+use hcomm::sys::fork::PerProcess;
 
 use crate::lock;
 

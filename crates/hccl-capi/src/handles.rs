@@ -4,7 +4,7 @@ use std::ops::Deref;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard};
 
-use hcomm::fork::PerProcess;
+use hcomm::sys::fork::PerProcess;
 
 use crate::failure::{Code, Failure, Result, null};
 use crate::lock;

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use hccl::{Communicator, Config, Dispatcher};
-use hcomm::fork::PerProcess;
+use hcomm::sys::fork::PerProcess;
 
 use crate::error::{Code, Error, Result};
 use crate::fusion::Split;

@@ -7,7 +7,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use hccl::Operands;
-use hcomm::fork::PerProcess;
+use hcomm::sys::fork::PerProcess;
 
 use crate::error::{Error, Result};
 use crate::framework::{Run, Start, Tensor};

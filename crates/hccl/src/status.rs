@@ -13,7 +13,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use hcomm::status_page::{self, Reading, StatusPage};
-use hcomm::{Envelope, Key, machine};
+use hcomm::sys::machine;
+use hcomm::{Envelope, Key};
 use serde::{Deserialize, Serialize};
 
 use crate::call::{CallName, Pattern, Signature};

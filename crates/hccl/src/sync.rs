@@ -6,7 +6,7 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
-pub(crate) use hcomm::fork::{Maker, PerProcess};
+pub(crate) use hcomm::sys::fork::{Maker, PerProcess};
 
 use crate::error::{Error, Result};
 

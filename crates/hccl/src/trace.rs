@@ -13,7 +13,8 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 use std::{io, process};
 
-use hcomm::{log, machine};
+use hcomm::log;
+use hcomm::sys::machine;
 use serde_json::{Value, json};
 
 use crate::error::{Error, ErrorKind, Result};
@@ -49,7 +50,7 @@ pub fn start(folder: impl AsRef<Path>) -> Result<()> {
     RECORDING.store(true, Relaxed);
     // Not a `Once`, which a fork could leave running for ever.
     if !FLUSHES_AT_EXIT.swap(true, Relaxed) {
-        machine::at_exit(at_exit);
+        hcomm::sys::process::at_exit(at_exit);
     }
     Ok(())
 }

@@ -73,9 +73,10 @@ pub(crate) fn failed_to<E: Into<io::Error>>(action: &'static str) -> impl Fn(E) 
 }
 
 fn advice(source: &io::Error) -> &'static str {
-    match source.raw_os_error() {
-        Some(libc::EMFILE | libc::ENFILE) => "; raise the descriptor limit with `ulimit -n`",
-        Some(libc::ENOMEM) => "; free memory, or raise the limit with `ulimit -v`",
+    // EMFILE and ENFILE have no `ErrorKind`. Linux numbers them alike on every processor.
+    match (source.raw_os_error(), source.kind()) {
+        (Some(24 | 23), _) => "; raise the descriptor limit with `ulimit -n`",
+        (_, io::ErrorKind::OutOfMemory) => "; free memory, or raise the limit with `ulimit -v`",
         _ => "",
     }
 }

@@ -9,20 +9,17 @@ pub mod channels;
 pub mod cuda;
 mod endpoint;
 mod error;
-pub mod fork;
 pub mod kernel;
 pub mod log;
-pub mod machine;
 mod memory;
 mod notice;
 pub mod overlay;
-mod poller;
 pub mod roce;
+pub mod secure;
 mod shm;
-mod socket;
 pub mod status_page;
+pub mod sys;
 mod tcp;
-mod unauthenticated;
 pub mod wire;
 
 pub use endpoint::{Context, Delivery, Endpoint, Fold, Loan, Operand, Outcome, Staging, Target};
@@ -31,5 +28,5 @@ pub use memory::{
     Allocation, Reservation, check_bounds, free_and_total_memory, note_use, snapshot_under_way,
 };
 pub use notice::Notice;
-pub use poller::{Poller, Ready};
+pub use sys::poller::{Poller, Ready};
 pub use wire::{Envelope, Fingerprint, Key, MAX_MESSAGE};

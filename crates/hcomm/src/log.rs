@@ -1,12 +1,10 @@
 //! Lines for people to read, as the `ASCEND_*` variables ask for them.
 
 use std::fmt::Display;
-use std::fs::File;
-use std::io::Write;
-use std::mem::ManuallyDrop;
-use std::os::fd::FromRawFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8};
+
+use crate::sys::process;
 
 /// The values of `ASCEND_GLOBAL_LOG_LEVEL`. 4 silences all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -51,10 +49,5 @@ pub fn write(message: impl Display) {
         }
     }
     line.push('\n');
-    let descriptor =
-        if USES_STDOUT.load(Relaxed) { libc::STDOUT_FILENO } else { libc::STDERR_FILENO };
-    // SAFETY: it is never closed. `io::stderr` has a lock, which a forked child may find held.
-    let mut stream = ManuallyDrop::new(unsafe { File::from_raw_fd(descriptor) });
-    // One write, so that ranks' lines do not mix. There is nowhere to report its failure.
-    let _ = stream.write_all(line.as_bytes());
+    process::print(&line, USES_STDOUT.load(Relaxed));
 }

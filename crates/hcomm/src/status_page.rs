@@ -3,15 +3,13 @@
 //! Readers find it among the descriptors in `/proc`. So they need nothing from the rank, which may
 //! even be stopped, and the page goes with its process.
 
-use std::fs::{self, File};
-use std::io::Read;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use crate::error::Result;
-use crate::memory::{Access, Mapping, Segment};
+use crate::sys::mapping::{Access, Mapping, Segment};
+use crate::sys::process;
 
 /// It ends in the version of the page's contents.
 const NAME: &str = "hccl-status-1";
@@ -46,7 +44,7 @@ impl StatusPage {
     pub fn set_text(&self, text: &str) {
         if TEXT + text.len() < self.segment.len() {
             // The page is a courtesy, so no call fails for it.
-            let _ = rustix::io::pwrite(&self.segment, format!("{text}\0").as_bytes(), TEXT as u64);
+            let _ = self.segment.write(TEXT, format!("{text}\0").as_bytes());
         }
     }
 }
@@ -63,34 +61,21 @@ pub struct Reading {
 /// The status pages of this user's processes, as many as are found `within` that time. Those that
 /// `is_whole` rejects are read again.
 pub fn read_all(within: Duration, is_whole: impl Fn(&[u8]) -> bool) -> Vec<Reading> {
-    let (user, target) = (rustix::process::geteuid().as_raw(), format!("/memfd:{NAME} (deleted)"));
-    let entries = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
-    let (start, mut readings) = (Instant::now(), Vec::new());
-    for entry in entries("/proc".as_ref()).take_while(|_| start.elapsed() < within) {
-        let process = entry.file_name().to_str().and_then(|name| name.parse().ok());
-        let is_ours = |_: &u32| entry.metadata().is_ok_and(|about| about.uid() == user);
-        let Some(process) = process.filter(is_ours) else { continue };
-        for file in entries(&entry.path().join("fd")).map(|file| file.path()) {
-            if fs::read_link(&file).is_ok_and(|link| link == Path::new(&target)) {
-                let attempts = (0..3).filter_map(|_| read(process, &file));
-                readings.extend(attempts.filter(|reading| is_whole(&reading.text)).take(1));
-            }
-        }
-    }
-    readings
+    let start = Instant::now();
+    let processes = process::of_this_user().take_while(|_| start.elapsed() < within);
+    let pages = processes.flat_map(|id| process::segments_of(id, NAME).map(move |page| (id, page)));
+    let read = |(id, page): (u32, PathBuf)| {
+        (0..3).filter_map(|_| read(id, &page)).find(|reading| is_whole(&reading.text))
+    };
+    pages.filter_map(read).collect()
 }
 
-fn read(process: u32, path: &Path) -> Option<Reading> {
-    // By now the descriptor may be another, such as a pipe.
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()?;
-    let mut bytes = Vec::new();
-    file.metadata().ok().filter(fs::Metadata::is_file)?;
-    file.take(LEN as u64).read_to_end(&mut bytes).ok()?;
+fn read(process: u32, page: &Path) -> Option<Reading> {
+    let bytes = process::read_segment(page, LEN)?;
     let (words, text) = bytes.split_at_checked(TEXT)?;
-    let status = fs::read(format!("/proc/{process}/status")).ok()?;
     Some(Reading {
         process,
-        is_stopped: String::from_utf8_lossy(&status).to_lowercase().contains("\nstate:\tt"),
+        is_stopped: process::is_stopped(process)?,
         words: bytemuck::pod_read_unaligned(words),
         text: text.split(|&byte| byte == 0).next()?.to_vec(),
     })

@@ -7,7 +7,7 @@ use std::sync::mpsc::{Sender, channel};
 use std::sync::{Condvar, Mutex, PoisonError};
 
 use hccl::Event;
-use hcomm::fork::PerProcess;
+use hcomm::sys::fork::PerProcess;
 
 use super::{stream, time_limit};
 use crate::failure::{Code, Failure, Printed, acl_call, not_in_enum, null, require};

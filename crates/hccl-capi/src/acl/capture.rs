@@ -6,7 +6,7 @@ use std::sync::{Mutex, OnceLock};
 use std::thread::{self, ThreadId};
 
 use hccl::{Capture, Graph};
-use hcomm::fork::PerProcess;
+use hcomm::sys::fork::PerProcess;
 
 use super::stream;
 use crate::failure::{Result, acl_call, invalid, not_in_enum, require};

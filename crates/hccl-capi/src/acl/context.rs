@@ -6,7 +6,7 @@ use std::collections::btree_map::Entry;
 use std::ffi::c_int;
 use std::sync::Mutex;
 
-use hcomm::fork::PerProcess;
+use hcomm::sys::fork::PerProcess;
 
 use super::device::{self, Device};
 use super::stream;

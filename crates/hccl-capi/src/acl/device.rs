@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_int};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use hcomm::fork::PerProcess;
+use hcomm::sys::fork::PerProcess;
 
 use super::stream::STREAMS;
 use super::{context, retired};

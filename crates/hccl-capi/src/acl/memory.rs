@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use hcomm::fork::PerProcess;
+use hcomm::sys::fork::PerProcess;
 use hcomm::{Allocation, free_and_total_memory};
 
 use super::retired;

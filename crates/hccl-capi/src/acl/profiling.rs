@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::Mutex;
 
 use hccl::trace;
-use hcomm::fork::PerProcess;
+use hcomm::sys::fork::PerProcess;
 
 use super::{device, stream};
 use crate::failure::{Code, Failure, Result, acl_call, guarded, not_in_enum, require};

@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use hccl::Pending;
-use hcomm::fork::PerProcess;
+use hcomm::sys::fork::PerProcess;
 
 use super::context;
 use super::device::Device;

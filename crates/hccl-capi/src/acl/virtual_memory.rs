@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex};
 
-use hcomm::fork::PerProcess;
+use hcomm::sys::fork::PerProcess;
 use hcomm::{Allocation, Reservation};
 
 use super::{context, memory, retired};

@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::sync::{Arc, Mutex, Weak};
 
-use hcomm::fork::PerProcess;
+use hcomm::sys::fork::PerProcess;
 
 use crate::acl::device::Device;
 use crate::failure::{Result, require};

@@ -4,7 +4,7 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Mutex;
 
-use hcomm::fork::PerProcess;
+use hcomm::sys::fork::PerProcess;
 
 use super::communicator::COMMUNICATORS;
 use crate::acl::virtual_memory::{mapping_holding, reservation_holding};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use hcomm::machine;
+use hcomm::sys::machine;
 
 use super::execution::{Execution, Means};
 use super::group::Group;

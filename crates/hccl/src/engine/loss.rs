@@ -1,6 +1,7 @@
 //! Ranks that have gone, and communicators without them.
 
-use hcomm::{Envelope, machine};
+use hcomm::Envelope;
+use hcomm::sys::machine;
 
 use super::Engine;
 use super::group::{Group, Lineage};

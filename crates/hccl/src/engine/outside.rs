@@ -4,7 +4,8 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use hccl_plan::Collective;
-use hcomm::{Envelope, machine};
+use hcomm::Envelope;
+use hcomm::sys::machine;
 
 use super::job::Job;
 use super::state::{GroupId, State};

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use hcomm::machine;
+use hcomm::sys::machine;
 
 use super::job::{Attention, Job};
 use super::state::{GroupId, State};

@@ -281,11 +281,11 @@ impl Party for Guest {
     fn handle(&mut self, event: Event, now: Duration, wires: &mut impl Wires) {
         match event {
             Event::Found(doors) => self.search.add(doors),
-            Event::Accepted(line, route) => self.lobby.enter(line, route, now),
+            Event::Accepted(line, _, route) => self.lobby.enter(line, route, now),
             Event::Opened(line, route) if self.upstream().is_none() => {
                 self.apply(line, route, now, wires)
             }
-            Event::Named(..) | Event::Opened(..) | Event::Misfit(..) => {}
+            Event::Opened(..) | Event::Misfit(..) => {}
             Event::Heard(line, message) => self.hear(line, message, now, wires),
             Event::Closed(line, miss) => self.lose(line, miss, now, wires),
         }

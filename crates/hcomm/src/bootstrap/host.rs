@@ -278,7 +278,7 @@ impl Host {
 impl Party for Host {
     fn handle(&mut self, event: Event, now: Duration, wires: &mut impl Wires) {
         match event {
-            Event::Accepted(line, route) => self.lobby.enter(line, route, now),
+            Event::Accepted(line, _, route) => self.lobby.enter(line, route, now),
             Event::Heard(line, message) => match self.lobby.leave(line) {
                 Some(route) => self.greet(line, route, message, now, wires),
                 None if self.ranks.contains_key(&line) => self.hear(line, message, wires),
@@ -292,7 +292,7 @@ impl Party for Host {
                     route.map_or("a process on its server".into(), |it| it.remote.to_string());
                 self.meeting.turned_away = Some(format!("{who}: {miss}"));
             }
-            Event::Found(_) | Event::Named(..) | Event::Opened(..) => {}
+            Event::Found(_) | Event::Opened(..) => {}
         }
     }
 

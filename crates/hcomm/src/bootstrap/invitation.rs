@@ -7,10 +7,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::channel::Key;
 use super::host::Host;
 use super::meeting::Meeting;
-use super::message::Door;
+use super::message::{Door, nearby};
 use super::network::{self, Network};
 use super::place::{Place, Process};
 use super::root::Root;
@@ -18,8 +17,9 @@ use super::search::Search;
 use super::sockets::Sockets;
 use super::{Member, PROTOCOL, Refusal, Terms, reception};
 use crate::error::{Error, Result, failed_to};
-use crate::socket::random;
-use crate::wire::HostName;
+use crate::secure::Credential;
+use crate::sys::machine::random;
+use crate::sys::{machine, stream};
 
 /// Some clients keep only this much of a root info.
 pub const INVITATION_BYTES: usize = 256;
@@ -34,7 +34,7 @@ const MAX_ADDRESSES: usize = 9;
 /// Where a host is, and the secret that it asks for. Good for one meeting.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Invitation {
-    pub(super) key: Key,
+    pub(super) key: Credential,
     whereabouts: Whereabouts,
 }
 
@@ -75,7 +75,7 @@ impl Invitation {
 
     /// To a meeting whose key every rank works out for itself. One of them is the host.
     pub(super) fn agreed(
-        key: Key,
+        key: Credential,
         root: Option<Root>,
         duty: Duty,
         terms: &mut Terms,
@@ -83,7 +83,7 @@ impl Invitation {
         let mut sockets = Sockets::new(key, Network::default());
         let is_taken = |error: &Error| matches!(error, Error::Bootstrap(Refusal::Taken));
         let is_host = duty != Duty::Guest
-            && match sockets.listen_nearby(key.nearby()) {
+            && match sockets.listen_nearby(nearby(key.name)) {
                 Err(error) if duty == Duty::HostIfFirst && is_taken(&error) => false,
                 outcome => outcome.map(|()| true)?,
             };
@@ -96,7 +96,7 @@ impl Invitation {
                     Err(reason) => terms.failure = Some(reason),
                 }
             }
-            let member = Member { rank: terms.rank, host: HostName::here() };
+            let member = Member { rank: terms.rank, host: machine::host_name() };
             start_host(sockets, terms.timeout, Some(member), terms.network.allowed.clone())?;
         }
         Ok(Self { key, whereabouts: Whereabouts::Expected(root.filter(|_| !is_host)) })
@@ -109,7 +109,7 @@ impl Invitation {
         terms: &Terms,
         sockets: &mut Sockets,
     ) -> Result<Search> {
-        let near = vec![Door::Near(self.key.nearby())];
+        let near = vec![Door::Near(nearby(self.key.name))];
         Ok(match &self.whereabouts {
             Whereabouts::Running(maker) if maker.place == place => Search::new(near, false, None),
             Whereabouts::Running(maker) => {
@@ -173,7 +173,7 @@ impl Maker {
             self.place.user != place.user && self.place.may_share_loopback_with(&place);
         if !may_be_neighbour {
             // Every server's `docker0` has the same address.
-            let own = network::interfaces();
+            let own = stream::interfaces();
             ips.retain(|ip| !ip.is_loopback() && own.iter().all(|it| it.1 != *ip));
         }
         network.narrow(&mut ips);
@@ -215,7 +215,7 @@ mod tests {
     use super::*;
     use crate::bootstrap::join;
     use crate::bootstrap::simulation::{KEY, application};
-    use crate::socket::Address;
+    use crate::sys::socket::Address;
 
     #[test]
     fn the_longest_fits_and_any_damage_is_noticed() {
@@ -282,11 +282,11 @@ mod tests {
 
     #[test]
     fn a_guessable_secret_opens_no_way_over_tcp_from_the_hosts_own_server() {
-        let key = Key { meeting: random().unwrap(), ..KEY };
+        let key = Credential { name: random().unwrap(), ..KEY };
         let (listener, at) = network::listen(Some(Ipv4Addr::LOCALHOST.into()), [0]).unwrap();
         let mut sockets = Sockets::new(key, Network::default());
         sockets.add_listener(listener);
-        sockets.listen_nearby(key.nearby()).unwrap();
+        sockets.listen_nearby(nearby(key.name)).unwrap();
         sockets.admit_only_this_user();
         start_host(sockets, Duration::from_secs(120), None, None).unwrap();
 

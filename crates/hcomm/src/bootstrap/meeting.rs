@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::message::{Application, PackedRoster};
-use super::{Member, Refusal, Roster, Secret, Terms};
+use super::{Member, Refusal, Roster, Terms};
+use crate::secure::Secret;
 
 pub(super) struct Meeting {
     salt: Secret,

@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use super::place::{Place, Process};
 use super::{Member, Refusal, Terms};
-use crate::socket::Address;
+use crate::secure::Name;
+use crate::sys::process;
+use crate::sys::socket::Address;
 use crate::wire::HostName;
 
 /// Shows a parent that the host has admitted the bearer.
@@ -74,6 +76,13 @@ impl Application {
 pub(super) enum Door {
     Near(Address),
     Far(SocketAddr),
+}
+
+/// The Unix socket of a bootstrap's root, which bootstraps share if their names start alike. Each
+/// user has one of their own, so that equal jobs do not clash.
+pub(super) fn nearby(mut name: Name) -> Address {
+    name[8..].copy_from_slice(&u64::from(process::user()).to_le_bytes());
+    Address(name)
 }
 
 impl fmt::Display for Door {

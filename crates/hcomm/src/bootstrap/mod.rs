@@ -48,9 +48,9 @@ use self::message::{Application, PackedRoster};
 use self::place::{Place, Process};
 use self::sockets::Sockets;
 use crate::error::Result;
-use crate::machine;
-use crate::socket::Address;
-use crate::wire::{HostName, PROTOCOL};
+use crate::sys::machine;
+use crate::sys::socket::Address;
+use crate::wire::PROTOCOL;
 pub use crate::wire::{Member, Refusal};
 
 /// The most ranks in a job.
@@ -64,8 +64,6 @@ const ANSWER_TIME: Duration = Duration::from_secs(10);
 
 /// How many characters of a rank's own error the others get.
 const MAX_REASON: usize = 2000;
-
-pub(crate) type Secret = [u8; 32];
 
 /// What a rank joins as.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -169,7 +167,7 @@ fn attend(
         address,
         network: None,
         place,
-        host: HostName::here(),
+        host: machine::host_name(),
         process: Process::this(),
         cores: machine::allowed_cores(),
     };

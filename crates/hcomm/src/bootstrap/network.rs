@@ -1,11 +1,11 @@
 //! Which of this server's addresses and ports to use.
 
 use std::collections::BTreeSet;
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
 
-use socket2::{Domain, Socket, Type};
+use crate::sys::stream::{Stream, interfaces, listen_tcp};
 
 /// How many ports a meeting without a root info may be at, and the first by default.
 const MEETING_PORTS: usize = 16;
@@ -45,13 +45,6 @@ impl Family {
 
 /// An interface's name, with one of its addresses.
 type Interface = (String, IpAddr);
-
-/// Link-local addresses are left out, since they mean nothing without an interface.
-pub(super) fn interfaces() -> Vec<Interface> {
-    let all = if_addrs::get_if_addrs().unwrap_or_default().into_iter();
-    let usable = all.filter(|it| !matches!(it.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local()));
-    usable.map(|it| (it.name.clone(), it.ip())).collect()
-}
 
 /// This server's addresses, but for those that come and go with its containers.
 pub(super) fn lasting_addresses() -> BTreeSet<IpAddr> {
@@ -125,7 +118,7 @@ impl Network {
     pub(super) fn listen_for_links(
         &self,
         proven: Option<IpAddr>,
-    ) -> Result<(Socket, SocketAddr), String> {
+    ) -> Result<(Stream, SocketAddr), String> {
         let ip =
             proven.map_or(Ok(Ipv4Addr::LOCALHOST.into()), |ip| self.advertised(ip, interfaces))?;
         // From the top, to leave the first ports to meetings.
@@ -133,7 +126,7 @@ impl Network {
     }
 
     /// The listener of a root info's maker, with its port and its addresses, best first.
-    pub(super) fn listen_as_maker(&self) -> Result<(Socket, u16, Vec<IpAddr>), String> {
+    pub(super) fn listen_as_maker(&self) -> Result<(Stream, u16, Vec<IpAddr>), String> {
         let chosen = self.chosen(interfaces)?;
         let (listener, address) = listen(chosen, self.own_ports())?;
         let ips = chosen.map_or_else(|| self.ranked(interfaces(), |_| true), |ip| vec![ip]);
@@ -156,14 +149,15 @@ impl Network {
 pub(super) fn listen(
     ip: Option<IpAddr>,
     ports: impl IntoIterator<Item = u16>,
-) -> Result<(Socket, SocketAddr), String> {
+) -> Result<(Stream, SocketAddr), String> {
     let mut count = 0;
     for port in ports {
+        let bind = |ip| listen_tcp(SocketAddr::new(ip, port));
         let bound = match ip {
-            Some(ip) => bind(ip, port),
-            None => bind(Ipv6Addr::UNSPECIFIED.into(), port).or_else(|error| match error.kind() {
+            Some(ip) => bind(ip),
+            None => bind(Ipv6Addr::UNSPECIFIED.into()).or_else(|error| match error.kind() {
                 ErrorKind::AddrInUse => Err(error),
-                _ => bind(Ipv4Addr::UNSPECIFIED.into(), port),
+                _ => bind(Ipv4Addr::UNSPECIFIED.into()),
             }),
         };
         match (bound, ip) {
@@ -187,20 +181,6 @@ pub(super) fn listen(
         "none of the {count} ports to listen on is free; \
          give more or others in HCCL_HOST_SOCKET_PORT_RANGE"
     ))
-}
-
-fn bind(ip: IpAddr, port: u16) -> io::Result<(Socket, SocketAddr)> {
-    let address = SocketAddr::new(ip, port);
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
-    // The connections of an earlier job linger on a fixed port for a minute.
-    socket.set_reuse_address(port != 0)?;
-    if ip.is_ipv6() {
-        socket.set_only_v6(false)?;
-    }
-    socket.bind(&address.into())?;
-    socket.listen(i32::MAX)?;
-    let bound = socket.local_addr()?.as_socket().unwrap_or(address);
-    Ok((socket, bound))
 }
 
 /// `^` inverts the list, and `=` asks for whole names instead of their beginnings.

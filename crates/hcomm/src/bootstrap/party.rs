@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use super::message::{Door, Message};
+use crate::secure::Name;
 
 /// A connection. Numbers grow, and are not reused.
 pub(super) type Line = u64;
@@ -19,10 +20,8 @@ pub(super) struct Route {
 pub(super) enum Event {
     /// More doors at which the host may be.
     Found(Vec<Door>),
-    /// Where one listener serves several meetings, this comes before `Accepted`.
-    Named(Line, [u8; 16]),
     /// Somebody who knows the meeting's name has connected, and has proved nothing yet.
-    Accepted(Line, Option<Route>),
+    Accepted(Line, Name, Option<Route>),
     /// The one who was dialled holds the secret.
     Opened(Line, Option<Route>),
     /// Only from those who hold the secret.

@@ -1,12 +1,11 @@
 //! Where a rank runs, by what the kernel says. Host names and process ids mislead in containers.
 
-use std::fs;
-use std::os::unix::fs::MetadataExt;
-
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::network::lasting_addresses;
+use crate::sys::machine;
+use crate::sys::process::{namespace, user};
 
 /// Ranks of equal places reach one another's abstract sockets, so they are on one server.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -21,15 +20,13 @@ pub(super) struct Place {
 
 impl Place {
     pub fn here() -> Self {
-        let boot = fs::read("/proc/sys/kernel/random/boot_id")
-            .unwrap_or_else(|_| rustix::system::uname().nodename().to_bytes().into());
-        let digest = Sha256::digest(boot);
+        let digest = Sha256::digest(machine::boot_id());
         let addresses = Sha256::digest(format!("{:?}", lasting_addresses()));
         Self {
             machine: std::array::from_fn(|index| digest[index]),
             network_namespace: namespace("net") as u32,
             addresses: std::array::from_fn(|index| addresses[index]),
-            user: rustix::process::geteuid().as_raw(),
+            user: user(),
         }
     }
 
@@ -54,9 +51,4 @@ impl Process {
     pub fn this() -> Self {
         Self { namespace: namespace("pid"), id: std::process::id() }
     }
-}
-
-fn namespace(kind: &str) -> u64 {
-    let file = |owner| fs::metadata(format!("/proc/{owner}/ns/{kind}"));
-    file("thread-self").or_else(|_| file("self")).map_or(0, |file| file.ino())
 }

@@ -6,23 +6,21 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::channel::Key;
 use super::host::Host;
 use super::meeting::Meeting;
-use super::message::{Door, Message};
+use super::message::{Door, Message, nearby};
 use super::network::Network;
 use super::party::{Event, Line, Party, Wires};
 use super::place::{Place, Process};
 use super::sockets::Sockets;
 use crate::error::{Result, failed_to};
-use crate::fork::PerProcess;
 use crate::log::{self, Level};
-use crate::socket::random;
+use crate::secure::{Credential, Name};
+use crate::sys::fork::PerProcess;
+use crate::sys::machine::random;
 
 /// How long to leave callers waiting after the descriptors have run out.
 const PAUSE: Duration = Duration::from_millis(100);
-
-type Name = [u8; 16];
 
 /// Those that still listen. Root infos share one if their makers' settings are the same.
 static OPEN: PerProcess<Mutex<Vec<Arc<Reception>>>> = PerProcess::new(Mutex::default);
@@ -31,7 +29,7 @@ struct Reception {
     place: Place,
     network: Option<Network>,
     /// Its meetings' names start as this one's does.
-    key: Key,
+    key: Credential,
     port: u16,
     addresses: Vec<IpAddr>,
     start: Instant,
@@ -42,7 +40,7 @@ struct Reception {
 #[derive(Default)]
 struct Book {
     /// Of every meeting that has not ended.
-    keys: HashMap<Name, Key>,
+    keys: HashMap<Name, Credential>,
     /// Those that nobody has come to, each with the time at which it was made and that of its end.
     unused: HashMap<Name, (Host, Duration, Duration)>,
     ends: BTreeSet<(Duration, Name)>,
@@ -58,20 +56,20 @@ pub(super) fn expect(
     place: Place,
     timeout: Duration,
     network: Option<&Network>,
-) -> Result<(Key, u16, Vec<IpAddr>)> {
-    let mut key = Key { meeting: random()?, secret: random()? };
+) -> Result<(Credential, u16, Vec<IpAddr>)> {
+    let mut key = Credential { name: random()?, secret: random()? };
     let allowed = network.and_then(|network| network.allowed.clone());
     let meeting = Meeting::new(random()?, timeout);
     let host = Host::new(meeting, Process::this(), None, random()?, allowed);
 
     let mut open = lock(&OPEN);
     let reception = Reception::find_or_open(&mut open, place, network, key)?;
-    key.meeting[..8].copy_from_slice(&reception.key.meeting[..8]);
+    key.name[..8].copy_from_slice(&reception.key.name[..8]);
     let (mut book, made) = (lock(&reception.book), reception.start.elapsed());
     let end = made.saturating_add(timeout);
-    book.keys.insert(key.meeting, key);
-    book.unused.insert(key.meeting, (host, made, end));
-    book.ends.insert((end, key.meeting));
+    book.keys.insert(key.name, key);
+    book.unused.insert(key.name, (host, made, end));
+    book.ends.insert((end, key.name));
     Ok((key, reception.port, reception.addresses.clone()))
 }
 
@@ -80,7 +78,7 @@ impl Reception {
         open: &mut Vec<Arc<Self>>,
         place: Place,
         network: Option<&Network>,
-        key: Key,
+        key: Credential,
     ) -> Result<Arc<Self>> {
         let fits = |it: &&Arc<Self>| it.place == place && it.network.as_ref() == network;
         if let Some(reception) = open.iter().find(fits) {
@@ -103,11 +101,11 @@ impl Reception {
             }
             None => (0, Vec::new()),
         };
-        sockets.listen_nearby(key.nearby())?;
+        sockets.listen_nearby(nearby(key.name))?;
         let (network, start, book) = (network.cloned(), Instant::now(), Mutex::default());
         let reception = Arc::new(Self { place, network, key, port, addresses, start, book });
         let (directory, own) = (reception.clone(), reception.clone());
-        sockets.directory = Some(Arc::new(move |it| lock(&directory.book).keys.get(it).copied()));
+        sockets.directory = Arc::new(move |it| Some(lock(&directory.book).keys.get(it)?.secret));
         let thread = thread::Builder::new().name("hccl-root".into());
         thread.spawn(move || own.serve(sockets)).map_err(failed_to("start the root's thread"))?;
         open.push(reception.clone());
@@ -182,14 +180,12 @@ impl Hosts<'_> {
 impl Party for Hosts<'_> {
     fn handle(&mut self, event: Event, _: Duration, wires: &mut impl Wires) {
         let (line, name) = match event {
-            Event::Named(line, name) => {
+            Event::Accepted(line, name, _) => {
                 self.activate(name);
                 self.lines.insert(line, name);
-                return;
+                (line, Some(name))
             }
-            Event::Accepted(line, _) | Event::Heard(line, _) => {
-                (line, self.lines.get(&line).copied())
-            }
+            Event::Heard(line, _) => (line, self.lines.get(&line).copied()),
             Event::Closed(line, _) => (line, self.lines.remove(&line)),
             // A root info holds the secret and the protocol, so no rank has another.
             Event::Misfit(..) | Event::Found(_) | Event::Opened(..) => return,

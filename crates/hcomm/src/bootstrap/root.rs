@@ -6,9 +6,10 @@ use std::thread;
 use std::time::Duration;
 
 use super::message::Door;
-use super::network::{Network, interfaces};
+use super::network::Network;
 use crate::error::{Result, failed_to};
-use crate::wire::HostName;
+use crate::sys::machine;
+use crate::sys::stream::interfaces;
 
 const LOOKUP_PAUSE: Duration = Duration::from_millis(500);
 
@@ -38,7 +39,7 @@ impl Root {
     /// Whether this server is meant.
     pub fn is_here(&self) -> bool {
         let own = interfaces();
-        self.hosts.iter().any(|host| host == HostName::here().as_str())
+        self.hosts.iter().any(|host| host == machine::host_name().as_str())
             || self.resolve().any(|ip| ip.is_loopback() || own.iter().any(|it| it.1 == ip))
     }
 

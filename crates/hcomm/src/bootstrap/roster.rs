@@ -6,10 +6,10 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::channel::Key;
 use super::message::{Application, PackedRoster};
-use super::{Refusal, Secret, Terms};
-use crate::socket::Address;
+use super::{Refusal, Terms};
+use crate::secure::{Credential, Secret};
+use crate::sys::socket::Address;
 use crate::wire::HostName;
 
 /// Bounds a machine's mask, and so the roster.
@@ -129,7 +129,11 @@ impl Roster {
         postcard::to_stdvec(&contents).unwrap_or_default().into()
     }
 
-    pub(super) fn unpack(packed: &PackedRoster, key: &Key, terms: &Terms) -> Result<Self, Refusal> {
+    pub(super) fn unpack(
+        packed: &PackedRoster,
+        key: &Credential,
+        terms: &Terms,
+    ) -> Result<Self, Refusal> {
         let roster = || {
             let Contents { salt, addresses, servers, pods, network, machines, core_masks, hosts } =
                 postcard::from_bytes(&packed.0).ok()?;

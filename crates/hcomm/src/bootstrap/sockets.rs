@@ -3,19 +3,19 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, ErrorKind, Read};
 use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener};
+use std::os::fd::AsFd;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use socket2::{Domain, SockAddr, Socket, Type};
-
-use super::channel::{Channel, Directory, Input, Key};
+use super::channel::{Channel, Directory, Input, directory_of};
 use super::message::{Door, Message};
-use super::network::interfaces;
 use super::party::{Event, Line, Miss, Party, Route, Wires};
 use super::{ANSWER_TIME, Network, Refusal};
 use crate::error::{Error, Result, failed_to};
-use crate::socket::{Address, is_this_user, random};
+use crate::secure::{Credential, Step};
+use crate::sys::machine::random;
+use crate::sys::socket::{Address, is_this_user};
+use crate::sys::stream::{self, Stream, interfaces, is_exhaustion};
 
 /// How often to look for what a name has resolved to.
 const LOOKUP_INTERVAL: Duration = Duration::from_millis(10);
@@ -28,14 +28,14 @@ const MAX_MUTE: usize = 48;
 const ACCEPTS_PER_TURN: usize = 64;
 
 pub(super) struct Sockets {
-    key: Key,
-    /// If there is one, it has the keys of those who connect.
-    pub directory: Option<Directory>,
+    key: Credential,
+    /// The secrets of those who may connect.
+    pub directory: Directory,
     network: Network,
     /// They close when accepting stops.
-    listeners: Vec<Socket>,
+    listeners: Vec<Stream>,
     /// It serves the tree first, and the links afterwards.
-    link_listener: Option<Socket>,
+    link_listener: Option<Stream>,
     is_accepting: bool,
     /// This server's addresses, if its processes must come by the Unix socket.
     own_addresses: Option<Vec<IpAddr>>,
@@ -48,7 +48,7 @@ pub(super) struct Sockets {
 }
 
 struct Connection {
-    socket: Socket,
+    socket: Stream,
     channel: Channel,
     /// For one that was accepted over TCP.
     route: Option<Route>,
@@ -59,10 +59,10 @@ struct Connection {
 }
 
 impl Sockets {
-    pub fn new(key: Key, network: Network) -> Self {
+    pub fn new(key: Credential, network: Network) -> Self {
         Self {
             key,
-            directory: None,
+            directory: directory_of(key),
             network,
             listeners: Vec::new(),
             link_listener: None,
@@ -78,19 +78,15 @@ impl Sockets {
 
     /// Listens for this user's processes on this server.
     pub fn listen_nearby(&mut self, address: Address) -> Result<()> {
-        let listen = || {
-            let socket = open(Domain::UNIX)?;
-            socket.bind(&abstract_name(address)?)?;
-            socket.listen(i32::MAX).map(|()| socket)
-        };
-        self.listeners.push(listen().map_err(|error: io::Error| match error.kind() {
+        let listener = stream::listen_unix(&unix_name(address));
+        self.listeners.push(listener.map_err(|error| match error.kind() {
             ErrorKind::AddrInUse => Refusal::Taken.into(),
             _ => failed_to("listen for peers")(error),
         })?);
         Ok(())
     }
 
-    pub fn add_listener(&mut self, listener: Socket) {
+    pub fn add_listener(&mut self, listener: Stream) {
         self.listeners.push(listener);
     }
 
@@ -141,21 +137,17 @@ impl Sockets {
         if !self.events.is_empty() || self.failure.is_some() {
             timeout = Duration::ZERO;
         }
-        let mut watched = Vec::new();
-        for connection in self.connections.values() {
-            let mut flags = PollFlags::IN;
-            flags.set(PollFlags::OUT, !connection.channel.output.is_empty());
-            watched.push(PollFd::new(&connection.socket, flags));
-            timeout = connection.due.map_or(timeout, |due| timeout.min(due - Instant::now()));
+        for due in self.connections.values().filter_map(|it| it.due) {
+            timeout = timeout.min(due - Instant::now());
         }
         let listeners = self.listeners.iter().chain(&self.link_listener).filter(|_| is_accepting);
-        watched.extend(listeners.map(|listener| PollFd::new(listener, PollFlags::IN)));
-        let timeout = Timespec::try_from(timeout.min(Duration::from_secs(3600))).ok();
-        match poll(&mut watched, timeout.as_ref()) {
-            Ok(_) | Err(rustix::io::Errno::INTR) => {}
-            Err(error) => self.failure = Some(failed_to("wait for peers")(error)),
-        }
-        let ready: Vec<_> = watched.iter().map(|it| !it.revents().is_empty()).collect();
+        let sources = (self.connections.values())
+            .map(|it| (it.socket.as_fd(), !it.channel.output.is_empty()))
+            .chain(listeners.map(|it| (it.as_fd(), false)));
+        let ready = stream::wait_for(sources, timeout).unwrap_or_else(|error| {
+            self.failure = Some(failed_to("wait for peers")(error));
+            Vec::new()
+        });
         let (mut ready, now) = (ready.into_iter(), Instant::now());
         self.connections.retain(|&line, connection| {
             let outcome = match ready.next() {
@@ -178,19 +170,15 @@ impl Sockets {
         if !self.listeners.is_empty() {
             self.listeners.rotate_left(1);
         }
-        let mut attempts = self.listeners.iter().chain(&self.link_listener).map(Socket::accept);
+        let mut attempts = self.listeners.iter().chain(&self.link_listener).map(stream::accept);
         let accepted = attempts.find(|it| it.as_ref().err().is_none_or(is_exhaustion));
         let Some(accepted) = accepted else { return false };
-        let connection =
-            accepted.and_then(|(socket, _)| socket.set_nonblocking(true).map(|()| socket));
-        let connection = connection.map_err(failed_to("accept a peer's connection"));
-        match connection.and_then(|socket| Ok((socket, Channel::accepting(self.key, random()?)))) {
-            Ok((socket, mut channel)) => {
-                channel.directory = self.directory.clone();
+        let accepted = accepted.map_err(failed_to("accept a peer's connection"));
+        match accepted.and_then(|socket| Ok((socket, random()?))) {
+            Ok((socket, nonce)) => {
+                let channel = Channel::accepting(self.directory.clone(), nonce);
                 let route = route_of(&socket);
                 if route.map_or_else(|| is_this_user(&socket), |route| self.is_open_to(route)) {
-                    // Fails only for a Unix socket, which has no delay.
-                    let _ = socket.set_tcp_nodelay(true);
                     self.lines_made += 1;
                     let connection =
                         Connection { socket, channel, route, due: None, is_closing: false };
@@ -224,31 +212,17 @@ impl Sockets {
 
     /// Drops the oldest connection that has said nothing, if there are more than `most`.
     fn drop_a_mute(&mut self, most: usize) -> bool {
-        let mutes = || self.connections.iter().filter(|(_, it)| it.channel.is_mute());
+        let mutes =
+            || self.connections.iter().filter(|(_, it)| it.channel.handshake.awaits_hello());
         let oldest = mutes().next().map(|(&line, _)| line).filter(|_| mutes().count() > most);
         oldest.and_then(|line| self.connections.remove(&line)).is_some()
     }
 
-    fn connect(&self, door: Door) -> io::Result<Socket> {
-        let address = match door {
-            Door::Far(address) => address,
-            Door::Near(address) => {
-                let socket = open(Domain::UNIX)?;
-                socket.connect(&abstract_name(address)?)?;
-                return is_this_user(&socket)
-                    .then_some(socket)
-                    .ok_or(ErrorKind::ConnectionRefused.into());
-            }
-        };
-        let socket = open(Domain::for_address(address))?;
-        socket.set_tcp_nodelay(true)?;
-        if let Some(source) = self.network.source_towards(address.ip()) {
-            // A wrong choice is reported, to every rank, when this one listens there.
-            let _ = socket.bind(&SocketAddr::new(source, 0).into());
-        }
-        match socket.connect(&address.into()) {
-            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
-            _ => Ok(socket),
+    fn connect(&self, door: Door) -> io::Result<Stream> {
+        match door {
+            Door::Near(address) => stream::connect_unix(&unix_name(address)),
+            // A wrong source is reported, to every rank, when this one listens there.
+            Door::Far(at) => stream::connect_tcp(at, self.network.source_towards(at.ip())),
         }
     }
 }
@@ -326,12 +300,12 @@ impl Connection {
         }
         while let Some(input) = self.channel.receive()? {
             self.due = None;
-            if let (Input::Hailed, Some(_)) = (&input, &self.channel.directory) {
-                events.push_back(Event::Named(line, self.channel.meeting()));
-            }
             events.push_back(match input {
-                Input::Hailed => Event::Accepted(line, self.route),
-                Input::Opened => Event::Opened(line, route_of(&self.socket)),
+                Input::Handshake(Step::Named(name)) => Event::Accepted(line, name, self.route),
+                Input::Handshake(Step::ListenerProved) => {
+                    Event::Opened(line, route_of(&self.socket))
+                }
+                Input::Handshake(Step::DiallerProved) => continue,
                 Input::Message(message) => Event::Heard(line, message),
             });
         }
@@ -343,7 +317,7 @@ impl Connection {
         if output.is_empty() {
             return;
         }
-        match self.socket.send_with_flags(output, libc::MSG_NOSIGNAL) {
+        match stream::send(&self.socket, output) {
             Ok(count) => drop(output.drain(..count)),
             Err(error) if is_transient(&error) => {}
             // Reading reports the end, after whatever the peer said before it.
@@ -359,25 +333,16 @@ impl Drop for Connection {
     }
 }
 
-fn open(domain: Domain) -> io::Result<Socket> {
-    Socket::new(domain, Type::STREAM.nonblocking(), None)
+fn unix_name(address: Address) -> String {
+    format!("hccl-meeting-{:032x}", u128::from_be_bytes(address.0))
 }
 
-fn abstract_name(address: Address) -> io::Result<SockAddr> {
-    SockAddr::unix(format!("\0hccl-meeting-{:032x}", u128::from_be_bytes(address.0)))
-}
-
-fn route_of(socket: &Socket) -> Option<Route> {
-    let ip = |address: io::Result<SockAddr>| Some(address.ok()?.as_socket()?.ip().to_canonical());
-    Some(Route { local: ip(socket.local_addr())?, remote: ip(socket.peer_addr())? })
+fn route_of(socket: &Stream) -> Option<Route> {
+    stream::ends_of(socket).map(|(local, remote)| Route { local, remote })
 }
 
 fn is_transient(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
-}
-
-fn is_exhaustion(error: &io::Error) -> bool {
-    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS))
 }
 
 fn miss_of(error: &io::Error) -> Miss {

@@ -7,7 +7,7 @@ use std::sync::{Mutex, PoisonError};
 use super::ffi::{self, CUresult, Driver, Handle};
 use super::kernels::Kernels;
 use super::{Address, Error, Result};
-use crate::fork::{Maker, PerProcess};
+use crate::sys::fork::{Maker, PerProcess};
 
 /// A GPU's primary context, which CUDA's runtime uses too. It stays open for the process's life.
 #[derive(Clone, Copy)]

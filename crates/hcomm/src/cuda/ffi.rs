@@ -5,7 +5,7 @@
 use std::ffi::{CStr, c_char, c_int, c_uchar, c_uint, c_void};
 
 use super::{Error, Result};
-use crate::fork::PerProcess;
+use crate::sys::fork::PerProcess;
 
 macro_rules! declare {
     (

@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use super::{Endpoint, Outcome, Presence};
-use crate::bootstrap::Secret;
 use crate::error::Result;
 use crate::memory::Segment;
 use crate::notice::Notice;
-use crate::poller::Ready;
-use crate::socket::{Attempt, Socket};
+use crate::secure::Secret;
+use crate::sys::poller::Ready;
+use crate::sys::socket::{Attempt, Socket};
 use crate::tcp::Network;
 use crate::wire::MAX_CONTROL;
 

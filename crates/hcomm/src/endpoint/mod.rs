@@ -21,13 +21,14 @@ use crate::bootstrap::{self, Invitation, Roster, Terms};
 use crate::error::{Error, Result};
 use crate::kernel::CacheShare;
 use crate::memory::{Heap, Segment};
-use crate::poller::Poller;
 use crate::roce::Usage;
+use crate::secure::Unauthenticated;
 use crate::shm::{Around, Lease, Outbox, ShmLink, order_wakeups};
-use crate::socket::{Listener, Socket};
+use crate::sys::machine;
+use crate::sys::poller::Poller;
+use crate::sys::socket::{Listener, Socket};
 use crate::tcp::Network;
-use crate::unauthenticated::Unauthenticated;
-use crate::{machine, overlay, wire};
+use crate::{overlay, wire};
 
 /// A link, with the sockets that set it up, wake its ends and report their going.
 struct Peer {

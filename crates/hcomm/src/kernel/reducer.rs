@@ -9,7 +9,7 @@ use super::scalar::Reduce;
 use super::vector::Vector;
 use super::walk::unaligned_head;
 use super::{DataType, Mean, Reduction, Store, float_mode};
-use crate::fork::PerProcess;
+use crate::sys::fork::PerProcess;
 
 /// One reduction on one type, using the best instructions that this processor has.
 #[derive(Clone, Copy, Debug)]

@@ -1,7 +1,7 @@
 //! The ways to write output.
 
 use super::processor::streams_slowly;
-use crate::machine;
+use crate::sys::machine;
 
 /// Whether output goes through the cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

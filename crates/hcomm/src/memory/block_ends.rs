@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::mapping::{HUGE_PAGE, sparse_table};
 use crate::error::Result;
+use crate::sys::mapping::{HUGE_PAGE, sparse_table};
 
 /// Of every block, and of its padding. Two cache lines, which processors fetch together.
 pub(super) const ALIGNMENT: usize = 128;

@@ -8,16 +8,14 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError, RwLock};
 
-use rustix::process::{Resource, getrlimit};
-
 use super::block_ends::{ALIGNMENT, BlockEnds};
 use super::free_list::FreeList;
-use super::limits::Room;
-use super::mapping::{Access, HUGE_PAGE, Mapping, Segment, sparse_table};
 use super::pins::{Keys, PIN_FROM, Pin, Pins};
 use super::reserved::{Page, Reserved};
 use crate::error::{Error, Result, failed_to};
-use crate::fork::{Maker, PerProcess};
+use crate::sys::fork::{Maker, PerProcess};
+use crate::sys::limits::{self, Room};
+use crate::sys::mapping::{Access, HUGE_PAGE, Mapping, Segment, page_size, sparse_table};
 
 /// The most that is allocated between two looks at the cgroup, each of which reads several files.
 const UNCHECKED: usize = 16 << 20;
@@ -77,11 +75,9 @@ impl Heap {
     }
 
     fn new() -> Result<Self> {
-        let system = rustix::system::sysinfo();
-        let capacity = (system.totalram + system.totalswap) as usize * system.mem_unit as usize;
-        let address_space = getrlimit(Resource::As).current.map_or(usize::MAX, |n| n as usize);
+        let capacity = limits::capacity();
         // Twice the memory leaves room for fragments.
-        let len = (2 * capacity).min(address_space / 4).next_multiple_of(HUGE_PAGE);
+        let len = (2 * capacity).min(limits::address_space() / 4).next_multiple_of(HUGE_PAGE);
         let segment = Segment::new("hccl-heap", len)?;
         let mut space = Space::default();
         space.free.give(0..segment.len());
@@ -162,7 +158,7 @@ impl Heap {
         space.approved = space.approved.min(space.allocated + UNCHECKED);
         let free = space.free.give(range.clone());
         // Only pages that no neighbour shares, and under the lock, before anyone takes them again.
-        let page = rustix::param::page_size();
+        let page = page_size();
         let start = free.start.next_multiple_of(page).max(range.start / page * page);
         let end = (free.end / page * page).min(range.end.next_multiple_of(page));
         let mut stale = [range.clone(), 0..0];

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use super::allocation::Allocation;
 use super::heap::Heap;
-use super::mapping::{HUGE_PAGE, Mapping};
 use super::reserved::Page;
 use crate::error::Result;
+use crate::sys::mapping::{HUGE_PAGE, Mapping};
 
 /// A range of addresses, in which [`Allocation`]s can appear a second time. Peers read them there
 /// in place too.

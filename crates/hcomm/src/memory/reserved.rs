@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::mapping::HUGE_PAGE;
+use crate::sys::mapping::HUGE_PAGE;
 
 /// Linux gives out no higher address unless it is asked to.
 const ADDRESSES: usize = 1 << 48;

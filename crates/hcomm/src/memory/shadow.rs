@@ -1,13 +1,9 @@
 //! A copy of the heap in ordinary memory, which a forked child inherits.
 
-use std::ffi::c_void;
 use std::ops::Range;
-use std::ptr::null_mut;
-
-use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 
 use super::heap::Heap;
-use super::mapping::HUGE_PAGE;
+use crate::sys::mapping::{Access, HUGE_PAGE, Mapping, copy_if_changed};
 
 /// The unit that is compared and copied: the smallest page of any machine.
 const PAGE: usize = 4096;
@@ -18,8 +14,7 @@ const STEP: usize = 32 << 20;
 /// The start of the heap, offset for offset. An update writes only the pages that differ, so the
 /// kernel's copy-on-write shares all others among the children of successive forks.
 pub(super) struct Shadow {
-    start: *mut c_void,
-    len: usize,
+    mapping: Mapping,
     /// From this offset on it has never been written.
     fresh_from: usize,
     /// How much of the heap had pages at the last update.
@@ -28,37 +23,24 @@ pub(super) struct Shadow {
     pub is_private: bool,
 }
 
-// SAFETY: the mapping belongs to no thread.
-unsafe impl Send for Shadow {}
-
 impl Shadow {
     /// `len` zeroes.
     pub fn new(len: usize) -> Option<Self> {
-        let map = |sharing| {
-            let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::NORESERVE);
-            // SAFETY: the kernel picks unused addresses.
-            let start = unsafe { mm::mmap_anonymous(null_mut(), len, access, flags | sharing) };
-            let is_private = sharing == MapFlags::PRIVATE;
-            Some(Self { start: start.ok()?, len, fresh_from: 0, committed: 0, is_private })
-        };
-        map(MapFlags::PRIVATE).or_else(|| map(MapFlags::SHARED))
+        [true, false].into_iter().find_map(|is_private| {
+            let mapping = Mapping::anonymous(len, !is_private)?;
+            Some(Self { mapping, fresh_from: 0, committed: 0, is_private })
+        })
     }
 
     /// Until the next fork. Memory that is not writable does not count towards `ulimit -d`.
     pub fn put_aside(&mut self) {
-        // SAFETY: the mapping is ours, and `reopen` comes before its next use.
-        let _ = unsafe { mm::mprotect(self.start, self.len, MprotectFlags::READ) };
+        self.mapping.protect(Access::Read);
     }
 
     /// Readies one that was put aside, for `len` bytes.
     pub fn reopen(mut self, len: usize) -> Option<Self> {
-        // SAFETY: the mapping is ours, and nothing points into it.
-        unsafe {
-            self.start = mm::mremap(self.start, self.len, len, MremapFlags::MAYMOVE).ok()?;
-            (self.len, self.fresh_from) = (len, self.fresh_from.min(len));
-            mm::mprotect(self.start, len, MprotectFlags::READ | MprotectFlags::WRITE).ok()?;
-        }
-        Some(self)
+        self.fresh_from = self.fresh_from.min(len);
+        (self.mapping.resize(len) && self.mapping.protect(Access::Write)).then_some(self)
     }
 
     /// Makes it equal to `heap`, unless that needs more memory than `spare` says is left. The
@@ -67,11 +49,14 @@ impl Shadow {
         let committed = heap.segment.committed();
         let (growth, step) = (committed.saturating_sub(self.committed), STEP.min(committed));
         let (mut offset, mut written, mut approved) = (0, 0, 0);
-        self.advise(0..self.len, Advice::LinuxNoHugepage);
-        while offset < self.len {
-            let data = heap.segment.next_data(offset).unwrap_or(self.len..self.len);
-            let data = data.start.min(self.len)..data.end.min(self.len);
-            self.advise(offset..data.start.min(self.fresh_from), Advice::LinuxDontNeed);
+        let len = self.mapping.len();
+        self.mapping.prefer_huge_pages(false);
+        while offset < len {
+            let data = heap.segment.next_data(offset).unwrap_or(len..len);
+            let data = data.start.min(len)..data.end.min(len);
+            // SAFETY: `lseek` finds whole pages, the line above keeps them within the mapping, and
+            // `new` or `reopen` has made it writable.
+            unsafe { self.mapping.zero(offset..data.start.min(self.fresh_from)) };
             offset = data.start;
             while offset < data.end {
                 if written >= approved {
@@ -85,7 +70,7 @@ impl Shadow {
                 offset = end;
             }
         }
-        (self.fresh_from, self.committed) = (self.len, committed);
+        (self.fresh_from, self.committed) = (len, committed);
         Some(self)
     }
 
@@ -96,58 +81,29 @@ impl Shadow {
         // needs that in one piece.
         let is_huge = range.len() == HUGE_PAGE && range.start >= self.fresh_from;
         if is_huge {
-            self.advise(0..self.len, Advice::LinuxHugepage);
+            self.mapping.prefer_huge_pages(true);
         }
         let mut written = 0;
         for offset in range.step_by(PAGE) {
-            // SAFETY: both mappings have this page. Other threads may be writing the heap's, so
-            // only the C library reads it, and no decision but whether to copy rests on that.
-            unsafe {
-                let (from, into) = (heap.mapping.start().add(offset), self.start.byte_add(offset));
-                let old = if offset < self.fresh_from { into } else { ZEROES.as_ptr() as *mut _ };
-                if libc::memcmp(from.cast(), old, PAGE) != 0 {
-                    libc::memcpy(into, from.cast(), PAGE);
-                    written += PAGE;
-                }
-            }
+            let [from, into] =
+                [&heap.mapping, &self.mapping].map(|it| it.start().wrapping_add(offset));
+            let old = if offset < self.fresh_from { into } else { ZEROES.as_ptr() };
+            // SAFETY: `update` keeps the page within the shadow, which is writable and no longer
+            // than the heap. Other threads write only the heap's.
+            written += PAGE * usize::from(unsafe { copy_if_changed(from, old, into, PAGE) });
         }
         if is_huge {
-            self.advise(0..self.len, Advice::LinuxNoHugepage);
+            self.mapping.prefer_huge_pages(false);
         }
         written
     }
 
-    fn advise(&mut self, range: Range<usize>, advice: Advice) {
-        if range.is_empty() {
-            return;
-        }
-        let start = self.start.wrapping_byte_add(range.start);
-        // SAFETY: the range is ours, and nothing points into it.
-        unsafe {
-            // Locked memory cannot be discarded.
-            if mm::madvise(start, range.len(), advice).is_err() && advice == Advice::LinuxDontNeed {
-                start.cast::<u8>().write_bytes(0, range.len());
-            }
-        }
-    }
-
-    /// Moves it to `address` for good, and tells whether that worked.
-    ///
-    /// # Safety
-    /// As many bytes there are the caller's to replace.
-    pub unsafe fn install(self, address: *mut c_void) -> bool {
-        let Self { start, len, is_private, .. } = *std::mem::ManuallyDrop::new(self);
-        // SAFETY: the caller's, and nothing points into the old place.
-        unsafe {
-            (is_private || mm::madvise(start, len, Advice::LinuxDontFork).is_ok())
-                && mm::mremap_fixed(start, len, len, MremapFlags::MAYMOVE, address).is_ok()
-        }
-    }
-}
-
-impl Drop for Shadow {
-    fn drop(&mut self) {
-        // SAFETY: the mapping is ours, and nothing points into it.
-        let _ = unsafe { mm::munmap(self.start, self.len) };
+    /// Moves it to `place`, which is as long, and tells whether that worked.
+    pub fn install(self, place: &mut Mapping) -> bool {
+        let mapping = std::mem::ManuallyDrop::new(self.mapping);
+        (self.is_private || mapping.keep_from_children())
+            && mapping.len() == place.len()
+            // SAFETY: `mapping` owns that many bytes, and is neither used again nor dropped.
+            && unsafe { place.take_pages(mapping.start()) }
     }
 }

@@ -6,24 +6,21 @@
 
 use std::cell::Cell;
 use std::cmp::Reverse;
-use std::ffi::c_void;
 use std::io::{self, PipeReader, PipeWriter, Read};
-use std::mem::{ManuallyDrop, MaybeUninit};
+use std::mem::ManuallyDrop;
 use std::ops::Range;
-use std::ptr::{self, null_mut};
+use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Mutex, MutexGuard, PoisonError, RwLockWriteGuard};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::mm::{self, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
-
 use super::heap::{Heap, Space};
-use super::limits::Room;
-use super::mapping::HUGE_PAGE;
 use super::shadow::Shadow;
-use crate::fork::{Descriptor, Maker, PerProcess};
 use crate::log::{self, Level};
+use crate::sys::fork::{self, Descriptor, Maker, PerProcess};
+use crate::sys::limits::Room;
+use crate::sys::mapping::{Access, HUGE_PAGE, Mapping};
+use crate::sys::stream::is_readable;
 
 /// A smaller shadow is not worth a thread, so each child gets its own.
 const KEPT_FROM: usize = 8 << 20;
@@ -69,8 +66,8 @@ pub fn snapshot_under_way() -> Option<u64> {
 pub(super) fn handle_forks() {
     static IS_DONE: AtomicBool = AtomicBool::new(false);
     if !IS_DONE.load(Acquire) {
-        // SAFETY: the handlers bear being registered twice, as threads that race here do.
-        unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+        // The handlers bear being registered twice, as threads that race here do.
+        fork::on_fork(before_fork, Some(in_parent), in_child);
         IS_DONE.store(true, Release);
     }
 }
@@ -87,7 +84,8 @@ extern "C" fn in_parent() {
     let Some(fork) = FORK.take() else { return };
     let Fork { mut parent, pipe, .. } = ManuallyDrop::into_inner(fork);
     UNDER_WAY.store(0, Relaxed);
-    parent.is_watching = parent.is_watching || (pipe.is_some() && start_watching());
+    parent.is_watching = parent.is_watching
+        || (pipe.is_some() && fork::spawn_in_handler(&(c"hccl-snapshot", watch)));
     let is_kept = pipe.is_some() && parent.is_watching;
     match &mut parent.shadow {
         Some(shadow) if is_kept => shadow.put_aside(),
@@ -135,12 +133,10 @@ impl Fork {
     /// The child has inherited no mapping of the heap. What it cannot be given is made
     /// inaccessible, so that it never takes other memory for its parent's buffers.
     fn install(&mut self) {
-        let start = self.heap.mapping.start().cast::<c_void>();
-        let shadow = self.parent.shadow.take();
-        let shadow = occupy(start, self.len).then_some(shadow).flatten();
+        let (start, shadow) = (self.heap.mapping.start(), self.parent.shadow.take());
         let is_private = shadow.as_ref().is_some_and(|shadow| shadow.is_private);
-        // SAFETY: `occupy` has just made these addresses ours.
-        let is_installed = shadow.is_some_and(|shadow| unsafe { shadow.install(start) });
+        let place = Mapping::occupy(start, self.len).zip(shadow);
+        let is_installed = place.is_some_and(|(mut place, shadow)| shadow.install(&mut place));
         if is_installed {
             let _ = self.heap.snapshot.set((self.parent.forks, (!is_private).then(Maker::default)));
         }
@@ -149,41 +145,33 @@ impl Fork {
         // longest, and the others get copies.
         let mut aliases: Vec<(&usize, &Range<usize>)> = self.space.aliases.iter().collect();
         aliases.sort_unstable_by_key(|(_, range)| (range.start, Reverse(range.end)));
-        let mut moved: Option<(usize, *mut c_void)> = None;
+        let mut moved: Option<(usize, *mut u8)> = None;
         for (&address, range) in aliases {
             let (into, len) = (ptr::with_exposed_provenance_mut(address), range.len());
-            if !occupy(into, len) || !is_installed {
+            let Some(mut place) = Mapping::occupy(into, len).filter(|_| is_installed) else {
                 continue;
-            }
-            // SAFETY: `occupy` has made the target ours. Either source is part of the snapshot, and
-            // at least as long.
-            unsafe {
-                if let Some((_, from)) = moved.filter(|&(offset, _)| offset == range.start) {
-                    if mm::mprotect(into, len, MprotectFlags::READ | MprotectFlags::WRITE).is_ok() {
-                        libc::memcpy(into, from, len);
-                    }
-                } else {
-                    let from = start.byte_add(range.start);
-                    let result = mm::mremap_fixed(from, len, len, MremapFlags::MAYMOVE, into);
-                    moved = result.ok().map(|into| (range.start, into));
+            };
+            match moved.filter(|&(offset, _)| offset == range.start) {
+                // SAFETY: the sort put a longer or equal alias at `from`, `place` has just been
+                // made writable, and the child has no other thread.
+                Some((_, from)) if place.protect(Access::Write) => unsafe {
+                    into.copy_from_nonoverlapping(from, len)
+                },
+                Some(_) => {}
+                None => {
+                    // SAFETY: the range lies in the installed shadow, which nothing unmaps, and
+                    // users reach this allocation only through its aliases.
+                    let has_moved = unsafe { place.take_pages(start.add(range.start)) };
+                    moved = has_moved.then_some((range.start, into));
                 }
             }
         }
     }
 }
 
-/// Takes addresses that nothing else has, and leaves them inaccessible.
-fn occupy(start: *mut c_void, len: usize) -> bool {
-    let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::FIXED_NOREPLACE;
-    // SAFETY: no mapping is replaced.
-    unsafe { mm::mmap_anonymous(start, len, ProtFlags::empty(), flags) == Ok(start) }
-}
-
 impl Parent {
     fn add_child(&mut self) -> Option<PipeWriter> {
-        self.children.retain(|pipe| {
-            poll(&mut [PollFd::new(pipe, PollFlags::empty())], Some(&Timespec::default())) != Ok(1)
-        });
+        self.children.retain(|pipe| !is_readable(pipe));
         let (reader, writer) = io::pipe().ok()?;
         self.children.push(reader.into());
         Some(writer)
@@ -200,19 +188,8 @@ impl Parent {
     }
 }
 
-/// Not by `std::thread`, whose new thread takes a lock that the next child could inherit held.
-fn start_watching() -> bool {
-    let mut thread = MaybeUninit::uninit();
-    // SAFETY: `watch` ignores its argument, and success initialises `thread`.
-    unsafe {
-        libc::pthread_create(thread.as_mut_ptr(), ptr::null(), watch, null_mut()) == 0
-            && libc::pthread_detach(thread.assume_init()) == 0
-    }
-}
-
 /// Frees the shadow when the last child has gone.
-extern "C" fn watch(_: *mut c_void) -> *mut c_void {
-    let _ = rustix::thread::set_name(c"hccl-snapshot");
+fn watch() {
     let mut state = parent();
     while let Some(pipe) = state.children.pop() {
         drop(state);
@@ -220,7 +197,6 @@ extern "C" fn watch(_: *mut c_void) -> *mut c_void {
         state = parent();
     }
     (state.shadow, state.is_watching) = (None, false);
-    null_mut()
 }
 
 #[cfg(test)]

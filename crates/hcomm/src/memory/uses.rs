@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::heap::Heap;
-use super::mapping::HUGE_PAGE;
+use crate::sys::mapping::HUGE_PAGE;
 
 /// A shorter use gains nothing from a huge page.
 const HUGE_FROM: usize = 16 << 10;

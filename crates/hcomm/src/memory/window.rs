@@ -4,8 +4,8 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::mapping::{Access, HUGE_PAGE, Mapping, Segment};
 use crate::error::Result;
+use crate::sys::mapping::{Access, HUGE_PAGE, Mapping, Segment};
 
 /// After the data comes the lock: 0, or its holder's rank plus 1.
 const LOCK_BYTES: usize = 64;

@@ -4,7 +4,7 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
-use crate::fork::PerProcess;
+use crate::sys::fork::PerProcess;
 
 /// Declares structs of which all zeroes is a valid value, and constants. A field whose name starts
 /// with `_` stands for unused ones, and a struct with `..` may be longer in C.

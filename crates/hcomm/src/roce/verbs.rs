@@ -15,8 +15,8 @@ use super::Settings;
 use super::fault::refusal;
 use super::ffi::*;
 use super::ports::{Fabric, Port};
-use crate::fork::{Descriptor, Maker};
 use crate::memory::{Keys, Pin};
+use crate::sys::fork::{Descriptor, Maker};
 
 pub(super) type Result<T> = std::result::Result<T, String>;
 
@@ -328,7 +328,7 @@ impl QueuePair {
             // SAFETY: the pair is alive.
             number: unsafe { (*pair.get()).qp_num },
             // So that the late packets of an earlier pair with this number are refused.
-            first_packet: crate::machine::now().subsec_nanos() & 0xff_ffff,
+            first_packet: crate::sys::machine::now().subsec_nanos() & 0xff_ffff,
         };
         let made = Self { pair, address, inline_bytes, completions: completions.clone() };
         let attributes = ibv_qp_attr {

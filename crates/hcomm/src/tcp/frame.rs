@@ -9,17 +9,14 @@
 //! | the rest | the payload |
 
 use bytemuck::{Pod, Zeroable};
-use sha2::{Digest, Sha256};
 
 use super::pool::{Payload, Pool};
-use crate::bootstrap::Secret;
 use crate::roce::Note;
 use crate::wire::{Fingerprint, Key, MAX_CONTROL, MAX_MESSAGE};
 
 const _: () = assert!(cfg!(target_endian = "little"));
 
 pub(super) const HEADER_BYTES: usize = size_of::<Header>();
-pub(super) const GREETING_BYTES: usize = 36;
 
 /// How many bytes a receiver keeps for messages that it has not asked for.
 pub(super) const CREDIT: u64 = 4 << 20;
@@ -27,13 +24,6 @@ pub(super) const CREDIT: u64 = 4 << 20;
 /// What a message takes of the credit. Even an empty one costs its receiver some memory.
 pub(super) fn charge(len: usize) -> u64 {
     len as u64 + 256
-}
-
-/// The sender's rank, and proof that it is one of the job's, which is good for this pair alone.
-pub(super) fn greeting(secret: &Secret, from: usize, to: usize) -> [u8; GREETING_BYTES] {
-    let [from, to] = [from, to].map(|rank| (rank as u32).to_le_bytes());
-    let proof = Sha256::new().chain_update(secret).chain_update(from).chain_update(to).finalize();
-    std::array::from_fn(|at| if at < 4 { from[at] } else { proof[at - 4] })
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -126,8 +116,7 @@ mod tests {
             ("note", Frame::Note { len: 10 }),
         ];
         let frames = frames.map(|(label, frame)| (label, frame.encode().to_vec()));
-        let greeting = ("greeting", greeting(&[7; 32], 1, 2).to_vec());
-        test_golden::bytes("tcp-frame", frames.into_iter().chain([greeting]));
+        test_golden::bytes("tcp-frame", frames);
     }
 
     #[test]

@@ -18,8 +18,8 @@ use super::rdma_rail::RdmaRail;
 use super::reader::{Landing, Reader};
 use super::writer::{Bytes, Message, Writer};
 use crate::error::{Error, Result, failed_to};
-use crate::fork::Descriptor;
 use crate::roce::Adapter;
+use crate::sys::fork::Descriptor;
 use crate::wire::{Fingerprint, Key, Wanted};
 
 /// What all of an endpoint's links share.

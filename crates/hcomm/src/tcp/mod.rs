@@ -27,19 +27,17 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use self::frame::GREETING_BYTES;
 use self::link::{Common, Stream, TcpLink};
 pub(crate) use self::pool::Payload;
 use self::watch::{KINDS, LISTENER, REST, UNAUTHENTICATED, Watch};
 use self::writer::Bytes;
-use crate::bootstrap::Secret;
 use crate::error::{Error, Result, failed_to};
-use crate::fork::Descriptor;
 use crate::log;
 use crate::notice::Notice;
-use crate::poller::Poller;
 use crate::roce::{self, Adapter, Destination, Usage};
-use crate::unauthenticated::Unauthenticated;
+use crate::secure::{LINK_PROOF_BYTES, Secret, Unauthenticated, check_link, prove_link};
+use crate::sys::fork::Descriptor;
+use crate::sys::poller::Poller;
 use crate::wire::{Envelope, Wanted};
 
 /// Callers that keep coming must not keep this thread from all else.
@@ -354,7 +352,7 @@ impl Network {
             let Some(Peer { link, watch, .. }) = self.peers.get_mut(&rank) else { continue };
             watch::close_ended(link, &self.poller);
             if link.deserves_another_call() {
-                link.call_again(&frame::greeting(&self.secret, self.rank, rank))?;
+                link.call_again(&prove_link(&self.secret, self.rank, rank))?;
                 watch.note_report(watch::OUTGOING);
                 watch.resume(rank, link, &self.poller)?;
                 self.connect(rank)?;
@@ -413,7 +411,8 @@ impl Network {
         let Some(Accepted { stream, greeting }) = self.unauthenticated.get(token) else {
             return Ok(());
         };
-        let read = (&**stream).take((GREETING_BYTES - greeting.len()) as u64).read_to_end(greeting);
+        let read =
+            (&**stream).take((LINK_PROOF_BYTES - greeting.len()) as u64).read_to_end(greeting);
         if read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
             return Ok(());
         }
@@ -421,13 +420,10 @@ impl Network {
         else {
             return Ok(());
         };
-        let rank =
-            greeting.first_chunk().map_or(usize::MAX, |&rank| u32::from_le_bytes(rank) as usize);
-        if rank >= self.addresses.len()
-            || greeting != frame::greeting(&self.secret, rank, self.rank)
-        {
+        let Some(rank) = check_link(&self.secret, &greeting, self.rank, self.addresses.len())
+        else {
             return Ok(());
-        }
+        };
         self.with_link(rank, |link, common| {
             link.admit(stream);
             link.read(common)
@@ -453,7 +449,7 @@ impl Network {
         let peer = match self.peers.entry(rank) {
             Entry::Occupied(peer) => peer.into_mut(),
             Entry::Vacant(vacant) => {
-                let greeting = frame::greeting(&self.secret, self.rank, rank);
+                let greeting = prove_link(&self.secret, self.rank, rank);
                 let mut link = TcpLink::dial(rank, self.addresses[rank], &greeting, &self.common)?;
                 let mut watch = Watch::default();
                 watch.resume(rank, &mut link, &self.poller)?;

@@ -6,11 +6,9 @@
 
 use std::time::{Duration, Instant};
 
-use rustix::event::epoll::EventFlags;
-
 use super::link::{Connection, TcpLink};
 use crate::error::Result;
-use crate::poller::Poller;
+use crate::sys::poller::{Interest, Poller};
 
 pub(super) const REST: Duration = Duration::from_millis(10);
 
@@ -59,19 +57,19 @@ impl Watch {
     pub fn resume(&mut self, rank: usize, link: &mut TcpLink, poller: &Poller) -> Result<()> {
         self.resting_since = None;
         if let Some(stream) = link.incoming.stream().filter(|_| !self.input) {
-            poller.watch_once(stream, INCOMING + rank as u64, EventFlags::IN)?;
+            poller.watch_once(stream, INCOMING + rank as u64, Interest::READABLE)?;
             self.input = true;
         }
         if let Some(stream) =
             link.outgoing.stream().filter(|_| self.output.is_none() || self.misses_room(link))
         {
-            let room = if link.awaits_socket() { EventFlags::OUT } else { EventFlags::empty() };
-            poller.watch_once(stream, OUTGOING + rank as u64, EventFlags::IN | room)?;
+            let room = if link.awaits_socket() { Interest::WRITABLE } else { Interest::READABLE };
+            poller.watch_once(stream, OUTGOING + rank as u64, Interest::READABLE | room)?;
             self.output = Some(link.awaits_socket());
         }
         if let Some(rdma) = link.rdma().filter(|_| !self.completions) {
             rdma.arm();
-            poller.watch_once(&*rdma, COMPLETIONS + rank as u64, EventFlags::IN)?;
+            poller.watch_once(&*rdma, COMPLETIONS + rank as u64, Interest::READABLE)?;
             self.completions = true;
             if rdma.poll() {
                 poller.wake();

@@ -13,10 +13,6 @@ impl HostName {
     /// The kernel's own limit.
     const MAX_BYTES: usize = 64;
 
-    pub(crate) fn here() -> Self {
-        rustix::system::uname().nodename().to_string_lossy().into_owned().into()
-    }
-
     pub(crate) fn as_str(&self) -> &str {
         &self.0
     }

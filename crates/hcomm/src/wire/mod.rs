@@ -4,12 +4,14 @@
 mod hash;
 mod host_name;
 mod message;
+mod record;
 mod refusal;
 
 pub use hash::{hash_of, hash_words};
 pub use host_name::HostName;
 pub use message::{Envelope, Fingerprint, Key, MAX_MESSAGE};
 pub(crate) use message::{MAX_CONTROL, Wanted};
+pub(crate) use record::{put_record, take_record};
 pub(crate) use refusal::SHOWN;
 pub use refusal::{Member, Refusal};
 

@@ -2,9 +2,9 @@
 
 use std::cell::LazyCell;
 
-use super::ancestry::Ancestor;
 use super::known::{HCCL_RUN, HINTS, LAUNCHERS, Launcher, SRUN, TABLE, TORCHRUN};
 use crate::bootstrap::Refusal;
+use crate::sys::process::Ancestor;
 
 /// The launcher whose variables were set nearest to this process. `place` gives the rank and the
 /// number of ranks that a launcher's variables stand for.

@@ -1,6 +1,5 @@
 //! Reading a rank's place in its job from the variables that launchers set, or from a rank table.
 
-mod ancestry;
 mod innermost;
 mod known;
 #[cfg(test)]
@@ -11,17 +10,17 @@ use std::sync::{Mutex, PoisonError};
 
 use sha2::{Digest, Sha256};
 
-use self::ancestry::{Ancestor, ancestors};
 use self::innermost::innermost;
 use self::known::{Launcher, MPICH_LAUNCHER, OPEN_MPI_LAUNCHER, Spread, TABLE, Venue};
-use super::channel::Key;
 use super::invitation::Duty;
 use super::node_list::{first_slurm_node, open_mpi_addresses};
 use super::root::Root;
 use super::{Invitation, Refusal, Table, Terms};
 use crate::error::Result;
-use crate::fork::PerProcess;
-use crate::socket::peer_of;
+use crate::secure::Credential;
+use crate::sys::fork::PerProcess;
+use crate::sys::process::{Ancestor, ancestors, arguments};
+use crate::sys::socket::peer_of;
 
 const NO_ROOT: &str = "this job spans several servers; set MASTER_ADDR to that of rank 0";
 
@@ -116,8 +115,8 @@ impl Launch {
         terms.pod = self.super_pod.clone().or(terms.pod.take());
         let meeting = format!("{} {:?}", self.count_meeting(), self.job);
         let name = Sha256::digest(format!("name {meeting}"));
-        let key = Key {
-            meeting: std::array::from_fn(|index| name[index]),
+        let key = Credential {
+            name: std::array::from_fn(|index| name[index]),
             secret: Sha256::digest(format!("secret {meeting} {token}")).into(),
         };
         Invitation::agreed(key, self.root.clone(), self.duty, terms)
@@ -202,8 +201,7 @@ fn on_launchers_server(name: &str) -> String {
 /// the rank signs off, and signing off closes the descriptor to the program's own MPI.
 fn mpich_launcher() -> Option<String> {
     let proxy = peer_of(std::env::var("PMI_FD").ok()?.parse().ok()?)?.pid;
-    let arguments = std::fs::read_to_string(format!("/proc/{proxy}/cmdline")).ok()?;
-    arguments.split('\0').skip_while(|&argument| argument != MPICH_LAUNCHER).nth(1).map(Into::into)
+    arguments(proxy).into_iter().skip_while(|argument| argument != MPICH_LAUNCHER).nth(1)
 }
 
 fn master(variable: &impl Fn(&str) -> Option<String>) -> Option<Root> {

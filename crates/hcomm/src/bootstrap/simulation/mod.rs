@@ -6,7 +6,6 @@ mod wires;
 use std::time::Duration;
 
 use self::wires::{Net, Node};
-use super::channel::Key;
 use super::guest::Guest;
 use super::host::Host;
 use super::meeting::Meeting;
@@ -15,9 +14,10 @@ use super::party::{Event, Party};
 use super::place::{Place, Process};
 use super::search::Search;
 use super::{Member, Refusal, Terms};
-use crate::socket::Address;
+use crate::secure::Credential;
+use crate::sys::socket::Address;
 
-pub(super) const KEY: Key = Key { meeting: [3; 16], secret: [5; 32] };
+pub(super) const KEY: Credential = Credential { name: [3; 16], secret: [5; 32] };
 const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// When a simulation stops, whoever is still waiting.

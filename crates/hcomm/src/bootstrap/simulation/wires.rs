@@ -127,7 +127,7 @@ impl Node<'_> {
         for event in self.net.early[line as usize].take().unwrap().into_iter().rev() {
             self.net.in_flight.push_front((self.net.now, line, event));
         }
-        Some(Event::Accepted(line, route))
+        Some(Event::Accepted(line, super::KEY.name, route))
     }
 
     pub fn sleep_until(self, time: Option<Duration>) {

@@ -13,7 +13,7 @@ use super::copy::CopyJob;
 use super::fold::FoldKernel;
 use super::vector::Vector;
 use super::{DataType, Reduction, reducer};
-use crate::fork::PerProcess;
+use crate::sys::fork::PerProcess;
 
 /// The kernels of an instruction set that this processor has.
 #[derive(Clone, Copy)]

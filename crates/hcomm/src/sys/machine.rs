@@ -3,8 +3,12 @@
 use std::thread;
 use std::time::Duration;
 
+use rustix::rand::{GetRandomFlags, getrandom};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use rustix::time::{ClockId, clock_gettime};
+
+use crate::error::{Result, failed_to};
+use crate::wire::HostName;
 
 /// The cores that the calling thread may run on.
 pub(crate) fn allowed_cores() -> Vec<u16> {
@@ -43,8 +47,22 @@ pub fn now() -> Duration {
     Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default()
 }
 
-/// Calls `function` when the process exits normally.
-pub fn at_exit(function: extern "C" fn()) {
-    // SAFETY: any function may be registered. It fails only for lack of memory.
-    unsafe { libc::atexit(function) };
+/// What messages call this server.
+pub(crate) fn host_name() -> HostName {
+    rustix::system::uname().nodename().to_string_lossy().into_owned().into()
+}
+
+/// Names one boot of one kernel.
+pub(crate) fn boot_id() -> Vec<u8> {
+    std::fs::read("/proc/sys/kernel/random/boot_id")
+        .unwrap_or_else(|_| rustix::system::uname().nodename().to_bytes().into())
+}
+
+/// Bytes that nobody can guess.
+pub(crate) fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    // Requests of up to 256 bytes are never cut short.
+    rustix::io::retry_on_intr(|| getrandom(&mut bytes[..], GetRandomFlags::empty()))
+        .map_err(failed_to("get random bytes"))?;
+    Ok(bytes)
 }

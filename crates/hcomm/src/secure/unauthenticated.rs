@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 
 use crate::error::Result;
-use crate::poller::Poller;
+use crate::sys::poller::Poller;
 
 /// How many may wait besides the job's own ranks. More would take the job's descriptors.
 const OUTSIDERS: usize = 128;

@@ -4,7 +4,7 @@ use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
-use rustix::io::{Errno, retry_on_intr};
+use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
     SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
@@ -12,22 +12,12 @@ use rustix::net::{
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::fork::Descriptor;
+use super::machine::random;
 use crate::error::{Result, failed_to};
-use crate::fork::Descriptor;
 
 /// The most descriptors that one packet carries.
 const MAX_FILES: usize = 2;
-
-/// Bytes that nobody can guess.
-pub(crate) fn random<const N: usize>() -> Result<[u8; N]> {
-    let mut bytes = [0; N];
-    // Requests of up to 256 bytes are never cut short.
-    retry_on_intr(|| {
-        rustix::rand::getrandom(&mut bytes[..], rustix::rand::GetRandomFlags::empty())
-    })
-    .map_err(failed_to("get random bytes"))?;
-    Ok(bytes)
-}
 
 /// The name that a listener is found by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,8 +50,7 @@ pub(crate) fn peer_of(socket: RawFd) -> Option<libc::ucred> {
 
 /// Whether the other end of a connected Unix socket is a process of this user.
 pub(crate) fn is_this_user(socket: &impl AsFd) -> bool {
-    let user = rustix::process::geteuid().as_raw();
-    peer_of(socket.as_fd().as_raw_fd()).is_some_and(|peer| peer.uid == user)
+    peer_of(socket.as_fd().as_raw_fd()).is_some_and(|peer| peer.uid == super::process::user())
 }
 
 pub(crate) struct Listener(Descriptor);

@@ -1,6 +1,7 @@
-//! Anonymous shared files and their mappings.
+//! Shared files in memory, and mappings of those or of nothing.
 
 use std::ffi::c_void;
+use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::null_mut;
@@ -8,14 +9,15 @@ use std::sync::atomic::AtomicUsize;
 
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags, SeekFrom};
 use rustix::io::Errno;
-use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
+pub(crate) use rustix::param::page_size;
 use rustix::process::{Resource, getrlimit};
 
+use super::fork::Descriptor;
 use crate::error::{Error, Result, failed_to};
-use crate::fork::Descriptor;
 
 /// Mappings start on this boundary, so that the kernel can use huge pages in them.
-pub(super) const HUGE_PAGE: usize = 2 << 20;
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
 /// A sparse file in memory. Its length is sealed, so a mapping of it never faults.
 pub(crate) struct Segment {
@@ -53,6 +55,10 @@ impl Segment {
         fs::fallocate(&self.file, punch, offset as u64, len as u64).is_ok()
     }
 
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> std::io::Result<usize> {
+        Ok(rustix::io::pwrite(&self.file, bytes, offset as u64)?)
+    }
+
     /// The bytes that have pages, in memory or in swap.
     pub fn committed(&self) -> usize {
         fs::fstat(&self.file).map_or(0, |status| status.st_blocks as usize * 512)
@@ -82,26 +88,22 @@ impl Segment {
 
     /// # Safety
     /// The `len` bytes at `start` are the caller's to replace.
-    pub(super) unsafe fn map_over(
+    pub unsafe fn map_over(
         &self,
         start: *mut u8,
         offset: usize,
         len: usize,
         access: Access,
     ) -> Result<()> {
-        let protection = match access {
-            Access::Read => ProtFlags::READ,
-            Access::Write => ProtFlags::READ | ProtFlags::WRITE,
-        };
         let flags = MapFlags::SHARED | MapFlags::FIXED | MapFlags::NORESERVE;
-        // SAFETY: the caller's. The advice changes no contents.
+        // SAFETY: the caller has given up what `FIXED` replaces, and the advice changes no contents.
         unsafe {
-            mm::mmap(start.cast(), len, protection, flags, &self.file, offset as u64)
+            mm::mmap(start.cast(), len, access.protection(), flags, &self.file, offset as u64)
                 .map_err(failed_to("map shared memory"))?;
             // A core dump would fill in every hole.
-            let _ = mm::madvise(start.cast(), len, mm::Advice::LinuxDontDump);
+            let _ = mm::madvise(start.cast(), len, Advice::LinuxDontDump);
             // A child could spoil a running call, and would keep a dead rank's memory alive.
-            let _ = mm::madvise(start.cast(), len, mm::Advice::LinuxDontFork);
+            let _ = mm::madvise(start.cast(), len, Advice::LinuxDontFork);
         }
         Ok(())
     }
@@ -115,11 +117,12 @@ impl AsFd for Segment {
 
 /// `count` zeroes that last for good, and take memory only where they are used. No limit on a
 /// process's data counts them. A forked child must not touch them.
-pub(super) fn sparse_table(count: usize) -> Result<&'static [AtomicUsize]> {
+pub(crate) fn sparse_table(count: usize) -> Result<&'static [AtomicUsize]> {
     let len = count * size_of::<usize>();
     let mapping = Segment::new("hccl-table", len)?.map(0, len, Access::Write)?;
-    let start = std::mem::ManuallyDrop::new(mapping).start();
-    // SAFETY: the mapping is this long, aligned, zeroed, and never unmapped.
+    let start = ManuallyDrop::new(mapping).start();
+    // SAFETY: `map` gave this many page-aligned zeroes, and `ManuallyDrop` keeps them mapped. The
+    // segment has been closed, so only these atomics lead to them.
     Ok(unsafe { std::slice::from_raw_parts(start.cast(), count) })
 }
 
@@ -129,7 +132,16 @@ pub(crate) enum Access {
     Write,
 }
 
-/// Part of a [`Segment`] in this process. It can grow without the segment's descriptor, which
+impl Access {
+    fn protection(self) -> ProtFlags {
+        match self {
+            Self::Read => ProtFlags::READ,
+            Self::Write => ProtFlags::READ | ProtFlags::WRITE,
+        }
+    }
+}
+
+/// Addresses that this value owns. One of a [`Segment`] can grow without its descriptor, which
 /// keeps a rank with hundreds of peers within the usual descriptor limit.
 pub(crate) struct Mapping {
     start: *mut c_void,
@@ -140,15 +152,15 @@ pub(crate) struct Mapping {
 
 // SAFETY: a mapping belongs to no thread, and hands out nothing but raw pointers.
 unsafe impl Send for Mapping {}
-// SAFETY: as above.
+// SAFETY: no method that takes `&self` changes a field, or gives out a reference to the memory.
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
     /// Inaccessible address space that starts on a huge page.
     pub fn reserve(len: usize, limit: usize) -> Result<Self> {
-        let len = len.next_multiple_of(rustix::param::page_size());
+        let len = len.next_multiple_of(page_size());
         let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
-        // SAFETY: the kernel picks unused addresses.
+        // SAFETY: without `FIXED`, the kernel picks unused addresses.
         let wide =
             unsafe { mm::mmap_anonymous(null_mut(), len + HUGE_PAGE, ProtFlags::empty(), flags) }
                 .map_err(failed_to("reserve address space"))?;
@@ -159,8 +171,84 @@ impl Mapping {
         Ok(Self { start, len, limit })
     }
 
+    /// `len` zeroes that a forked child inherits: shared with it, or else copied on write.
+    pub fn anonymous(len: usize, is_shared: bool) -> Option<Self> {
+        let flags =
+            MapFlags::NORESERVE | if is_shared { MapFlags::SHARED } else { MapFlags::PRIVATE };
+        // SAFETY: without `FIXED`, the kernel picks unused addresses.
+        let start =
+            unsafe { mm::mmap_anonymous(null_mut(), len, Access::Write.protection(), flags) };
+        Some(Self { start: start.ok()?, len, limit: 0 })
+    }
+
+    /// These addresses, inaccessible and for good, if nothing else has them.
+    pub fn occupy(start: *mut u8, len: usize) -> Option<ManuallyDrop<Self>> {
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::FIXED_NOREPLACE;
+        // SAFETY: with `FIXED_NOREPLACE`, the kernel leaves every existing mapping alone.
+        let got = unsafe { mm::mmap_anonymous(start.cast(), len, ProtFlags::empty(), flags) };
+        (got == Ok(start.cast()))
+            .then(|| ManuallyDrop::new(Self { start: start.cast(), len, limit: 0 }))
+    }
+
     pub fn start(&self) -> *mut u8 {
         self.start.cast()
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Tells whether the kernel agreed.
+    pub fn protect(&mut self, access: Access) -> bool {
+        let flags = MprotectFlags::from_bits_retain(access.protection().bits());
+        // SAFETY: `self` owns the range, and `&mut` ends every borrow of it.
+        unsafe { mm::mprotect(self.start, self.len, flags) }.is_ok()
+    }
+
+    /// Changes an anonymous mapping's length. It may move.
+    pub fn resize(&mut self, len: usize) -> bool {
+        // SAFETY: `self` owns the range, and `&mut` ends every borrow of it.
+        let moved = unsafe { mm::mremap(self.start, self.len, len, MremapFlags::MAYMOVE) };
+        moved.map(|start| (self.start, self.len) = (start, len)).is_ok()
+    }
+
+    /// Says whether later faults should get huge pages.
+    pub fn prefer_huge_pages(&self, is_so: bool) {
+        let advice = if is_so { Advice::LinuxHugepage } else { Advice::LinuxNoHugepage };
+        // SAFETY: `self` owns the range, and neither advice changes contents.
+        let _ = unsafe { mm::madvise(self.start, self.len, advice) };
+    }
+
+    /// Keeps it from children that are forked later, and tells whether that worked.
+    pub fn keep_from_children(&self) -> bool {
+        // SAFETY: `self` owns the range, and the advice changes nothing in this process.
+        unsafe { mm::madvise(self.start, self.len, Advice::LinuxDontFork) }.is_ok()
+    }
+
+    /// Gives back pages of a private mapping, which then read as zeroes.
+    ///
+    /// # Safety
+    /// The range is page-aligned, writable, and lies in this mapping.
+    pub unsafe fn zero(&mut self, range: Range<usize>) {
+        let start = self.start.wrapping_byte_add(range.start);
+        // SAFETY: the caller has checked the range, and `&mut` ends every borrow of it.
+        unsafe {
+            // Locked memory cannot be discarded.
+            if !range.is_empty() && mm::madvise(start, range.len(), Advice::LinuxDontNeed).is_err()
+            {
+                start.cast::<u8>().write_bytes(0, range.len());
+            }
+        }
+    }
+
+    /// Replaces all its pages with those at `from`, and tells whether that worked.
+    ///
+    /// # Safety
+    /// As many bytes at `from` are the caller's, who neither uses nor unmaps them after a success.
+    pub unsafe fn take_pages(&mut self, from: *mut u8) -> bool {
+        let (from, len) = (from.cast(), self.len);
+        // SAFETY: the caller gives up the source, `self` owns the target, and `&mut` ends its borrows.
+        unsafe { mm::mremap_fixed(from, len, len, MremapFlags::MAYMOVE, self.start) }.is_ok()
     }
 
     /// The address of `len` bytes at `offset`, or `None` past the segment's end. The mapping may
@@ -195,9 +283,10 @@ impl Mapping {
     ///
     /// # Safety
     /// The range is page-aligned, lies in this mapping, and is no longer in use.
-    pub(super) unsafe fn clear(&self, offset: usize, len: usize) {
+    pub unsafe fn clear(&self, offset: usize, len: usize) {
         let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::FIXED;
-        // SAFETY: the caller's. Replacing a whole mapping needs nothing that could run out.
+        // Replacing a whole mapping needs nothing that could run out.
+        // SAFETY: `self` owns what `FIXED` replaces, and the caller has stopped using it.
         let _ = unsafe {
             mm::mmap_anonymous(self.start.byte_add(offset), len, ProtFlags::empty(), flags)
         };
@@ -205,7 +294,7 @@ impl Mapping {
 
     /// Commits the huge page at `offset` as one, and tells whether the kernel did. It can even
     /// where shared memory gets none by default. Copies that outgrow the TLB run faster on them.
-    pub(super) fn make_huge(&self, offset: usize) -> bool {
+    pub fn make_huge(&self, offset: usize) -> bool {
         const MADV_POPULATE_READ: i32 = 22;
         const MADV_COLLAPSE: i32 = 25;
         let start = self.start.wrapping_byte_add(offset);
@@ -217,22 +306,40 @@ impl Mapping {
     }
 
     /// How many bytes of the huge page at `offset` are in memory.
-    pub(super) fn resident(&self, offset: usize) -> usize {
+    pub fn resident(&self, offset: usize) -> usize {
         let mut pages = [0_u8; HUGE_PAGE / 4096];
         // SAFETY: the kernel writes a byte for each page, and no page is under 4 KiB.
         unsafe {
             libc::mincore(self.start.wrapping_byte_add(offset), HUGE_PAGE, pages.as_mut_ptr())
         };
-        pages.iter().filter(|&&page| page & 1 == 1).count() * rustix::param::page_size()
+        pages.iter().filter(|&&page| page & 1 == 1).count() * page_size()
     }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
         if self.len > 0 {
-            // SAFETY: the range is ours, and its pointers are not used past this value's life.
+            // SAFETY: `self` owns the range. Whoever follows a pointer into it keeps `self` alive.
             let _ = unsafe { mm::munmap(self.start, self.len) };
         }
+    }
+}
+
+/// Copies `len` bytes unless they equal those at `old`, and tells whether it did. It uses the C
+/// library, since Rust's own reads may assume that no other thread is writing.
+///
+/// # Safety
+/// All three ranges are mapped. `into` is writable, apart from `from`, and in no other use.
+pub(crate) unsafe fn copy_if_changed(
+    from: *const u8,
+    old: *const u8,
+    into: *mut u8,
+    len: usize,
+) -> bool {
+    // SAFETY: the caller keeps the ranges mapped, and has `into` to itself.
+    unsafe {
+        let has_changed = libc::memcmp(from.cast(), old.cast(), len) != 0;
+        has_changed.then(|| libc::memcpy(into.cast(), from.cast(), len)).is_some()
     }
 }
 

@@ -3,9 +3,11 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use rustix::process::{Resource, getrlimit};
+
 /// In bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Room {
+pub(crate) struct Room {
     pub total: usize,
     /// With the caches that the kernel would drop.
     pub free: usize,
@@ -42,6 +44,17 @@ impl Room {
             free_swap: self.free_swap.min(other.free_swap),
         }
     }
+}
+
+/// The machine's memory and swap, in bytes.
+pub(crate) fn capacity() -> usize {
+    let system = rustix::system::sysinfo();
+    (system.totalram + system.totalswap) as usize * system.mem_unit as usize
+}
+
+/// `ulimit -v`, in bytes.
+pub(crate) fn address_space() -> usize {
+    getrlimit(Resource::As).current.map_or(usize::MAX, |bytes| bytes as usize)
 }
 
 /// `root` stands for `/`, here and below.

@@ -3,9 +3,10 @@
 //! A child inherits the memory but not the threads, so any lock in it may be held for ever. It
 //! also shares the links with its parent. So it makes no use of what it did not make itself.
 
+use std::ffi::{CStr, c_void};
 use std::marker::PhantomData;
-use std::mem::ManuallyDrop;
-use std::ops::Deref;
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::ptr::{self, null_mut};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -41,7 +42,8 @@ static NEWEST_SET: AtomicPtr<DescriptorSet> = AtomicPtr::new(null_mut());
 
 impl Process {
     fn existing() -> Option<&'static Self> {
-        // SAFETY: a `Process` is never freed, and zeroes are a valid one.
+        // SAFETY: only `get` sets `PROCESS`, to one that `new` has leaked. The zeroes that a child
+        // finds there are a valid `Process` too.
         unsafe { PROCESS.load(Acquire).as_ref() }.filter(|it| it.is_this_one.load(Relaxed))
     }
 
@@ -55,8 +57,8 @@ impl Process {
             if PROCESS.compare_exchange(previous, new, AcqRel, Relaxed).is_ok()
                 && previous.is_null()
             {
-                // SAFETY: the handlers take no lock. Children inherit them.
-                unsafe { libc::pthread_atfork(Some(before_fork), None, Some(in_child)) };
+                // Children inherit the handlers.
+                on_fork(before_fork, None, in_child);
             }
         }
     }
@@ -92,6 +94,32 @@ fn own_descriptors() -> &'static DescriptorSet {
     unsafe { &*Process::get().descriptors.load(Relaxed) }
 }
 
+type Handler = extern "C" fn();
+
+/// Has every later `fork` call these. The child's must take no lock that `before` has not taken.
+pub(crate) fn on_fork(before: Handler, in_parent: Option<Handler>, in_child: Handler) {
+    // SAFETY: the handlers are safe functions, and the C library forgets them if ours is unloaded.
+    unsafe { libc::pthread_atfork(Some(before), in_parent.map(|it| it as _), Some(in_child)) };
+}
+
+/// Runs a function on a new thread of that name, and tells whether there is one. A fork's handler cannot use
+/// `std::thread`, whose new thread takes a lock that the next child could inherit held.
+pub(crate) fn spawn_in_handler(task: &'static (&CStr, fn())) -> bool {
+    extern "C" fn run(task: *mut c_void) -> *mut c_void {
+        // SAFETY: `spawn_in_handler` passes a `'static` reference of this type.
+        let (name, work) = unsafe { *task.cast::<(&CStr, fn())>() };
+        let _ = rustix::thread::set_name(name);
+        work();
+        null_mut()
+    }
+    let (mut thread, task) = (MaybeUninit::uninit(), ptr::from_ref(task).cast_mut().cast());
+    // SAFETY: `run` only reads the task, and `pthread_create` initialises `thread` if it succeeds.
+    unsafe {
+        libc::pthread_create(thread.as_mut_ptr(), ptr::null(), run, task) == 0
+            && libc::pthread_detach(thread.assume_init()) == 0
+    }
+}
+
 extern "C" fn before_fork() {
     let set = Process::existing().map(|process| process.descriptors.load(Relaxed));
     TO_CLOSE.store(set.unwrap_or(null_mut()), Release);
@@ -101,7 +129,7 @@ extern "C" fn in_child() {
     if let Some(parent) = Process::existing() {
         parent.is_this_one.store(false, Relaxed);
     }
-    // SAFETY: sets are never freed.
+    // SAFETY: `before_fork` stored null, or a set that `Process::new` has leaked.
     let Some(set) = (unsafe { TO_CLOSE.load(Acquire).as_ref() }) else { return };
     for (index, word) in set.words[..set.words_used.load(Relaxed)].iter().enumerate() {
         let bits = word.load(Relaxed);
@@ -158,7 +186,7 @@ impl<T> Deref for PerProcess<T> {
     #[inline(always)]
     fn deref(&self) -> &T {
         let current = self.current.load(Acquire);
-        // SAFETY: values are never freed.
+        // SAFETY: only `replace` sets `current`, to a box that it has leaked.
         match unsafe { current.as_ref() } {
             Some((maker, value)) if maker.is_this_process() => value,
             _ => self.replace(current),
@@ -192,6 +220,12 @@ impl<T: AsFd> Deref for Descriptor<T> {
     }
 }
 
+impl<T: AsFd> DerefMut for Descriptor<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.file
+    }
+}
+
 impl<T: AsFd> AsFd for Descriptor<T> {
     #[inline]
     fn as_fd(&self) -> BorrowedFd<'_> {
@@ -208,7 +242,7 @@ impl<T: AsFd> Drop for Descriptor<T> {
         if let Some(word) = own_descriptors().words.get(number / 64) {
             word.fetch_and(!(1 << (number % 64)), Relaxed);
         }
-        // SAFETY: this is its last use.
+        // SAFETY: only `drop` drops the field, and nothing can use `self` afterwards.
         unsafe { ManuallyDrop::drop(&mut self.file) };
     }
 }

@@ -1,0 +1,33 @@
+//! What the ranks of a job share, and never send.
+
+use hmac::{Hmac, Mac};
+use serde::{Deserialize, Serialize};
+use sha2::Sha256;
+
+/// The key of every proof.
+pub type Secret = [u8; 32];
+
+/// Tells a listener which secret a dialler means. It is sent openly.
+pub type Name = [u8; 16];
+
+/// A secret, with its name.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Credential {
+    pub name: Name,
+    pub secret: Secret,
+}
+
+impl Credential {
+    /// The links' secret, which only holders of this one can work out from the `salt`.
+    pub fn derive(&self, salt: &Secret) -> Secret {
+        mac(&self.secret, &[b"links", salt]).finalize().into_bytes().into()
+    }
+}
+
+/// HMAC-SHA256 of the `parts`, of which the first says what it is for.
+pub(super) fn mac(secret: &Secret, parts: &[&[u8]]) -> Hmac<Sha256> {
+    let mut mac = Hmac::new_from_slice(secret).expect("HMAC takes keys of any length");
+    parts.iter().for_each(|part| Mac::update(&mut mac, part));
+    mac
+}

@@ -1,0 +1,10 @@
+//! Every call to Linux, and every read of `/proc` and `/sys`.
+
+pub mod fork;
+pub(crate) mod limits;
+pub mod machine;
+pub(crate) mod mapping;
+pub(crate) mod poller;
+pub mod process;
+pub(crate) mod socket;
+pub(crate) mod stream;

@@ -1,0 +1,110 @@
+//! Stream sockets, over TCP or an abstract Unix name. None blocks.
+
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+pub(crate) use socket2::Socket as Stream;
+use socket2::{Domain, SockAddr, Type};
+
+use super::socket::is_this_user;
+
+fn open(domain: Domain) -> io::Result<Stream> {
+    Stream::new(domain, Type::STREAM.nonblocking(), None)
+}
+
+/// A listener at `address`, and the address that it got. One of IPv6 takes IPv4 too.
+pub(crate) fn listen_tcp(address: SocketAddr) -> io::Result<(Stream, SocketAddr)> {
+    let socket = open(Domain::for_address(address))?;
+    // The connections of an earlier job linger on a fixed port for a minute.
+    socket.set_reuse_address(address.port() != 0)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.bind(&address.into())?;
+    socket.listen(i32::MAX)?;
+    let bound = socket.local_addr()?.as_socket().unwrap_or(address);
+    Ok((socket, bound))
+}
+
+pub(crate) fn listen_unix(name: &str) -> io::Result<Stream> {
+    let socket = open(Domain::UNIX)?;
+    socket.bind(&SockAddr::unix(format!("\0{name}"))?)?;
+    socket.listen(i32::MAX).map(|()| socket)
+}
+
+/// Starts connecting, from `source` if this server has that address.
+pub(crate) fn connect_tcp(address: SocketAddr, source: Option<IpAddr>) -> io::Result<Stream> {
+    let socket = open(Domain::for_address(address))?;
+    socket.set_tcp_nodelay(true)?;
+    source.inspect(|&ip| _ = socket.bind(&SocketAddr::new(ip, 0).into()));
+    match socket.connect(&address.into()) {
+        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+        _ => Ok(socket),
+    }
+}
+
+/// Another user's listener counts as none.
+pub(crate) fn connect_unix(name: &str) -> io::Result<Stream> {
+    let socket = open(Domain::UNIX)?;
+    socket.connect(&SockAddr::unix(format!("\0{name}"))?)?;
+    is_this_user(&socket).then_some(socket).ok_or(ErrorKind::ConnectionRefused.into())
+}
+
+pub(crate) fn accept(listener: &Stream) -> io::Result<Stream> {
+    let (socket, _) = listener.accept()?;
+    socket.set_nonblocking(true)?;
+    // Fails only for a Unix socket, which has no delay.
+    let _ = socket.set_tcp_nodelay(true);
+    Ok(socket)
+}
+
+/// A closed connection gives an error, not `SIGPIPE`.
+pub(crate) fn send(socket: &Stream, bytes: &[u8]) -> io::Result<usize> {
+    socket.send_with_flags(bytes, libc::MSG_NOSIGNAL)
+}
+
+/// The addresses of this end and of the other, if the connection is by TCP.
+pub(crate) fn ends_of(socket: &Stream) -> Option<(IpAddr, IpAddr)> {
+    let ip = |address: io::Result<SockAddr>| Some(address.ok()?.as_socket()?.ip().to_canonical());
+    Some((ip(socket.local_addr())?, ip(socket.peer_addr())?))
+}
+
+/// Waits until a source has input or has ended, or has room if its flag is set. Tells which are
+/// ready. Unlike a [`Poller`](super::poller::Poller), it takes no descriptor.
+pub(crate) fn wait_for<'a>(
+    sources: impl IntoIterator<Item = (BorrowedFd<'a>, bool)>,
+    timeout: Duration,
+) -> io::Result<Vec<bool>> {
+    let watch = |(source, wants_room)| {
+        let room = if wants_room { PollFlags::OUT } else { PollFlags::empty() };
+        PollFd::from_borrowed_fd(source, PollFlags::IN | room)
+    };
+    let mut watched: Vec<_> = sources.into_iter().map(watch).collect();
+    let timeout = Timespec::try_from(timeout.min(Duration::from_secs(3600))).ok();
+    match poll(&mut watched, timeout.as_ref()) {
+        Ok(_) | Err(rustix::io::Errno::INTR) => {}
+        Err(error) => return Err(error.into()),
+    }
+    Ok(watched.iter().map(|it| !it.revents().is_empty()).collect())
+}
+
+/// Whether `source` has input or has ended.
+pub(crate) fn is_readable(source: impl AsFd) -> bool {
+    wait_for([(source.as_fd(), false)], Duration::ZERO).is_ok_and(|ready| ready[0])
+}
+
+/// Whether descriptors or memory have run out.
+pub(crate) fn is_exhaustion(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS))
+}
+
+/// Each address of this server, with its interface's name. Link-local ones are left out, since
+/// they mean nothing without an interface.
+pub(crate) fn interfaces() -> Vec<(String, IpAddr)> {
+    let all = if_addrs::get_if_addrs().unwrap_or_default().into_iter();
+    let usable = all.filter(|it| !matches!(it.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local()));
+    usable.map(|it| (it.name.clone(), it.ip())).collect()
+}
