@@ -87,7 +87,7 @@ impl Failure {
             Printed::Never => false,
         };
         if is_due && log::enabled(Level::Error) {
-            log::write(&sentence);
+            log::write(Level::Error, &sentence);
         }
         // A static destructor runs after the thread's storage has gone.
         let _ = RECENT.try_with(|recent| recent.replace(CString::new(sentence).ok()));

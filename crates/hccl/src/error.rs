@@ -127,7 +127,7 @@ impl Error {
                 }
                 Refusal::Table(_) | Refusal::Network(_) => (ErrorKind::InvalidArgument, vec![]),
                 Refusal::Unsupported(_) => (ErrorKind::Unsupported, vec![]),
-                Refusal::Host(_) => (ErrorKind::System, vec![]),
+                Refusal::Root(_) => (ErrorKind::System, vec![]),
                 Refusal::Protocol { .. } => (ErrorKind::Mismatch, vec![]),
                 Refusal::Duplicate { rank, .. } => (ErrorKind::Mismatch, vec![*rank]),
                 Refusal::Disagreement { ranks, .. } => {

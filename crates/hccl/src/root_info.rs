@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use hcomm::bootstrap::{INVITATION_BYTES, Invitation};
+use hcomm::bootstrap::{HANDLE_BYTES, Handle};
 
 use crate::config::Config;
 use crate::error::{Error, Result};
@@ -24,11 +24,11 @@ use crate::error::{Error, Result};
 /// # Ok::<(), hccl::Error>(())
 /// ```
 #[derive(Clone, PartialEq, Eq)]
-pub struct RootInfo(pub(crate) Invitation);
+pub struct RootInfo(pub(crate) Handle);
 
 impl RootInfo {
     /// The length of a root info in bytes.
-    pub const LEN: usize = INVITATION_BYTES;
+    pub const LEN: usize = HANDLE_BYTES;
 
     /// Starts waiting for ranks, in the background. The first must join within the connect
     /// timeout, and this process must live until all have. It need not be one of them.
@@ -43,7 +43,7 @@ impl RootInfo {
     pub fn with_config(config: &Config) -> Result<Self> {
         let settings = config.settle()?;
         let network = (!settings.only_shm).then_some(&settings.network);
-        Invitation::host(settings.connect_timeout.length, network)
+        Handle::start_root(settings.connect_timeout.length, network)
             .map(Self)
             .map_err(Error::from_hcomm)
     }
@@ -55,7 +55,7 @@ impl RootInfo {
 
     /// Reads the first [`LEN`](Self::LEN) of `bytes`.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        Invitation::from_bytes(bytes).map(Self).map_err(|refusal| Error::from_hcomm(refusal.into()))
+        Handle::from_bytes(bytes).map(Self).map_err(|refusal| Error::from_hcomm(refusal.into()))
     }
 }
 

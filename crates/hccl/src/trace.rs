@@ -215,7 +215,7 @@ impl Sink {
     fn flush_or_complain(&mut self) {
         if let Err(error) = self.flush() {
             RECORDING.store(false, Relaxed);
-            log::write(error);
+            log::write(log::Level::Error, error);
         }
     }
 }

@@ -1,4 +1,5 @@
-//! Lines for people to read, as the `ASCEND_*` variables ask for them.
+//! Lines for people to read. The variables choose which there are, and the program's logger gets
+//! them through the `log` facade. One that it does not take is printed, so that none is lost.
 
 use std::fmt::Display;
 use std::sync::atomic::Ordering::Relaxed;
@@ -38,16 +39,30 @@ pub fn enabled(level: Level) -> bool {
     level as u8 >= LEAST.load(Relaxed)
 }
 
-/// Writes one line, whatever the level. Control characters in it are escaped, so it stays one.
+/// Logs one line, whatever the variables' level. Control characters in it are escaped, so it stays
+/// one. The program's logger runs on the calling thread.
 #[cold]
-pub fn write(message: impl Display) {
-    let mut line = String::from("hccl: ");
+pub fn write(level: Level, message: impl Display) {
+    let mut line = String::new();
     for character in message.to_string().chars() {
         match character.is_control() {
             true => line.extend(character.escape_default()),
             false => line.push(character),
         }
     }
-    line.push('\n');
-    process::print(&line, USES_STDOUT.load(Relaxed));
+    let level = match level {
+        Level::Debug => ::log::Level::Debug,
+        Level::Info => ::log::Level::Info,
+        Level::Warning => ::log::Level::Warn,
+        Level::Error => ::log::Level::Error,
+    };
+    match !USES_STDOUT.load(Relaxed) && ::log::log_enabled!(target: "hccl", level) {
+        true => ::log::log!(target: "hccl", level, "{line}"),
+        false => print(line),
+    }
+}
+
+/// Prints one line, past any logger. It takes no lock, so a fork's handler may call it.
+pub fn print(line: impl Display) {
+    process::print(&format!("hccl: {line}\n"), USES_STDOUT.load(Relaxed));
 }

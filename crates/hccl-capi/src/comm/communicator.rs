@@ -126,7 +126,10 @@ pub unsafe extern "C" fn HcclCommWorkingDevNicSet(
             require!((rank as usize) < size, "ranks lists {rank}, but there are only {size}");
         }
         if log::enabled(Level::Warning) {
-            log::write("HcclCommWorkingDevNicSet: no rank has a spare NIC, so nothing changes");
+            log::write(
+                Level::Warning,
+                "HcclCommWorkingDevNicSet: no rank has a spare NIC, so nothing changes",
+            );
         }
         Ok(())
     })

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use hcomm::Endpoint;
-use hcomm::bootstrap::{self, Invitation, Launch, MAX_RANKS, Refusal, Terms};
+use hcomm::bootstrap::{self, Handle, Launch, MAX_RANKS, Refusal, Terms};
 
 use super::Communicator;
 use crate::call::Position;
@@ -29,11 +29,11 @@ impl Communicator {
     pub fn from_env_with_config(config: &Config) -> Result<Self> {
         let launch = Launch::from_env().map_err(|refusal| Error::from_hcomm(refusal.into()))?;
         let (rank, ranks) = launch.as_ref().map_or((0, 1), |launch| (launch.rank, launch.ranks));
-        let invite = |terms: &mut Terms, token: &str| match launch {
-            Some(launch) => launch.invitation(terms, token),
-            None => Invitation::host(terms.timeout, None),
+        let find_root = |terms: &mut Terms, token: &str| match launch {
+            Some(launch) => launch.handle(terms, token),
+            None => Handle::start_root(terms.timeout, None),
         };
-        Applicant::new(Position { rank, ranks }, config, Manner::Blocking, invite)?.join()
+        Applicant::new(Position { rank, ranks }, config, Manner::Blocking, find_root)?.join()
     }
 
     /// Joins as number `rank` of `ranks`, and waits for the others, which pass the same `root`.
@@ -62,8 +62,8 @@ impl Communicator {
     /// Makes all `ranks` of a communicator in this process, in rank order.
     pub fn for_threads(ranks: usize, config: &Config) -> Result<Vec<Self>> {
         check_size(ranks)?;
-        let invitation = Invitation::host(config.settle()?.connect_timeout.length, None);
-        let root = RootInfo(invitation.map_err(Error::from_hcomm)?);
+        let handle = Handle::start_root(config.settle()?.connect_timeout.length, None);
+        let root = RootInfo(handle.map_err(Error::from_hcomm)?);
         let joining = (0..ranks).map(|rank| Joining::start(&root, rank, ranks, config));
         joining.collect::<Result<Vec<_>>>()?.into_iter().map(Joining::wait).collect()
     }
@@ -114,7 +114,7 @@ enum Manner {
 
 /// A rank whose own arguments are sound.
 struct Applicant {
-    invitation: Invitation,
+    handle: Handle,
     terms: Terms,
     config: Config,
     /// Or why it cannot start, which the others are to be told.
@@ -126,7 +126,7 @@ impl Applicant {
         position: Position,
         config: &Config,
         manner: Manner,
-        invite: impl FnOnce(&mut Terms, &str) -> hcomm::Result<Invitation>,
+        find_root: impl FnOnce(&mut Terms, &str) -> hcomm::Result<Handle>,
     ) -> Result<Self> {
         let Position { rank, ranks } = position;
         let prepare = || {
@@ -151,28 +151,26 @@ impl Applicant {
                 rdma: settings.rdma.clone(),
                 ..Terms::default()
             };
-            let invitation = invite(&mut terms, &settings.token)
+            let handle = find_root(&mut terms, &settings.token)
                 .map_err(Error::from_hcomm)
                 .map_err(first_error)?;
-            Ok(Self { invitation, terms, config: config.clone(), settings: outcome })
+            Ok(Self { handle, terms, config: config.clone(), settings: outcome })
         };
         prepare().map_err(|error: Error| error.met_by(rank, "joining"))
     }
 
     fn in_table(table: &RankTable, rank: usize, config: &Config, manner: Manner) -> Result<Self> {
-        let invite = |terms: &mut Terms, token: &str| {
-            Launch::in_table(&table.0, rank).invitation(terms, token)
-        };
-        Self::new(Position { rank, ranks: table.ranks() }, config, manner, invite)
+        let find_root =
+            |terms: &mut Terms, token: &str| Launch::in_table(&table.0, rank).handle(terms, token);
+        Self::new(Position { rank, ranks: table.ranks() }, config, manner, find_root)
     }
 
     fn join(self) -> Result<Communicator> {
         let Terms { rank, ranks, .. } = self.terms;
         let join = || {
-            let withdraw =
-                |reason: String| bootstrap::withdraw(&self.invitation, &self.terms, &reason);
+            let withdraw = |reason: String| bootstrap::withdraw(&self.handle, &self.terms, &reason);
             let settings = self.settings.inspect_err(|error| withdraw(error.to_string()))?;
-            let endpoint = Endpoint::join(&self.invitation, &self.terms).map_err(|error| {
+            let endpoint = Endpoint::join(&self.handle, &self.terms).map_err(|error| {
                 if !matches!(*error, hcomm::Error::Bootstrap(_)) {
                     withdraw(error.to_string());
                 }

@@ -39,7 +39,10 @@ pub(super) fn forgoes_shared_memory(variables: &Variables, rdma: &Settings) -> b
     }
     let Some(why) = rdma.obstacle() else { return true };
     if log::enabled(Level::Warning) {
-        log::write(format_args!("using shared memory despite HCCL_INTRA_ROCE_ENABLE: {why}"));
+        log::write(
+            Level::Warning,
+            format_args!("using shared memory despite HCCL_INTRA_ROCE_ENABLE: {why}"),
+        );
     }
     false
 }

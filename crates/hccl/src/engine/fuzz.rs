@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use hcomm::bootstrap::{Invitation, Terms};
+use hcomm::bootstrap::{Handle, Terms};
 use hcomm::{Endpoint, Key};
 
 use super::state::State;
@@ -15,10 +15,10 @@ use crate::recovery::{Wait, WaitEdge};
 
 /// Rank 0's engine, and rank 1's endpoint.
 fn pair() -> (State, Endpoint) {
-    let invitation = Invitation::host(Duration::MAX, None).unwrap();
+    let handle = Handle::start_root(Duration::MAX, None).unwrap();
     let join = |rank| {
         let terms = Terms { rank, ranks: 2, timeout: Duration::MAX, ..Terms::default() };
-        Endpoint::join(&invitation, &terms).unwrap()
+        Endpoint::join(&handle, &terms).unwrap()
     };
     thread::scope(|scope| {
         let peer = scope.spawn(|| join(1));

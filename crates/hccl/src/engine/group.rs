@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use hccl_plan::{Buffer, Collective, Plan, Round, Schedule, Selector, Topology, reason};
+use hcomm::log::Level;
 use hcomm::wire::{hash_of, hash_words};
 use hcomm::{Context, Envelope, Key};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -194,12 +195,15 @@ impl Group {
             && let Some((plan, why)) = self.explain(choice, bytes)
         {
             let (blocks, rounds) = (schedule.blocks, schedule.rounds.len());
-            self.log(format_args!(
-                "{op} of {bytes} bytes uses {plan}: {blocks} blocks, {rounds} rounds; {why}"
-            ));
+            self.log(
+                Level::Info,
+                format_args!(
+                    "{op} of {bytes} bytes uses {plan}: {blocks} blocks, {rounds} rounds; {why}"
+                ),
+            );
         }
         if diagnostics.logs_tasks {
-            self.log(format_args!("{op} runs {:?}", program.stages));
+            self.log(Level::Debug, format_args!("{op} runs {:?}", program.stages));
         }
         self.programs.push(program);
         self.program_of.insert(key, self.programs.len() - 1);

@@ -2,7 +2,8 @@
 
 use std::fmt::Display;
 
-use hcomm::{Envelope, Fingerprint, log};
+use hcomm::log::{self, Level};
+use hcomm::{Envelope, Fingerprint};
 use serde_json::json;
 
 use super::group::Group;
@@ -65,15 +66,15 @@ impl Group {
     }
 
     #[cold]
-    pub fn log(&self, message: impl Display) {
-        log::write(format_args!("{}: {message}", self.title()));
+    pub fn log(&self, level: Level, message: impl Display) {
+        log::write(level, format_args!("{}: {message}", self.title()));
     }
 
     /// Users search logs for the prefix.
     #[cold]
-    pub fn log_call(&self, prefix: &str, call: &Envelope, pattern: Option<Pattern>) {
+    pub fn log_call(&self, level: Level, prefix: &str, call: &Envelope, pattern: Option<Pattern>) {
         if let Some(signature) = Signature::from_fingerprint(call.fingerprint) {
-            self.log(format_args!("{prefix}{}: {signature}", CallName(call, pattern)));
+            self.log(level, format_args!("{prefix}{}: {signature}", CallName(call, pattern)));
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use hcomm::log::Level;
 use hcomm::sys::machine;
 
 use super::job::{Attention, Job};
@@ -262,7 +263,7 @@ impl State {
         let is_chosen = self.warnings.pursue(stall.wait, waited, &mut self.outbox);
         if always_warns || is_chosen == Some(true) {
             let sentence = self.describe(id, blame, waited);
-            self.group(id).log(format_args!("stall warning: {sentence}"));
+            self.group(id).log(Level::Warning, format_args!("stall warning: {sentence}"));
         }
         if always_warns || is_chosen.is_some() {
             stall.warning = Warning::Settled;

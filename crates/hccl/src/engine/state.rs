@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use hcomm::kernel::CacheShare;
+use hcomm::log::Level;
 use hcomm::{Endpoint, Envelope, Loan};
 
 use super::group::{Group, topology_of};
@@ -122,7 +123,7 @@ impl State {
             } else {
                 "have a core each"
             };
-            group.log(format_args!("opened; its ranks {cores}"));
+            group.log(Level::Info, format_args!("opened; its ranks {cores}"));
         }
         if id == 0 {
             self.page.set_name(group.settings.name.as_deref());
@@ -149,7 +150,7 @@ impl State {
         if let Some(group) =
             self.groups.0[id.0].take().filter(|group| group.settings.diagnostics.logs_resources)
         {
-            group.log("closed");
+            group.log(Level::Info, "closed");
         }
         trace::flush();
     }
@@ -201,7 +202,7 @@ impl State {
             call.start(request, group, self.cache_share);
             job.bytes = job.bytes.saturating_add(call.bytes());
             if group.settings.diagnostics.logs_calls {
-                group.log_call("Entry-Hccl", &call.envelope, call.pattern);
+                group.log_call(Level::Debug, "Entry-Hccl", &call.envelope, call.pattern);
             }
         }
         job.failure(self).map_or(Ok(job), Err)
@@ -300,7 +301,7 @@ impl State {
         if group.settings.diagnostics.logs_history_on_failure {
             group
                 .recent_calls()
-                .for_each(|call| group.log_call("before the failure: ", call, None));
+                .for_each(|call| group.log_call(Level::Error, "before the failure: ", call, None));
         }
         if group.settings.diagnostics.spreads_failures {
             self.endpoint.announce(group.id, postcard::to_stdvec(&error.0).unwrap_or_default());

@@ -8,7 +8,7 @@ use test_fuzz::fuzz;
 use super::channel::{Channel, Input, directory_of};
 use super::message::{Message, Report};
 use super::simulation::{Job, KEY, LinkState, application};
-use super::{FANOUT, INVITATION_BYTES, Invitation, Launch, PROTOCOL, Refusal, Roster, Table};
+use super::{FANOUT, HANDLE_BYTES, Handle, Launch, PROTOCOL, Refusal, Roster, Table};
 use crate::secure::Step;
 
 /// A recording of a handshake is as good as an outsider can get.
@@ -107,10 +107,10 @@ fn a_root_info_that_is_read_can_be_passed_on() {
     let fields = [&b"hccl-rs\0"[..], &PROTOCOL.to_le_bytes(), &key, &place_and_port, &addresses];
     fuzz(20_000, &[fields.concat()], |bytes| {
         let mut bytes = bytes.to_vec();
-        bytes.resize(INVITATION_BYTES - 8, 0);
+        bytes.resize(HANDLE_BYTES - 8, 0);
         bytes.extend(&Sha256::digest(&bytes)[..8]);
-        let Ok(invitation) = Invitation::from_bytes(&bytes) else { return false };
-        assert!(Invitation::from_bytes(&invitation.to_bytes()) == Ok(invitation));
+        let Ok(handle) = Handle::from_bytes(&bytes) else { return false };
+        assert!(Handle::from_bytes(&handle.to_bytes()) == Ok(handle));
         true
     });
 }

@@ -87,7 +87,7 @@ impl Host {
 
     /// Ends the meeting at once, because its I/O has failed.
     pub fn fail(&mut self, reason: String, wires: &mut impl Wires) {
-        self.meeting.refuse(Refusal::Host(reason));
+        self.meeting.refuse(Refusal::Root(reason));
         wires.stop_accepting();
         self.pass_on_refusal(true, wires);
     }

@@ -10,8 +10,8 @@ mod channel;
 #[cfg(test)]
 mod fuzz;
 mod guest;
+mod handle;
 mod host;
-mod invitation;
 mod launcher;
 mod lobby;
 mod meeting;
@@ -37,7 +37,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub use invitation::{INVITATION_BYTES, Invitation};
+pub use handle::{HANDLE_BYTES, Handle};
 pub use launcher::Launch;
 pub use network::{Family, Network};
 pub(crate) use roster::Roster;
@@ -127,16 +127,16 @@ impl Agreed {
 /// Applies to the host, and waits for its verdict. The listener is at the rank's own entry in
 /// [`Roster::network`], and does not block.
 pub(crate) fn join(
-    invitation: &Invitation,
+    handle: &Handle,
     terms: &Terms,
     address: Address,
 ) -> Result<(Roster, Option<TcpListener>)> {
-    let mut sockets = Sockets::new(invitation.key, terms.network.clone());
+    let mut sockets = Sockets::new(handle.key, terms.network.clone());
     if terms.ranks > FANOUT {
         sockets.listen_nearby(address)?;
     }
-    let packed = attend(invitation, terms, address, &mut sockets)?;
-    let roster = Roster::unpack(&packed, &invitation.key, terms)?;
+    let packed = attend(handle, terms, address, &mut sockets)?;
+    let roster = Roster::unpack(&packed, &handle.key, terms)?;
     roster.check_allow_list(terms)?;
     let listener = sockets.into_link_listener().filter(|_| !roster.network.is_empty());
     Ok((roster, listener))
@@ -144,24 +144,24 @@ pub(crate) fn join(
 
 /// Fails the meeting for every rank with this `reason`, unless this one has already applied. It
 /// takes one descriptor, and at most about twice the `terms`' grace.
-pub fn withdraw(invitation: &Invitation, terms: &Terms, reason: &str) {
+pub fn withdraw(handle: &Handle, terms: &Terms, reason: &str) {
     if terms.ranks > 1 && !terms.has_applied.load(Ordering::Relaxed) {
         let failure = Some(reason.chars().take(MAX_REASON).collect());
         let terms = Terms { failure, settings: Agreed::default(), pod: None, ..terms.clone() };
-        let mut sockets = Sockets::new(invitation.key, terms.network.clone());
+        let mut sockets = Sockets::new(handle.key, terms.network.clone());
         // The caller has the better error. If nobody hears it, this rank counts as missing.
-        let _ = attend(invitation, &terms, Address([0; 16]), &mut sockets);
+        let _ = attend(handle, &terms, Address([0; 16]), &mut sockets);
     }
 }
 
 fn attend(
-    invitation: &Invitation,
+    handle: &Handle,
     terms: &Terms,
     address: Address,
     sockets: &mut Sockets,
 ) -> Result<PackedRoster> {
     let place = Place::here();
-    let search = invitation.search(place, terms, sockets)?;
+    let search = handle.search(place, terms, sockets)?;
     let application = Application {
         terms: terms.clone(),
         address,

@@ -93,9 +93,10 @@ impl Reception {
             // Settings that were copied from a cluster must not stop a job on one server.
             Some(Err(reason)) => {
                 if log::enabled(Level::Warning) {
-                    log::write(format_args!(
-                        "this root info is good on this server only: {reason}"
-                    ));
+                    log::write(
+                        Level::Warning,
+                        format_args!("this root info is good on this server only: {reason}"),
+                    );
                 }
                 return Self::find_or_open(open, place, None, key);
             }

@@ -158,7 +158,7 @@ impl Roster {
                 hosts,
             })
         };
-        roster().ok_or_else(|| Refusal::Host("it sent a damaged roster".into()))
+        roster().ok_or_else(|| Refusal::Root("it sent a damaged roster".into()))
     }
 }
 

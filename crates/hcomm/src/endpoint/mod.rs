@@ -17,7 +17,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 pub use split::{Fold, Staging};
 pub use transfer::{Delivery, Loan, Operand, Outcome, Target};
 
-use crate::bootstrap::{self, Invitation, Roster, Terms};
+use crate::bootstrap::{self, Handle, Roster, Terms};
 use crate::error::{Error, Result};
 use crate::kernel::CacheShare;
 use crate::memory::{Heap, Segment};
@@ -85,7 +85,7 @@ pub struct Endpoint {
 
 impl Endpoint {
     /// Meets the other ranks, and opens the control overlay. This alone blocks.
-    pub fn join(invitation: &Invitation, terms: &Terms) -> Result<Self> {
+    pub fn join(handle: &Handle, terms: &Terms) -> Result<Self> {
         // What can fail comes first, so that the others are not told of a rank that never starts.
         let (listener, address) = Listener::bind_anywhere()?;
         let (heap, outbox) = (Heap::get()?, Outbox::new(terms.ranks)?);
@@ -96,7 +96,7 @@ impl Endpoint {
         }
         let poller = Arc::new(Poller::new()?);
         poller.watch(&listener, control::LISTENER)?;
-        let (mut roster, tcp_listener) = bootstrap::join(invitation, terms, address)?;
+        let (mut roster, tcp_listener) = bootstrap::join(handle, terms, address)?;
         let addresses = std::mem::take(&mut roster.network);
         let network = tcp_listener.filter(|_| addresses.len() == terms.ranks).map(|listener| {
             Network::new(

@@ -9,13 +9,13 @@ use crate::wire::{Envelope, Key, MAX_MESSAGE};
 
 fn pair(only_tcp: bool) -> [Endpoint; 2] {
     let timeout = Duration::from_secs(60);
-    let invitation = &Invitation::host(timeout, None).unwrap();
+    let handle = &Handle::start_root(timeout, None).unwrap();
     let mut terms = Terms { ranks: 2, timeout, only_tcp, ..Terms::default() };
     (terms.rdma.usage, terms.network.ip) = (Usage::Never, Some([127, 0, 0, 1].into()));
     std::thread::scope(|scope| {
         let join = |rank| {
             let terms = Terms { rank, ..terms.clone() };
-            scope.spawn(move || Endpoint::join(invitation, &terms).unwrap())
+            scope.spawn(move || Endpoint::join(handle, &terms).unwrap())
         };
         [0, 1].map(join).map(|joining| joining.join().unwrap())
     })

@@ -180,7 +180,7 @@ impl Parent {
     /// No handler can make a fork fail, and most children never look at a buffer.
     fn complain(&mut self, bytes: usize) {
         if !std::mem::replace(&mut self.has_complained, true) && log::enabled(Level::Error) {
-            log::write(format_args!(
+            log::print(format_args!(
                 "fork: there is no room to copy {bytes} bytes of buffers, so the child cannot use \
                  them; if it must, free memory or raise the container's limit or `ulimit -v`"
             ));

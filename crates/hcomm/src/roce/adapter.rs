@@ -59,7 +59,7 @@ impl Adapter {
     fn warn(&self, why: &str) {
         if log::enabled(Level::Warning) {
             let line = format!("rank {}: RDMA will copy some buffers: {why}", self.rank);
-            self.warning.call_once(|| log::write(line));
+            self.warning.call_once(|| log::write(Level::Warning, line));
         }
     }
 

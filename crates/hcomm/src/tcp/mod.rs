@@ -97,7 +97,10 @@ impl Network {
         match (&adapter, rdma.usage) {
             (Err(why), Usage::Always) => return Err(Error::NoRdma(why.clone()).into()),
             (Err(why), Usage::IfPossible) if log::enabled(roce::level_of_fallback()) => {
-                log::write(format_args!("rank {rank}: using TCP between servers, not RDMA: {why}"));
+                log::write(
+                    roce::level_of_fallback(),
+                    format_args!("rank {rank}: using TCP between servers, not RDMA: {why}"),
+                );
             }
             _ => {}
         }

@@ -239,10 +239,13 @@ impl TcpLink {
                 Step::Resend(message) => self.writer.send(message),
                 Step::Warn(why) if log::enabled(Level::Warning) => {
                     let (rank, peer, route) = (common.rank, self.peer, rdma.route());
-                    log::write(format_args!(
-                        "rank {rank}: copying a message to rank {peer}, because a write in place \
+                    log::write(
+                        Level::Warning,
+                        format_args!(
+                            "rank {rank}: copying a message to rank {peer}, because a write in place \
                          {route} failed: {why}"
-                    ));
+                        ),
+                    );
                 }
                 Step::Warn(_) => {}
             }
@@ -254,7 +257,10 @@ impl TcpLink {
             rail.phase = Phase::Open;
             if log::enabled(Level::Info) {
                 let (rank, peer, route) = (common.rank, self.peer, rdma.describe());
-                log::write(format_args!("rank {rank}: using RDMA to rank {peer}, {route}"));
+                log::write(
+                    Level::Info,
+                    format_args!("rank {rank}: using RDMA to rank {peer}, {route}"),
+                );
             }
         }
     }
@@ -273,7 +279,10 @@ impl TcpLink {
         common.moved = true;
         if log::enabled(Level::Warning) {
             let (rank, peer) = (common.rank, self.peer);
-            log::write(format_args!("rank {rank}: using TCP to rank {peer}, not RDMA: {why}"));
+            log::write(
+                Level::Warning,
+                format_args!("rank {rank}: using TCP to rank {peer}, not RDMA: {why}"),
+            );
         }
     }
 
@@ -289,9 +298,12 @@ impl TcpLink {
         if let Some(rdma) = rail.rdma.take().filter(|_| log::enabled(Level::Info)) {
             let (rank, peer) = (rail.adapter.rank, self.peer);
             let (piped, direct) = (rdma.pipe.progress().0, rdma.direct.total);
-            log::write(format_args!(
-                "rank {rank}: RDMA took to rank {peer} {direct} bytes in place and {piped} by copy"
-            ));
+            log::write(
+                Level::Info,
+                format_args!(
+                    "rank {rank}: RDMA took to rank {peer} {direct} bytes in place and {piped} by copy"
+                ),
+            );
         }
     }
 }

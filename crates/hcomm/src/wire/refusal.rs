@@ -47,7 +47,7 @@ pub enum Refusal {
     #[error("{0}")]
     Unsupported(String),
     #[error("the root failed: {0}")]
-    Host(String),
+    Root(String),
     #[error(
         "another rank 0 of this user has the same launcher variables or rank table; \
          give each job its own port or server_id"

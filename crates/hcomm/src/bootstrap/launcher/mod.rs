@@ -12,10 +12,10 @@ use sha2::{Digest, Sha256};
 
 use self::innermost::innermost;
 use self::known::{Launcher, MPICH_LAUNCHER, OPEN_MPI_LAUNCHER, Spread, TABLE, Venue};
-use super::invitation::Duty;
+use super::handle::Duty;
 use super::node_list::{first_slurm_node, open_mpi_addresses};
 use super::root::Root;
-use super::{Invitation, Refusal, Table, Terms};
+use super::{Handle, Refusal, Table, Terms};
 use crate::error::Result;
 use crate::secure::Credential;
 use crate::sys::fork::PerProcess;
@@ -111,7 +111,7 @@ impl Launch {
     /// replaces that of the `terms`.
     ///
     /// Without a `token`, the secret is only as hard to guess as the launcher's variables.
-    pub fn invitation(&self, terms: &mut Terms, token: &str) -> Result<Invitation> {
+    pub fn handle(&self, terms: &mut Terms, token: &str) -> Result<Handle> {
         terms.pod = self.super_pod.clone().or(terms.pod.take());
         let meeting = format!("{} {:?}", self.count_meeting(), self.job);
         let name = Sha256::digest(format!("name {meeting}"));
@@ -119,7 +119,7 @@ impl Launch {
             name: std::array::from_fn(|index| name[index]),
             secret: Sha256::digest(format!("secret {meeting} {token}")).into(),
         };
-        Invitation::agreed(key, self.root.clone(), self.duty, terms)
+        Handle::agreed(key, self.root.clone(), self.duty, terms)
     }
 
     fn count_meeting(&self) -> u64 {

@@ -1,13 +1,13 @@
 //! What an endpoint makes of packets that no peer would write.
 
 use super::*;
-use crate::bootstrap::{Invitation, Terms};
+use crate::bootstrap::{Handle, Terms};
 
 #[test]
 fn a_packet_brings_at_most_one_notice_and_no_more_bytes_than_it_had() {
-    let invitation = Invitation::host(Duration::MAX, None).unwrap();
+    let handle = Handle::start_root(Duration::MAX, None).unwrap();
     let terms = Terms { ranks: 1, timeout: Duration::MAX, ..Terms::default() };
-    let mut endpoint = Endpoint::join(&invitation, &terms).unwrap();
+    let mut endpoint = Endpoint::join(&handle, &terms).unwrap();
     // Each kind of packet, with small numbers in all its fields.
     let samples: Vec<_> = (0..8).map(|kind| [vec![kind], vec![3; 40]].concat()).collect();
     test_fuzz::fuzz(20_000, &samples, |bytes| {

@@ -22,7 +22,7 @@ use crate::sys::machine::random;
 use crate::sys::{machine, stream};
 
 /// Some clients keep only this much of a root info.
-pub const INVITATION_BYTES: usize = 256;
+pub const HANDLE_BYTES: usize = 256;
 
 /// With a NUL, since some clients read a root info as a C string.
 const MAGIC: [u8; 8] = *b"hccl-rs\0";
@@ -33,7 +33,7 @@ const MAX_ADDRESSES: usize = 9;
 
 /// Where a host is, and the secret that it asks for. Good for one meeting.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Invitation {
+pub struct Handle {
     pub(super) key: Credential,
     whereabouts: Whereabouts,
 }
@@ -63,10 +63,10 @@ struct Maker {
     addresses: Vec<IpAddr>,
 }
 
-impl Invitation {
+impl Handle {
     /// Starts a host in this process, which other servers can reach only if there is a `network`.
     /// It gives up if nobody has joined after `timeout`.
-    pub fn host(timeout: Duration, network: Option<&Network>) -> Result<Self> {
+    pub fn start_root(timeout: Duration, network: Option<&Network>) -> Result<Self> {
         let place = Place::here();
         let (key, port, mut addresses) = reception::expect(place, timeout, network)?;
         addresses.truncate(MAX_ADDRESSES);
@@ -132,15 +132,15 @@ impl Invitation {
     }
 
     /// The magic, the protocol, the key and the maker; then zeroes, and a checksum.
-    pub fn to_bytes(&self) -> [u8; INVITATION_BYTES] {
+    pub fn to_bytes(&self) -> [u8; HANDLE_BYTES] {
         let maker = match &self.whereabouts {
             Whereabouts::Running(maker) => maker,
             Whereabouts::Expected(_) => &Maker::default(),
         };
         let contents = postcard::to_stdvec(&(self.key, maker)).unwrap_or_default();
         let fields = [&MAGIC[..], &PROTOCOL.to_le_bytes(), &contents].concat();
-        let mut bytes = [0; INVITATION_BYTES];
-        let (body, checksum) = bytes.split_at_mut(INVITATION_BYTES - CHECKSUM_BYTES);
+        let mut bytes = [0; HANDLE_BYTES];
+        let (body, checksum) = bytes.split_at_mut(HANDLE_BYTES - CHECKSUM_BYTES);
         body.iter_mut().zip(fields).for_each(|(byte, field)| *byte = field);
         checksum.copy_from_slice(&Sha256::digest(body)[..CHECKSUM_BYTES]);
         bytes
@@ -149,7 +149,7 @@ impl Invitation {
     /// Reads what [`to_bytes`](Self::to_bytes) wrote, ignoring anything after it.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, Refusal> {
         let fields = || {
-            let bytes = bytes.get(..INVITATION_BYTES)?;
+            let bytes = bytes.get(..HANDLE_BYTES)?;
             let (body, checksum) = bytes.split_last_chunk::<CHECKSUM_BYTES>()?;
             let (protocol, contents) = body.strip_prefix(&MAGIC)?.split_first_chunk()?;
             let fields = (u16::from_le_bytes(*protocol), contents);
@@ -222,14 +222,14 @@ mod tests {
         let place = Place { network_namespace: u32::MAX, user: u32::MAX, ..Place::here() };
         let addresses = vec![Ipv6Addr::from(u128::MAX).into(); MAX_ADDRESSES];
         let whereabouts = Whereabouts::Running(Maker { place, port: u16::MAX, addresses });
-        let invitation = Invitation { key: KEY, whereabouts };
-        let bytes = invitation.to_bytes();
-        assert!(Invitation::from_bytes(&bytes) == Ok(invitation));
-        for index in 0..INVITATION_BYTES {
+        let handle = Handle { key: KEY, whereabouts };
+        let bytes = handle.to_bytes();
+        assert!(Handle::from_bytes(&bytes) == Ok(handle));
+        for index in 0..HANDLE_BYTES {
             let mut damaged = bytes;
             damaged[index] ^= 1;
-            assert!(Invitation::from_bytes(&damaged) == Err(Refusal::Damaged));
-            assert!(Invitation::from_bytes(&bytes[..index]) == Err(Refusal::Damaged));
+            assert!(Handle::from_bytes(&damaged) == Err(Refusal::Damaged));
+            assert!(Handle::from_bytes(&bytes[..index]) == Err(Refusal::Damaged));
         }
     }
 
@@ -237,35 +237,35 @@ mod tests {
     fn a_root_info_is_as_recorded() {
         let place = Place { machine: [1; 16], network_namespace: 2, addresses: [3; 7], user: 4 };
         let maker = Maker { place, port: 5, addresses: vec![Ipv4Addr::new(192, 0, 2, 1).into()] };
-        let invitation = Invitation { key: KEY, whereabouts: Whereabouts::Running(maker) };
-        test_golden::bytes("root-info", [("one address", invitation.to_bytes().into())]);
+        let handle = Handle { key: KEY, whereabouts: Whereabouts::Running(maker) };
+        test_golden::bytes("root-info", [("one address", handle.to_bytes().into())]);
     }
 
     /// A host on loopback, which its guests take for another user's and so reach over TCP.
-    fn host_on_loopback(allowed: Option<Vec<IpAddr>>) -> (Invitation, SocketAddr) {
+    fn host_on_loopback(allowed: Option<Vec<IpAddr>>) -> (Handle, SocketAddr) {
         let network =
             Network { ip: Some(Ipv4Addr::LOCALHOST.into()), allowed, ..Network::default() };
-        let mut invitation = Invitation::host(Duration::from_secs(120), Some(&network)).unwrap();
-        let Whereabouts::Running(maker) = &mut invitation.whereabouts else { unreachable!() };
+        let mut handle = Handle::start_root(Duration::from_secs(120), Some(&network)).unwrap();
+        let Whereabouts::Running(maker) = &mut handle.whereabouts else { unreachable!() };
         maker.place.user ^= 1;
         let address = SocketAddr::new(maker.addresses[0], maker.port);
-        (invitation, address)
+        (handle, address)
     }
 
     #[test]
     fn a_tree_forms_over_tcp_past_garbage_and_silence() {
         const RANKS: usize = 70;
-        let (invitation, address) = host_on_loopback(None);
+        let (handle, address) = host_on_loopback(None);
         let mut unauthenticated: Vec<_> =
             (0..80).map(|_| TcpStream::connect(address).unwrap()).collect();
         unauthenticated[0].write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
         unauthenticated[1].write_all(&[9, 0]).unwrap();
         let rosters = thread::scope(|scope| {
             let start = |rank| {
-                let (invitation, mut application) = (&invitation, application(rank, RANKS, 0));
+                let (handle, mut application) = (&handle, application(rank, RANKS, 0));
                 application.terms.only_tcp = true;
                 scope.spawn(move || {
-                    join(invitation, &application.terms, Address(random().unwrap())).unwrap()
+                    join(handle, &application.terms, Address(random().unwrap())).unwrap()
                 })
             };
             let ranks: Vec<_> = (0..RANKS).map(start).collect();
@@ -292,29 +292,29 @@ mod tests {
 
         let place = Place { user: Place::here().user ^ 1, ..Place::here() };
         let maker = Maker { place, port: at.port(), addresses: vec![at.ip()] };
-        let mut invitation = Invitation { key, whereabouts: Whereabouts::Running(maker) };
+        let mut handle = Handle { key, whereabouts: Whereabouts::Running(maker) };
         let mut terms = Terms { timeout: Duration::from_secs(1), ..application(0, 1, 0).terms };
-        let message = join(&invitation, &terms, Address([0; 16])).unwrap_err().to_string();
+        let message = join(&handle, &terms, Address([0; 16])).unwrap_err().to_string();
         assert!(message.contains("cannot be reached"), "{message}");
-        (invitation.whereabouts, terms.timeout) = (Whereabouts::Expected(None), Duration::MAX);
-        join(&invitation, &terms, Address([0; 16])).unwrap();
+        (handle.whereabouts, terms.timeout) = (Whereabouts::Expected(None), Duration::MAX);
+        join(&handle, &terms, Address([0; 16])).unwrap();
     }
 
     #[test]
     fn a_root_is_found_after_its_servers_addresses_have_changed() {
-        let mut invitation = Invitation::host(Duration::from_secs(120), None).unwrap();
-        let Whereabouts::Running(maker) = &mut invitation.whereabouts else { unreachable!() };
+        let mut handle = Handle::start_root(Duration::from_secs(120), None).unwrap();
+        let Whereabouts::Running(maker) = &mut handle.whereabouts else { unreachable!() };
         maker.place.addresses[0] ^= 1;
-        join(&invitation, &application(0, 1, 0).terms, Address([0; 16])).unwrap();
+        join(&handle, &application(0, 1, 0).terms, Address([0; 16])).unwrap();
     }
 
     #[test]
     fn an_unlisted_address_is_turned_away_and_the_meeting_goes_on() {
-        let (mut invitation, _) = host_on_loopback(Some(Vec::new()));
+        let (mut handle, _) = host_on_loopback(Some(Vec::new()));
         let terms = application(0, 1, 0).terms;
-        let message = join(&invitation, &terms, Address([0; 16])).unwrap_err().to_string();
+        let message = join(&handle, &terms, Address([0; 16])).unwrap_err().to_string();
         assert!(message.contains("add 127.0.0.1 to its HCCL_WHITELIST_FILE"), "{message}");
-        invitation.whereabouts = Whereabouts::Expected(None);
-        assert!(join(&invitation, &terms, Address([0; 16])).unwrap().1.is_none());
+        handle.whereabouts = Whereabouts::Expected(None);
+        assert!(join(&handle, &terms, Address([0; 16])).unwrap().1.is_none());
     }
 }
