@@ -1,4 +1,4 @@
-//! Compiling the GPU's kernels with NVIDIA's tools from PyPI, and running the tests on a GPU.
+//! Compiling the GPU's kernels with NVIDIA's tools from PyPI, and testing the `cuda` feature.
 
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::path::{Path, PathBuf};
@@ -6,7 +6,9 @@ use std::ptr::{null, null_mut};
 
 use anyhow::{Context, Result, ensure};
 use libloading::Library;
-use xshell::{Shell, cmd};
+use xshell::{Cmd, Shell, cmd};
+
+use crate::filters;
 
 /// The first of CUDA 12, so that every driver since takes its PTX.
 const PACKAGES: [&str; 3] = [
@@ -14,6 +16,8 @@ const PACKAGES: [&str; 3] = [
     "nvidia-cuda-nvcc-cu12==12.0.140",
     "nvidia-cuda-runtime-cu12==12.0.146",
 ];
+
+const NO_TOOLS: &str = "CUDA's tools are for x86-64";
 
 const SOURCE: &str = "crates/hcomm/src/cuda/kernels.cu";
 const PTX: &str = "crates/hcomm/src/cuda/kernels.ptx";
@@ -28,36 +32,61 @@ const OPTIONS: [&str; 5] = [
 ];
 
 pub fn write_ptx(shell: &Shell) -> Result<()> {
-    Ok(shell.write_file(PTX, compile(shell, &install(shell)?)?)?)
+    let tools = install_tools(shell)?.context(NO_TOOLS)?;
+    Ok(shell.write_file(PTX, compile(shell, &tools)?)?)
 }
 
-/// Checks that the PTX is current and sound, and shows the tests where `cuda.h` is.
+/// Checks that the PTX is current and sound.
 pub fn check(shell: &Shell) -> Result<()> {
-    if !cfg!(target_arch = "x86_64") {
-        eprintln!("Skipped the checks against CUDA's tools, which are for x86-64");
+    let Some(tools) = install_tools(shell)? else {
+        eprintln!("Skipped the checks of the PTX: {NO_TOOLS}");
         return Ok(());
-    }
-    let tools = install(shell)?;
+    };
     ensure!(
         compile(shell, &tools)? == shell.read_file(PTX)?,
         "{PTX} is stale; run `cargo xtask ptx`"
     );
-    cmd!(shell, "{tools}/cuda_nvcc/bin/ptxas --gpu-name sm_90 --output-file /dev/null {PTX}")
-        .run()?;
-    shell.set_var("CUDA_HEADERS", tools.join("cuda_runtime/include"));
+    let ptxas = tools.join("cuda_nvcc/bin/ptxas");
+    Ok(cmd!(shell, "{ptxas} --gpu-name sm_90 --output-file /dev/null {PTX}").run()?)
+}
+
+/// Tells the tests where `cuda.h` is.
+pub fn show_headers(shell: &Shell) -> Result<()> {
+    if let Some(tools) = install_tools(shell)? {
+        shell.set_var("CUDA_HEADERS", tools.join("cuda_runtime/include"));
+    }
     Ok(())
 }
 
-pub fn test_on_gpu(shell: &Shell, filters: &[String]) -> Result<()> {
-    let _real = shell.push_env("GPU_TESTS_DRIVER", "real");
-    let test = || cmd!(shell, "cargo test --locked --package gpu-tests --");
-    let probed = test().args(["--exact", "devices::there_is_a_gpu"]).run();
-    probed.context("there is no GPU to test on; `cargo xtask test` simulates one")?;
-    crate::filters::run(test, filters)
+/// With the whole workspace, so that other crates have the features that they were built with.
+/// Ours are built once more, and optimising them would take longer than it saves.
+fn cargo_test(shell: &Shell) -> Cmd<'_> {
+    cmd!(shell, "cargo test --workspace --locked --features cuda")
+        .env("CARGO_PROFILE_DEV_OPT_LEVEL", "0")
 }
 
-/// The folder of the packages.
-fn install(shell: &Shell) -> Result<PathBuf> {
+pub fn build_tests(shell: &Shell) -> Result<()> {
+    Ok(cargo_test(shell).args(["--test", "gpu", "--no-run"]).run()?)
+}
+
+pub fn test_simulated(shell: &Shell) -> Result<()> {
+    cargo_test(shell).args(["--test", "gpu"]).run()?;
+    filters::run(|| cargo_test(shell).args(["--quiet", "--doc", "--"]), &["cuda"])
+}
+
+pub fn test_on_gpu(shell: &Shell, chosen: &[String]) -> Result<()> {
+    let _real = shell.push_env("GPU_TESTS_DRIVER", "real");
+    let test = || cmd!(shell, "cargo test --locked --package gpu-tests --features cuda --");
+    let probed = filters::run(test, &["devices::there_is_a_gpu"]);
+    probed.context("there is no GPU to test on; `cargo xtask test` simulates one")?;
+    filters::run(test, chosen)
+}
+
+/// The folder of the packages, if they exist for this machine.
+pub fn install_tools(shell: &Shell) -> Result<Option<PathBuf>> {
+    if !cfg!(target_arch = "x86_64") {
+        return Ok(None);
+    }
     let (home, wanted) = (xtask::target(shell).join("cuda"), PACKAGES.join("\n"));
     let receipt = home.join("installed");
     if shell.read_file(&receipt).ok().as_ref() != Some(&wanted) {
@@ -66,7 +95,7 @@ fn install(shell: &Shell) -> Result<PathBuf> {
         cmd!(shell, "python3 -m pip install {quietly...} --target {home} {PACKAGES...}").run()?;
         shell.write_file(receipt, wanted)?;
     }
-    Ok(home.join("nvidia"))
+    Ok(Some(home.join("nvidia")))
 }
 
 fn compile(shell: &Shell, tools: &Path) -> Result<String> {

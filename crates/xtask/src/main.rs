@@ -8,10 +8,12 @@ mod fuzz;
 mod instructions;
 mod licences;
 mod packages;
+mod programs;
 mod python;
 mod ranks;
 mod roce;
 mod shaped;
+mod stages;
 mod test;
 
 use std::process::ExitCode;
@@ -26,7 +28,9 @@ use crate::python::Environment;
 #[command(bin_name = "cargo xtask", about)]
 enum Task {
     /// Install what the tests need, then run all of them
-    Test,
+    Test(test::Arguments),
+    /// As `test`, and run clippy, ruff and mypy meanwhile
+    Ci(test::Arguments),
     /// Run the tests of the RoCE link in a QEMU guest with Soft-RoCE
     TestRoce(roce::Arguments),
     /// Build for aarch64, and run the tests of the kernels and of shared memory under qemu-user
@@ -101,7 +105,8 @@ fn main() -> ExitCode {
 fn run(task: Task) -> Result<()> {
     let shell = xtask::shell()?;
     match task {
-        Task::Test => test::everything(&shell),
+        Task::Test(arguments) => test::run(&arguments, false),
+        Task::Ci(arguments) => test::run(&arguments, true),
         Task::TestRoce(arguments) => {
             packages::install(&shell, &packages::FOR_ROCE)?;
             roce::run(&shell, &arguments)

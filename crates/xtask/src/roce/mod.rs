@@ -3,13 +3,13 @@
 mod guest;
 
 use std::env::consts::ARCH;
-use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use xshell::{Shell, cmd};
 
 use self::guest::{Guest, quoted};
 use crate::packages;
+use crate::programs::Programs;
 
 /// The tests of the `hccl` crate's suite that always run with `HCCL_LINK=roce`.
 const SAMPLE: &[&str] = &[
@@ -93,15 +93,30 @@ pub fn obstacle() -> Option<&'static str> {
 }
 
 pub fn run(shell: &Shell, arguments: &Arguments) -> Result<()> {
-    obstacle().map_or(Ok(()), |why| Err(anyhow::anyhow!(why)))?;
+    let guest = guest(shell)?;
     let script = match &arguments.shell {
         Some(command) => command.clone(),
         None if arguments.bandwidth => {
             measurement(shell, arguments.profile.as_deref().unwrap_or("release"))?
         }
-        None => tests(shell, arguments)?,
+        None => {
+            // With the whole workspace, so that features are the same and nothing is built again.
+            let build = cmd!(shell, "cargo test --workspace --locked --no-run --lib --test suite");
+            tests(shell, &Programs::build(build)?, arguments)?
+        }
     };
-    Guest::prepare(shell, xtask::target(shell).join("roce"))?.run(&script)
+    guest.run(&script)
+}
+
+/// What `run` does by default, on programs that are built already.
+pub fn test_sample(shell: &Shell, built: &Programs) -> Result<()> {
+    guest(shell)?.run(&tests(shell, built, &Arguments::default())?)
+}
+
+/// Fetches the guest's parts, unless they are there.
+pub fn guest(shell: &Shell) -> Result<Guest<'_>> {
+    obstacle().map_or(Ok(()), |why| Err(anyhow::anyhow!(why)))?;
+    Guest::prepare(shell, xtask::target(shell).join("roce"))
 }
 
 fn measurement(shell: &Shell, profile: &str) -> Result<String> {
@@ -110,16 +125,15 @@ fn measurement(shell: &Shell, profile: &str) -> Result<String> {
     Ok(format!("sh -e crates/xtask/guest/bandwidth {}", quoted(&program)))
 }
 
-fn tests(shell: &Shell, Arguments { all, filters, .. }: &Arguments) -> Result<String> {
-    // With the whole workspace, so that features are the same and nothing is built again.
-    let build = cmd!(shell, "cargo test --workspace --locked --no-run --lib --test suite");
-    let messages = build.arg("--message-format=json-render-diagnostics").read()?;
-    let (suite, units) = (executable(&messages, "suite")?, executable(&messages, "hcomm")?);
+fn tests(shell: &Shell, built: &Programs, arguments: &Arguments) -> Result<String> {
+    let Arguments { all, filters, .. } = arguments;
+    let (suite, units) = (&built.named("suite")?.path, &built.named("hcomm")?.path);
     let chosen = Vec::from_iter(filters.iter().map(|it| quoted(it.as_ref())));
     let named = filters.iter().map(String::as_str);
     let all_named = [SAMPLE, OVER_ROCE, SKIPPED].concat().into_iter().chain(named);
-    crate::filters::check(shell.cmd(&suite), all_named)?;
-    let (suite, units) = (quoted(&suite), quoted(&units));
+    crate::filters::check(shell.cmd(suite), all_named)?;
+    crate::filters::check(shell.cmd(units).arg("--ignored"), ["roce::"])?;
+    let (suite, units) = (quoted(suite), quoted(units));
     if !chosen.is_empty() {
         let chosen = chosen.join(" ");
         return Ok(format!("HCCL_LINK=roce {suite} --include-ignored --test-threads 1 {chosen}"));
@@ -132,12 +146,4 @@ fn tests(shell: &Shell, Arguments { all, filters, .. }: &Arguments) -> Result<St
          HCCL_LINK=roce {suite} {}{skips}",
         if *all { OVER_ROCE } else { SAMPLE }.join(" ")
     ))
-}
-
-/// The test program called `name`, from Cargo's messages.
-fn executable(messages: &str, name: &str) -> Result<PathBuf> {
-    let messages = messages.lines().filter_map(|line| serde_json::from_str(line).ok());
-    let mut named = messages.filter(|it: &serde_json::Value| it["target"]["name"] == name);
-    let path = named.find_map(|message| message["executable"].as_str().map(PathBuf::from));
-    path.with_context(|| format!("Cargo built no test called {name}"))
 }
