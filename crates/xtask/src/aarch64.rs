@@ -50,6 +50,6 @@ pub fn test(shell: &Shell, chosen: &[String]) -> Result<()> {
         return filters::run(suite, chosen);
     }
     let units = || cmd!(shell, "cargo test --locked --target {TRIPLE} --lib --");
-    filters::run(units, &["kernel::", "shm::", "memory::"])?;
+    filters::run(units, &["kernel::", "link::shm::", "memory::"])?;
     filters::run(suite, SUITE)
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use hcomm::Fingerprint;
-use hcomm::channels::Transfer;
+use hcomm::rma::Transfer;
 
 use super::{Op, Signature};
 use crate::DataType;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use hccl_plan::Topology;
-use hcomm::channels::{Carrier, Channels};
+use hcomm::rma::{Carrier, Channels};
 use hcomm::{Envelope, Key};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;

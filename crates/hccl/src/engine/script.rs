@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use hcomm::channels::{Advance, Carrier, Channels, Cursor, Transfer};
 use hcomm::kernel::Store;
+use hcomm::rma::{Advance, Carrier, Channels, Cursor, Transfer};
 use hcomm::{Envelope, Key};
 
 use super::group::Group;

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use hcomm::channels::Transfer;
 use hcomm::kernel::Reducer;
+use hcomm::rma::Transfer;
 
 use super::{Channel, Window};
 use crate::call::{Action, Primitive, Step, extent, irreducible};

@@ -1,42 +1,20 @@
 //! What travels over an endpoint's sockets: link set-up, wake-ups, letters and announcements.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
-
-use super::{Endpoint, Outcome, Presence};
+use super::{Endpoint, Link, Outcome, connect};
 use crate::error::Result;
+use crate::link::shm::Presence;
+use crate::link::{Notice, Packet, token};
 use crate::memory::Segment;
-use crate::notice::Notice;
-use crate::secure::Secret;
 use crate::sys::poller::Ready;
-use crate::sys::socket::{Attempt, Socket};
-use crate::tcp::Network;
 use crate::wire::MAX_CONTROL;
-
-/// Poller tokens. Those below these are ranks.
-pub(super) const LISTENER: u64 = 1 << 32;
-pub(super) const FIRST_UNAUTHENTICATED: u64 = LISTENER + 1;
 
 const DEAFNESS: Duration = Duration::from_millis(250);
 
-#[derive(Serialize, Deserialize)]
-enum Packet {
-    /// The first packet, which brings the sender's outbox and heap.
-    Hello {
-        secret: Secret,
-        rank: usize,
-    },
-    Wake,
-    Letter(Vec<u8>),
-    Announcement {
-        context: u64,
-        bytes: Vec<u8>,
-    },
-    /// It brings a segment for this context.
-    Offer(u64),
-}
+/// Connections that keep coming must not keep this thread from all else.
+const LONGEST_BACKLOG: usize = 4096;
 
 impl Endpoint {
     /// Sends a few bytes to `rank`'s progress thread. They are lost if it has stopped reading.
@@ -52,8 +30,7 @@ impl Endpoint {
         self.announcements.insert(context, bytes.clone());
         // Every link, not just the overlay's, so that the news arrives before a close does.
         let packet = Packet::Announcement { context, bytes };
-        let remote = self.network.iter().flat_map(|network| network.linked());
-        for rank in remote.chain(self.linked.iter().copied()).collect::<Vec<_>>() {
+        for rank in self.linked.clone() {
             self.tell(rank, &packet);
         }
     }
@@ -77,9 +54,8 @@ impl Endpoint {
         context: u64,
         segment: &Segment,
     ) -> Result<Outcome> {
-        if self.connect(rank)?
-            && let Some(socket) = &self.peer(rank)?.outgoing
-            && let Attempt::Done(()) = socket.send(&Packet::Offer(context), &[segment.as_fd()])?
+        if let Link::Shm((link, local)) = self.link(rank)?
+            && link.sockets.send(&Packet::Offer(context), &[segment.as_fd()], local)?
         {
             return Ok(Outcome::Done);
         }
@@ -96,21 +72,30 @@ impl Endpoint {
         if result.is_err() {
             self.deaf_until = Some(Instant::now() + DEAFNESS);
             // A connection that cannot be accepted would end every wait at once.
-            self.poller.forget(&self.listener);
-            self.network.iter().for_each(|network| network.stop_listening());
+            self.poller.forget(&self.local.listener);
+            self.network.listener.iter().for_each(|listener| self.poller.forget(listener));
         }
         result
     }
 
     /// Does what has fallen due, and tells how soon to call this again.
     pub fn keep_time(&mut self) -> Result<Option<Duration>> {
-        if self.deaf_until.take_if(|until| *until <= Instant::now()).is_some() {
-            self.poller.watch(&self.listener, LISTENER)?;
-            self.network.iter().try_for_each(|network| network.listen())?;
+        let now = Instant::now();
+        if self.deaf_until.take_if(|until| *until <= now).is_some() {
+            self.listen()?;
         }
-        let deafness = self.deaf_until.map(|until| until.saturating_duration_since(Instant::now()));
-        let links = self.network.as_mut().map_or(Ok(None), |network| network.keep_time())?;
-        Ok(deafness.into_iter().chain(links).min())
+        let mut soonest = self.deaf_until;
+        for &rank in &self.linked {
+            if let Some(Link::Net(link)) = &mut self.links[rank] {
+                soonest = soonest.into_iter().chain(link.keep_time(now, &self.network)?).min();
+            }
+        }
+        Ok(soonest.map(|due| due.saturating_duration_since(now)))
+    }
+
+    pub(super) fn listen(&self) -> Result<()> {
+        self.poller.watch(&self.local.listener, token::LOCAL_LISTENER)?;
+        self.network.listener.iter().try_for_each(|it| self.poller.watch(it, token::LISTENER))
     }
 
     fn heed(&mut self, from: usize, packet: Packet, notices: &mut Vec<Notice>) {
@@ -125,180 +110,129 @@ impl Endpoint {
     }
 
     fn try_service(&mut self, ready: &Ready, notices: &mut Vec<Notice>) -> Result<()> {
-        let tokens = ready.tokens.iter().copied();
+        // The caller goes on to wake every sleeper.
+        (self.network.has_sleeper, self.network.burst) = (false, self.network.burst + 1);
         // One failure must not skip the rest, which the poller would report for ever, or never.
-        let (mut result, mut mail) = (Ok(()), Vec::new());
-        if let Some(network) = &mut self.network {
-            result = network.service(tokens.clone().filter(|&token| Network::owns(token)));
-            mail = network.take_mail();
+        let mut result = Ok(());
+        for &token in &ready.tokens {
+            let rank = (token & !token::KINDS) as usize;
+            result = result.and(match token & token::KINDS {
+                token::LOCAL_LISTENER | token::LISTENER => self.accept(token),
+                token::LOCAL_UNAUTHENTICATED | token::UNAUTHENTICATED => self.greet(token),
+                kind => match self.link(rank)? {
+                    Link::Shm(_) => self.read(rank, notices),
+                    Link::Net((link, network)) => link.service(kind, network),
+                },
+            });
         }
-        for (rank, bytes) in mail {
+        if self.network.listener.is_some() {
+            self.write_remote();
+            result = result.and(self.look_into_ends());
+        }
+        for (rank, bytes) in std::mem::take(&mut self.network.shared.mail) {
             if let Ok(packet) = postcard::from_bytes(&bytes) {
                 self.heed(rank, packet, notices);
             }
         }
-        notices.extend(self.network.iter_mut().flat_map(|network| network.new_losses()));
-        for token in tokens.filter(|&token| !Network::owns(token)) {
-            result = result.and(match token {
-                LISTENER => self.accept(),
-                FIRST_UNAUTHENTICATED.. => self.greet(token),
-                rank => self.read(rank as usize, notices),
-            });
-        }
         for index in 0..self.linked.len() {
             let rank = self.linked[index];
-            result = result.and(match self.peer(rank)?.presence {
-                Presence::Leaving => self.see_off(rank, notices),
+            match self.link(rank)? {
+                Link::Net((link, _)) => notices.extend(link.report_loss()),
+                Link::Shm((link, _)) if link.sockets.presence == Presence::Exiting => {
+                    let is_attached = link.is_attached();
+                    result = result.and(self.finish_exit(rank, is_attached, notices));
+                }
                 // An earlier attempt may have found the peer busy.
-                _ => self.connect(rank).map(drop),
-            });
+                link => result = result.and(connect(link)),
+            }
         }
         result
     }
 
-    /// Opens our half of the link to `rank`, and tells whether what we write now reaches it.
-    #[inline(always)]
-    pub(super) fn connect(&mut self, rank: usize) -> Result<bool> {
-        let peer = self.peer(rank)?;
-        match peer.presence {
-            Presence::Here if peer.outgoing.is_none() => self.dial(rank),
-            presence => Ok(presence == Presence::Here),
-        }
-    }
-
-    #[cold]
-    fn dial(&mut self, rank: usize) -> Result<bool> {
-        let hello = Packet::Hello { secret: self.roster.secret, rank: self.rank };
-        let memory = [self.outbox.segment.as_fd(), self.heap.segment.as_fd()];
-        let attempt = match Socket::connect(self.roster.addresses[rank])? {
-            Attempt::Done(socket) => socket.send(&hello, &memory)?.map(|()| socket),
-            unconnected => unconnected,
-        };
-        match attempt {
-            Attempt::Done(socket) => {
-                self.poller.watch(&socket, rank as u64)?;
-                self.peer(rank)?.outgoing = Some(socket);
-                return Ok(true);
-            }
-            Attempt::Busy => {}
-            Attempt::Closed => {
-                self.peer(rank)?.presence = Presence::Leaving;
-                self.poller.wake();
-            }
-        }
-        Ok(false)
-    }
-
-    #[cold]
-    pub(super) fn wake(&mut self, rank: usize) {
-        self.tell(rank, &Packet::Wake);
-    }
-
-    /// A full socket will wake its reader anyway, and a closed one is noticed by the poller.
+    /// Sends a packet, if it can.
     fn tell(&mut self, rank: usize, packet: &Packet) {
-        if let Some(network) = self.network_to(rank) {
-            if let Some(bytes) =
-                postcard::to_stdvec(packet).ok().filter(|bytes| bytes.len() <= MAX_CONTROL)
-            {
-                network.post(rank, &bytes);
+        match self.link(rank) {
+            Ok(Link::Shm((link, local))) => drop(link.sockets.send(packet, &[], local)),
+            Ok(Link::Net((link, network))) => {
+                link.tell(packet, network);
+                self.flush_remote();
             }
-        } else if let Ok(true) = self.connect(rank)
-            && let Some(socket) = self.peers[rank].as_ref().and_then(|peer| peer.outgoing.as_ref())
-        {
-            let _ = socket.send(packet, &[]);
+            Err(_) => {}
         }
     }
 
-    fn accept(&mut self) -> Result<()> {
-        while let Some(socket) = self.listener.accept()? {
-            let token = self.unauthenticated.enter(socket, &self.poller)?;
+    /// Takes the connections that are waiting at the listener with this token.
+    fn accept(&mut self, listener: u64) -> Result<()> {
+        for _ in 0..LONGEST_BACKLOG {
+            let accepted = match listener {
+                token::LISTENER => self.network.accept()?,
+                _ => self.local.accept()?,
+            };
+            let Some(token) = accepted else { break };
             self.greet(token)?;
         }
         Ok(())
     }
 
-    /// Reads a new connection's greeting, and drops it if it is no peer.
+    /// Gives a new connection to its link, once it has proved to be a peer's.
     fn greet(&mut self, token: u64) -> Result<()> {
-        let Some(socket) = self.unauthenticated.get(token) else { return Ok(()) };
-        let first = socket.receive(&mut [0; 128]);
-        if let Ok(Attempt::Busy) = first {
-            return Ok(());
-        }
-        let Some(socket) = self.unauthenticated.leave(token, &self.poller) else { return Ok(()) };
-        match first? {
-            Attempt::Done((Packet::Hello { secret, rank }, files))
-                if secret == self.roster.secret && rank < self.peers.len() =>
+        if token & token::KINDS == token::UNAUTHENTICATED {
+            if let Some((rank, incoming)) = self.network.greet(token)
+                && let Link::Net((link, network)) = self.link(rank)?
             {
-                self.admit(rank, socket, files)
+                link.admit(incoming, network)?;
             }
-            _ => Ok(()),
+        } else if let Some((rank, incoming, memory)) = self.local.greet(token)?
+            && let Link::Shm((link, local)) = self.link(rank)?
+            && !link.is_attached()
+        {
+            link.attach(memory, local)?;
+            link.sockets.admit(incoming, local)?;
         }
+        Ok(())
     }
 
-    fn admit(&mut self, rank: usize, socket: Socket, files: Vec<OwnedFd>) -> Result<()> {
-        let segments: Vec<_> = files.into_iter().filter_map(Segment::adopt).collect();
-        let Ok(memory) = segments.try_into() else { return Ok(()) };
-        if self.peer(rank)?.link.is_attached() {
-            return Ok(());
-        }
-        let (us, ranks) = (self.rank, self.peers.len());
-        self.link(rank)?.attach(us, ranks, memory)?;
-        self.poller.watch(&socket, rank as u64)?;
-        self.peer(rank)?.incoming = Some(socket);
-        self.connect(rank).map(drop)
+    /// Looks for the connection of a peer that may have exited before it was accepted.
+    pub(super) fn search(&mut self, listener: u64) -> Result<()> {
+        let accepted = self.accept(listener);
+        let tokens = match listener {
+            token::LISTENER => self.network.unauthenticated.tokens(),
+            _ => self.local.unauthenticated.tokens(),
+        };
+        tokens.into_iter().map(|token| self.greet(token)).fold(accepted, Result::and)
     }
 
-    /// Takes what `rank` has sent, and notices if either socket has closed.
+    /// Takes the packets that `rank`, on this server, has sent.
     fn read(&mut self, rank: usize, notices: &mut Vec<Notice>) -> Result<()> {
         let mut buffer = [0; MAX_CONTROL];
-        loop {
-            let peer = self.peer(rank)?;
-            // Nothing arrives on the outgoing socket but its end.
-            let Some(socket) = peer.incoming.as_ref().or(peer.outgoing.as_ref()) else {
-                return Ok(());
-            };
-            match socket.receive(&mut buffer)? {
-                Attempt::Done((Packet::Offer(context), mut files)) => {
-                    let segment = files.pop().filter(|_| !self.closed.contains(&context));
-                    let segment = segment.and_then(Segment::adopt);
-                    self.offers.extend(segment.map(|segment| ((rank, context), segment)));
-                }
-                Attempt::Done((packet, _)) => self.heed(rank, packet, notices),
-                Attempt::Busy if !peer.outgoing.as_ref().is_some_and(Socket::is_closed) => {
-                    return Ok(());
-                }
-                Attempt::Busy | Attempt::Closed => {
-                    peer.presence = Presence::Leaving;
-                    return Ok(());
-                }
+        while let Link::Shm((link, _)) = self.link(rank)?
+            && let Some((packet, mut files)) = link.sockets.receive(&mut buffer)?
+        {
+            if let Packet::Offer(context) = packet {
+                let file = files.pop().filter(|_| !self.has_closed(context));
+                self.offers.extend(file.and_then(Segment::adopt).map(|it| ((rank, context), it)));
             }
+            self.heed(rank, packet, notices);
         }
+        Ok(())
     }
 
-    /// Picks up all that `rank` sent before it went, even if its connection is not yet accepted.
-    fn see_off(&mut self, rank: usize, notices: &mut Vec<Notice>) -> Result<()> {
-        let mut result = Ok(());
-        if !self.peer(rank)?.link.is_attached() {
-            result = self.accept();
-            for token in self.unauthenticated.tokens() {
-                result = result.and(self.greet(token));
-            }
+    /// Picks up all that `rank`, on this server, sent before it exited.
+    fn finish_exit(
+        &mut self,
+        rank: usize,
+        is_attached: bool,
+        notices: &mut Vec<Notice>,
+    ) -> Result<()> {
+        let found = if is_attached { Ok(()) } else { self.search(token::LOCAL_LISTENER) };
+        let read = self.read(rank, notices);
+        if let Link::Shm((link, local)) = self.link(rank)? {
+            link.sockets.close(local);
         }
-        result = result.and(self.read(rank, notices));
-        let peer = self.peer(rank)?;
-        peer.presence = Presence::Gone;
         notices.push(Notice::Exit(rank));
-        for socket in [peer.incoming.take(), peer.outgoing.take()].into_iter().flatten() {
-            self.poller.forget(socket);
-        }
-        result
+        found.and(read)
     }
 }
 
 #[cfg(all(test, not(loom)))]
 mod fuzz;
-
-#[test]
-fn packets_are_as_recorded() {
-    test_golden::postcard::<Packet>("packet");
-}

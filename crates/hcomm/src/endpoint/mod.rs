@@ -4,6 +4,7 @@
 //! again later.
 
 mod control;
+mod remote;
 mod split;
 #[cfg(all(test, not(loom)))]
 mod tests;
@@ -12,7 +13,7 @@ mod transfer;
 use std::sync::Arc;
 use std::time::Instant;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 pub use split::{Fold, Staging};
 pub use transfer::{Delivery, Loan, Operand, Outcome, Target};
@@ -20,33 +21,23 @@ pub use transfer::{Delivery, Loan, Operand, Outcome, Target};
 use crate::bootstrap::{self, Handle, Roster, Terms};
 use crate::error::{Error, Result};
 use crate::kernel::CacheShare;
-use crate::memory::{Heap, Segment};
-use crate::roce::Usage;
-use crate::secure::Unauthenticated;
-use crate::shm::{Around, Lease, Outbox, ShmLink, order_wakeups};
+use crate::link::Packet;
+use crate::link::net::rail::rdma::Usage;
+use crate::link::net::{NetLink, Network};
+use crate::link::shm::{Lease, Local, Presence, ShmLink, order_wakeups};
+use crate::memory::Segment;
 use crate::sys::machine;
 use crate::sys::poller::Poller;
-use crate::sys::socket::{Listener, Socket};
-use crate::tcp::Network;
-use crate::{overlay, wire};
+use crate::{log, overlay, wire};
 
-/// A link, with the sockets that set it up, wake its ends and report their going.
-struct Peer {
-    link: ShmLink,
-    /// Each side connects to send, so two ranks that start at once need not agree on anything.
-    outgoing: Option<Socket>,
-    incoming: Option<Socket>,
-    presence: Presence,
-    is_in_use: bool,
+/// The way to one peer.
+enum Link<S = Box<ShmLink>, N = Box<NetLink>> {
+    Shm(S),
+    Net(N),
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Presence {
-    Here,
-    /// A socket has closed, but what the peer sent before may not have been picked up yet.
-    Leaving,
-    Gone,
-}
+/// A link, with what it shares with the others of its kind.
+type InUse<'a> = Link<(&'a mut ShmLink, &'a mut Local), (&'a mut NetLink, &'a mut Network)>;
 
 /// The right to lend memory for one communicator, until [`Endpoint::close`].
 pub struct Context {
@@ -56,91 +47,70 @@ pub struct Context {
 
 /// One rank's links. A communicator and all that are made from it share them.
 pub struct Endpoint {
-    rank: usize,
+    /// By rank, each from its first use.
+    links: Vec<Option<Link>>,
+    /// The ranks that have one.
+    linked: Vec<usize>,
+    local: Local,
+    network: Network,
     roster: Roster,
     oversubscribed: bool,
-    heap: &'static Heap,
-    outbox: Outbox,
-    listener: Listener,
+    cache_share: CacheShare,
+    poller: Arc<Poller>,
     /// When to watch the listeners again.
     deaf_until: Option<Instant>,
-    poller: Arc<Poller>,
-    /// The ranks on other servers, if there are any.
-    network: Option<Box<Network>>,
-    /// The ranks on this server, each from the first use of its link.
-    peers: Vec<Option<Box<Peer>>>,
-    /// The ranks that have an entry in `peers`.
-    linked: Vec<usize>,
-    unauthenticated: Unauthenticated<Socket>,
-    /// Contexts whose messages are dropped.
-    closed: FxHashSet<u64>,
     /// The first announcement for each context.
     announcements: FxHashMap<u64, Vec<u8>>,
     /// What peers have offered and nobody has taken yet, by peer and context.
     offers: FxHashMap<(usize, u64), Segment>,
-    /// The peers whose links have been used since the last flush.
-    in_use: Vec<usize>,
     workspace: transfer::Workspace,
 }
 
 impl Endpoint {
-    /// Meets the other ranks, and opens the control overlay. This alone blocks.
+    /// Meets the other ranks, and opens the control overlay. This alone blocks, and this alone
+    /// reads the environment, `/proc` and `/sys`.
     pub fn join(handle: &Handle, terms: &Terms) -> Result<Self> {
+        let Terms { rank, ranks, .. } = *terms;
+        // The first question reads the variables.
+        log::enabled(log::Level::Error);
         // What can fail comes first, so that the others are not told of a rank that never starts.
-        let (listener, address) = Listener::bind_anywhere()?;
-        let (heap, outbox) = (Heap::get()?, Outbox::new(terms.ranks)?);
+        let poller = Arc::new(Poller::new()?);
+        let (mut local, address) = Local::new(rank, ranks, poller.clone())?;
         if terms.rdma.usage == Usage::Always
             && let Some(why) = terms.rdma.obstacle()
         {
             return Err(Error::NoRdma(why).into());
         }
-        let poller = Arc::new(Poller::new()?);
-        poller.watch(&listener, control::LISTENER)?;
-        let (mut roster, tcp_listener) = bootstrap::join(handle, terms, address)?;
+        let (mut roster, listener) = bootstrap::join(handle, terms, address)?;
+        (local.secret, local.addresses) = (roster.secret, std::mem::take(&mut roster.addresses));
+        let mut network = Network::new(rank, ranks, roster.secret, poller.clone());
         let addresses = std::mem::take(&mut roster.network);
-        let network = tcp_listener.filter(|_| addresses.len() == terms.ranks).map(|listener| {
-            Network::new(
-                terms.rank,
-                roster.secret,
-                addresses,
-                listener,
-                poller.clone(),
-                &terms.rdma,
-            )
-            .map(Box::new)
-        });
+        if let Some(listener) = listener.filter(|_| addresses.len() == ranks) {
+            network.open(listener, (&addresses, &roster.servers), &terms.rdma)?;
+        }
         let mut endpoint = Self {
-            rank: terms.rank,
-            oversubscribed: roster.ranks_on_machine > machine::parallelism(&roster.cores),
-            roster,
-            network: network.transpose()?,
-            heap,
-            outbox,
-            listener,
-            deaf_until: None,
-            poller,
-            peers: std::iter::repeat_with(|| None).take(terms.ranks).collect(),
+            links: std::iter::repeat_with(|| None).take(ranks).collect(),
             linked: Vec::new(),
-            unauthenticated: Unauthenticated::new(control::FIRST_UNAUTHENTICATED, terms.ranks),
-            closed: FxHashSet::default(),
+            local,
+            network,
+            oversubscribed: roster.ranks_on_machine > machine::parallelism(&roster.cores),
+            cache_share: CacheShare::among(roster.ranks_on_machine.max(1)),
+            roster,
+            poller,
+            deaf_until: None,
             announcements: FxHashMap::default(),
             offers: FxHashMap::default(),
-            in_use: Vec::new(),
             workspace: transfer::Workspace::default(),
         };
-        for neighbour in overlay::neighbours(terms.rank, terms.ranks) {
-            match endpoint.network_to(neighbour) {
-                Some(network) => network.connect(neighbour)?,
-                None => drop(endpoint.connect(neighbour)?),
-            }
-        }
+        endpoint.listen()?;
+        overlay::neighbours(rank, ranks).try_for_each(|it| endpoint.link(it).and_then(connect))?;
         endpoint.flush();
         Ok(endpoint)
     }
 
     /// A number that these ranks share, and no other job has. It is no secret.
     pub fn job(&self) -> u64 {
-        wire::hash_of(&self.roster.addresses[0])
+        wire::hash_of(&self.local.addresses[0])
     }
 
     /// Whether the ranks outnumber their cores, so that spinning only delays the awaited one.
@@ -150,7 +120,7 @@ impl Endpoint {
 
     /// This rank's share of the machine's cache.
     pub fn cache_share(&self) -> CacheShare {
-        CacheShare::among(self.roster.ranks_on_machine.max(1))
+        self.cache_share
     }
 
     /// Each rank's server, numbered in order of first appearance.
@@ -170,12 +140,13 @@ impl Endpoint {
 
     /// The RDMA device, port and GID that it offers to ranks on other servers, if any.
     pub fn rdma_port(&self) -> Option<String> {
-        self.network.as_ref()?.rdma_port()
+        self.network.adapter.as_ref().ok().map(|adapter| adapter.port())
     }
 
     /// Why the link to `rank` was [reset](crate::Notice::Reset), if it was RDMA that failed.
     pub fn rdma_fault(&self, rank: usize) -> Option<&str> {
-        self.network.as_ref()?.fault(rank)
+        let Link::Net(link) = self.links.get(rank)?.as_ref()? else { return None };
+        link.fault.as_deref()
     }
 
     /// Where to sleep until there is something for [`service`](Self::service).
@@ -185,42 +156,40 @@ impl Endpoint {
 
     /// Starts using a context. Messages for it may have arrived already.
     pub fn open(&mut self, id: u64) -> Result<Context> {
-        Ok(Context { id, lease: self.outbox.lease()? })
+        Ok(Context { id, lease: self.local.outbox.lease()? })
     }
 
     /// Whether a context has been closed here.
     pub fn has_closed(&self, context: u64) -> bool {
-        self.closed.contains(&context)
+        self.local.closed.contains(&context)
     }
 
     /// Notes that `peer` has closed a context. It may have taken messages whose acknowledgement is
     /// yet to come, and it needs no others.
     pub fn note_closed_by(&mut self, peer: usize, context: u64) {
-        self.network.iter_mut().for_each(|network| network.confirm_context(peer, context));
+        if let Some(Some(Link::Net(link))) = self.links.get_mut(peer) {
+            link.channel.confirm_context(context);
+        }
     }
 
     /// Takes back all that the context has lent, and drops its messages from now on.
-    pub fn close(&mut self, context: Context) {
-        self.outbox.revoke(context.lease);
-        self.closed.insert(context.id);
-        self.offers.retain(|&(_, offered_in), _| offered_in != context.id);
-        if let Some(network) = &mut self.network {
-            network.close(context.id);
-        }
-        for index in 0..self.linked.len() {
-            if let Ok(link) = self.link(self.linked[index]) {
-                link.purge(context.id);
-            }
-        }
+    pub fn close(&mut self, Context { id, lease }: Context) {
+        self.local.outbox.revoke(lease);
+        self.local.closed.insert(id);
+        self.network.shared.closed.extend(self.network.listener.as_ref().map(|_| id));
+        self.offers.retain(|&(_, offered_in), _| offered_in != id);
+        self.for_each_link(|link| match link {
+            Link::Shm((link, _)) => link.purge(id),
+            Link::Net((link, network)) => link.purge(id, network),
+        });
     }
 
     /// Empties every link, so that no peer waits for room.
     pub fn drain(&mut self) -> Result<()> {
-        for index in 0..self.linked.len() {
-            let (link, around) = &mut self.link_and_around(self.linked[index])?;
-            link.drain(around)?;
-        }
-        self.network.as_mut().map_or(Ok(()), |network| network.drain())
+        self.try_each_link(|link| match link {
+            Link::Shm((link, local)) => link.drain(local),
+            Link::Net((link, network)) => link.drain(network),
+        })
     }
 
     /// Spins until `rank` sends something, and tells if it may have. Each look uses up one of `spins`.
@@ -228,11 +197,11 @@ impl Endpoint {
     pub fn watch(&self, rank: usize, spins: &mut usize) -> bool {
         while let Some(left) = spins.checked_sub(1) {
             *spins = left;
-            // Only an attempt shows what a socket has.
-            if self.peers[rank].as_ref().is_none_or(|peer| peer.link.has_input()) {
-                return true;
+            match &self.links[rank] {
+                Some(Link::Shm(link)) if !link.has_input() => std::hint::spin_loop(),
+                // Only an attempt shows what a socket has.
+                _ => return true,
             }
-            std::hint::spin_loop();
         }
         false
     }
@@ -241,19 +210,19 @@ impl Endpoint {
     /// transfers.
     #[inline(always)]
     pub fn flush(&mut self) {
-        if let Some(network) = &mut self.network {
-            network.flush();
+        if self.network.is_in_use {
+            self.flush_remote();
         }
         let mut is_ordered = false;
-        while let Some(rank) = self.in_use.pop() {
-            let Some(peer) = &mut self.peers[rank] else { continue };
-            peer.is_in_use = false;
-            if peer.link.has_news() {
+        while let Some(rank) = self.local.listed.pop() {
+            let Some(Link::Shm(link)) = &mut self.links[rank] else { continue };
+            link.is_listed = false;
+            if link.has_news() {
                 if !std::mem::replace(&mut is_ordered, true) {
                     order_wakeups();
                 }
-                if peer.link.must_wake() {
-                    self.wake(rank);
+                if link.must_wake() {
+                    wake(link, &self.local);
                 }
             }
         }
@@ -262,79 +231,87 @@ impl Endpoint {
     /// Asks the peers to end the poller's wait when they next do something. Drain and try the
     /// transfers once more before sleeping.
     pub fn announce_nap(&mut self) {
-        if let Some(network) = &mut self.network {
-            network.announce_nap();
-        }
-        for peer in self.linked.iter().filter_map(|&rank| self.peers[rank].as_ref()) {
-            peer.link.announce_nap();
-        }
+        self.network.has_sleeper = true;
+        self.for_each_link(|link| match link {
+            Link::Shm((link, _)) => link.announce_nap(),
+            Link::Net((link, network)) => link.watch_or_report(network),
+        });
         order_wakeups();
     }
 
-    /// The network, if `rank` is on another server.
-    #[inline(always)]
-    fn network_to(&mut self, rank: usize) -> Option<&mut Network> {
-        let servers = &self.roster.servers;
-        let network = self.network.as_deref_mut()?;
-        (servers[rank] != servers[self.rank]).then_some(network)
-    }
-
-    #[inline(always)]
-    fn link(&mut self, rank: usize) -> Result<&mut ShmLink> {
-        Ok(self.link_and_around(rank)?.0)
-    }
-
-    /// The link to `rank`, whose peer the next flush wakes if this gives it news.
-    #[inline(always)]
-    fn link_and_around(&mut self, rank: usize) -> Result<(&mut ShmLink, Around<'_>)> {
-        let peer = entry(&mut self.peers, &mut self.linked, &self.outbox, rank)?;
-        if !std::mem::replace(&mut peer.is_in_use, true) {
-            self.in_use.push(rank);
-        }
-        Ok((&mut peer.link, Around { outbox: &mut self.outbox, closed: &self.closed }))
-    }
-
-    #[inline(always)]
-    fn peer(&mut self, rank: usize) -> Result<&mut Peer> {
-        entry(&mut self.peers, &mut self.linked, &self.outbox, rank)
-    }
-
-    /// The outcome of a transfer that needs something more from `rank`. From now on its going is
+    /// The outcome of a transfer that needs something more from `rank`. From now on its exit is
     /// noticed.
     #[inline]
     pub(crate) fn wait_for(&mut self, rank: usize) -> Result<Outcome> {
-        if self.network_to(rank).is_some() || self.connect(rank)? {
-            return Ok(Outcome::Waiting(rank));
+        if let Link::Shm((link, local)) = self.link(rank)?
+            && !link.sockets.connect(local)?
+            && link.sockets.presence == Presence::Exited
+        {
+            return Err(Error::Exited(rank).into());
         }
-        match self.peer(rank)?.presence {
-            Presence::Gone => Err(Error::Exited(rank).into()),
-            _ => Ok(Outcome::Waiting(rank)),
+        Ok(Outcome::Waiting(rank))
+    }
+
+    #[inline]
+    fn is_remote(&self, rank: usize) -> bool {
+        self.network.address(rank).is_some()
+    }
+
+    /// The link to `rank`, which is made on first use. The next flush sees to what its use leaves.
+    #[inline(always)]
+    fn link(&mut self, rank: usize) -> Result<InUse<'_>> {
+        #[cold]
+        fn new(rank: usize, linked: &mut Vec<usize>, shared: (&Local, &Network)) -> Result<Link> {
+            let link = match shared.1.address(rank) {
+                Some(address) => Link::Net(Box::new(NetLink::dial(rank, address, shared.1)?)),
+                None => Link::Shm(Box::new(ShmLink::new(rank, shared.0)?)),
+            };
+            linked.push(rank);
+            Ok(link)
         }
+        let Self { links, linked, local, network, .. } = self;
+        let link = match &mut links[rank] {
+            Some(link) => link,
+            vacant => vacant.insert(new(rank, linked, (local, network))?),
+        };
+        Ok(match link {
+            Link::Shm(link) => {
+                if !std::mem::replace(&mut link.is_listed, true) {
+                    local.listed.push(rank);
+                }
+                Link::Shm((link, local))
+            }
+            Link::Net(link) => {
+                network.list(link);
+                Link::Net((link, network))
+            }
+        })
+    }
+
+    fn for_each_link(&mut self, mut action: impl FnMut(InUse<'_>)) {
+        for index in 0..self.linked.len() {
+            // Only making a link can fail.
+            let _ = self.link(self.linked[index]).map(&mut action);
+        }
+    }
+
+    /// Gives the first error. That must not skip the other links, which may not be reported again.
+    fn try_each_link(&mut self, mut action: impl FnMut(InUse<'_>) -> Result<()>) -> Result<()> {
+        let mut error = None;
+        self.for_each_link(|link| error = error.take().or(action(link).err()));
+        error.map_or(Ok(()), Err)
     }
 }
 
-/// Links are made on first use.
-#[inline(always)]
-fn entry<'a>(
-    peers: &'a mut [Option<Box<Peer>>],
-    linked: &mut Vec<usize>,
-    outbox: &Outbox,
-    rank: usize,
-) -> Result<&'a mut Peer> {
-    #[cold]
-    fn new(linked: &mut Vec<usize>, outbox: &Outbox, rank: usize) -> Result<Box<Peer>> {
-        let link = ShmLink::new(outbox, rank)?;
-        linked.push(rank);
-        Ok(Box::new(Peer {
-            link,
-            outgoing: None,
-            incoming: None,
-            presence: Presence::Here,
-            is_in_use: false,
-        }))
+/// A link between servers is dialled when it is made.
+fn connect(link: InUse<'_>) -> Result<()> {
+    match link {
+        Link::Shm((link, local)) => link.sockets.connect(local).map(drop),
+        Link::Net(_) => Ok(()),
     }
-    match &mut peers[rank] {
-        Some(peer) => Ok(peer),
-        vacant => Ok(vacant.insert(new(linked, outbox, rank)?)),
-    }
+}
+
+#[cold]
+fn wake(link: &mut ShmLink, local: &Local) {
+    let _ = link.sockets.send(&Packet::Wake, &[], local);
 }

@@ -7,17 +7,12 @@
 use std::collections::VecDeque;
 
 use super::transfer::combine;
-use super::{Context, Delivery, Endpoint, Loan, Operand, Outcome, Target};
+use super::{Context, Delivery, Endpoint, Link, Loan, Operand, Outcome, Target};
 use crate::error::Result;
 use crate::kernel::{Reducer, Store};
+use crate::link::net::channel::Payload;
+use crate::link::shm;
 use crate::wire::{Envelope, MAX_MESSAGE};
-use crate::{shm, tcp};
-
-/// A message that has been taken off its link.
-enum Taken {
-    Shm(shm::Taken),
-    Net(tcp::Payload),
-}
 
 /// A fold between [`Endpoint::start_fold`] and [`Endpoint::finish_fold`], or else empty.
 ///
@@ -27,7 +22,7 @@ enum Taken {
 pub struct Fold {
     task: Option<Task>,
     sources: Vec<*const u8>,
-    messages: Vec<(usize, Taken)>,
+    messages: Vec<(usize, Link<shm::Taken, Payload>)>,
 }
 
 #[derive(Clone, Copy)]
@@ -62,7 +57,7 @@ pub struct Staging {
     source: Option<((*const u8, usize), Delivery)>,
     /// One for all the targets on this server, and one for each of the others.
     pub(super) slot: Option<shm::Reserved>,
-    pub(super) copies: Vec<tcp::Payload>,
+    pub(super) copies: Vec<Payload>,
 }
 
 // SAFETY: the caller of `fill` and `finish_send` keeps the source valid for its own thread.
@@ -106,15 +101,15 @@ impl Endpoint {
         store: Store,
     ) -> Result<Outcome> {
         assert!(fold.task.is_none());
-        // SAFETY: the caller promises what `fold` asks, which includes this.
+        // SAFETY: the caller keeps `into` writable, as `fold` asks.
         if let Some(rank) = unsafe { self.find_all(envelope, into, operands)? } {
             return self.wait_for(rank);
         }
         std::mem::swap(&mut fold.sources, &mut self.workspace.sources);
         while let Some(rank) = self.workspace.senders.pop() {
-            let taken = match self.network_to(rank) {
-                Some(network) => network.take(rank)?.map(Taken::Net),
-                None => Some(Taken::Shm(self.link(rank)?.take(&mut fold.sources, into.1))),
+            let taken = match self.link(rank)? {
+                Link::Shm((link, _)) => Some(Link::Shm(link.take(&mut fold.sources, into.1))),
+                Link::Net((link, network)) => link.take(network).map(Link::Net),
             };
             fold.messages.extend(taken.map(|taken| (rank, taken)));
         }
@@ -128,11 +123,15 @@ impl Endpoint {
         let Some(Task { into: (into, len), .. }) = fold.task.take() else { return Ok(()) };
         let mut result = Ok(());
         for (rank, taken) in fold.messages.drain(..) {
-            result = result.and(match (taken, self.network_to(rank)) {
-                (Taken::Net(payload), Some(network)) => network.release(rank, payload),
-                (Taken::Shm(taken), _) => self.link(rank).and_then(|link| link.release(taken)),
-                (Taken::Net(_), None) => Ok(()),
-            });
+            match (self.link(rank)?, taken) {
+                (Link::Shm((link, _)), Link::Shm(taken)) => {
+                    result = result.and(link.release(taken))
+                }
+                (Link::Net((link, network)), Link::Net(payload)) => {
+                    link.channel.free(payload, &mut network.shared.pool);
+                }
+                _ => unreachable!("a link never changes its kind"),
+            }
         }
         // SAFETY: the caller of `start_fold` keeps the destination writable until now.
         result.inspect_err(|_| unsafe { into.write_bytes(0, len) })
@@ -152,13 +151,13 @@ impl Endpoint {
         if len <= shm::INLINE_BYTES {
             return Ok(false);
         }
-        if targets.clone().any(|target| self.network_to(target.rank).is_none())
+        if targets.clone().any(|target| !self.is_remote(target.rank))
             && !self.would_lend(payload, delivery)
         {
-            staging.slot = Some(self.outbox.reserve(len)?);
+            staging.slot = Some(self.local.outbox.reserve(len)?);
         }
         for Target { rank, .. } in targets.filter(|_| delivery == Delivery::Copy) {
-            staging.copies.extend(self.network_to(rank).map(|network| network.room(len)));
+            staging.copies.extend(self.is_remote(rank).then(|| self.network.shared.pool.take(len)));
         }
         let has_copies = staging.slot.is_some() || !staging.copies.is_empty();
         staging.source = has_copies.then_some((payload, delivery));
@@ -179,18 +178,10 @@ impl Endpoint {
         targets: impl Iterator<Item = Target> + Clone,
         loans: &mut VecDeque<Loan>,
     ) -> Result<Outcome> {
-        let (payload, delivery) = staging.source.expect("the send has been started");
-        // SAFETY: the caller promises what `send` asks.
-        let outcome = unsafe {
-            self.send_anywhere(
-                context,
-                envelope,
-                targets,
-                (payload, delivery),
-                Some(staging),
-                loans,
-            )
-        };
+        let source = staging.source.expect("the send has been started");
+        // SAFETY: the caller answers for the payload as `send` asks, and has filled the staging.
+        let outcome =
+            unsafe { self.send_staged(context, envelope, targets, source, Some(staging), loans) };
         if !matches!(outcome, Ok(Outcome::Waiting(_))) {
             self.cancel_send(staging);
         }
@@ -200,8 +191,8 @@ impl Endpoint {
     /// Frees what `staging` has reserved, if anything.
     pub fn cancel_send(&mut self, staging: &mut Staging) {
         if let Some(reserved) = staging.slot.take() {
-            let (slot, _) = self.outbox.publish(reserved, 1);
-            self.outbox.release(slot);
+            let (slot, _) = self.local.outbox.publish(reserved, 1);
+            self.local.outbox.release(slot);
         }
         staging.copies.clear();
         staging.source = None;

@@ -1,13 +1,14 @@
 //! The data plane's two tasks: sending one payload to some peers, and folding several into one.
 
 use std::collections::VecDeque;
-use std::slice;
 
-use super::{Context, Endpoint, Presence, Staging};
+use super::{Context, Endpoint, Link, Staging};
 use crate::error::Result;
 use crate::kernel::{self, Reducer, Store};
-use crate::roce::Destination;
-use crate::shm::{Frame, INLINE_BYTES, Lease, Lent, Location, Reserved, ShmLink};
+use crate::link::net::channel::{Bytes, Sought};
+use crate::link::net::rail::rdma::Destination;
+use crate::link::shm::{INLINE_BYTES, Lease, Presence, Reserved};
+use crate::sys::span::{Span, SpanMut};
 use crate::wire::{Envelope, MAX_MESSAGE, Wanted};
 
 /// Below this, copying a payload costs less than waiting for its reader to return it.
@@ -66,16 +67,11 @@ pub enum Operand {
 pub(super) struct Workspace {
     pub sources: Vec<*const u8>,
     pub senders: Vec<usize>,
-    targets: Vec<Target>,
 }
 
-// SAFETY: the pointers are followed only within the `fold` call that stored them.
+// SAFETY: `fold` follows the pointers only within the call that stored them, and `start_fold`
+// hands them to a `Fold`.
 unsafe impl Send for Workspace {}
-
-#[inline(always)]
-fn message(envelope: &Envelope, step: u32, len: usize, place: Location) -> Frame {
-    Frame::Message { key: envelope.key_at(step), fingerprint: envelope.fingerprint, len, place }
-}
 
 impl Endpoint {
     /// Sends `len` bytes at `data` to all of `targets`, or as yet to none. What the caller must
@@ -94,106 +90,58 @@ impl Endpoint {
         delivery: Delivery,
         loans: &mut VecDeque<Loan>,
     ) -> Result<Outcome> {
-        // SAFETY: the caller's.
-        unsafe {
-            match self.network {
-                None => {
-                    self.send_here(context, envelope, targets, (payload, delivery), None, loans)
-                }
-                Some(_) => {
-                    self.send_anywhere(context, envelope, targets, (payload, delivery), None, loans)
-                }
-            }
-        }
+        // SAFETY: the caller promises the same of the bytes and the targets.
+        unsafe { self.send_staged(context, envelope, targets, (payload, delivery), None, loans) }
     }
 
     /// # Safety
-    /// As for [`send`](Self::send).
-    #[inline(never)]
-    pub(super) unsafe fn send_anywhere(
+    /// As for [`send`](Self::send). A `staging` has been filled with this payload.
+    #[inline(always)]
+    pub(super) unsafe fn send_staged(
         &mut self,
         context: &Context,
         envelope: &Envelope,
         targets: impl Iterator<Item = Target> + Clone,
-        (payload, delivery): ((*const u8, usize), Delivery),
+        source @ (payload, _): ((*const u8, usize), Delivery),
         mut staging: Option<&mut Staging>,
         loans: &mut VecDeque<Loan>,
     ) -> Result<Outcome> {
-        let mut here = std::mem::take(&mut self.workspace.targets);
-        here.clear();
-        here.extend(targets.clone().filter(|target| self.network_to(target.rank).is_none()));
-        let outcome = match here.is_empty() {
-            true => Ok(Outcome::Done),
-            // SAFETY: the caller's.
-            false => unsafe {
-                let (here, slot) = (here.iter().copied(), staging.as_mut().map(|it| &mut it.slot));
-                self.send_here(context, envelope, here, (payload, delivery), slot, loans)
-            },
-        };
-        self.workspace.targets = here;
-        // The network takes any message at once, so it goes last.
-        for Target { rank, step } in targets.filter(|_| matches!(outcome, Ok(Outcome::Done))) {
-            if let Some(network) = self.network_to(rank) {
-                let copy = staging.as_mut().and_then(|staging| staging.copies.pop());
-                // SAFETY: the caller's, since the message counts as a loan until it is written.
-                let serial = unsafe {
-                    network.send(
-                        rank,
-                        envelope,
-                        step,
-                        payload,
-                        delivery == Delivery::MayLend,
-                        copy,
-                    )?
-                };
-                loans.push_back(Loan { rank, serial });
-            }
-        }
-        outcome
-    }
-
-    /// # Safety
-    /// As for [`send`](Self::send). The targets are on this server.
-    #[inline(always)]
-    unsafe fn send_here(
-        &mut self,
-        context: &Context,
-        envelope: &Envelope,
-        targets: impl Iterator<Item = Target> + Clone,
-        ((data, len), delivery): ((*const u8, usize), Delivery),
-        filled: Option<&mut Option<Reserved>>,
-        loans: &mut VecDeque<Loan>,
-    ) -> Result<Outcome> {
-        let mut inline = len <= INLINE_BYTES;
+        let (mut inline, mut has_remote) = (payload.1 <= INLINE_BYTES, false);
         for Target { rank, .. } in targets.clone() {
-            if !self.connect(rank)? {
-                return self.wait_for(rank);
-            }
-            let link = &mut self.peer(rank)?.link;
-            if !link.has_room() {
+            let Link::Shm((link, local)) = self.link(rank)? else {
+                has_remote = true;
+                continue;
+            };
+            if !link.sockets.connect(local)? || !link.has_room() {
                 return self.wait_for(rank);
             }
             inline = inline && link.has_inline_credit();
         }
-        if !inline {
-            let filled = filled.and_then(Option::take);
-            // SAFETY: the caller's, and every link has room.
-            unsafe {
-                self.lend(context, envelope, targets, ((data, len), delivery), filled, loans)?
-            };
-            return Ok(Outcome::Done);
+        if inline {
+            for Target { rank, step } in targets.clone() {
+                if let Some(Link::Shm(link)) = &mut self.links[rank] {
+                    // SAFETY: the loop above found room, and that the payload fits. The caller
+                    // keeps it readable, and names this link once.
+                    unsafe { link.send_inline((envelope, step), payload) };
+                }
+            }
+        } else {
+            let filled = staging.as_mut().and_then(|staging| staging.slot.take());
+            // SAFETY: the loop above found room, and the caller answers for the rest.
+            unsafe { self.lend(context, envelope, targets.clone(), source, filled, loans)? };
         }
-        for Target { rank, step } in targets {
-            // SAFETY: the link has room and gets one frame, whose payload fits a cell.
-            unsafe { self.link(rank)?.push(&message(envelope, step, len, Location::Inline(data))) };
+        // The network takes any message at once, so it goes last.
+        if has_remote {
+            // SAFETY: the caller answers for the bytes, on the terms of `send`.
+            unsafe { self.send_remote(envelope, targets, source, staging, loans)? };
         }
         Ok(Outcome::Done)
     }
 
-    /// Lends the bytes where they lie, or else a copy of them.
+    /// Lends the bytes where they lie, or else a copy of them, to the targets on this server.
     ///
     /// # Safety
-    /// As for [`send`](Self::send), and every target's link has room.
+    /// As for [`send`](Self::send), and their links have room.
     #[inline(never)]
     unsafe fn lend(
         &mut self,
@@ -205,28 +153,54 @@ impl Endpoint {
         loans: &mut VecDeque<Loan>,
     ) -> Result<()> {
         assert!(len <= MAX_MESSAGE);
-        let (offset, lease, slot) = match self.lendable(data, len, delivery) {
-            Some(offset) => (offset, context.lease, None),
+        let (offset, terms) = match self.lendable(data, len, delivery) {
+            Some(offset) => (offset, (context.lease, None)),
             None => {
-                let readers = targets.clone().count();
+                let readers = targets.clone().filter(|it| !self.is_remote(it.rank)).count();
                 let (slot, offset) = match filled {
-                    Some(reserved) => self.outbox.publish(reserved, readers),
+                    _ if readers == 0 => return Ok(()),
+                    Some(reserved) => self.local.outbox.publish(reserved, readers),
                     // SAFETY: the caller of `send` keeps the bytes readable.
-                    None => unsafe { self.outbox.stage(data, len, readers)? },
+                    None => unsafe { self.local.outbox.stage(data, len, readers)? },
                 };
-                (offset, Lease::NONE, Some((slot, len)))
+                (offset, (Lease::NONE, Some((slot, len))))
             }
         };
         for Target { rank, step } in targets {
-            let (link, around) = &mut self.link_and_around(rank)?;
-            let serial = link.note_loan(slot);
-            let place =
-                Location::Lent(Lent { offset: offset as u64, serial: serial as u32, lease });
-            // SAFETY: the link has room, and gets one frame.
-            unsafe { link.push(&message(envelope, step, len, place)) };
-            if slot.is_none() || !link.is_within_staged_credit(around)? {
+            if let Link::Shm((link, local)) = self.link(rank)?
+                // SAFETY: the caller has found room, and names this link once.
+                && let Some(serial) = unsafe { link.lend((envelope, step), (offset, len), terms, local)? }
+            {
                 loans.push_back(Loan { rank, serial });
             }
+        }
+        Ok(())
+    }
+
+    /// Queues the bytes, or a copy of them, for each target on another server.
+    ///
+    /// # Safety
+    /// As for [`send`](Self::send).
+    #[inline(never)]
+    unsafe fn send_remote(
+        &mut self,
+        envelope: &Envelope,
+        targets: impl Iterator<Item = Target>,
+        ((data, len), delivery): ((*const u8, usize), Delivery),
+        mut staging: Option<&mut Staging>,
+        loans: &mut VecDeque<Loan>,
+    ) -> Result<()> {
+        // SAFETY: the caller keeps lent bytes readable until the loan is back or the context is
+        // closed, and a link drops the span by then. Others are copied in this call.
+        let span = unsafe { Span::new(data, len) };
+        for Target { rank, step } in targets {
+            let Link::Net((link, network)) = self.link(rank)? else { continue };
+            let bytes = match staging.as_mut().and_then(|staging| staging.copies.pop()) {
+                Some(copy) => Bytes::Owned(copy),
+                None if delivery == Delivery::MayLend => Bytes::Lent(span),
+                None => Bytes::Owned(network.shared.pool.copy(span)),
+            };
+            loans.push_back(Loan { rank, serial: link.send((envelope, step), bytes, network)? });
         }
         Ok(())
     }
@@ -241,41 +215,41 @@ impl Endpoint {
     fn lendable(&self, data: *const u8, len: usize, delivery: Delivery) -> Option<usize> {
         let worthwhile =
             len >= if self.oversubscribed { LEND_FROM_WHEN_OVERSUBSCRIBED } else { LEND_FROM };
-        self.heap.locate(data, len).filter(|_| worthwhile && delivery == Delivery::MayLend)
+        self.local.heap.locate(data, len).filter(|_| worthwhile && delivery == Delivery::MayLend)
     }
 
     /// Whether a loan has been returned.
     #[inline]
     pub fn reclaim(&mut self, Loan { rank, serial }: Loan) -> Result<Outcome> {
-        if let Some(network) = self.network_to(rank) {
-            network.write();
-            return Ok(if network.is_written(rank, serial)? {
-                Outcome::Done
-            } else {
-                Outcome::Waiting(rank)
-            });
+        if let Some(Link::Net(_)) = self.links[rank] {
+            self.write_remote();
         }
-        let (link, around) = &mut self.link_and_around(rank)?;
-        match link.is_returned(serial, around)? {
-            true => Ok(Outcome::Done),
-            false => self.wait_for(rank),
-        }
+        let is_back = match self.link(rank)? {
+            Link::Shm((link, local)) => link.is_returned(serial, local)?,
+            Link::Net((link, network)) => link.is_sent(serial, network)?,
+        };
+        if is_back { Ok(Outcome::Done) } else { self.wait_for(rank) }
     }
 
     /// Whether `rank` has been told of every loan that we have finished with. Until then, it
     /// would take our exit for a failure.
     #[inline(always)]
     pub fn repay(&mut self, rank: usize) -> Result<Outcome> {
-        match &self.peers[rank] {
-            Some(peer) if peer.link.owes() || peer.outgoing.is_none() => self.repay_late(rank),
+        match &self.links[rank] {
+            Some(Link::Shm(link))
+                if link.owes() || link.sockets.presence != Presence::Connected =>
+            {
+                self.repay_late(rank)
+            }
             _ => Ok(Outcome::Done),
         }
     }
 
     #[cold]
     fn repay_late(&mut self, rank: usize) -> Result<Outcome> {
-        let settled = self.peer(rank)?.presence != Presence::Here
-            || (self.connect(rank)? && self.link(rank)?.repay());
+        let Link::Shm((link, local)) = self.link(rank)? else { return Ok(Outcome::Done) };
+        let settled = matches!(link.sockets.presence, Presence::Exiting | Presence::Exited)
+            || (link.sockets.connect(local)? && link.repay());
         Ok(if settled { Outcome::Done } else { Outcome::Waiting(rank) })
     }
 
@@ -294,11 +268,15 @@ impl Endpoint {
         (into, len): (*mut u8, usize),
         slice: usize,
     ) -> Result<()> {
-        let Some(network) = self.network_to(next.rank) else { return Ok(()) };
-        let (first, fingerprint) = (envelope.key_at(next.step), envelope.fingerprint);
-        let destination = Destination { first, stride, fingerprint, slice, len };
-        // SAFETY: the caller's.
-        unsafe { network.expect(next.rank, destination, into) }
+        if self.network.adapter.is_ok()
+            && let Link::Net((link, network)) = self.link(next.rank)?
+        {
+            let (first, fingerprint) = (envelope.key_at(next.step), envelope.fingerprint);
+            let destination = Destination { first, stride, fingerprint, slice, len };
+            // SAFETY: the caller leaves each slice to the peer until its fold or the context's end.
+            unsafe { link.expect(destination, into, network) };
+        }
+        Ok(())
     }
 
     /// Once all `operands` are here, writes `len` bytes at `into` with their reduction, in one
@@ -326,9 +304,12 @@ impl Endpoint {
             combine((into, len), &self.workspace.sources, reduction, store);
         }
         while let Some(rank) = self.workspace.senders.pop() {
-            let finished = match self.network_to(rank) {
-                Some(network) => network.finish(rank),
-                None => self.link(rank).and_then(ShmLink::finish),
+            let finished = match self.link(rank)? {
+                Link::Shm((link, _)) => link.finish(),
+                Link::Net((link, network)) => {
+                    link.finish(network);
+                    Ok(())
+                }
             };
             // SAFETY: the caller keeps `into` writable. What was read may be a lender's later data.
             finished.inspect_err(|_| unsafe { into.write_bytes(0, len) })?;
@@ -348,9 +329,9 @@ impl Endpoint {
         (into, len): (*mut u8, usize),
         operands: impl Iterator<Item = Operand>,
     ) -> Result<Option<usize>> {
-        if let Some(network) = &mut self.network {
+        if self.network.is_in_use {
             // Peers should not wait for this round's messages while we work.
-            network.write();
+            self.write_remote();
         }
         self.workspace.sources.clear();
         self.workspace.senders.clear();
@@ -359,17 +340,14 @@ impl Endpoint {
                 Operand::Local(source) => source,
                 Operand::Peer(Target { rank, step }) | Operand::Copied(Target { rank, step }) => {
                     let wanted = Wanted { envelope, step, len };
-                    let found = match self.network_to(rank) {
-                        Some(network) => {
-                            let lands = matches!(operand, Operand::Copied(_)) && len > 0;
-                            // SAFETY: the caller's, and there is no other operand to overlap it.
-                            let into =
-                                lands.then(|| unsafe { slice::from_raw_parts_mut(into, len) });
-                            network.find(rank, &wanted, into)?
-                        }
-                        None => {
-                            let (link, around) = &mut self.link_and_around(rank)?;
-                            link.find(&wanted, around)?
+                    let found = match self.link(rank)? {
+                        Link::Shm((link, local)) => link.find(&wanted, local)?,
+                        Link::Net((link, network)) => {
+                            let lands = matches!(operand, Operand::Copied(_));
+                            // SAFETY: the caller keeps `into` writable during this call, and the
+                            // link keeps no span of it.
+                            let destination = lands.then(|| unsafe { SpanMut::new(into, len) });
+                            link.find(&Sought { wanted, destination }, network)?
                         }
                     };
                     let Some(payload) = found else { return Ok(Some(rank)) };

@@ -132,7 +132,7 @@ fn tests(shell: &Shell, built: &Programs, arguments: &Arguments) -> Result<Strin
     let named = filters.iter().map(String::as_str);
     let all_named = [SAMPLE, OVER_ROCE, SKIPPED].concat().into_iter().chain(named);
     crate::filters::check(shell.cmd(suite), all_named)?;
-    crate::filters::check(shell.cmd(units).arg("--ignored"), ["roce::"])?;
+    crate::filters::check(shell.cmd(units).arg("--ignored"), ["rdma::"])?;
     let (suite, units) = (quoted(suite), quoted(units));
     if !chosen.is_empty() {
         let chosen = chosen.join(" ");
@@ -141,7 +141,7 @@ fn tests(shell: &Shell, built: &Programs, arguments: &Arguments) -> Result<Strin
     let skips: String = SKIPPED.iter().map(|name| format!(" --skip {name}")).collect();
     // The link's own tests read the device's counters, so they take turns.
     Ok(format!(
-        "{units} --ignored roce::
+        "{units} --ignored --test-threads 1 rdma::
          HCCL_LINK=roce {suite} --ignored --test-threads 1 roce::
          HCCL_LINK=roce {suite} {}{skips}",
         if *all { OVER_ROCE } else { SAMPLE }.join(" ")

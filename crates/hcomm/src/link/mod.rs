@@ -1,0 +1,48 @@
+//! Messages between two endpoints: by shared memory within a server, and by the network between
+//! servers. Each kind of link has a part for each peer, and a part that all of them share.
+
+pub(crate) mod net;
+mod notice;
+pub(crate) mod shm;
+
+pub use notice::Notice;
+use serde::{Deserialize, Serialize};
+
+use crate::secure::Secret;
+
+/// What endpoints tell each other beside their messages.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Packet {
+    /// The first packet within a server, which brings the sender's outbox and heap.
+    Hello {
+        secret: Secret,
+        rank: usize,
+    },
+    Wake,
+    Letter(Vec<u8>),
+    Announcement {
+        context: u64,
+        bytes: Vec<u8>,
+    },
+    /// It brings a segment for this context.
+    Offer(u64),
+}
+
+/// A token in the poller is one of these kinds, plus a rank or an unauthenticated connection's
+/// number.
+pub(crate) mod token {
+    pub const KINDS: u64 = 7 << 60;
+    pub const LOCAL: u64 = 0;
+    pub const LOCAL_LISTENER: u64 = 1 << 60;
+    pub const LOCAL_UNAUTHENTICATED: u64 = 2 << 60;
+    pub const LISTENER: u64 = 3 << 60;
+    pub const UNAUTHENTICATED: u64 = 4 << 60;
+    pub const INCOMING: u64 = 5 << 60;
+    pub const OUTGOING: u64 = 6 << 60;
+    pub const COMPLETIONS: u64 = 7 << 60;
+}
+
+#[test]
+fn packets_are_as_recorded() {
+    test_golden::postcard::<Packet>("packet");
+}

@@ -1,0 +1,68 @@
+//! Room for payloads, reused so that it is in the cache and need not be cleared.
+
+use std::ops::{Deref, DerefMut};
+
+use crate::sys::span::{Span, SpanMut};
+use crate::wire::MAX_MESSAGE;
+
+const SIZES: usize = MAX_MESSAGE.ilog2() as usize + 1;
+
+/// How many spare payloads of each size are kept.
+const SPARES: usize = 16;
+
+#[derive(Default)]
+pub(crate) struct Payload {
+    room: Box<[u8]>,
+    len: usize,
+    /// How many of the first bytes are not here, but at their destination.
+    pub(super) landed: usize,
+}
+
+impl Payload {
+    /// Copies to `destination` those of the first `len` bytes that are not there yet.
+    pub(super) fn land(&mut self, destination: SpanMut<'_>, len: usize) {
+        destination.skip(self.landed).copy_from(Span::from(&self[self.landed..len]));
+        self.landed = len;
+    }
+}
+
+impl Deref for Payload {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.room[..self.len]
+    }
+}
+
+impl DerefMut for Payload {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.room[..self.len]
+    }
+}
+
+/// By powers of two.
+#[derive(Default)]
+pub(crate) struct Pool([Vec<Box<[u8]>>; SIZES]);
+
+impl Pool {
+    /// `len` stale bytes, at most [`MAX_MESSAGE`].
+    pub fn take(&mut self, len: usize) -> Payload {
+        let size = len.next_power_of_two();
+        let room = self.0[size.ilog2() as usize].pop().unwrap_or_else(|| vec![0; size].into());
+        Payload { room, len, landed: 0 }
+    }
+
+    pub fn copy(&mut self, bytes: Span<'_>) -> Payload {
+        let mut payload = self.take(bytes.len());
+        SpanMut::from(&mut *payload).copy_from(bytes);
+        payload
+    }
+
+    pub fn give(&mut self, Payload { room, .. }: Payload) {
+        if let Some(size) = room.len().checked_ilog2()
+            && self.0[size as usize].len() < SPARES
+        {
+            self.0[size as usize].push(room);
+        }
+    }
+}
