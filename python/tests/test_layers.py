@@ -6,17 +6,6 @@ import pytest
 
 from ranks import ROOT
 
-# Imports that still go the other way. The test fails once one is gone, so that it cannot come back.
-UPWARD = {
-    "hcomm": set(),
-    "hccl": {
-        *[("buffer", "data"), ("data", "stream"), ("storage", "stream"), ("engine", "stream")],
-        *[("stream", "graph"), ("stream", "communicator"), ("graph", "communicator")],
-        *[("grouping", "communicator"), ("stream", "cuda"), ("grouping", "cuda")],
-        ("communicator", "cuda"),
-    },
-}
-
 
 def documented_order(crate):
     page = (ROOT / "docs/architecture.md").read_text()
@@ -58,12 +47,12 @@ def imports(source, modules):
                     yield parts[0], homes[name]
 
 
-@pytest.mark.parametrize("crate", UPWARD)
+@pytest.mark.parametrize("crate", ["hcomm", "hccl"])
 def test_modules_import_one_way(crate):
     source, order = ROOT / "crates" / crate / "src", documented_order(crate)
     assert sorted(order) == sorted({it.stem for it in source.iterdir()} - {"lib"})
     upward = {(a, b) for a, b in imports(source, order) if order.index(a) < order.index(b)}
-    assert upward == UPWARD[crate], __doc__
+    assert not upward, __doc__
 
 
 def test_every_way_of_importing_is_seen():

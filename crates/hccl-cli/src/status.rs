@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use hccl::status::{self, Rank, Wait};
+use hccl::internal::status::{self, Rank, Wait};
 use serde_json::{Value, json};
 
 #[derive(clap::Args)]

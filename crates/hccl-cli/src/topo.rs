@@ -26,7 +26,7 @@ pub fn main(&Arguments { ranks }: &Arguments, copy: &[OsString]) -> Result<ExitC
         return run::own_ranks::start(run::own_ranks::count(ranks), copy);
     }
     let mut has_rdma = vec![0_u8; world.size()];
-    has_rdma[world.rank()] = world.rdma_port().is_some().into();
+    has_rdma[world.rank()] = hccl::internal::rdma_port(&world).is_some().into();
     world.all_reduce(&mut has_rdma, Reduction::Max)?;
     let has_rdma = Vec::from_iter(has_rdma.into_iter().map(|flag| flag == 1));
     if world.rank() == 0 {

@@ -128,7 +128,7 @@ impl Ensemble {
         }
     }
 
-    /// A measure of the work to play one pass.
+    /// A measure of the work to play one chunk.
     pub(crate) fn size(&self) -> usize {
         match &self.parts {
             Parts::Held(schedules) => schedules.iter().map(size).sum(),

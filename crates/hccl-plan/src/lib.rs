@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod algorithms;
+pub mod chunking;
 mod dice;
 mod ensemble;
 mod levels;
@@ -15,7 +16,6 @@ mod round;
 mod schedule;
 mod select;
 mod simulate;
-pub mod slicing;
 mod topology;
 mod verify;
 

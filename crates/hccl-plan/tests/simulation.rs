@@ -36,15 +36,15 @@ fn a_ring_takes_its_textbook_time_however_many_passes_are_extrapolated() {
         network: LinkModel { bandwidth: 1e8, latency: 1e-3, ..free },
         pod: free,
     };
-    for passes in [1, 3, 1000] {
+    for chunks in [1, 3, 1000] {
         let ring = predict(
             AllGather,
             &Topology::uniform(4, 1),
-            passes * MIB,
+            chunks * MIB,
             Some(Algorithm::Ring),
             &links,
         );
-        assert_close(ring.seconds, passes as f64 * 3.0 * (1e-3 + (MIB / 4) as f64 / 1e8));
+        assert_close(ring.seconds, chunks as f64 * 3.0 * (1e-3 + (MIB / 4) as f64 / 1e8));
     }
 }
 

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use hccl::{Blocks, Operands, Pending, RootInfo, Sender, Stream};
+use hccl::internal::Pending;
+use hccl::{Blocks, Operands, RootInfo, Sender, Stream};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;

@@ -7,7 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
-use hccl::{Communicator, Operands, Pending, Stream};
+use hccl::internal::{Pending, StreamExt};
+use hccl::{Communicator, Operands, Stream};
 use pyo3::prelude::*;
 
 use crate::array::Arrays;
@@ -131,7 +132,7 @@ impl Member {
             }
             _ => Ok(()),
         };
-        world.leave().map_err(exception)?;
+        hccl::internal::leave(&world).map_err(exception)?;
         for (route, last) in last_calls() {
             self.wait(py, (route, &last), Duration::MAX)?;
         }
@@ -153,7 +154,7 @@ impl Drop for Member {
     fn drop(&mut self) {
         if let Ok(world) = &*lock(&self.world) {
             // It fails only in a forked child, where nothing waits.
-            let _ = world.leave();
+            let _ = hccl::internal::leave(world);
         }
     }
 }

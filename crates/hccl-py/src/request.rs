@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use hccl::{Pending, Sender};
+use hccl::Sender;
+use hccl::internal::Pending;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Bound::{Excluded, Unbounded};
 
-use hccl::{Pending, Stream};
+use hccl::Stream;
+use hccl::internal::{Pending, StreamExt};
 
 /// With more than this, the idle ones go.
 const KEPT_TRACKS: usize = 16;

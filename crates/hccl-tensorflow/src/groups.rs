@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use hccl::{Communicator, Config, Dispatcher};
+use hccl::internal::Dispatcher;
+use hccl::{Communicator, Config};
 use hcomm::sys::fork::PerProcess;
 
 use crate::error::{Code, Error, Result};

@@ -27,53 +27,31 @@
 //!
 //! The same call on the same ranks gives the same bits on every run and on every rank. A call that
 //! cannot finish returns an [`Error`] that names the rank at fault.
-//!
-//! Items that this documentation hides serve the library's other crates, and may change in any
-//! release.
 
-mod buffer;
+mod api;
+mod base;
 mod call;
-mod communicator;
-mod config;
-#[cfg(feature = "cuda")]
-pub mod cuda;
-mod data;
-mod element;
-mod engine;
-mod error;
+mod exec;
+mod ext;
 mod graph;
-mod grouping;
-pub mod plan;
-pub mod primitives;
-mod rank_table;
-mod recovery;
-mod root_info;
-pub mod schedule;
+mod health;
 #[doc(hidden)]
-pub mod status;
-mod storage;
-mod stream;
-mod sync;
-pub mod trace;
+pub mod internal;
+mod sched;
 
-pub use buffer::{Buffer, ReadGuard, WriteGuard};
+pub use api::{
+    Communicator, Data, DataMut, Elements, Event, Joining, Operands, RankTable, RootInfo, Stream,
+    Transfer, group,
+};
+pub use base::{
+    Buffer, Config, Element, Error, ErrorKind, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F8E8M0,
+    HiF8, ReadGuard, Result, WriteGuard, trace,
+};
 pub use call::{Blocks, Sender};
-pub use communicator::{Communicator, Joining, Transfer};
-pub use config::Config;
-pub use data::{Data, DataMut, Elements, Operands};
-pub use element::{Element, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F8E8M0, HiF8};
-pub use error::{Error, ErrorKind, Result};
+#[cfg(feature = "cuda")]
+pub use ext::cuda;
+pub use ext::{plan, primitives, schedule};
 pub use graph::{Capture, Graph};
-pub use grouping::group;
 pub use half::{bf16, f16};
 pub use hccl_plan::Algorithm;
 pub use hcomm::kernel::{DataType, Reduction};
-pub use rank_table::RankTable;
-pub use root_info::RootInfo;
-pub use stream::{Event, Stream};
-
-// For the C, Python and TensorFlow interfaces.
-#[doc(hidden)]
-pub use grouping::{group_end, group_start};
-#[doc(hidden)]
-pub use stream::{Dispatcher, Pending};

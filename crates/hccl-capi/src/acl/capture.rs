@@ -5,6 +5,7 @@ use std::ffi::c_int;
 use std::sync::{Mutex, OnceLock};
 use std::thread::{self, ThreadId};
 
+use hccl::internal::StreamExt;
 use hccl::{Capture, Graph};
 use hcomm::sys::fork::PerProcess;
 
@@ -119,8 +120,10 @@ pub extern "C" fn aclmdlRICaptureGetInfo(
     const INVALIDATED: c_int = 2;
     acl_call("aclmdlRICaptureGetInfo", || {
         let (stream, sessions) = (stream::get(stream)?, lock(&SESSIONS));
-        let (state, handle) = match sessions.iter().find(|it| it.capture.includes(&stream)) {
-            Some(session) if session.capture.check().is_ok() => (ACTIVE, session.graph),
+        let (state, handle) = match sessions.iter().find(|it| stream.is_part_of(&it.capture)) {
+            Some(session) if hccl::internal::check_capture(&session.capture).is_ok() => {
+                (ACTIVE, session.graph)
+            }
             Some(session) => (INVALIDATED, session.graph),
             None => (NONE, Handle::NULL),
         };

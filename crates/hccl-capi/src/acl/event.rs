@@ -27,7 +27,7 @@ fn get(event: Handle) -> Result<Arc<DeviceEvent>> {
 fn create(function: &str, event: Out<Handle>, is_latch: bool) -> c_int {
     acl_call(function, || {
         event.set_with("event", || {
-            let event = if is_latch { Event::latch() } else { Event::new() };
+            let event = if is_latch { hccl::internal::latch() } else { Event::new() };
             EVENTS.insert(Arc::new(DeviceEvent { event, is_latch, passed: Event::new() }))
         })
     })
@@ -74,7 +74,7 @@ pub extern "C" fn aclrtResetEvent(event: Handle, stream: Handle) -> c_int {
             event.is_latch,
             "an event from aclrtCreateEventExWithFlag has no reset; just record it again"
         );
-        event.event.reset();
+        hccl::internal::reset(&event.event);
         Ok(())
     })
 }

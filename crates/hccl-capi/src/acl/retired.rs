@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use hccl::Pending;
+use hccl::internal::{Pending, StreamExt};
 use hcomm::sys::fork::PerProcess;
 
 use super::context;

@@ -8,6 +8,7 @@ use std::ops::Deref;
 use std::sync::OnceLock;
 
 use hccl::Stream;
+use hccl::internal::StreamExt;
 
 use super::device::Device;
 use super::{callback, capture, context, retired, time_limit};

@@ -34,7 +34,7 @@ fn finish_inits() -> Result {
 #[unsafe(no_mangle)]
 pub extern "C" fn HcclGroupStart() -> c_int {
     hccl_call("HcclGroupStart", || {
-        hccl::group_start();
+        hccl::internal::group_start();
         DEPTH.set(DEPTH.get() + 1);
         Ok(())
     })
@@ -44,7 +44,7 @@ pub extern "C" fn HcclGroupStart() -> c_int {
 pub extern "C" fn HcclGroupEnd() -> c_int {
     hccl_call("HcclGroupEnd", || {
         DEPTH.set(DEPTH.get().saturating_sub(1));
-        let ended = hccl::group_end();
+        let ended = hccl::internal::group_end();
         let joined = if is_open() { Ok(()) } else { finish_inits() };
         ended?;
         joined

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ffi::c_int;
 use std::mem::ManuallyDrop;
 
-use hccl::primitives::{batch_end, batch_start};
+use hccl::internal::{batch_end, batch_start};
 
 use super::contexts::TAG_BYTES;
 use crate::failure::{Result, hccl_call, require};

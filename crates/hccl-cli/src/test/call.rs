@@ -73,7 +73,7 @@ impl<'a> Call<'a> {
         let (start, end) = (Event::new(), Event::new());
         let queue_and_release = || {
             // If anything here fails, dropping the latch frees the stream.
-            let latch = Event::latch();
+            let latch = hccl::internal::latch();
             stream.wait(&latch)?;
             for (times, event) in [(untimed, &start), (timed, &end)] {
                 // SAFETY: the stream is synchronized below, whatever happens here.

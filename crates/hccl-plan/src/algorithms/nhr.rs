@@ -1,7 +1,7 @@
 //! Nonuniform hierarchical ring: the trees of [`nb`], of which small data uses only one.
 //!
 //! NHR is also known for renumbering blocks so that a step's are adjacent. That would change no
-//! message here, where each slice of a block is one wherever it lies.
+//! message here, where each piece of a block is one wherever it lies.
 
 use super::{Cut, Seat, nb, tree, whole};
 use crate::schedule::{Collective, Schedule};

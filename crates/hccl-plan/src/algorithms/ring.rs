@@ -1,7 +1,7 @@
 //! Ring: each rank sends to the next and receives from the one before. Needs two ranks or more.
 //!
 //! Rooted collectives use the ring as a chain that starts or ends at the root. They gain nothing
-//! from being split, since slices already follow one another down the chain.
+//! from being split, since chunks already follow one another down the chain.
 
 use super::{Cut, Seat, pairwise, shares, whole};
 use crate::schedule::Buffer::{self, Input, Output, Scratch};

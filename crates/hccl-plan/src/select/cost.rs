@@ -2,13 +2,13 @@
 
 use super::load::Load;
 use crate::algorithms::{self, Cut};
+use crate::chunking::Chunking;
 use crate::levels::grid::Grid;
 use crate::levels::leaders;
 use crate::levels::tiers::{Level, Tiers};
 use crate::links::{LinkModel, Links};
 use crate::plan::{Plan, Route};
 use crate::schedule::Collective::{self, *};
-use crate::slicing::Slicing;
 use crate::topology::Topology;
 
 /// The seconds that a call takes, by formula. `bytes` is the length of all its blocks together.
@@ -29,8 +29,8 @@ pub fn estimate(
         Route::Leaders => leaders::blocks(plan, collective, tiers),
         Route::Lanes => Grid::new(plan, collective, tiers).blocks(),
     };
-    let slicing = Slicing::new(collective, ranks, blocks, bytes);
-    let call = Call { plan, collective, tiers, links, slicing, blocks: blocks as f64 };
+    let chunking = Chunking::new(collective, ranks, blocks, bytes);
+    let call = Call { plan, collective, tiers, links, chunking, blocks: blocks as f64 };
     match plan.route {
         _ if ranks == 1 => bytes as f64 / links.memory.bandwidth,
         Route::Flat | Route::RoundRobin => call.flat(),
@@ -44,7 +44,7 @@ struct Call<'a> {
     collective: Collective,
     tiers: Tiers<'a>,
     links: &'a Links,
-    slicing: Slicing,
+    chunking: Chunking,
     blocks: f64,
 }
 
@@ -107,7 +107,7 @@ impl Call<'_> {
             }
             for &step in steps.iter().filter(|_| seats > 1) {
                 let load = Load::of(level.algorithm(self.plan, seats), step, Cut::Whole, seats);
-                // With a way back, passes cannot overlap.
+                // With a way back, chunks cannot overlap.
                 let lag = load.lag.filter(|_| steps.len() == 1);
                 let volume = load.volume + load.lag.unwrap_or(0.0) - lag.unwrap_or(0.0);
                 below += self.time(Load { lag, volume, ..load }, link, self.unshared(blocks));
@@ -116,7 +116,7 @@ impl Call<'_> {
         let Load { volume, lag, folding, .. } = self.top_load();
         if matches!(self.collective, Reduce { .. }) && lag.is_some() && folding == 0.0 {
             // The hub's link takes the others' sums while the levels below make the next ones.
-            return (top + below / self.slicing.passes as f64).max(below + top / volume);
+            return (top + below / self.chunking.chunks as f64).max(below + top / volume);
         }
         top + below
     }
@@ -182,17 +182,17 @@ impl Call<'_> {
     /// The link and the rank work side by side, so the slower one sets the pace. While a rank
     /// folds what it has to pass on, only other ranks can keep the link busy.
     fn time(&self, load: Load, link: LinkModel, traffic: Traffic) -> f64 {
-        let (passes, slice) = (self.slicing.passes as f64, self.slicing.slice);
+        let (chunks, piece) = (self.chunking.chunks as f64, self.chunking.piece);
         let directions = if load.lag.is_some() { 1.0 } else { 2.0 };
-        let on_link = traffic.per_link * slice / link.bandwidth;
-        let reading = slice / self.links.memory.bandwidth;
+        let on_link = traffic.per_link * piece / link.bandwidth;
+        let reading = piece / self.links.memory.bandwidth;
         let on_rank = traffic.per_rank * (directions * link.overhead + reading);
-        let in_turn = traffic.per_rank * (slice / link.bandwidth + load.folding * reading);
+        let in_turn = traffic.per_rank * (piece / link.bandwidth + load.folding * reading);
         let per_volume = on_link.max(on_rank).max(in_turn);
         let waiting = load.steps * (link.latency + link.overhead);
         match load.lag {
-            Some(lag) => waiting + (passes * load.volume + lag) * per_volume,
-            None => passes * (waiting + load.volume * per_volume),
+            Some(lag) => waiting + (chunks * load.volume + lag) * per_volume,
+            None => chunks * (waiting + load.volume * per_volume),
         }
     }
 }

@@ -4,14 +4,14 @@ use crate::algorithms::{self, Cut};
 use crate::plan::Algorithm::{self, *};
 use crate::schedule::Collective::{self, *};
 
-/// What one pass of a flat schedule asks of its busiest seat.
+/// What one chunk of a flat schedule asks of its busiest seat.
 #[derive(Clone, Copy)]
 pub(super) struct Load {
     /// Transfers that must follow one another.
     pub steps: f64,
     /// What the seat sends or receives, in multiples of the team's data.
     pub volume: f64,
-    /// Set if data flows one way, so that passes overlap: the volume that fills the pipe.
+    /// Set if data flows one way, so that chunks overlap: the volume that fills the pipe.
     pub lag: Option<f64>,
     /// Whether every seat sends to all the others at once.
     pub is_incast: bool,

@@ -23,7 +23,7 @@ const LEGEND: [(&str, &str); 3] = [
     ("between super pods", "#009e73"),
 ];
 
-/// An SVG image of one pass, with each send in the earliest step in which it can happen.
+/// An SVG image of one chunk, with each send in the earliest step in which it can happen.
 pub fn draw(ensemble: &Ensemble, topology: &Topology, title: &str) -> String {
     // On links that take one unit of time whatever they carry, time counts steps.
     let link = LinkModel { bandwidth: f64::INFINITY, latency: 1.0, overhead: 0.0, burst: 0.0 };

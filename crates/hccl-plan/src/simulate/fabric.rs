@@ -69,15 +69,15 @@ pub(super) struct Fabric<'a> {
     topology: &'a Topology,
     pub links: &'a Links,
     /// The bytes of one block's message.
-    pub slice: f64,
+    pub piece: f64,
     servers: Vec<Server>,
     pods: Vec<Port>,
 }
 
 impl<'a> Fabric<'a> {
-    pub fn new(topology: &'a Topology, links: &'a Links, slice: f64) -> Self {
+    pub fn new(topology: &'a Topology, links: &'a Links, piece: f64) -> Self {
         let servers = vec![Server::default(); topology.servers()];
-        Self { topology, links, slice, servers, pods: vec![Port::default(); topology.pods()] }
+        Self { topology, links, piece, servers, pods: vec![Port::default(); topology.pods()] }
     }
 
     pub fn reach(&self, from: usize, to: usize) -> Reach {
@@ -130,6 +130,6 @@ impl<'a> Fabric<'a> {
     }
 
     fn bytes(&self, flight: Flight) -> f64 {
-        flight.blocks.count as f64 * self.slice
+        flight.blocks.count as f64 * self.piece
     }
 }

@@ -7,15 +7,15 @@ mod run;
 pub use drawing::draw;
 use run::Run;
 
+use crate::chunking::Chunking;
 use crate::ensemble::{Ensemble, Progress};
 use crate::links::Links;
-use crate::slicing::Slicing;
 use crate::topology::Topology;
 
 /// How much to play before extrapolating, in the units of [`Ensemble::size`].
 const BUDGET: usize = 6 << 20;
 
-/// By then, passes follow one another at a steady pace.
+/// By then, chunks follow one another at a steady pace.
 const WARM_PASSES: usize = 32;
 
 /// The same for the rounds of an all-to-all.
@@ -30,8 +30,8 @@ pub struct Prediction {
     pub network_bytes: f64,
 }
 
-/// Simulates a call whose blocks add up to `bytes`, cut into passes as the executor does. Of a long
-/// call only the first passes or rounds are played, and the rest are taken to keep their pace.
+/// Simulates a call whose blocks add up to `bytes`, cut into chunks as the executor does. Of a long
+/// call only the first chunks or rounds are played, and the rest are taken to keep their pace.
 ///
 /// # Panics
 /// If the schedules name ranks that the topology lacks.
@@ -48,25 +48,25 @@ pub fn simulate(
         let times = ensemble.rounds() as f64 / opening.rounds() as f64;
         return Prediction { seconds: seconds * times, network_bytes: network_bytes * times };
     }
-    let Slicing { passes, slice } =
-        Slicing::new(ensemble.collective, ensemble.ranks, ensemble.blocks(0), bytes);
+    let Chunking { chunks, piece } =
+        Chunking::new(ensemble.collective, ensemble.ranks, ensemble.blocks(0), bytes);
     let warm = (BUDGET / (3 * ensemble.size().max(1))).min(WARM_PASSES);
     let runs = match warm {
         0 => [0, 1],
-        _ if passes <= 3 * warm => [0, passes],
+        _ if chunks <= 3 * warm => [0, chunks],
         _ => [warm, 2 * warm],
     };
     let (mut played, rounds) = (0, (runs[0] + runs[1]) * ensemble.rounds());
-    let [short, long] = runs.map(|passes| {
+    let [short, long] = runs.map(|chunks| {
         let on_round = || {
             played += 1;
             if played % 4096 == 0 {
                 progress(played as f64 / rounds as f64);
             }
         };
-        Run::new(ensemble, topology, links, slice).play(passes, on_round, |_| {})
+        Run::new(ensemble, topology, links, piece).play(chunks, on_round, |_| {})
     });
-    let further = (passes - runs[1]) as f64 / (runs[1] - runs[0]) as f64;
+    let further = (chunks - runs[1]) as f64 / (runs[1] - runs[0]) as f64;
     Prediction {
         seconds: long.seconds + further * (long.seconds - short.seconds),
         network_bytes: long.network_bytes + further * (long.network_bytes - short.network_bytes),

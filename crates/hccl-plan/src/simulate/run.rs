@@ -33,7 +33,7 @@ struct Arrival {
 
 struct Rank {
     player: Player<Arrival>,
-    pass: usize,
+    chunk: usize,
     next_round: usize,
     /// When it has done the work that it has had so far.
     clock: f64,
@@ -54,13 +54,18 @@ impl<'a> Run<'a> {
         ensemble: &'a Ensemble,
         topology: &'a Topology,
         links: &'a Links,
-        slice: f64,
+        piece: f64,
     ) -> Self {
-        let idle =
-            |_| Rank { player: Player::new(), pass: 0, next_round: 0, clock: 0.0, sends_gone: 0.0 };
+        let idle = |_| Rank {
+            player: Player::new(),
+            chunk: 0,
+            next_round: 0,
+            clock: 0.0,
+            sends_gone: 0.0,
+        };
         Self {
             ensemble,
-            fabric: Fabric::new(topology, links, slice),
+            fabric: Fabric::new(topology, links, piece),
             ranks: (0..ensemble.ranks).map(idle).collect(),
             agenda: (0..ensemble.ranks as u32)
                 .map(|rank| Reverse((0, Event::Round { rank })))
@@ -71,7 +76,7 @@ impl<'a> Run<'a> {
 
     pub fn play(
         mut self,
-        passes: usize,
+        chunks: usize,
         mut on_round: impl FnMut(),
         mut on_send: impl FnMut(Flight),
     ) -> Prediction {
@@ -81,7 +86,7 @@ impl<'a> Run<'a> {
                     let departure = self.fabric.depart(server as usize, f64::from_bits(time));
                     departure.into_iter().for_each(|(flight, through)| self.land(flight, through));
                 }
-                Event::Round { rank } if self.begin_round(rank as usize, passes) => {
+                Event::Round { rank } if self.begin_round(rank as usize, chunks) => {
                     on_round();
                     self.send_all(rank as usize, &mut on_send);
                     self.fold_what_has_come(rank as usize);
@@ -94,23 +99,23 @@ impl<'a> Run<'a> {
     }
 
     /// False if the rank has finished.
-    fn begin_round(&mut self, rank: usize, passes: usize) -> bool {
+    fn begin_round(&mut self, rank: usize, chunks: usize) -> bool {
         let state = &mut self.ranks[rank];
-        while state.pass < passes {
+        while state.chunk < chunks {
             if let Some(round) = self.ensemble.round(rank, state.next_round) {
                 state.player.begin(&round);
                 state.next_round += 1;
                 return true;
             }
-            (state.pass, state.next_round) = (state.pass + 1, 0);
+            (state.chunk, state.next_round) = (state.chunk + 1, 0);
         }
         false
     }
 
     fn send_all(&mut self, from: usize, on_send: &mut impl FnMut(Flight)) {
-        let Rank { player, pass, next_round, clock: sent, .. } = &mut self.ranks[from];
+        let Rank { player, chunk, next_round, clock: sent, .. } = &mut self.ranks[from];
         let (mut sends, sent) = (std::mem::take(&mut player.round.sends), *sent);
-        let seed = dice::roll((from << 40 ^ *pass << 20 ^ *next_round) as u64);
+        let seed = dice::roll((from << 40 ^ *chunk << 20 ^ *next_round) as u64);
         // A stable sort, which keeps each peer's blocks in order.
         sends.sort_by_key(|send| match self.fabric.reach(from, send.to) {
             Reach::Server => 0,
@@ -144,7 +149,7 @@ impl<'a> Run<'a> {
 
     fn fold_what_has_come(&mut self, rank: usize) {
         let state = &mut self.ranks[rank];
-        let reading = self.fabric.slice / self.fabric.links.memory.bandwidth;
+        let reading = self.fabric.piece / self.fabric.links.memory.bandwidth;
         loop {
             match state.player.next(&mut self.sources) {
                 Next::Waiting => return,

@@ -4,8 +4,8 @@
 use std::collections::VecDeque;
 
 use super::{Block, Contract, Fault, Site};
+use crate::chunking::MESSAGE_BITS;
 use crate::schedule::{Fold, Operand, Round, Schedule, Span};
-use crate::slicing::MESSAGE_BITS;
 
 const MAX_MESSAGES: usize = 1 << MESSAGE_BITS;
 

@@ -160,6 +160,6 @@ impl Arrays {
         let input = (!self.is_in_place).then_some((start.cast_const(), len));
         // SAFETY: the memory is valid for as long as the caller promises. Python code that uses it
         // meanwhile can spoil only the values, since calls never make references to them.
-        unsafe { Operands::raw_parts(input, output, self.element.scalar, Some(stream)) }
+        unsafe { hccl::internal::raw_parts(input, output, self.element.scalar, Some(stream)) }
     }
 }

@@ -4,15 +4,16 @@ use std::ops::Range;
 
 use hccl_plan::Collective;
 
-use super::{Arguments, Cut, Layout, Pattern, Request, Share, extent, overlap};
-use crate::data::{Form, Memory, Operands, check_bounds};
-use crate::error::{Error, Result};
+use super::{
+    Arguments, Buffers, Cut, Form, Layout, Pattern, Request, Share, check_bounds, extent, overlap,
+};
+use crate::base::{Error, Memory, Result};
 
 impl<'a> Arguments<'a> {
     #[inline(always)]
     pub fn even(&self) -> Result<Request<'a>> {
         use Collective::*;
-        let Operands { input, output, form, data_type, .. } = self.operands;
+        let Buffers { input, output, form, data_type, .. } = self.buffers;
         let (rank, size) = (self.position.rank, data_type.size());
         let (per_rank, one_buffer) = match self.pattern {
             Pattern::Collective(collective) => {

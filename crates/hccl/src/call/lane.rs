@@ -1,6 +1,6 @@
 //! How calls are numbered in lanes, and which lanes the library keeps for itself.
 
-use crate::error::{Error, Result};
+use crate::base::{Error, Result};
 
 /// Set in the sequence numbers of sends and receives, which are counted apart from collectives.
 pub(crate) const PAIRWISE: u32 = 1 << 31;

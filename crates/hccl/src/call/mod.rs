@@ -19,12 +19,10 @@ pub use step::NOTIFIES;
 pub(crate) use step::{Action, Notifies, Primitive, Step};
 pub use uneven::Blocks;
 
-use crate::data::{Memory, Operands};
-use crate::error::{Error, ErrorKind, Result};
-use crate::storage::{Access, Use};
+use crate::base::{Access, Error, ErrorKind, Memory, Result, Use};
 use crate::{DataType, Reduction};
 
-/// The caller's place in its communicator.
+/// The caller's rank, and its communicator's size.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Position {
     pub rank: usize,
@@ -142,6 +140,24 @@ pub(crate) struct Request<'a> {
 }
 
 impl Request<'_> {
+    /// One that has no data, and so only has its ranks agree on it.
+    pub fn empty(signature: Signature, pattern: Pattern, lane: u64) -> Request<'static> {
+        let nothing = Layout { base: std::ptr::null_mut(), cut: Cut::Free { bytes: 0 } };
+        Request {
+            signature,
+            pattern,
+            lane,
+            reducer: None,
+            shared_counts: 0,
+            shared_bytes: 0,
+            input: nothing,
+            output: nothing,
+            in_place: false,
+            storage: [None; 2],
+            sender: None,
+        }
+    }
+
     /// The size that the algorithm is chosen by. The ranks of an all-to-all each go by their own.
     #[inline(always)]
     pub fn bytes_to_choose_by(&self, ranks: usize) -> usize {
@@ -160,6 +176,25 @@ impl Request<'_> {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Form {
+    /// Input and output are one buffer.
+    InPlace,
+    Separate,
+    Raw {
+        count: usize,
+    },
+}
+
+/// The memory of a call, as its caller gives it.
+#[derive(Clone, Copy)]
+pub(crate) struct Buffers<'a> {
+    pub data_type: DataType,
+    pub input: Memory<'a>,
+    pub output: Memory<'a>,
+    pub form: Form,
+}
+
 /// The arguments that every call has.
 pub(crate) struct Arguments<'a> {
     pub position: Position,
@@ -167,7 +202,7 @@ pub(crate) struct Arguments<'a> {
     pub op: Op,
     pub pattern: Pattern,
     pub reduction: Option<Reduction>,
-    pub operands: Operands<'a>,
+    pub buffers: Buffers<'a>,
 }
 
 impl<'a> Arguments<'a> {
@@ -182,7 +217,7 @@ impl<'a> Arguments<'a> {
     ) -> Result<Request<'a>> {
         let Self { op, pattern, reduction, lane, .. } = *self;
         lane::check(lane)?;
-        let data_type = self.operands.data_type;
+        let data_type = self.buffers.data_type;
         let reducer = match reduction {
             Some(reduction) => Some(
                 Reducer::for_collective(data_type, reduction)
@@ -209,8 +244,8 @@ impl<'a> Arguments<'a> {
             output,
             in_place,
             storage: [
-                claim(&self.operands.input, read, Access::Read),
-                claim(&self.operands.output, written, Access::Write),
+                claim(&self.buffers.input, read, Access::Read),
+                claim(&self.buffers.output, written, Access::Write),
             ],
             sender: None,
         })
@@ -240,6 +275,26 @@ pub(crate) fn extent(
         Some(bytes) if start.addr().checked_add(bytes).is_some() => Ok(bytes),
         _ => Err(too_large(name)),
     }
+}
+
+/// Checks raw memory against the end of its allocation, if this library made that.
+#[inline(always)]
+pub(crate) fn check_bounds(name: &str, start: *const u8, bytes: usize) -> Result<()> {
+    hcomm::check_bounds(start, bytes).map_err(|room| overrun(name, start, bytes, room))
+}
+
+#[cold]
+fn overrun(name: &str, start: *const u8, bytes: usize, room: usize) -> Error {
+    Error::invalid(match room {
+        0 => format!(
+            "the {name} buffer, at {start:p}, was freed or unmapped, or lies past the end of its \
+             allocation; check the address"
+        ),
+        _ => format!(
+            "the {name} buffer needs {bytes} bytes at {start:p}, but its allocation ends after \
+             {room}; check the count, and whether it is in elements or bytes"
+        ),
+    })
 }
 
 #[cold]

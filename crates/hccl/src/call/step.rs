@@ -11,7 +11,7 @@ use hcomm::rma::Transfer;
 
 use super::{Op, Signature};
 use crate::DataType;
-use crate::storage::{Access, Storage, Use};
+use crate::base::{Access, Storage, Use};
 
 /// How many notifies a thread has, and each end of a channel.
 pub const NOTIFIES: usize = 64;
@@ -61,7 +61,7 @@ impl Primitive {
     }
 }
 
-/// A thread's notifies. They change only under its engine's lock.
+/// A thread's notifies. They change only under its runtime's lock.
 pub(crate) struct Notifies {
     /// The records that no wait has taken.
     pub counts: [AtomicU64; NOTIFIES],

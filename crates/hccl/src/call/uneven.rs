@@ -5,14 +5,13 @@ use std::ops::Range;
 use hcomm::wire::hash_words;
 use smallvec::SmallVec;
 
-use super::{Arguments, Cut, Layout, Request, Share, extent, overlap};
-use crate::data::{Form, Memory, Operands, check_bounds};
-use crate::error::{Error, Result};
+use super::{Arguments, Buffers, Cut, Form, Layout, Request, Share, check_bounds, extent, overlap};
+use crate::base::{Error, Memory, Result};
 
 /// Where each rank's block lies in a buffer, in elements.
 #[derive(Clone, Copy, Debug)]
 pub struct Blocks<'a> {
-    counts: &'a [usize],
+    pub(crate) counts: &'a [usize],
     displacements: Option<&'a [usize]>,
 }
 
@@ -41,11 +40,6 @@ impl<'a> Blocks<'a> {
         self.counts.iter().copied().fold(0, usize::saturating_add)
     }
 
-    /// The ranks whose blocks are not empty.
-    pub(crate) fn holders(self) -> impl Iterator<Item = usize> + 'a {
-        (0..self.counts.len()).filter(move |&rank| self.counts[rank] > 0)
-    }
-
     fn check(self, name: &str, ranks: usize) -> Result<()> {
         let displacements = self.displacements.map_or(ranks, <[usize]>::len);
         for (what, len) in [("counts", self.counts.len()), ("displacements", displacements)] {
@@ -71,7 +65,7 @@ impl<'a> Arguments<'a> {
     pub fn uneven(&self, blocks: Blocks<'a>) -> Result<Request<'a>> {
         let mut request = self.lay_out(blocks, blocks)?;
         let elements = blocks.elements();
-        request.shared_bytes = elements.saturating_mul(self.operands.data_type.size());
+        request.shared_bytes = elements.saturating_mul(self.buffers.data_type.size());
         request.signature.count = elements as u64;
         request.shared_counts = hash_counts(blocks.counts);
         Ok(request)
@@ -98,7 +92,7 @@ impl<'a> Arguments<'a> {
     }
 
     fn lay_out(&self, sent: Blocks<'a>, received: Blocks<'a>) -> Result<Request<'a>> {
-        let Operands { input, output, .. } = self.operands;
+        let Buffers { input, output, .. } = self.buffers;
         let (read, written) = self.pattern.shares(self.position.rank);
         let (mut reads, mut writes) = (SmallVec::new(), SmallVec::new());
         let from = self.place("input", input, read, sent, &mut reads)?;
@@ -133,7 +127,7 @@ impl<'a> Arguments<'a> {
         blocks: Blocks<'a>,
         placed: &mut SmallVec<[Placed; 64]>,
     ) -> Result<Layout<'a>> {
-        let (form, size) = (self.operands.form, self.operands.data_type.size());
+        let (form, size) = (self.buffers.form, self.buffers.data_type.size());
         let (rank, whole) = (self.position.rank, share == Share::All || form == Form::InPlace);
         blocks.check(if share == Share::All { name } else { "call" }, self.position.ranks)?;
         let own = blocks.ranges().nth(rank).unwrap_or_default();

@@ -9,18 +9,17 @@ use hccl_plan::Collective;
 use hcomm::Envelope;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::carrier::{Carrier, Seat};
-use super::outline::{Identity, Outline, Route};
+use super::in_flight::{InFlight, MemberRef};
+use super::outline::{Outline, Route};
 use crate::DataType;
-use crate::call::{Arguments, Blocks, Op, Pattern, Position, Request};
-use crate::data::Operands;
-use crate::engine::{Effort, Progress, in_graph};
-use crate::error::{Error, ErrorKind, Result};
+use crate::base::{Effort, Error, ErrorKind, Memory, Progress, Result};
+use crate::call::{Arguments, Blocks, Buffers, Form, Op, Pattern, Position, Request};
+use crate::exec::{Identity, in_graph};
 
 /// In a header, whose other bits are the length of the news.
 const LACKS_NOTHING: u64 = 1 << 63;
 
-/// A seat, and the peer unless the link is to all its ranks.
+/// A member, and the peer unless the link is to all its ranks.
 pub(super) type Ends = (usize, Option<usize>);
 
 pub(super) struct Agreement {
@@ -37,7 +36,7 @@ enum Phase {
 }
 
 struct Exchange {
-    seat: usize,
+    member: usize,
     position: Position,
     communicator: Identity,
     peer: Option<usize>,
@@ -63,23 +62,23 @@ struct Knowledge {
 
 /// The links of the graph with this outline.
 pub(super) fn links(outline: &Outline) -> Vec<Ends> {
-    let mut links: Vec<_> = outline.calls().map(|call| (call.seat, call.route.peer())).collect();
+    let mut links: Vec<_> = outline.calls().map(|call| (call.member, call.route.peer())).collect();
     links.sort_unstable();
     links.dedup_by(|later, earlier| later == earlier || *earlier == (later.0, None));
-    links.retain(|&(seat, peer)| peer != Some(outline.seats[seat].rank));
+    links.retain(|&(member, peer)| peer != Some(outline.members[member].rank));
     links
 }
 
 impl Agreement {
     pub fn new(
         own: Outline,
-        seats: &[Seat],
+        members: &[MemberRef],
         links: impl Iterator<Item = (Ends, Envelope)>,
     ) -> Self {
-        let link = |((seat, peer), reserved): (Ends, _)| Exchange {
-            seat,
-            position: seats[seat].position(),
-            communicator: seats[seat].seating.communicator,
+        let link = |((member, peer), reserved): (Ends, _)| Exchange {
+            member,
+            position: members[member].position(),
+            communicator: members[member].membership.communicator,
             peer,
             reserved,
             swaps: 0,
@@ -93,22 +92,23 @@ impl Agreement {
     }
 
     /// Ends with all the outlines in a common order, and the index of this rank's. After an error,
-    /// the carrier must be grounded before this is dropped.
+    /// what is in flight must be cleared before this is dropped.
     pub fn poll(
         &mut self,
-        carrier: &mut Carrier,
+        in_flight: &mut InFlight,
         effort: Effort,
     ) -> Result<Progress<(Vec<Outline>, usize)>> {
-        if carrier.len() > 0 {
+        if !in_flight.tasks.is_empty() {
             let mut outcome = Ok(());
-            let progress = carrier.sweep(effort, |_, result| outcome = outcome.clone().and(result));
+            let progress =
+                in_flight.sweep(effort, |_, result| outcome = outcome.clone().and(result));
             return outcome.map(|()| progress);
         }
         match self.phase {
             Phase::Headers => {
                 let is_served = |header: &u64| header & LACKS_NOTHING != 0;
                 self.links.retain(|link| !link.headers.iter().all(is_served));
-                self.links.iter_mut().try_for_each(|link| link.swap_news(carrier))?;
+                self.links.iter_mut().try_for_each(|link| link.swap_news(in_flight))?;
                 self.phase = Phase::News;
             }
             Phase::Start | Phase::News => {
@@ -121,7 +121,7 @@ impl Agreement {
                 let lacks_nothing = self.knowledge.is_complete();
                 for link in &mut self.links {
                     link.told = self.knowledge.news_for(link);
-                    link.swap_headers(lacks_nothing, carrier)?;
+                    link.swap_headers(lacks_nothing, in_flight)?;
                 }
                 (self.knowledge.passed_on, self.phase) =
                     (self.knowledge.outlines.len(), Phase::Headers);
@@ -132,23 +132,23 @@ impl Agreement {
 }
 
 impl Exchange {
-    fn swap_headers(&mut self, lacks_nothing: bool, carrier: &mut Carrier) -> Result<()> {
+    fn swap_headers(&mut self, lacks_nothing: bool, in_flight: &mut InFlight) -> Result<()> {
         let own = self.told.len() as u64 | if lacks_nothing { LACKS_NOTHING } else { 0 };
         let Position { rank, ranks } = self.position;
         self.headers = vec![own; if self.peer.is_some() { 2 } else { ranks }];
         let (all, len) = (self.headers.as_mut_ptr().cast::<u8>(), size_of::<u64>());
         let (mark, start) = (self.next_mark(), |index: usize| all.wrapping_add(index * len));
         match self.peer {
-            Some(peer) => self.swap_with(peer, (start(0), len), (start(1), len), mark, carrier),
+            Some(peer) => self.swap_with(peer, (start(0), len), (start(1), len), mark, in_flight),
             None => {
                 let gather = self.call(ALL_GATHER, start(rank), all, len).even()?;
-                carrier.launch(0, self.seat, &[gather], mark);
+                in_flight.launch(0, self.member, &[gather], mark);
                 Ok(())
             }
         }
     }
 
-    fn swap_news(&mut self, carrier: &mut Carrier) -> Result<()> {
+    fn swap_news(&mut self, in_flight: &mut InFlight) -> Result<()> {
         let lengths: Vec<_> = self.lengths().collect();
         let total = lengths.iter().fold(0, |sum: usize, &len| sum.saturating_add(len));
         self.heard.clear();
@@ -160,10 +160,10 @@ impl Exchange {
         let (told, heard) = (self.told.as_mut_ptr(), self.heard.as_mut_ptr());
         let (mark, len) = (self.next_mark(), self.told.len());
         match self.peer {
-            Some(peer) => self.swap_with(peer, (told, len), (heard, total), mark, carrier),
+            Some(peer) => self.swap_with(peer, (told, len), (heard, total), mark, in_flight),
             None => {
                 let gather = self.call(ALL_GATHER, told, heard, len);
-                carrier.launch(0, self.seat, &[gather.uneven(Blocks::packed(&lengths))?], mark);
+                in_flight.launch(0, self.member, &[gather.uneven(Blocks::packed(&lengths))?], mark);
                 Ok(())
             }
         }
@@ -175,13 +175,13 @@ impl Exchange {
         (from, sent): (*mut u8, usize),
         (into, received): (*mut u8, usize),
         mark: Envelope,
-        carrier: &mut Carrier,
+        in_flight: &mut InFlight,
     ) -> Result<()> {
         let requests: [Request<'_>; 2] = [
             self.call(Pattern::Send { to: peer }, from, from, sent).even()?,
             self.call(Pattern::Recv { from: peer }, into, into, received).even()?,
         ];
-        carrier.launch(0, self.seat, &requests, mark);
+        in_flight.launch(0, self.member, &requests, mark);
         Ok(())
     }
 
@@ -192,11 +192,12 @@ impl Exchange {
         into: *mut u8,
         len: usize,
     ) -> Arguments<'static> {
-        // SAFETY: the pointers are into this link's vectors, which stay as they are until the
-        // carrier has no flights.
-        let operands = unsafe { Operands::raw(from, into, len, DataType::U8, None) };
+        // The pointers are into this link's vectors, which stay as they are until nothing is in flight.
+        let (input, output, form) =
+            (Memory::raw(from), Memory::raw(into), Form::Raw { count: len });
+        let buffers = Buffers { data_type: DataType::U8, input, output, form };
         let (position, op) = (self.position, Op::Graph);
-        Arguments { position, lane: 0, op, pattern, reduction: None, operands }
+        Arguments { position, lane: 0, op, pattern, reduction: None, buffers }
     }
 
     /// The first is the replay's own, which meets any other call that a peer makes instead. The rest
@@ -222,8 +223,8 @@ const ALL_GATHER: Pattern = Pattern::Collective(Collective::AllGather);
 impl Knowledge {
     fn add(&mut self, outline: Outline) {
         let mut is_new = true;
-        for seat in &outline.seats {
-            is_new &= self.ranks.entry(seat.communicator).or_default().insert(seat.rank);
+        for member in &outline.members {
+            is_new &= self.ranks.entry(member.communicator).or_default().insert(member.rank);
         }
         self.outlines.extend(is_new.then_some(outline));
     }
@@ -243,8 +244,8 @@ impl Knowledge {
     /// Those on a link hear of one another from the source.
     fn news_for(&self, link: &Exchange) -> Vec<u8> {
         let is_on_link = |outline: &Outline| {
-            let seats = outline.seats.iter().filter(|it| it.communicator == link.communicator);
-            seats.map(|seat| seat.rank).any(|rank| link.peer.is_none_or(|peer| peer == rank))
+            let members = outline.members.iter().filter(|it| it.communicator == link.communicator);
+            members.map(|member| member.rank).any(|rank| link.peer.is_none_or(|peer| peer == rank))
         };
         let fresh = self.outlines.iter().enumerate().skip(self.passed_on);
         let news = fresh.filter(|&(index, outline)| index == 0 || !is_on_link(outline));
@@ -255,10 +256,10 @@ impl Knowledge {
     fn is_complete(&self) -> bool {
         self.outlines.iter().all(|outline| {
             outline.calls().all(|call| {
-                let seat = &outline.seats[call.seat];
-                let known = &self.ranks[&seat.communicator];
+                let member = &outline.members[call.member];
+                let known = &self.ranks[&member.communicator];
                 match call.route {
-                    Route::Everyone => known.len() >= seat.ranks,
+                    Route::Everyone => known.len() >= member.ranks,
                     Route::To(peer) | Route::From(peer) => known.contains(&peer),
                 }
             })
@@ -266,7 +267,7 @@ impl Knowledge {
     }
 
     fn sorted(mut self) -> (Vec<Outline>, usize) {
-        let key = |it: &Outline| it.seats.iter().map(|it| (it.communicator, it.rank)).min();
+        let key = |it: &Outline| it.members.iter().map(|it| (it.communicator, it.rank)).min();
         let own = key(&self.outlines[0]);
         self.outlines.sort_by_cached_key(key);
         let index = self.outlines.partition_point(|outline| key(outline) < own);

@@ -3,6 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
+use crate::base::Result;
+
 pub(super) struct Dag {
     /// For each, those that must come right after it.
     pub followers: Vec<Vec<usize>>,

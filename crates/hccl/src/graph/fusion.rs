@@ -1,16 +1,16 @@
 //! Several calls of one kind as one. Each of its blocks is theirs, one after another.
 
-use hcomm::wire::hash_words;
 use std::sync::Arc;
 
+use hcomm::wire::hash_words;
+
+use super::capture::Capture;
 use super::node::{Call, Shape, Side, Work};
 use super::recorder::Recording;
-use crate::Stream;
+use super::stream::StreamState;
+use crate::base::{Access, Effort, Error, Progress, Result, Storage, Use};
 use crate::call::{Op, Pattern, Position, Request, Share, Signature};
-use crate::engine::{Effort, Progress};
-use crate::error::{Error, Result};
-use crate::storage::{Access, Storage, Use};
-use crate::stream::{Task, Write};
+use crate::sched::{Local, Task, Write};
 
 /// Keeps the staged output off the cache lines that peers are reading.
 const LINE: usize = 64;
@@ -100,53 +100,39 @@ fn push_copy(copies: &mut Vec<Write>, copy: Write) {
     copies.extend(Some(copy).filter(|copy| copy.left > 0));
 }
 
-impl Stream {
-    /// Queues the collectives that `calls` gives this stream, with those of one kind and lane as a
-    /// single call. That costs two more copies of their data, so it suits small ones.
-    ///
-    /// It is a [`Graph`](super::Graph)'s fusion for calls whose buffers change each time. All ranks
-    /// fuse the same calls, and none may write what another uses.
-    ///
-    /// ```
-    /// # use hccl::{Buffer, Reduction::Sum};
-    /// # let (world, stream) = (hccl::Communicator::from_env()?, hccl::Stream::new());
-    /// let layers = [Buffer::from_slice(&[1.0_f32; 3])?, Buffer::from_slice(&[2.0; 5])?];
-    /// stream.fuse(|| layers.iter().try_for_each(|it| world.all_reduce(stream.with(it), Sum)))?;
-    /// assert_eq!(layers[1].read()?[4], 2.0 * world.size() as f32);
-    /// # Ok::<(), hccl::Error>(())
-    /// ```
-    pub fn fuse(&self, calls: impl FnOnce() -> Result<()>) -> Result<()> {
-        let capture = self.begin_capture()?;
-        let recording = calls().and_then(|()| capture.finish())?;
+impl Capture {
+    /// Ends the capture, and queues its calls fused.
+    pub(crate) fn fuse_on(self, stream: &StreamState) -> Result<()> {
+        let recording = self.finish()?;
         let uses: Vec<Use<'_>> = recording.uses.iter().map(|(it, access)| (it, *access)).collect();
         let (mut fused, mut packs, mut unpacks) = (Vec::new(), Vec::new(), Vec::new());
-        for (seat, calls) in by_kind(&recording)? {
-            let seat = &recording.seats[seat];
-            let mut one = Fused::new(&calls, seat.position())?;
+        for (member, calls) in by_kind(&recording)? {
+            let member = &recording.members[member];
+            let mut one = Fused::new(&calls, member.position())?;
             packs.append(&mut one.packs);
             unpacks.append(&mut one.unpacks);
-            fused.push((seat.communicator()?, one));
+            fused.push((member.upgrade()?, one));
         }
         let staged = fused.iter().filter_map(|(_, one)| one.staging.as_ref());
         let uses = [uses, staged.map(|staging| (staging, Access::Write)).collect()].concat();
 
-        self.queue.push_local(Copies(packs), &uses)?;
+        stream.queue.push_local(Task::local(Copies(packs)), &uses)?;
         // Every communicator gets its calls whatever happens to the others, as peers count on them.
-        let queued = fused.iter().map(|(communicator, Fused { call, staging, .. })| {
+        let queued = fused.iter().map(|(member, Fused { call, staging, .. })| {
             let storage = [staging.as_ref().zip(Some(Access::Write)), None];
-            communicator.enqueue(&self.queue, &[Request { storage, ..call.request() }])
+            stream.enqueue(member, &[Request { storage, ..call.request() }])
         });
         let queued = queued.reduce(Result::and).unwrap_or(Ok(()));
-        queued.and(self.queue.push_local(Copies(unpacks), &uses).map(drop))
+        queued.and(stream.queue.push_local(Task::local(Copies(unpacks)), &uses).map(drop))
     }
 }
 
-/// The seat and the calls of each fused call, in the order of their first.
+/// The member and the calls of each fused call, in the order of their first.
 fn by_kind(recording: &Recording) -> Result<Vec<(usize, Vec<&Call>)>> {
     let kind = |call: &Call| (call.lane, Signature::kind(call.signature.fingerprint(0)));
     let mut kinds = Vec::<(usize, Vec<&Call>)>::new();
     for (index, node) in recording.nodes.iter().enumerate() {
-        let Work::Call(seat, call @ Call { pattern: Pattern::Collective(_), .. }) = &node.work
+        let Work::Call(member, call @ Call { pattern: Pattern::Collective(_), .. }) = &node.work
         else {
             return Err(Error::invalid("only collectives can be fused; capture a graph instead"));
         };
@@ -158,9 +144,9 @@ fn by_kind(recording: &Recording) -> Result<Vec<(usize, Vec<&Call>)>> {
         }
         // Sums of their pairs' bytes could hide a mismatch.
         let joins = call.signature.op != Op::AlltoAllV;
-        match kinds.iter_mut().find(|it| joins && it.0 == *seat && kind(it.1[0]) == kind(call)) {
+        match kinds.iter_mut().find(|it| joins && it.0 == *member && kind(it.1[0]) == kind(call)) {
             Some((_, calls)) => calls.push(call),
-            None => kinds.push((*seat, vec![call])),
+            None => kinds.push((*member, vec![call])),
         }
     }
     Ok(kinds)
@@ -169,7 +155,7 @@ fn by_kind(recording: &Recording) -> Result<Vec<(usize, Vec<&Call>)>> {
 /// Copies that are still to do, in any order.
 struct Copies(Vec<Write>);
 
-impl Task for Copies {
+impl Local for Copies {
     fn poll(&mut self, effort: Effort) -> Progress<Result<()>> {
         let mut budget = effort.budget();
         while let Some(copy) = self.0.last_mut().filter(|_| budget > 0) {

@@ -1,12 +1,13 @@
 //! What ordering makes of outlines that no peer would write.
 
 use super::order::order;
-use super::outline::{Entry, Outline, Route, Seating, Summary};
+use super::outline::{Entry, Outline, Route, Summary};
+use crate::exec::Membership;
 
 fn sample(rank: usize) -> Outline {
     let transfer = [Route::To(1), Route::From(0)][rank];
     let call = |route| {
-        Some(Summary { seat: 0, route, lane: 0, fingerprint: [4, 0], small: Some(4), balance: 0 })
+        Some(Summary { member: 0, route, lane: 0, fingerprint: [4, 0], small: Some(4), balance: 0 })
     };
     let entries = [
         (vec![], call(Route::Everyone)),
@@ -15,7 +16,7 @@ fn sample(rank: usize) -> Outline {
         (vec![1, 2], call(transfer)),
     ];
     Outline {
-        seats: vec![Seating { communicator: (1, 0), label: None, rank, ranks: 2 }],
+        members: vec![Membership { communicator: (1, 0), label: None, rank, ranks: 2 }],
         entries: entries.map(|(after, call)| Entry { after, call, is_script: false }).into(),
     }
 }

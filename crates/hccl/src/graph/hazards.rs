@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::storage::Access;
+use crate::base::Access;
 
 /// Each entry is for the addresses from its key up to the next.
 #[derive(Default)]

@@ -7,33 +7,32 @@
 
 mod agreement;
 mod capture;
-mod carrier;
 mod dag;
 mod fusion;
 #[cfg(test)]
 mod fuzz;
 mod hazards;
+mod in_flight;
 mod node;
 mod order;
 mod outline;
 mod program;
 mod recorder;
 mod replay;
+mod stream;
 
 use std::fmt;
 use std::sync::Arc;
 
 pub use capture::Capture;
-pub(crate) use capture::{Capturing, Trail};
-pub(crate) use carrier::Seat;
-pub(crate) use replay::Replay;
+pub(crate) use capture::CapturePoint;
+pub(crate) use stream::StreamState;
 
 use self::replay::Shared;
-use crate::Stream;
-use crate::error::Result;
+use crate::base::Result;
 
-/// Calls and copies that have been [captured](Stream::capture), to be
-/// [replayed](Stream::replay) on whatever their buffers hold by then.
+/// Calls and copies that have been [captured](crate::Stream::capture), to be
+/// [replayed](crate::Stream::replay) on whatever their buffers hold by then.
 ///
 /// A replay gives what the calls would, but keeps their order only where they share memory or a
 /// barrier lies between them. Small calls of one kind travel as one, and independent ones overlap.
@@ -69,17 +68,10 @@ impl Graph {
     pub fn steps(&self) -> Option<usize> {
         self.0.steps()
     }
-}
 
-impl Stream {
-    /// Queues a run of `graph`. It need not be the stream that captured it, and the runs of one
-    /// graph follow one another.
-    ///
-    /// Every rank that the graph's calls involve replays a matching graph, at the same place among
-    /// its other calls. The first replay checks that, and fails the graph's communicators if the
-    /// graphs differ or would deadlock.
-    pub fn replay(&self, graph: &Graph) -> Result<()> {
-        Replay::queue(&graph.0, &self.queue)
+    pub(crate) fn replay_on(&self, stream: &StreamState) -> Result<()> {
+        stream.refuse_in_capture("a replay")?;
+        self.0.queue_replay(&stream.queue)
     }
 }
 

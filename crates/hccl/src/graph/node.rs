@@ -4,9 +4,8 @@ use std::ops::Range;
 
 use hcomm::kernel::Reducer;
 
-use crate::DataType;
-use crate::call::{Blocks, Cut, Layout, Op, Pattern, Position, Request, Share, Signature, Step};
-use crate::stream::Write;
+use crate::call::{Blocks, Cut, Layout, Pattern, Position, Request, Share, Signature, Step};
+use crate::sched::Write;
 
 pub(super) struct Node {
     pub work: Work,
@@ -15,16 +14,16 @@ pub(super) struct Node {
 }
 
 pub(super) enum Work {
-    /// With the index of its communicator's seat.
+    /// With the index of its communicator among the graph's.
     Call(usize, Call),
     Write(Write),
-    /// With its communicator's seat.
+    /// With its communicator among the graph's.
     Script(usize, Script),
 }
 
 impl Work {
-    pub fn script_seat(&self) -> Option<usize> {
-        if let Self::Script(seat, _) = self { Some(*seat) } else { None }
+    pub fn script_member(&self) -> Option<usize> {
+        if let Self::Script(member, _) = self { Some(*member) } else { None }
     }
 }
 
@@ -62,9 +61,10 @@ pub(super) struct Side {
     pub share: Share,
 }
 
-// SAFETY: it is only an address. Whoever replays a call keeps its memory valid meanwhile.
+// SAFETY: it is only an address. The graph keeps its buffers alive, and the caller of `replay`
+// keeps raw memory valid, for whichever thread runs the call.
 unsafe impl Send for Side {}
-// SAFETY: likewise.
+// SAFETY: nothing follows the address through a shared reference.
 unsafe impl Sync for Side {}
 
 /// A [`Cut`], all in bytes.
@@ -90,24 +90,6 @@ impl Call {
             input: Side::of(request.input, read),
             output: Side::of(request.output, written),
             in_place: request.in_place,
-        }
-    }
-
-    /// What stands for a whole replay in a series of calls. It is numbered, but never run.
-    pub fn marker(pattern: Pattern, lane: u64) -> Self {
-        let (base, shape) = (std::ptr::null_mut(), Shape::Free { bytes: 0 });
-        let (op, data_type) = (Op::Graph, DataType::U8);
-        let nothing = Side { base, shape, share: Share::Nothing };
-        Self {
-            signature: Signature { op, data_type, reduction: None, root: 0, count: 0 },
-            pattern,
-            lane,
-            reducer: None,
-            shared_counts: 0,
-            shared_bytes: 0,
-            input: nothing.clone(),
-            output: nothing,
-            in_place: false,
         }
     }
 

@@ -7,11 +7,12 @@ use hcomm::wire::hash_of;
 use rustc_hash::FxHashMap;
 
 use super::dag::Dag;
-use super::outline::{Identity, Outline, Route, Seating, Summary};
+use super::outline::{Outline, Route, Summary};
+use crate::base::{Error, ErrorKind, Result};
 use crate::call::Signature;
-use crate::error::{Error, ErrorKind, Result};
+use crate::exec::{Identity, Membership};
 
-/// A fused call stays within the cache, and within one slice.
+/// A fused call stays within the cache, and within one chunk.
 const MOST_FUSED_BYTES: usize = 256 << 10;
 
 /// How many links of a cycle an error shows.
@@ -71,14 +72,14 @@ impl<'a> Events<'a> {
     fn gather(outlines: &'a [Outline]) -> Self {
         let (mut parts, mut event_of) = (Vec::<Vec<Part>>::new(), Vec::new());
         let mut known = FxHashMap::default();
-        for (outline, Outline { seats, entries }) in outlines.iter().enumerate() {
+        for (outline, Outline { members, entries }) in outlines.iter().enumerate() {
             let (mut counts, mut events) = (FxHashMap::<_, usize>::default(), Vec::new());
             for (entry, call) in entries.iter().map(|entry| entry.call).enumerate() {
                 let (mut event, mut number) = (parts.len(), 0);
-                if let Some(Summary { seat, route, lane, .. }) = call {
-                    let count = counts.entry((seat, route, lane)).or_default();
+                if let Some(Summary { member, route, lane, .. }) = call {
+                    let count = counts.entry((member, route, lane)).or_default();
                     number = std::mem::replace(count, *count + 1);
-                    let key = (channel(&seats[seat], route), lane, number);
+                    let key = (channel(&members[member], route), lane, number);
                     event = *known.entry(key).or_insert(event);
                 }
                 parts.resize_with(parts.len().max(event + 1), Vec::new);
@@ -90,13 +91,13 @@ impl<'a> Events<'a> {
         Self { outlines, parts, event_of }
     }
 
-    fn call(&self, part: Part) -> Option<(&'a Seating, &'a Summary)> {
+    fn call(&self, part: Part) -> Option<(&'a Membership, &'a Summary)> {
         let outline = &self.outlines[part.outline];
         let call = outline.entries[part.entry].call.as_ref()?;
-        Some((&outline.seats[call.seat], call))
+        Some((&outline.members[call.member], call))
     }
 
-    fn calls(&self, parts: &[Part]) -> impl Iterator<Item = (&'a Seating, &'a Summary)> {
+    fn calls(&self, parts: &[Part]) -> impl Iterator<Item = (&'a Membership, &'a Summary)> {
         parts.iter().filter_map(|&part| self.call(part))
     }
 
@@ -115,16 +116,16 @@ impl<'a> Events<'a> {
 
     /// Checks that all who take part in an event are there, with the same arguments.
     fn check(&self, parts: &[Part]) -> Result<()> {
-        let Some((seat, call)) = self.call(parts[0]) else { return Ok(()) };
-        let (first, ours) = (seat.rank, call.fingerprint);
+        let Some((member, call)) = self.call(parts[0]) else { return Ok(()) };
+        let (first, ours) = (member.rank, call.fingerprint);
         let mismatch = |other: usize, what: String| {
             let (name, advice) = (self.name(parts[0]), "capture the same calls in the same order");
             let message = format!("the ranks' graphs differ: in {name}, {what}; {advice} on both");
             Err(Error::new(ErrorKind::Mismatch, message).blaming([first, other]))
         };
-        if let Some((seat, call)) = self.calls(parts).find(|(_, call)| call.fingerprint != ours) {
+        if let Some((member, call)) = self.calls(parts).find(|(_, call)| call.fingerprint != ours) {
             let [here, there] = [ours, call.fingerprint].map(Signature::from_fingerprint);
-            let other = seat.rank;
+            let other = member.rank;
             return match here.zip(there).and_then(|(here, there)| here.difference(&there)) {
                 Some((name, here, there)) => mismatch(
                     other,
@@ -133,10 +134,10 @@ impl<'a> Events<'a> {
                 None => mismatch(other, format!("ranks {first} and {other} give other counts")),
             };
         }
-        let is_absent = |rank: &usize| self.calls(parts).all(|(seat, _)| seat.rank != *rank);
+        let is_absent = |rank: &usize| self.calls(parts).all(|(member, _)| member.rank != *rank);
         let absent = match call.route.peer() {
             Some(peer) => (parts.len() < 2).then_some(peer),
-            None => (parts.len() < seat.ranks).then(|| (0..).find(is_absent)).flatten(),
+            None => (parts.len() < member.ranks).then(|| (0..).find(is_absent)).flatten(),
         };
         absent.map_or(Ok(()), |other| {
             mismatch(other, format!("rank {first} has no counterpart in the graph of rank {other}"))
@@ -156,8 +157,8 @@ impl<'a> Events<'a> {
             for &follower in &dag.followers[event] {
                 levels[follower] = levels[follower].max(level + usize::from(call.is_some()));
             }
-            if let Some(((seat, call), bytes)) = call.zip(self.fusable_bytes(event)) {
-                let kind = (channel(seat, call.route), Signature::kind(call.fingerprint));
+            if let Some(((member, call), bytes)) = call.zip(self.fusable_bytes(event)) {
+                let kind = (channel(member, call.route), Signature::kind(call.fingerprint));
                 let (first, filled) = open.entry((level, eras[event], kind)).or_insert((event, 0));
                 if *filled + bytes > MOST_FUSED_BYTES {
                     (*first, *filled) = (event, 0);
@@ -191,8 +192,8 @@ impl<'a> Events<'a> {
     /// Pairs that disagree on their bytes travel alone, so that their call tells who they are.
     fn fusable_bytes(&self, event: usize) -> Option<usize> {
         let (mut most, mut balance) = (0, 0_u64);
-        for (seat, call) in self.calls(&self.parts[event]) {
-            most = most.max(call.small.filter(|_| call.route.peer() != Some(seat.rank))?);
+        for (member, call) in self.calls(&self.parts[event]) {
+            most = most.max(call.small.filter(|_| call.route.peer() != Some(member.rank))?);
             balance = balance.wrapping_add(call.balance);
         }
         (balance == 0).then_some(most as usize)
@@ -209,8 +210,8 @@ impl<'a> Events<'a> {
         });
         let (mut clauses, mut ranks) = (Vec::new(), Vec::new());
         for (waiter, awaited) in links {
-            let seat = self.call(waiter).or(self.call(awaited)).map(|(seat, _)| seat);
-            let Some(rank) = seat.map(|seat| seat.rank) else { continue };
+            let member = self.call(waiter).or(self.call(awaited)).map(|(member, _)| member);
+            let Some(rank) = member.map(|member| member.rank) else { continue };
             let (waiter, awaited) = (self.name(waiter), self.name(awaited));
             clauses.push(format!("on rank {rank}, {waiter} waits for {awaited}"));
             ranks.push(rank);
@@ -222,12 +223,12 @@ impl<'a> Events<'a> {
             clauses[..clauses.len().min(SHOWN)].join("; ")
         );
         // A rank's number means something in one communicator only.
-        let is_clear = self.outlines.iter().all(|outline| outline.seats.len() == 1);
+        let is_clear = self.outlines.iter().all(|outline| outline.members.len() == 1);
         Error::new(ErrorKind::Mismatch, message).blaming(ranks.into_iter().filter(|_| is_clear))
     }
 
     fn name(&self, part: Part) -> String {
-        let Some((seat, call)) = self.call(part) else { return "a local step".into() };
+        let Some((member, call)) = self.call(part) else { return "a local step".into() };
         let number = part.number;
         let mut name = match (call.route, Signature::from_fingerprint(call.fingerprint)) {
             (Route::To(peer), _) => format!("Send #{number} to rank {peer}"),
@@ -236,16 +237,16 @@ impl<'a> Events<'a> {
             (Route::Everyone, None) => format!("call #{number}"),
         };
         name.extend((call.lane != 0).then(|| format!(" on lane {}", call.lane)));
-        name.extend(seat.label.as_ref().map(|label| format!(" of {label}")));
+        name.extend(member.label.as_ref().map(|label| format!(" of {label}")));
         name
     }
 }
 
-fn channel(seat: &Seating, route: Route) -> Channel {
+fn channel(member: &Membership, route: Route) -> Channel {
     let ends = match route {
         Route::Everyone => None,
-        Route::To(peer) => Some((seat.rank, peer)),
-        Route::From(peer) => Some((peer, seat.rank)),
+        Route::To(peer) => Some((member.rank, peer)),
+        Route::From(peer) => Some((peer, member.rank)),
     };
-    (seat.communicator, ends)
+    (member.communicator, ends)
 }

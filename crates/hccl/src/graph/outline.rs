@@ -4,10 +4,10 @@ use hcomm::Fingerprint;
 use hcomm::wire::hash_words;
 use serde::{Deserialize, Serialize};
 
-use super::carrier::Seat;
+use super::in_flight::MemberRef;
 use super::node::{Call, Node, Work};
 use crate::call::{Pattern, Position, Signature};
-pub(super) use crate::engine::{Identity, Seating};
+use crate::exec::Membership;
 
 /// Up to these sizes, copying a call's data twice more costs less than a call of its own.
 const SMALL_ON_ONE_SERVER: usize = 4 << 10;
@@ -15,7 +15,7 @@ const SMALL_ACROSS_SERVERS: usize = 64 << 10;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Outline {
-    pub seats: Vec<Seating>,
+    pub members: Vec<Membership>,
     /// One for each node.
     pub entries: Vec<Entry>,
 }
@@ -31,7 +31,7 @@ pub(super) struct Entry {
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Summary {
-    pub seat: usize,
+    pub member: usize,
     pub route: Route,
     pub lane: u64,
     pub fingerprint: Fingerprint,
@@ -66,17 +66,17 @@ impl Route {
 }
 
 impl Outline {
-    pub fn of(nodes: &[Node], seats: &[Seat]) -> Self {
+    pub fn of(nodes: &[Node], members: &[MemberRef]) -> Self {
         let entry = |node: &Node| Entry {
             after: node.after.clone(),
             call: match &node.work {
-                Work::Call(seat, call) => Some(Summary::of(call, *seat, &seats[*seat])),
+                Work::Call(member, call) => Some(Summary::of(call, *member, &members[*member])),
                 _ => None,
             },
-            is_script: node.work.script_seat().is_some(),
+            is_script: node.work.script_member().is_some(),
         };
-        let seats = seats.iter().map(|seat| seat.seating.clone()).collect();
-        Self { seats, entries: nodes.iter().map(entry).collect() }
+        let members = members.iter().map(|member| member.membership.clone()).collect();
+        Self { members, entries: nodes.iter().map(entry).collect() }
     }
 
     pub fn calls(&self) -> impl Iterator<Item = &Summary> {
@@ -86,29 +86,30 @@ impl Outline {
     /// Whether every index in it is in range. It comes from a peer.
     pub fn is_sound(&self) -> bool {
         let is_sound = |call: &Summary| {
-            let has_peer = |seat: &Seating| call.route.peer().is_none_or(|peer| peer < seat.ranks);
-            self.seats.get(call.seat).is_some_and(has_peer)
+            let has_peer =
+                |member: &Membership| call.route.peer().is_none_or(|peer| peer < member.ranks);
+            self.members.get(call.member).is_some_and(has_peer)
                 && Signature::from_fingerprint(call.fingerprint).is_some()
         };
         let mut entries = self.entries.iter().enumerate();
-        !self.seats.is_empty()
-            && self.seats.iter().all(|seat| seat.rank < seat.ranks)
+        !self.members.is_empty()
+            && self.members.iter().all(|member| member.rank < member.ranks)
             && entries.all(|(index, entry)| entry.after.iter().all(|&earlier| earlier < index))
             && self.calls().all(is_sound)
     }
 }
 
 impl Summary {
-    fn of(call: &Call, index: usize, seat: &Seat) -> Self {
-        let limit = if seat.spans_servers { SMALL_ACROSS_SERVERS } else { SMALL_ON_ONE_SERVER };
-        let (bytes, by_pair) = (call.bytes(seat.position()), call.signature.op.counts_by_pair());
+    fn of(call: &Call, index: usize, member: &MemberRef) -> Self {
+        let limit = if member.spans_servers { SMALL_ACROSS_SERVERS } else { SMALL_ON_ONE_SERVER };
+        let (bytes, by_pair) = (call.bytes(member.position()), call.signature.op.counts_by_pair());
         Self {
-            seat: index,
+            member: index,
             route: Route::of(call.pattern),
             lane: call.lane,
             fingerprint: call.signature.fingerprint((call.shared_counts >> 32) as u32),
             small: (bytes <= limit).then_some(bytes as u32),
-            balance: if by_pair { balance(call, seat.position()) } else { 0 },
+            balance: if by_pair { balance(call, member.position()) } else { 0 },
         }
     }
 }

@@ -10,15 +10,15 @@ use std::collections::BinaryHeap;
 
 use hcomm::Envelope;
 
-use super::carrier::{Carrier, Seat};
 use super::dag::Dag;
 use super::fusion::Fused;
+use super::in_flight::{InFlight, MemberRef};
 use super::node::{Call, Node, Script, Work};
 use super::order::Order;
 use super::outline::Route;
-use crate::engine::{Effort, Progress, in_graph};
-use crate::error::{Error, Result};
-use crate::stream::Write;
+use crate::base::{Effort, Error, Progress, Result};
+use crate::exec::in_graph;
+use crate::sched::{Task, Write};
 
 /// The weight that may run at once while anything moves. More would crowd the cache.
 const CAPACITY: usize = 256 << 10;
@@ -50,8 +50,8 @@ enum Action {
     Write(Write),
     Script(usize, Script),
     Call {
-        seat: usize,
-        /// The index of its seat and route, and how many steps have had that before it.
+        member: usize,
+        /// The index of its member and route, and how many steps have had that before it.
         line: usize,
         number: u64,
         fused: Box<Fused>,
@@ -77,28 +77,28 @@ struct Run {
 }
 
 impl Program {
-    /// `lines` has each seat and route of the nodes.
+    /// `lines` has each member and route of the nodes.
     pub fn new(
-        (nodes, seats, lines): (&[Node], &[Seat], &[(usize, Route)]),
+        (nodes, members, lines): (&[Node], &[MemberRef], &[(usize, Route)]),
         order: &Order,
-        carrier: &mut Carrier,
+        in_flight: &mut InFlight,
     ) -> Result<Self> {
         let (mut step_of, mut used) = (vec![0; nodes.len()], vec![0; lines.len()]);
         let mut steps = Vec::new();
-        for (index, members) in order.steps.iter().enumerate() {
-            members.iter().for_each(|&node| step_of[node] = index);
-            let calls = members.iter().filter_map(|&node| match &nodes[node].work {
+        for (index, merged) in order.steps.iter().enumerate() {
+            merged.iter().for_each(|&node| step_of[node] = index);
+            let calls = merged.iter().filter_map(|&node| match &nodes[node].work {
                 Work::Call(_, call) => Some(call),
                 _ => None,
             });
             let calls: Vec<_> = calls.collect();
-            steps.push(match nodes[members[0]].work {
+            steps.push(match nodes[merged[0]].work {
                 Work::Write(write) => Step::write(write),
-                Work::Script(seat, ref script) => {
-                    Step { action: Action::Script(seat, script.clone()), weight: 0 }
+                Work::Script(member, ref script) => {
+                    Step { action: Action::Script(member, script.clone()), weight: 0 }
                 }
-                Work::Call(seat, ref call) => {
-                    let (route, position) = (Route::of(call.pattern), seats[seat].position());
+                Work::Call(member, ref call) => {
+                    let (route, position) = (Route::of(call.pattern), members[member].position());
                     if route.peer() == Some(position.rank) {
                         steps.push(Step::write(own_transfer(&calls)));
                         continue;
@@ -107,16 +107,16 @@ impl Program {
                         [only] => Fused::alone(only),
                         _ => Fused::new(&calls, position)?,
                     });
-                    let (engine, group) = carrier.engine(seat)?;
-                    engine.lock().prepare(group, &fused.call.request());
-                    let line = lines.iter().take_while(|&&it| it != (seat, route)).count();
+                    let (runtime, group) = in_flight.runtime(member)?;
+                    runtime.lock().state.prepare(group, &fused.call.request());
+                    let line = lines.iter().take_while(|&&it| it != (member, route)).count();
                     used[line] += 1;
                     let weight = match route {
                         Route::Everyone => fused.call.bytes(position).clamp(4 * LIGHT, CAPACITY),
                         Route::To(_) | Route::From(_) => LIGHT,
                     };
                     Step {
-                        action: Action::Call { seat, line, number: used[line] - 1, fused },
+                        action: Action::Call { member, line, number: used[line] - 1, fused },
                         weight,
                     }
                 }
@@ -130,7 +130,7 @@ impl Program {
             steps.iter().map(|step| !matches!(step.action, Action::Script(..))).collect();
         let run =
             Run { ready: BinaryHeap::with_capacity(steps.len()), is_limited, ..Run::default() };
-        carrier.reserve(steps.len().min(MOST_AT_ONCE + 1));
+        in_flight.tasks.reserve(steps.len().min(MOST_AT_ONCE + 1));
         Ok(Self { steps, dag, digest: (order.digest >> 32) as u32, run })
     }
 
@@ -155,7 +155,7 @@ impl Program {
     #[inline]
     pub fn poll(
         &mut self,
-        carrier: &mut Carrier,
+        in_flight: &mut InFlight,
         reserved: &[Envelope],
         effort: Effort,
     ) -> Progress<Result<()>> {
@@ -166,10 +166,10 @@ impl Program {
                 || next == self.run.earliest
                 || self.run.weight + self.steps[next].weight <= CAPACITY)
         {
-            budget = budget.saturating_sub(self.start_next(carrier, reserved));
+            budget = budget.saturating_sub(self.start_next(in_flight, reserved));
         }
         let Self { steps, dag, run, .. } = self;
-        let progress = carrier.sweep(effort, |index, result| {
+        let progress = in_flight.sweep(effort, |index, result| {
             if let (Action::Call { fused, .. }, Ok(())) = (&steps[index].action, &result) {
                 fused.unpacks.iter().for_each(Write::run);
             }
@@ -181,11 +181,11 @@ impl Program {
         }
         // Brief waits are part of a large call, and a second one would only take its cache.
         let needed = if run.weight < CAPACITY { Effort::Thorough } else { Effort::BeforeSleep };
-        let may_widen = effort >= needed && carrier.len() < MOST_AT_ONCE;
+        let may_widen = effort >= needed && in_flight.tasks.len() < MOST_AT_ONCE;
         match progress {
             _ if budget < effort.budget() => Progress::Moved,
             Progress::Stuck { .. } | Progress::Sleep(_) if may_widen && !run.ready.is_empty() => {
-                self.start_next(carrier, reserved);
+                self.start_next(in_flight, reserved);
                 Progress::Moved
             }
             progress => progress,
@@ -194,7 +194,7 @@ impl Program {
 
     /// Starts the earliest step that is ready, and returns what that has cost.
     #[inline]
-    fn start_next(&mut self, carrier: &mut Carrier, reserved: &[Envelope]) -> usize {
+    fn start_next(&mut self, in_flight: &mut InFlight, reserved: &[Envelope]) -> usize {
         let Some(Reverse((_, index))) = self.run.ready.pop() else { return 0 };
         let Step { action, weight } = &self.steps[index];
         let copied = match action {
@@ -204,14 +204,15 @@ impl Program {
                 return write.left.max(1);
             }
             Action::Write(write) => {
-                carrier.launch_write(index, *write);
+                in_flight.tasks.push((index, Task::Write(*write)));
                 0
             }
-            Action::Script(seat, script) => {
-                carrier.launch_script(index, *seat, script);
+            Action::Script(member, Script { steps, output_bytes }) => {
+                in_flight
+                    .launch_job(index, *member, |it, id| it.begin_steps(id, steps, *output_bytes));
                 0
             }
-            &Action::Call { seat, line, number, ref fused } => {
+            &Action::Call { member, line, number, ref fused } => {
                 let is_taken = self.run.is_first && Route::of(fused.call.pattern).peer().is_none();
                 // One step has the replay's own key, to meet whatever else a peer does in its place.
                 let mut mark = match number {
@@ -220,7 +221,7 @@ impl Program {
                 };
                 mark.fingerprint[1] ^= u64::from(self.digest) << 32;
                 fused.packs.iter().for_each(Write::run);
-                carrier.launch(index, seat, &[fused.call.request()], mark);
+                in_flight.launch(index, member, &[fused.call.request()], mark);
                 if fused.packs.is_empty() { 0 } else { *weight }
             }
         };

@@ -1,23 +1,22 @@
 //! The nodes of a capture, and what each must follow.
 
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
-use super::carrier::Seat;
 use super::hazards::Hazards;
+use super::in_flight::MemberRef;
 use super::node::{Node, Script, Work};
-use crate::Communicator;
+use super::stream::StreamState;
+use crate::base::{Access, Error, ErrorKind, Lock, Result, Storage, Use};
 use crate::call::{Op, Step};
-use crate::error::{Error, ErrorKind, Result};
-use crate::storage::{Access, Storage, Use};
-use crate::stream::Queue;
-use crate::sync::Lock;
+use crate::sched::Member;
 
 /// All that has been captured.
 #[derive(Default)]
 pub(super) struct Recording {
     pub nodes: Vec<Node>,
-    pub seats: Vec<Seat>,
+    pub members: Vec<MemberRef>,
     pub uses: Vec<(Arc<Storage>, Access)>,
 }
 
@@ -26,7 +25,7 @@ pub(super) struct Recorder {
     pub recording: Recording,
     hazards: Hazards,
     /// The capturing streams. It is empty once the capture is over.
-    branches: Vec<(Weak<Queue>, Frontier)>,
+    branches: Vec<(Weak<StreamState>, Frontier)>,
     /// The buffers that scripts use, and those that other nodes do, each with its node.
     script_uses: Vec<(usize, BufferUse)>,
     other_uses: Vec<(usize, BufferUse)>,
@@ -59,17 +58,24 @@ impl Frontier {
 }
 
 impl Recorder {
-    /// The frontier of `queue`, which is drawn into the capture if it is not in it.
-    pub fn branch(&mut self, this: &Arc<Lock<Self>>, queue: &Arc<Queue>) -> Result<&mut Frontier> {
-        if self.frontier(queue).is_none() {
-            queue.capturing.enter(this)?;
-            self.branches.push((Arc::downgrade(queue), Frontier::default()));
+    /// The frontier of `stream`, which is drawn into the capture if it is not in it.
+    pub fn branch(
+        &mut self,
+        this: &Arc<Lock<Self>>,
+        stream: &Arc<StreamState>,
+    ) -> Result<&mut Frontier> {
+        if self.frontier(stream).is_none() {
+            if stream.is_capturing.swap(true, Relaxed) {
+                return Err(Error::invalid("the stream is in another capture; end that first"));
+            }
+            *stream.recorder.lock() = Arc::downgrade(this);
+            self.branches.push((Arc::downgrade(stream), Frontier::default()));
         }
-        self.frontier(queue).ok_or_else(ended)
+        self.frontier(stream).ok_or_else(ended)
     }
 
-    pub fn frontier(&mut self, queue: &Queue) -> Option<&mut Frontier> {
-        let branch = self.branches.iter_mut().find(|(own, _)| std::ptr::eq(own.as_ptr(), queue));
+    pub fn frontier(&mut self, stream: &StreamState) -> Option<&mut Frontier> {
+        let branch = self.branches.iter_mut().find(|(own, _)| std::ptr::eq(own.as_ptr(), stream));
         branch.map(|(_, frontier)| frontier)
     }
 
@@ -78,8 +84,8 @@ impl Recorder {
     }
 
     pub fn release(&mut self) {
-        for queue in self.branches.drain(..).filter_map(|(queue, _)| queue.upgrade()) {
-            queue.capturing.leave();
+        for stream in self.branches.drain(..).filter_map(|(stream, _)| stream.upgrade()) {
+            stream.is_capturing.store(false, Relaxed);
         }
     }
 
@@ -92,43 +98,43 @@ impl Recorder {
         )
     }
 
-    pub fn seat_of(&mut self, communicator: &Communicator) -> Result<usize> {
-        if let Some(known) = self.known_seat(communicator) {
+    pub fn index_of(&mut self, member: &Arc<Member>) -> Result<usize> {
+        if let Some(known) = self.find(member) {
             return Ok(known);
         }
-        if self.seats_another_rank_of(communicator) {
+        if self.has_another_rank_of(member) {
             let message = "a graph holds the calls of one rank of a communicator; capture a graph \
                            for each";
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        self.recording.seats.push(communicator.seat());
-        Ok(self.recording.seats.len() - 1)
+        self.recording.members.push(MemberRef::of(member));
+        Ok(self.recording.members.len() - 1)
     }
 
-    pub fn known_seat(&self, communicator: &Communicator) -> Option<usize> {
-        self.recording.seats.iter().position(|seat| seat.belongs_to(communicator))
+    pub fn find(&self, member: &Arc<Member>) -> Option<usize> {
+        self.recording.members.iter().position(|it| it.is(member))
     }
 
-    pub fn seats_another_rank_of(&self, communicator: &Communicator) -> bool {
-        let identity = communicator.seat().seating.communicator;
-        let mut seats = self.recording.seats.iter();
-        seats.any(|seat| seat.seating.communicator == identity && !seat.belongs_to(communicator))
+    pub fn has_another_rank_of(&self, member: &Arc<Member>) -> bool {
+        let identity = MemberRef::of(member).membership.communicator;
+        let mut members = self.recording.members.iter();
+        members.any(|it| it.membership.communicator == identity && !it.is(member))
     }
 
     pub fn add<'a>(
         &mut self,
-        queue: &Queue,
+        stream: &StreamState,
         work: Work,
         uses: impl Iterator<Item = Use<'a>> + Clone,
     ) -> Result<()> {
         let (node, (reads, writes)) = (self.recording.nodes.len(), self.footprint(&work));
-        let is_script = work.script_seat().is_some();
-        let mut after = self.rivals(uses.clone(), work.script_seat());
+        let is_script = work.script_member().is_some();
+        let mut after = self.rivals(uses.clone(), work.script_member());
         // Steps that joined such a script later might wait for this node.
         for (_, frontier) in &mut self.branches {
             frontier.open_script.take_if(|script| after.contains(script));
         }
-        let frontier = self.frontier(queue).ok_or_else(ended)?;
+        let frontier = self.frontier(stream).ok_or_else(ended)?;
         after.extend(&frontier.fences);
         frontier.open_script = is_script.then_some(node);
         if is_script || matches!(&work, Work::Call(_, call) if call.signature.op == Op::Barrier) {
@@ -147,15 +153,20 @@ impl Recorder {
         Ok(())
     }
 
-    pub fn add_script(&mut self, queue: &Queue, seat: usize, script: Script) -> Result<()> {
+    pub fn add_script(
+        &mut self,
+        stream: &StreamState,
+        member: usize,
+        script: Script,
+    ) -> Result<()> {
         let steps = script.steps.clone();
         let uses = steps.iter().flat_map(Step::uses);
-        let rivals = self.rivals(uses.clone(), Some(seat));
-        let open = self.frontier(queue).and_then(|frontier| frontier.open_script);
+        let rivals = self.rivals(uses.clone(), Some(member));
+        let open = self.frontier(stream).and_then(|frontier| frontier.open_script);
         if let Some(node) = open
-            && let Node { work: Work::Script(its_seat, open), after } =
+            && let Node { work: Work::Script(its_member, open), after } =
                 &mut self.recording.nodes[node]
-            && *its_seat == seat
+            && *its_member == member
             && rivals.iter().all(|rival| after.contains(rival))
         {
             open.steps.extend(script.steps);
@@ -163,15 +174,15 @@ impl Recorder {
             self.note_uses(node, uses, true);
             return Ok(());
         }
-        self.add(queue, Work::Script(seat, script), uses)
+        self.add(stream, Work::Script(member, script), uses)
     }
 
     /// As on streams, a script and any other node use a buffer in turn, if either writes it. Only
-    /// the scripts of one seat are left to order themselves, by notifies.
-    fn rivals<'a>(&self, uses: impl Iterator<Item = Use<'a>>, seat: Option<usize>) -> Vec<usize> {
+    /// the scripts of one member are left to order themselves, by notifies.
+    fn rivals<'a>(&self, uses: impl Iterator<Item = Use<'a>>, member: Option<usize>) -> Vec<usize> {
         let is_foreign =
-            |(node, _): &&(usize, _)| self.recording.nodes[*node].work.script_seat() != seat;
-        let others = if seat.is_some() { &self.other_uses[..] } else { &[] };
+            |(node, _): &&(usize, _)| self.recording.nodes[*node].work.script_member() != member;
+        let others = if member.is_some() { &self.other_uses[..] } else { &[] };
         let earlier = self.script_uses.iter().filter(is_foreign).chain(others);
         let rivals = uses.flat_map(|(storage, access)| {
             earlier.clone().filter(move |(_, (buffer, theirs))| {
@@ -192,8 +203,8 @@ impl Recorder {
     /// The addresses that `work` reads, and those that it writes.
     fn footprint(&self, work: &Work) -> (Vec<Range<usize>>, Vec<Range<usize>>) {
         match work {
-            Work::Call(seat, call) => {
-                let position = self.recording.seats[*seat].position();
+            Work::Call(member, call) => {
+                let position = self.recording.members[*member].position();
                 (call.input.addresses(position), call.output.addresses(position))
             }
             Work::Write(write) => (vec![write.reads()], vec![write.writes()]),

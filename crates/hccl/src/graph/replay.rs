@@ -12,43 +12,44 @@ use std::time::Duration;
 use hcomm::Envelope;
 use smallvec::SmallVec;
 
-use super::agreement::{self, Agreement, Ends};
-use super::carrier::{Carrier, Seat};
-use super::node::{Call, Node, Work};
+use super::agreement::{Agreement, Ends, links};
+use super::in_flight::{InFlight, MemberRef};
+use super::node::{Node, Work};
 use super::order::order;
 use super::outline::{Outline, Route};
 use super::program::Program;
 use super::recorder::Recording;
-use crate::call::{Pattern, Step};
-use crate::engine::{Effort, Engine, GroupId, Progress, agreement_lane};
-use crate::error::{Error, Result};
-use crate::storage::{ClaimList, Room};
-use crate::stream::{Queue, QueuedTask};
-use crate::sync::{Lock, Maker, check_maker};
+use crate::DataType;
+use crate::base::{
+    ClaimList, Effort, Error, Lock, Maker, Point, Progress, Result, Room, check_maker,
+};
+use crate::call::{Op, Pattern, Request, Signature, Step};
+use crate::exec::{GroupId, State, agreement_lane};
+use crate::sched::{After, Member, Queue, Replay, ReplayRun, Runtime, Task};
 
 pub(super) struct Shared {
-    /// It is locked after a stream's queue, and before buffers and engines.
+    /// It is locked after a stream's queue, and before buffers and runtimes.
     runner: Lock<Runner>,
     pub maker: Maker,
     pub nodes: Vec<Node>,
-    seats: Vec<Seat>,
+    members: Vec<MemberRef>,
     buffers: ClaimList,
     /// Those of its largest node.
     bytes: usize,
-    /// The seat and route of each series, in the order of the seats, and what stands for a replay in it.
+    /// The member and route of each series, in the order of the members, and the pattern and lane of its marker.
     lines: Vec<(usize, Route)>,
-    markers: Vec<Call>,
+    markers: Vec<(Pattern, u64)>,
 }
 
 struct Runner {
-    /// Before the stage, whose memory its flights use.
-    carrier: Carrier,
+    /// Before the stage, whose memory its tasks use.
+    in_flight: InFlight,
     stage: Stage,
     /// The envelopes of each queued replay on each line, and those of the running one.
     reserved: VecDeque<Envelope>,
     current: Vec<Envelope>,
     is_running: bool,
-    last: Option<QueuedTask>,
+    last: Option<Point<Queue>>,
     room: Room,
 }
 
@@ -59,19 +60,12 @@ enum Stage {
     Refused(Error),
 }
 
-/// One replay in a stream's queue.
-pub(crate) struct Replay {
-    graph: Arc<Shared>,
-    timeout: Option<Duration>,
-    has_started: bool,
-}
-
 impl Shared {
-    pub fn new(Recording { nodes, seats, uses }: Recording) -> Self {
-        let (mut lines, mut markers, mut bytes) = (Vec::new(), Vec::<Call>::new(), 0_usize);
+    pub fn new(Recording { nodes, members, uses }: Recording) -> Self {
+        let (mut lines, mut markers, mut bytes) = (Vec::new(), Vec::<(_, u64)>::new(), 0_usize);
         for node in &nodes {
-            let (seat, call) = match &node.work {
-                Work::Call(seat, call) => (*seat, call),
+            let (member, call) = match &node.work {
+                Work::Call(member, call) => (*member, call),
                 Work::Script(_, script) => {
                     bytes = script.steps.iter().map(Step::bytes).fold(bytes, usize::max);
                     continue;
@@ -81,20 +75,20 @@ impl Shared {
                     continue;
                 }
             };
-            bytes = bytes.max(call.bytes(seats[seat].position()));
-            let line = (seat, Route::of(call.pattern));
+            bytes = bytes.max(call.bytes(members[member].position()));
+            let line = (member, Route::of(call.pattern));
             // The lowest lane is the same on all ranks, in whatever order they use theirs.
             match lines.iter().position(|&known| known == line) {
-                Some(index) => markers[index].lane = markers[index].lane.min(call.lane),
+                Some(index) => markers[index].1 = markers[index].1.min(call.lane),
                 None => {
-                    let place = lines.partition_point(|&(its, _): &(usize, _)| its <= seat);
+                    let place = lines.partition_point(|&(its, _): &(usize, _)| its <= member);
                     lines.insert(place, line);
-                    markers.insert(place, Call::marker(call.pattern, call.lane));
+                    markers.insert(place, (call.pattern, call.lane));
                 }
             }
         }
         let runner = Runner {
-            carrier: Carrier::new(&seats),
+            in_flight: InFlight::new(&members),
             stage: Stage::Captured,
             reserved: VecDeque::new(),
             current: Vec::new(),
@@ -103,7 +97,7 @@ impl Shared {
             room: Room::default(),
         };
         let (runner, buffers) = (Lock::new(runner), ClaimList::new(uses));
-        Self { runner, maker: Maker::default(), nodes, seats, buffers, bytes, lines, markers }
+        Self { runner, maker: Maker::default(), nodes, members, buffers, bytes, lines, markers }
     }
 
     pub fn steps(&self) -> Option<usize> {
@@ -115,109 +109,116 @@ impl Shared {
 
     /// Readies the agreement of the first replay, which has just been given the `reserved` envelopes.
     #[cold]
-    fn propose(&self, reserved: &VecDeque<Envelope>, engines: &[&Engine]) -> Box<Agreement> {
-        let outline = Outline::of(&self.nodes, &self.seats);
-        let links = agreement::links(&outline).into_iter().map(|ends @ (seat, peer): Ends| {
+    fn propose(&self, reserved: &VecDeque<Envelope>, handles: &[Arc<Member>]) -> Box<Agreement> {
+        let outline = Outline::of(&self.nodes, &self.members);
+        let links = links(&outline).into_iter().map(|ends @ (member, peer): Ends| {
             let Some(to) = peer else {
-                let line = self.lines.iter().take_while(|&&it| it != (seat, Route::Everyone));
+                let line = self.lines.iter().take_while(|&&it| it != (member, Route::Everyone));
                 return (ends, reserved[line.count()]);
             };
             // Both number it alike, whichever of them sends in the graph.
             let lines = self.lines.iter().zip(&self.markers);
             let theirs = lines.filter(|((its, route), _)| (*its, route.peer()) == ends);
-            let lowest = theirs.map(|(_, marker)| marker.lane).min().unwrap_or(0);
-            let marker = Call::marker(Pattern::Send { to }, agreement_lane(lowest));
-            (ends, engines[seat].lock().reserve(self.seats[seat].group, &marker.request()))
+            let lowest = theirs.map(|(_, marker)| marker.1).min().unwrap_or(0);
+            (
+                ends,
+                handles[member].runtime.lock().state.reserve(
+                    handles[member].group,
+                    &marker(Pattern::Send { to }, agreement_lane(lowest)),
+                ),
+            )
         });
-        Box::new(Agreement::new(outline, &self.seats, links))
+        Box::new(Agreement::new(outline, &self.members, links))
     }
-}
 
-impl Replay {
-    pub(super) fn queue(graph: &Arc<Shared>, queue: &Arc<Queue>) -> Result<()> {
-        check_maker(graph.maker, "graph")?;
-        queue.capturing.refuse("a replay")?;
+    pub fn queue_replay(self: &Arc<Self>, queue: &Arc<Queue>) -> Result<()> {
+        check_maker(self.maker, "graph")?;
         // Once the replay is queued, dropping a communicator waits for it.
         let mut handles = SmallVec::<[_; 16]>::new();
-        for seat in &graph.seats {
-            handles.push(seat.communicator()?);
+        for member in &self.members {
+            handles.push(member.upgrade()?);
         }
-        let engines: SmallVec<[_; 16]> = handles.iter().map(|it| &**it.engine()).collect();
-        let seats = || graph.seats.iter().zip(&engines);
-
-        let mut tasks = queue.open()?;
-        let mut guard = graph.runner.lock();
+        let mut open = queue.open()?;
+        let mut guard = self.runner.lock();
         let runner = &mut *guard;
-        for (seat, engine) in seats() {
-            let health = engine.lock().health(seat.group);
-            health.map_err(|error| error.met_by(seat.seating.rank, "replaying a graph"))?;
+        for member in &handles {
+            let health = member.with_state(State::health);
+            health.map_err(|error| error.met_by(member.position.rank, "replaying a graph"))?;
         }
-        let ticket = graph.buffers.claim(&mut runner.room, queue, |conflicts| {
-            let is_elsewhere = |last: &&QueuedTask| !Arc::ptr_eq(&last.queue, queue);
-            runner.last.iter().filter(is_elsewhere).for_each(|last| tasks.follow(last));
-            conflicts.for_each(|place| tasks.take_over(place));
-            tasks.next_ticket()
+        let ticket = self.buffers.claim(&mut runner.room, queue, |conflicts| {
+            let last = runner
+                .last
+                .iter()
+                .filter(|it| !Arc::ptr_eq(&it.queue, queue) && !it.has_finished());
+            last.cloned()
+                .map(After::task)
+                .chain(conflicts.map(After::Use))
+                .for_each(|it| open.follow(it));
+            open.next_ticket()
         })?;
         match &mut runner.last {
             Some(last) if Arc::ptr_eq(&last.queue, queue) => last.ticket = ticket,
-            last => *last = Some(QueuedTask { queue: queue.clone(), ticket }),
+            last => *last = Some(Point { queue: queue.clone(), ticket }),
         }
-        let mut lines = graph.lines.iter().zip(&graph.markers).peekable();
-        for (index, (seat, engine)) in seats().enumerate() {
-            let mut state = engine.lock();
-            state.note_stream(seat.group, queue, ticket);
-            while let Some((_, marker)) = lines.next_if(|((its, _), _)| *its == index) {
-                runner.reserved.push_back(state.reserve(seat.group, &marker.request()));
+        let mut lines = self.lines.iter().zip(&self.markers).peekable();
+        for (index, member) in handles.iter().enumerate() {
+            let mut engine = member.runtime.lock();
+            engine.streams(member.group).note(queue, ticket);
+            while let Some((_, &(pattern, lane))) = lines.next_if(|((its, _), _)| *its == index) {
+                runner
+                    .reserved
+                    .push_back(engine.state.reserve(member.group, &marker(pattern, lane)));
             }
         }
         if let Stage::Captured = runner.stage {
-            runner.stage = Stage::Agreeing(graph.propose(&runner.reserved, &engines));
+            runner.stage = Stage::Agreeing(self.propose(&runner.reserved, &handles));
         }
         drop(guard);
-        let replay = Self { graph: graph.clone(), timeout: tasks.timeout(), has_started: false };
-        tasks.push_replay(replay, graph.bytes);
+        let run = ReplayRun { timeout: open.timeout(), has_started: false };
+        open.push(Task::Replay(self.clone(), run), Vec::new(), self.bytes);
         Ok(())
     }
+}
 
-    #[inline]
-    pub fn poll(&mut self, effort: Effort) -> Progress<Result<()>> {
-        let graph = &*self.graph;
-        let mut runner = graph.runner.lock();
-        if !self.has_started {
+/// What stands for a whole replay in a series of calls. It is numbered, but never run.
+#[inline]
+fn marker(pattern: Pattern, lane: u64) -> Request<'static> {
+    let (op, data_type) = (Op::Graph, DataType::U8);
+    Request::empty(Signature { op, data_type, reduction: None, root: 0, count: 0 }, pattern, lane)
+}
+
+impl Replay for Shared {
+    fn poll(&self, run: &mut ReplayRun, effort: Effort) -> Progress<Result<()>> {
+        let mut runner = self.runner.lock();
+        if !run.has_started {
             // The replay before this one may have been cancelled while an earlier one still runs.
             if runner.is_running {
                 return Progress::Stuck { oversubscribed: true };
             }
-            runner.start(graph.lines.len(), self.timeout);
-            self.has_started = true;
+            runner.start(self.lines.len(), run.timeout);
+            run.has_started = true;
         }
-        let Runner { carrier, stage, current, .. } = &mut *runner;
+        let Runner { in_flight, stage, current, .. } = &mut *runner;
         let progress = match stage {
-            Stage::Compiled(program) => program.poll(carrier, current, effort),
+            Stage::Compiled(program) => program.poll(in_flight, current, effort),
             Stage::Refused(error) => Progress::Done(Err(error.clone())),
-            Stage::Captured | Stage::Agreeing(_) => runner.compile(graph, effort),
+            Stage::Captured | Stage::Agreeing(_) => runner.compile(self, effort),
         };
         runner.is_running = !matches!(progress, Progress::Done(_));
         progress
     }
 
-    /// Ends it now, which fails its communicators. They say `how` this rank caused that.
-    #[cold]
-    pub fn cancel(self, how: &str) {
-        let mut runner = self.graph.runner.lock();
-        let abort = |engine: &Engine, group| engine.lock().abort(group, how);
-        if self.has_started {
-            runner.carrier.ground(abort);
+    fn cancel(&self, run: &ReplayRun, how: &str) {
+        let mut runner = self.runner.lock();
+        runner.in_flight.fail_all(|state, group| state.abort(group, how));
+        if run.has_started {
+            runner.in_flight.clear();
             runner.is_running = false;
-        } else {
-            runner.carrier.fail_all(abort);
         }
     }
 
-    /// Lets go of a group that has failed and is being closed.
-    #[cold]
-    pub fn forget(&self, engine: &Engine, group: GroupId) {
-        self.graph.runner.lock().carrier.forget(engine, group);
+    fn forget(&self, runtime: &Runtime, group: GroupId) {
+        self.runner.lock().in_flight.forget(runtime, group);
     }
 }
 
@@ -226,7 +227,7 @@ impl Runner {
     fn start(&mut self, lines: usize, timeout: Option<Duration>) {
         self.current.clear();
         self.current.extend(self.reserved.drain(..lines));
-        self.carrier.timeout = timeout;
+        self.in_flight.timeout = timeout;
         if let Stage::Compiled(program) = &mut self.stage {
             program.rewind(false);
         }
@@ -235,14 +236,14 @@ impl Runner {
     #[cold]
     fn compile(&mut self, graph: &Shared, effort: Effort) -> Progress<Result<()>> {
         let Stage::Agreeing(agreement) = &mut self.stage else { return Progress::Done(Ok(())) };
-        let outlines = match agreement.poll(&mut self.carrier, effort).map(Progress::finished) {
+        let outlines = match agreement.poll(&mut self.in_flight, effort).map(Progress::finished) {
             Ok(Err(unfinished)) => return unfinished,
             Ok(Ok(outlines)) => Ok(outlines),
             Err(error) => Err(error),
         };
         let program = outlines.and_then(|(outlines, own)| {
-            let parts = (&graph.nodes[..], &graph.seats[..], &graph.lines[..]);
-            Program::new(parts, &order(&outlines, own)?, &mut self.carrier)
+            let parts = (&graph.nodes[..], &graph.members[..], &graph.lines[..]);
+            Program::new(parts, &order(&outlines, own)?, &mut self.in_flight)
         });
         self.stage = match program {
             Ok(mut program) => {
@@ -250,7 +251,8 @@ impl Runner {
                 Stage::Compiled(program)
             }
             Err(error) => {
-                self.carrier.ground(|engine, group| engine.lock().fail(group, error.clone()));
+                self.in_flight.fail_all(|state, group| state.fail(group, error.clone()));
+                self.in_flight.clear();
                 Stage::Refused(error)
             }
         };

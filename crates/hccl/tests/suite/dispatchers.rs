@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
 use std::time::Duration;
 
-use hccl::{Buffer, Communicator, Config, Dispatcher, ErrorKind, Reduction};
+use hccl::internal::Dispatcher;
+use hccl::{Buffer, Communicator, Config, ErrorKind, Reduction};
 
 use crate::harness::{Job, Random, Rank, assert_error};
 

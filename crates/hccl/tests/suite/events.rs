@@ -18,7 +18,7 @@ pub fn assert_held(stream: &Stream) {
 
 /// A latch that holds up `stream`.
 pub fn hold(stream: &Stream) -> Event {
-    let latch = Event::latch();
+    let latch = hccl::internal::latch();
     stream.wait(&latch).unwrap();
     latch
 }
@@ -32,11 +32,11 @@ fn a_latch_holds_each_round_of_the_testers_calls() {
     for job in [Job::processes(3), Job::threads(2)] {
         job.run(|rank| {
             let (world, stream, second) = (rank.join(), Stream::new(), Stream::new());
-            let (latch, start, end) = (Event::latch(), Event::new(), Event::new());
+            let (latch, start, end) = (hccl::internal::latch(), Event::new(), Event::new());
             for len in LENGTHS.into_iter().chain(LENGTHS) {
                 let (input, output) = (filled(1, len), filled(0, len));
                 stream.wait(&latch).unwrap();
-                latch.reset();
+                hccl::internal::reset(&latch);
                 for (calls, event) in [(2, &start), (if len == 1 { 198 } else { 3 }, &end)] {
                     for _ in 0..calls {
                         world.all_reduce(stream.with_pair(&input, &output), Sum).unwrap();
@@ -63,10 +63,10 @@ fn a_latch_holds_each_round_of_the_testers_calls() {
 #[test]
 fn each_record_of_a_latch_frees_one_round_of_waits() {
     Job::threads(1).run(|_| {
-        let (streams, latch) = ([(); 3].map(|()| Stream::new()), Event::latch());
+        let (streams, latch) = ([(); 3].map(|()| Stream::new()), hccl::internal::latch());
         streams[0].wait(&latch).unwrap();
         streams[1].wait(&latch).unwrap();
-        latch.reset();
+        hccl::internal::reset(&latch);
         streams[2].wait(&latch).unwrap();
         release(&latch);
         streams[..2].iter().for_each(|stream| stream.synchronize().unwrap());
@@ -165,7 +165,7 @@ fn a_cancelled_wait_does_not_use_up_a_record() {
     Job::threads(1).run(|_| {
         let stream = Stream::new();
         let latch = hold(&stream);
-        latch.reset();
+        hccl::internal::reset(&latch);
         stream.cancel();
         assert_error(stream.synchronize(), ErrorKind::Aborted, &["stopped"]);
         stream.wait(&latch).unwrap();

@@ -6,7 +6,8 @@ use std::{fs, thread};
 
 use hccl::ErrorKind::{Busy, InvalidArgument, OutOfMemory, PeerLost};
 use hccl::Reduction::Sum;
-use hccl::{Buffer, Communicator, Config, Dispatcher, Event, Stream};
+use hccl::internal::{Dispatcher, StreamExt};
+use hccl::{Buffer, Communicator, Config, Event, Stream};
 
 use crate::harness::{Child, Job, Spawn, assert_error, eventually, machine};
 use crate::streams::{assert_filled, filled};
@@ -45,7 +46,7 @@ fn children_forked_in_mid_call_get_errors_and_can_start_their_own_job() {
             assert_refused(world.check(), "communicator");
             assert_refused(world.close(), "communicator");
             assert_refused(stream.synchronize(), "stream");
-            assert_refused(world.leave(), "communicator");
+            assert_refused(hccl::internal::leave(&world), "communicator");
             assert_refused(stream.pending().wait_within(Default::default()), "stream");
             assert_refused(stream.call(|| ()), "stream");
             assert_refused(stream.record(&Event::new()), "stream");
@@ -58,7 +59,7 @@ fn children_forked_in_mid_call_get_errors_and_can_start_their_own_job() {
             assert_refused(reports.recv().unwrap(), "dispatcher");
             world.abort();
             stream.cancel();
-            event.reset();
+            hccl::internal::reset(&event);
             assert!(stream.is_idle() && event.is_complete() && world.servers().is_empty());
             run_a_job_of_its_own();
         };
@@ -118,7 +119,7 @@ fn what_a_child_writes_to_a_buffer_never_reaches_a_running_call() {
 #[test]
 fn a_child_that_drops_everything_and_exits_touches_nothing_shared() {
     Job::processes(2).run(|rank| {
-        let (world, stream, event) = (rank.join(), Stream::new(), Event::latch());
+        let (world, stream, event) = (rank.join(), Stream::new(), hccl::internal::latch());
         let buffer = filled(1, 100_000);
         stream.wait(&event).unwrap();
         world.all_reduce(stream.with(&buffer), Sum).unwrap();
@@ -262,7 +263,7 @@ fn a_child_that_can_have_no_copy_is_told_so() {
 #[test]
 fn a_child_cannot_read_a_buffer_that_was_being_written() {
     Job::processes(1).run(|_| {
-        let (stream, event) = (Stream::new(), Event::latch());
+        let (stream, event) = (Stream::new(), hccl::internal::latch());
         let [source, target, held] = [1, 2, 3].map(|value| filled(value, 100));
         stream.wait(&event).and_then(|()| stream.copy(&source, &target)).unwrap();
         let mut guard = held.write().ok();

@@ -39,6 +39,7 @@ mod shrinking;
 mod start_up_faults;
 mod stopping;
 mod streams;
+mod subset_threads;
 mod tcp;
 mod timeouts;
 mod traces;

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use hccl::{Config, DataType, ErrorKind, Operands, Stream};
+use hccl::internal::StreamExt;
+use hccl::{Config, DataType, ErrorKind, Stream};
 
 use crate::harness::{Job, assert_error, eventually};
 use crate::streams::{assert_filled, filled};
@@ -78,7 +79,7 @@ fn a_rank_that_leaves_with_calls_unfinished_fails_only_those_that_need_it() {
         let (world, stream, never) = (rank.join(), Stream::new(), filled(0, 1));
         if rank.index == 0 {
             world.recv(stream.with(&never), 1).unwrap();
-            world.leave().unwrap();
+            hccl::internal::leave(&world).unwrap();
             assert_error(stream.synchronize(), ErrorKind::Aborted, &["closed"]);
         }
         rank.meet();
@@ -101,7 +102,8 @@ fn raw_parts_have_their_lengths_checked() {
         let (world, mine, mut all) = (rank.join(), [rank.index as u8 + 1], [0_u8; 3]);
         let gather = |input, output| {
             // SAFETY: the call blocks, and no length exceeds its array's.
-            world.all_gather(unsafe { Operands::raw_parts(input, output, DataType::U8, None) })
+            world
+                .all_gather(unsafe { hccl::internal::raw_parts(input, output, DataType::U8, None) })
         };
         let (input, start) = (Some((mine.as_ptr(), 1)), all.as_mut_ptr());
         assert_error(gather(input, (start, 3)), ErrorKind::InvalidArgument, &["has 3 elements"]);

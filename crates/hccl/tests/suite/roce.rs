@@ -286,7 +286,7 @@ fn it_is_chosen_for_the_pairs_that_can_use_it() {
         let config = Config::new().variable("HCCL_LINK", "").variable("HCCL_INTRA_ROCE_ENABLE", 1);
         let world = join_and_log(rank, &config);
         assert_works(&world);
-        assert_logged(rank, &["using RDMA to rank", &world.rdma_port().unwrap()]);
+        assert_logged(rank, &["using RDMA to rank", &hccl::internal::rdma_port(&world).unwrap()]);
     });
 }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 use hccl::ErrorKind::{Aborted, PeerLost};
 use hccl::Reduction::Sum;
 use hccl::Stream;
+use hccl::internal::StreamExt;
 
 use crate::events::{assert_held, hold, release};
 use crate::harness::{Job, assert_error};

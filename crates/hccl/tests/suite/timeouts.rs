@@ -4,6 +4,7 @@ use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
+use hccl::internal::StreamExt;
 use hccl::{Communicator, Config, DataType, ErrorKind, Operands, Reduction, Stream};
 
 use crate::harness::{Job, assert_error, eventually, set_variable};

@@ -3,7 +3,8 @@
 use std::time::Duration;
 use std::{fs, thread};
 
-use hccl::{Config, ErrorKind, Reduction, Stream, status};
+use hccl::internal::status;
+use hccl::{Config, ErrorKind, Reduction, Stream};
 
 use crate::harness::{Job, Rank, assert_error, eventually, set_variable};
 use crate::streams::filled;

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use hccl::ErrorKind::{Aborted, Busy, InvalidArgument, Mismatch, PeerLost, Timeout, Unsupported};
 use hccl::Reduction::{Max, Sum};
+use hccl::internal::StreamExt;
 use hccl::{Blocks, Communicator, Config, Event, Result, Stream};
 
 use super::{run, sums};
@@ -178,7 +179,7 @@ fn a_failed_communicator_can_be_dropped_under_a_replay_whose_other_one_goes_on()
             doomed.all_reduce(stream.with(&buffers[0]), Sum)?;
             sound.all_reduce(stream.with(&buffers[1]), Sum)
         });
-        let (graph, gate) = (graph.unwrap(), Event::latch());
+        let (graph, gate) = (graph.unwrap(), hccl::internal::latch());
         run(&stream, &graph);
         if rank.index == 1 {
             stream.wait(&gate).unwrap();
@@ -203,7 +204,7 @@ fn a_late_a_stopping_and_a_dead_rank_are_named() {
         let outcome = |graph| stream.replay(graph).and(stream.synchronize());
         if rank.index == 1 {
             rank.wait_until(0, "timed out");
-            let gate = Event::latch();
+            let gate = hccl::internal::latch();
             stream.wait(&gate).and_then(|()| stream.replay(&graphs[1])).unwrap();
             stream.cancel();
             rank.hang();

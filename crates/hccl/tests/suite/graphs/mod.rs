@@ -4,6 +4,7 @@ mod misuse;
 mod random;
 
 use hccl::Reduction::{Max, Sum};
+use hccl::internal::StreamExt;
 use hccl::{Buffer, Communicator, Config, Event, Graph, Stream};
 
 use crate::allocations::assert_allocates_nothing;
@@ -150,9 +151,9 @@ fn nothing_overtakes_a_barrier_on_any_stream_that_an_event_draws_in() {
         let [source, before, after] = [1, 0, 0].map(|value| filled(value, 1));
         let capture = main.begin_capture().unwrap();
         world.barrier_on(&main).and_then(|()| main.record(&event)).unwrap();
-        assert!(!capture.includes(&side));
+        assert!(!side.is_part_of(&capture));
         side.wait(&event).and_then(|()| side.copy(&source, &after)).unwrap();
-        assert!(capture.includes(&side) && side.is_capturing());
+        assert!(side.is_part_of(&capture) && side.is_capturing());
         let graph = capture.end().unwrap();
         side.copy(&source, &before).unwrap();
         run(&side, &graph);

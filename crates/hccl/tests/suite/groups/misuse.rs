@@ -5,7 +5,8 @@ use std::thread;
 
 use hccl::ErrorKind::{Busy, InvalidArgument};
 use hccl::Reduction::Sum;
-use hccl::{Communicator, Config, Joining, Stream, Transfer, group, group_end, group_start};
+use hccl::internal::{group_end, group_start};
+use hccl::{Communicator, Config, Joining, Stream, Transfer, group};
 
 use crate::harness::{Job, assert_error};
 use crate::streams::{assert_filled, filled};

@@ -1,7 +1,8 @@
 //! Sends and receives in a group.
 
 use hccl::ErrorKind::Aborted;
-use hccl::{Buffer, Communicator, Config, Stream, group, group_end, group_start};
+use hccl::internal::{StreamExt, group_end, group_start};
+use hccl::{Buffer, Communicator, Config, Stream, group};
 
 use crate::events::{assert_held, hold, release};
 use crate::harness::{Job, Random, assert_error, assert_same, eventually, pattern};

@@ -96,7 +96,7 @@ fn closing_ends_the_waits_of_every_thread_on_every_rank() {
         if rank.index == 1 {
             mesh.world.close().unwrap();
         }
-        for stream in [&mesh.stream, helper.own_stream().unwrap()] {
+        for stream in [&mesh.stream, hccl::internal::own_stream(&helper).unwrap()] {
             assert_error(stream.synchronize(), Aborted, &["NotifyWait", "rank 1 closed"]);
         }
     });

@@ -2,7 +2,8 @@
 
 use hccl::ErrorKind::{Busy, InvalidArgument, Unsupported};
 use hccl::Reduction::{Average, Sum};
-use hccl::primitives::{Channel, Span, Thread, batch_end};
+use hccl::internal::batch_end;
+use hccl::primitives::{Channel, Span, Thread};
 use hccl::{Buffer, Config, DataType, Stream};
 
 use super::{NEVER, on_every_link};

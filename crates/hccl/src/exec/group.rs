@@ -1,0 +1,354 @@
+//! What an engine knows about one communicator.
+
+use std::time::Duration;
+
+use hccl_plan::chunking::{SMALLEST_PIECE, piece_bytes};
+use hccl_plan::{Collective, Plan, Selector, Topology, reason};
+use hcomm::log::Level;
+use hcomm::rma::Channels;
+use hcomm::wire::{hash_of, hash_words};
+use hcomm::{Context, Envelope, Fingerprint, Key};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::chunks::{CACHE_LINE, Grid};
+use super::program::{Placement, Program, lower, transfer};
+use super::series::{Series, SeriesTable};
+use crate::base::{Buffer, Effort, Error, Part, Result, Settings, trace};
+use crate::call::lane::{PAIRWISE, is_graph_lane};
+use crate::call::{Pattern, Position, Request, Signature};
+
+/// How many calls a rank remembers, to compare with those that peers ask about.
+const HISTORY: usize = 64;
+const HISTORY_FOR_DIAGNOSIS: usize = 2048;
+
+/// Where a call's schedule comes from.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Choice {
+    Plan(Collective, Plan),
+    /// By its index in the settings.
+    Operator(usize),
+    Transfer(Pattern),
+}
+
+type ProgramKey = (Choice, Placement);
+
+/// All that decides a call's program and whether it is short, in words that compare quickly.
+type Shape = (Fingerprint, u64, bool);
+
+/// What a communicator keeps for custom operators.
+#[derive(Default)]
+pub(super) struct Resources {
+    pub channels: Option<Box<Channels>>,
+    /// A peer that one of the threads is waiting for.
+    pub awaited: Option<usize>,
+    pub steps_begun: u32,
+    /// The last signal that a channel to each endpoint has been given.
+    pub signals: FxHashMap<usize, u32>,
+    pub contexts: FxHashMap<String, Buffer<u8>>,
+}
+
+/// Where a communicator comes from, if it has been shrunk.
+#[derive(Clone)]
+pub(super) struct Lineage {
+    /// The context of the first that was not.
+    pub id: u64,
+    /// The endpoints that have been left out since.
+    pub excluded: Vec<usize>,
+}
+
+pub(super) struct Group {
+    pub id: u64,
+    pub position: Position,
+    /// Each rank's endpoint.
+    pub members: Vec<usize>,
+    /// Whether they are all on this server.
+    pub is_local: bool,
+    pub settings: Settings,
+    /// The right to send, until the first failure takes its place.
+    pub health: Result<Context, Error>,
+    pub programs: Vec<Program>,
+    /// Endpoints that have closed this communicator, but live on for others.
+    pub closed_by: FxHashSet<usize>,
+    /// The ranks that an error has given up on.
+    pub lost: FxHashSet<usize>,
+    pub lineage: Lineage,
+    pub is_shrinking: bool,
+    pub is_closed: bool,
+    /// How many of its jobs are touching their memory without the lock.
+    pub unlocked_jobs: usize,
+    /// When each endpoint was last asked after a transfer that nobody waits for.
+    pub prompted: FxHashMap<usize, Duration>,
+    pub idle_tracks: Vec<trace::Track>,
+    pub resources: Resources,
+    /// The shape of the last call, and its program if it was short.
+    last_call: Option<(Shape, Option<usize>)>,
+    selector: Selector,
+    /// How many communicators have been made from each list of ranks.
+    children: FxHashMap<Vec<usize>, u64>,
+    program_of: FxHashMap<ProgramKey, usize>,
+    last_program: Option<(ProgramKey, usize)>,
+    series: SeriesTable,
+    pub settings_digest: u64,
+    /// A ring, whose length is a power of two.
+    history: Box<[Envelope]>,
+    pub numbered: usize,
+    started: usize,
+}
+
+impl Group {
+    pub fn new(
+        id: u64,
+        context: Context,
+        rank: usize,
+        members: Vec<usize>,
+        topology: Topology,
+        settings: Settings,
+    ) -> Self {
+        let diagnoses = settings.diagnostics.logs_history_on_failure;
+        let remembered = if diagnoses { HISTORY_FOR_DIAGNOSIS } else { HISTORY };
+        Self {
+            id,
+            position: Position { rank, ranks: members.len() },
+            members,
+            is_local: topology.servers() <= 1,
+            health: Ok(context),
+            programs: Vec::new(),
+            closed_by: FxHashSet::default(),
+            lost: FxHashSet::default(),
+            lineage: Lineage { id, excluded: Vec::new() },
+            is_shrinking: false,
+            is_closed: false,
+            unlocked_jobs: 0,
+            prompted: FxHashMap::default(),
+            idle_tracks: Vec::new(),
+            resources: Resources::default(),
+            selector: Selector::new(topology, settings.policy),
+            last_call: None,
+            last_program: None,
+            children: FxHashMap::default(),
+            program_of: FxHashMap::default(),
+            series: SeriesTable::default(),
+            settings_digest: hash_of(&settings.agreed),
+            history: vec![Envelope::default(); remembered].into(),
+            numbered: 0,
+            started: 0,
+            settings,
+        }
+    }
+
+    /// The context and the endpoints of a new communicator of these ranks. Its members arrive at
+    /// the same context without talking, since each counts the uses of the same list.
+    pub fn child(&mut self, ranks: &[usize]) -> (u64, Vec<usize>) {
+        let uses = self.children.entry(ranks.to_vec()).or_default();
+        *uses += 1;
+        let members = ranks.iter().map(|&rank| self.members[rank]).collect();
+        (hash_of(&("subset", self.id, *uses, ranks)), members)
+    }
+
+    /// The index of the request's program, if the call is short enough for the fast path.
+    #[inline(always)]
+    pub fn short_program(&mut self, request: &Request<'_>) -> Option<usize> {
+        let shape = (request.signature.fingerprint(0), request.pattern.code(), request.in_place);
+        match self.last_call {
+            Some((last, program)) if last == shape => {
+                debug_assert_eq!(program, self.find_short_program(request));
+                program
+            }
+            _ => {
+                let program = self.find_short_program(request);
+                self.last_call.insert((shape, program)).1
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn find_short_program(&mut self, request: &Request<'_>) -> Option<usize> {
+        if self.settings.diagnostics.logs_calls || request.pattern == Pattern::RecvAny {
+            return None;
+        }
+        let index = self.program_for(request);
+        let Program { blocks, ref stages, scratch_slots, .. } = self.programs[index];
+        let grid = |layout| Grid::of(layout, blocks, CACHE_LINE);
+        let (input, output) = (grid(&request.input)?, grid(&request.output)?);
+        let longest = input.unit.max(output.unit);
+        let is_short = input.total.max(output.total) <= Effort::Glance.budget()
+            && self.piece_length(request.pattern, longest) == longest;
+        (is_short && stages.len() == 1 && scratch_slots == 0).then_some(index)
+    }
+
+    /// The most of a block that one chunk has.
+    #[inline(always)]
+    pub fn piece_length(&self, pattern: Pattern, longest_block: usize) -> usize {
+        if longest_block <= SMALLEST_PIECE {
+            return longest_block;
+        }
+        let collective = if let Pattern::Collective(it) = pattern { Some(it) } else { None };
+        let (ranks, buffer) = (self.position.ranks, self.settings.buffer_bytes);
+        piece_bytes(collective, ranks, longest_block, buffer).min(longest_block)
+    }
+
+    /// The index of the request's program, which is made on first use.
+    #[inline(always)]
+    pub fn program_for(&mut self, request: &Request<'_>) -> usize {
+        let choice = match request.pattern {
+            Pattern::Collective(kind) => {
+                let by_pair = request.signature.op.counts_by_pair();
+                match self.settings.operators.iter().position(|it| it.serves(kind, by_pair)) {
+                    Some(index) => Choice::Operator(index),
+                    None => {
+                        let bytes = request.bytes_to_choose_by(self.position.ranks);
+                        Choice::Plan(kind, self.selector.select(kind, bytes))
+                    }
+                }
+            }
+            transfer => Choice::Transfer(transfer),
+        };
+        let placement = match request.signature.mean() {
+            Some(_) => Placement::Widened,
+            None if request.in_place => Placement::InPlace,
+            None => Placement::Apart,
+        };
+        let key = (choice, placement);
+        match &self.last_program {
+            Some((last, index)) if *last == key => *index,
+            _ => self.find_program(key, request),
+        }
+    }
+
+    #[inline(never)]
+    fn find_program(&mut self, key: ProgramKey, request: &Request<'_>) -> usize {
+        let known = self.program_of.get(&key).copied();
+        let index = known.unwrap_or_else(|| self.add_program(key, request));
+        self.last_program = Some((key, index));
+        index
+    }
+
+    #[cold]
+    fn add_program(&mut self, key: ProgramKey, request: &Request<'_>) -> usize {
+        let (choice, placement) = key;
+        let (rank, topology) = (self.position.rank, self.selector.topology());
+        let schedule = match choice {
+            Choice::Plan(kind, plan) => plan.schedule(kind, topology, rank),
+            Choice::Operator(index) => self.settings.operators[index].schedule.clone(),
+            Choice::Transfer(pattern) => transfer(pattern, rank),
+        };
+        let program = lower(&schedule, &self.members, placement);
+        let (op, diagnostics) = (request.signature.op, self.settings.diagnostics);
+        let bytes = request.bytes_to_choose_by(self.position.ranks);
+        if diagnostics.logs_algorithms
+            && let Some((plan, why)) = self.explain(choice, bytes)
+        {
+            let (blocks, rounds) = (schedule.blocks, schedule.rounds.len());
+            self.log(
+                Level::Info,
+                format_args!(
+                    "{op} of {bytes} bytes uses {plan}: {blocks} blocks, {rounds} rounds; {why}"
+                ),
+            );
+        }
+        if diagnostics.logs_tasks {
+            self.log(Level::Debug, format_args!("{op} runs {:?}", program.stages));
+        }
+        self.programs.push(program);
+        self.program_of.insert(key, self.programs.len() - 1);
+        self.programs.len() - 1
+    }
+
+    /// The name of a collective's plan, and the reason for it.
+    fn explain(&self, choice: Choice, bytes: usize) -> Option<(String, String)> {
+        let Settings { policy, operators, .. } = &self.settings;
+        match choice {
+            Choice::Plan(kind, plan) => {
+                Some((plan.to_string(), reason(kind, self.selector.topology(), bytes, policy)))
+            }
+            Choice::Operator(index) => Some((operators[index].name.clone(), Part::REASON.into())),
+            Choice::Transfer(_) => None,
+        }
+    }
+
+    /// Gives the request its place in its series. It must run from here on, or the group fail.
+    #[inline(always)]
+    pub fn number(&mut self, request: &Request<'_>) -> Envelope {
+        self.numbered += 1;
+        self.renumber(request)
+    }
+
+    /// As [`number`](Self::number), for a call that has had a place in another series, or for a
+    /// replay, whose steps are counted as they begin.
+    #[inline(always)]
+    pub fn renumber(&mut self, request: &Request<'_>) -> Envelope {
+        let series = self.series.get_mut(request.lane, request.pattern);
+        let envelope = envelope(self.id, self.settings_digest, request, *series);
+        series.calls = series.calls.wrapping_add(1);
+        if let Pattern::Collective(_) = request.pattern {
+            series.digest = hash_words(envelope.fingerprint) as u32;
+        }
+        envelope
+    }
+
+    /// The envelope that a request would get if it were numbered now.
+    pub fn foresee(&self, request: &Request<'_>) -> Envelope {
+        let series = self.series.get(request.lane, request.pattern);
+        envelope(self.id, self.settings_digest, request, series)
+    }
+
+    #[inline(always)]
+    pub fn note_start(&mut self, call: &Envelope) {
+        self.history[self.started & (self.history.len() - 1)] = *call;
+        self.started += 1;
+    }
+
+    pub fn has_queued_calls(&self) -> bool {
+        self.numbered > self.started
+    }
+
+    /// Whether this rank has not started the collective call with this key, as far as it can tell.
+    pub fn has_yet_to_start(&self, key: Key) -> bool {
+        let Key { lane, sequence, .. } = key;
+        if is_graph_lane(lane) {
+            return false;
+        }
+        let series = self.series.get(lane, Pattern::Collective(Collective::Barrier));
+        // The numbers wrap.
+        let is_issued = sequence.wrapping_sub(series.calls) & !PAIRWISE >= PAIRWISE / 2;
+        let is_recent = |sequence| self.recent_calls().any(|it| it.key == Key { sequence, ..key });
+        let is_on_record =
+            self.started <= self.history.len() || is_recent(sequence.wrapping_sub(1));
+        !is_issued || self.has_queued_calls() && is_on_record && !is_recent(sequence)
+    }
+
+    /// The latest calls, the oldest first.
+    pub fn recent_calls(&self) -> impl DoubleEndedIterator<Item = &Envelope> {
+        let room = self.history.len();
+        (self.started.saturating_sub(room)..self.started)
+            .map(move |call| &self.history[call % room])
+    }
+
+    /// This rank's collective with the same number as `theirs`, if it is a different one.
+    pub fn conflicting_call(&self, theirs: &Envelope) -> Option<&Envelope> {
+        let ours = self.recent_calls().find(|ours| ours.key == theirs.key)?;
+        let by_pair = Signature::from_fingerprint(ours.fingerprint)?.op.counts_by_pair();
+        let shared = usize::from(by_pair)..;
+        let differs = ours.fingerprint[shared.clone()] != theirs.fingerprint[shared];
+        (differs && ours.key.sequence & PAIRWISE == 0).then_some(ours)
+    }
+
+    pub fn rank_of(&self, endpoint: usize) -> Option<usize> {
+        self.members.iter().position(|&member| member == endpoint)
+    }
+}
+
+/// That of a `series`' next call, in the communicator with this `context` and digest of `settings`.
+#[inline(always)]
+fn envelope(context: u64, settings: u64, request: &Request<'_>, series: Series) -> Envelope {
+    let kind = if let Pattern::Collective(_) = request.pattern { 0 } else { PAIRWISE };
+    let hash = hash_words([settings ^ u64::from(series.digest), request.shared_counts]);
+    let key =
+        Key { context, lane: request.lane, sequence: series.calls & !PAIRWISE | kind, step: 0 };
+    Envelope { key, fingerprint: request.signature.fingerprint(hash as u32) }
+}
+
+/// Where `members` are, given each endpoint's server and super pod.
+pub(super) fn topology_of(members: &[usize], servers: &[u32], pods: &[u32]) -> Topology {
+    Topology::new(members.iter().map(|&at| (servers[at], pods[at])))
+}

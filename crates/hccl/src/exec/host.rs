@@ -1,0 +1,351 @@
+//! The backend for the host's memory: sends and folds on an endpoint's links.
+
+use std::collections::VecDeque;
+
+use hccl_plan::chunking::{LARGEST_PIECE, MESSAGE_BITS, WINDOW};
+use hcomm::bootstrap::MAX_RANKS;
+use hcomm::kernel::{CacheShare, Mean, Reducer, Store};
+use hcomm::roce::DIRECT_FROM;
+use hcomm::{Context, Endpoint, Envelope, Fold, Loan, MAX_MESSAGE, Operand, Outcome, Staging};
+
+use super::chunks::{CACHE_LINE, Chunks, Piece};
+use super::executor::Backend;
+use super::group::Group;
+use super::program::{Block, FoldTask, Message, Program, SendTask, Source, Stage};
+use crate::base::Effort;
+use crate::call::Request;
+
+const _: () = assert!(LARGEST_PIECE <= MAX_MESSAGE && MAX_RANKS <= u16::MAX as usize);
+
+/// A shorter piece takes less time than giving up the lock and taking it again.
+pub(super) const UNLOCK_FROM: usize = 16 << 10;
+
+/// One poll's use of an endpoint.
+pub(super) struct Turn<'a> {
+    pub endpoint: &'a mut Endpoint,
+    pub effort: Effort,
+    /// How many more bytes may be moved before others get a turn.
+    pub budget: usize,
+    /// Whether long copies and reductions are left for when the lock is released.
+    pub unlocks: bool,
+    /// Whether anything has been done.
+    pub moved: bool,
+    /// Whether something was put off that waits for no peer.
+    pub has_more: bool,
+}
+
+/// What a call keeps between turns.
+#[derive(Default)]
+pub(super) struct HostCall {
+    pub chunks: Chunks,
+    pub scratch: Vec<u8>,
+    pub scratch_bytes: usize,
+    pub loans: VecDeque<Loan>,
+    /// Whether it has all that it needs, and waits only to tell its lenders so.
+    pub is_repaying: bool,
+    counts_by_pair: bool,
+    reducer: Option<Reducer>,
+    /// For an average of integers, with the number of ranks.
+    mean: Option<(Mean, u16)>,
+    /// How many times as long as the caller's blocks those in scratch are.
+    growth: usize,
+    outgrows_cache: bool,
+    /// Loans are counted from the call's start: those reclaimed, those made before this stage,
+    /// and those made before each of the last chunks.
+    reclaimed: usize,
+    before_stage: usize,
+    before_chunk: [usize; WINDOW],
+    /// While there is such work, the call does nothing else.
+    unlocked: Option<Unlocked>,
+    fold: Fold,
+    staging: Staging,
+}
+
+/// Work that needs no endpoint, and so no lock.
+#[derive(Clone, Copy)]
+enum Unlocked {
+    Fold,
+    Staging,
+    Conversion { into: Block, from: Block, chunk: usize },
+}
+
+impl HostCall {
+    #[inline(always)]
+    pub fn start(
+        &mut self,
+        request: &Request<'_>,
+        program: usize,
+        group: &Group,
+        cache: CacheShare,
+    ) {
+        let Program { blocks, scratch_slots, .. } = group.programs[program];
+        self.counts_by_pair = request.signature.op.counts_by_pair();
+        self.reducer = request.reducer;
+        self.mean = request.signature.mean().map(|mean| (mean, group.position.ranks as u16));
+        self.growth = self.mean.map_or(1, |(mean, _)| mean.growth());
+        self.chunks.bind(request, (blocks, CACHE_LINE), |longest| match self.growth {
+            1 => group.piece_length(request.pattern, longest),
+            growth => group.piece_length(request.pattern, longest.saturating_mul(growth)) / growth,
+        });
+        self.outgrows_cache = cache.is_outgrown_by(self.chunks.bytes());
+        self.scratch_bytes = scratch_slots * self.chunks.length * self.growth;
+        (self.reclaimed, self.before_stage, self.before_chunk) = (0, 0, [0; WINDOW]);
+        self.is_repaying = false;
+        self.loans.clear();
+    }
+
+    /// Only a running call has scratch, however many are queued.
+    pub fn take_scratch(&mut self, scratch: Vec<u8>) -> hcomm::Result<()> {
+        self.scratch = scratch;
+        let more = self.scratch_bytes.saturating_sub(self.scratch.len());
+        let no_memory = |_| hcomm::Error::OutOfMemory(self.scratch_bytes);
+        self.scratch.try_reserve_exact(more).map_err(no_memory)?;
+        self.scratch.resize(self.scratch.len() + more, 0);
+        Ok(())
+    }
+
+    pub fn has_unlocked_work(&self) -> bool {
+        self.unlocked.is_some()
+    }
+
+    /// # Safety
+    /// It is called once after the turn that left the work, and before [`Self::relock`].
+    pub unsafe fn work_unlocked(&mut self) {
+        match self.unlocked {
+            // SAFETY: the caller runs it once.
+            Some(Unlocked::Fold) => unsafe { self.fold.run() },
+            // SAFETY: the payload is a piece of the request's memory, and its call has not ended.
+            Some(Unlocked::Staging) => unsafe { self.staging.fill() },
+            Some(Unlocked::Conversion { into, from, chunk }) => self.convert(into, from, chunk),
+            None => {}
+        }
+    }
+
+    /// Gives back the messages that the unlocked work has read.
+    pub fn relock(&mut self, endpoint: &mut Endpoint) -> hcomm::Result<()> {
+        self.unlocked = None;
+        endpoint.finish_fold(&mut self.fold)
+    }
+
+    /// Lets go of what a call that has failed holds of the endpoint.
+    pub fn abandon(&mut self, endpoint: &mut Endpoint) {
+        // Its first error is the one that counts.
+        let _ = self.relock(endpoint);
+        endpoint.cancel_send(&mut self.staging);
+    }
+
+    /// Widens a mean's input into scratch, or divides its output out of that.
+    #[inline(never)]
+    fn convert(&mut self, into: Block, from: Block, chunk: usize) {
+        let Some((mean, ranks)) = self.mean else { return };
+        let (target, source) = (self.piece(into, chunk), self.piece(from, chunk));
+        // SAFETY: the request's maker keeps its blocks valid. Lowering pairs each with a block of
+        // the same number in this call's own scratch, which `piece` makes `growth` times as long.
+        unsafe {
+            match from {
+                Block::Input(_) => mean.widen(target.start, source.start, source.len),
+                _ => mean.divide(target.start, source.start, target.len, ranks),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn piece(&mut self, block: Block, chunk: usize) -> Piece {
+        let piece = self.chunks.piece(block, chunk);
+        let Block::Scratch { slot, .. } = block else { return piece };
+        let start = self.scratch.as_mut_ptr().wrapping_add(slot * self.chunks.length * self.growth);
+        Piece { start, len: piece.len * self.growth, whole: piece.whole * self.growth }
+    }
+}
+
+/// One call during one turn.
+pub(super) struct Host<'a, 'e> {
+    pub call: &'a mut HostCall,
+    pub turn: &'a mut Turn<'e>,
+    pub context: &'a Context,
+    pub envelope: &'a mut Envelope,
+    /// Gets the endpoints that it waits for.
+    pub awaited: &'a mut Vec<usize>,
+    /// The endpoints that it receives from.
+    pub senders: &'a [usize],
+    /// A receive that has yet to find its sender must not offer one place to them all.
+    pub is_searching: bool,
+}
+
+impl Backend for Host<'_, '_> {
+    type Task = SendTask;
+    type Fold = FoldTask;
+    type Error = Box<hcomm::Error>;
+
+    #[inline(always)]
+    fn run(&mut self, task: &SendTask, chunk: usize) -> hcomm::Result<bool> {
+        let Some(Piece { start, len, .. }) = self.piece(task.block, chunk) else { return Ok(true) };
+        let (payload, is_staged) = ((start.cast_const(), len), self.call.staging.is_started());
+        let is_lent =
+            len > self.turn.budget && self.turn.endpoint.would_lend(payload, task.delivery);
+        let cost = if is_lent || is_staged { 0 } else { len };
+        if !self.affords(cost) {
+            return Ok(false);
+        }
+        let targets = task.to.iter().map(|message| message.in_chunk(chunk));
+        let unlocks = self.unlocks(cost);
+        let (HostCall { staging, loans, unlocked, .. }, endpoint) =
+            (&mut *self.call, &mut *self.turn.endpoint);
+        if unlocks && endpoint.start_send(staging, targets.clone(), payload, task.delivery)? {
+            *unlocked = Some(Unlocked::Staging);
+            return Ok(!self.note(Outcome::Done, cost));
+        }
+        let (context, envelope) = (self.context, &*self.envelope);
+        // SAFETY: the request's maker keeps its memory valid. Lowering lends only what no fold
+        // overwrites before it is returned, and names a peer once in a task. `end_chunk` does not
+        // let the call end with loans out, and a failure closes the context. A staging is this
+        // task's, since the cursor has not moved, and `affords` has seen that it is filled.
+        let outcome = unsafe {
+            match is_staged {
+                true => endpoint.finish_send(staging, context, envelope, targets, loans)?,
+                false => {
+                    endpoint.send(context, envelope, targets, payload, task.delivery, loans)?
+                }
+            }
+        };
+        Ok(self.note(outcome, cost))
+    }
+
+    #[inline(always)]
+    fn before_folds(&mut self, stage: &Stage, _: usize) -> hcomm::Result<bool> {
+        if stage.awaits_loans { self.reclaim(self.call.before_stage) } else { Ok(true) }
+    }
+
+    #[inline(never)]
+    fn fold(&mut self, task: &FoldTask, chunk: usize) -> hcomm::Result<bool> {
+        let Some(piece) = self.piece(task.into, chunk) else { return Ok(true) };
+        if !self.affords(piece.len) {
+            return Ok(false);
+        }
+        let (into, unlocks) = ((piece.start, piece.len), self.unlocks(piece.len));
+        if let Some(from) = self.call.mean.and_then(|_| task.converts()) {
+            match unlocks {
+                true => {
+                    self.call.unlocked = Some(Unlocked::Conversion { into: task.into, from, chunk })
+                }
+                false => self.call.convert(task.into, from, chunk),
+            }
+            return Ok(self.note(Outcome::Done, piece.len));
+        }
+        let is_copy = task.sources.len() == 1 && !self.is_searching;
+        if let Some(message) = task.early.filter(|_| is_copy && self.call.chunks.count > 1) {
+            self.expect(piece, message, chunk)?;
+        }
+        let (call, endpoint, envelope) =
+            (&mut *self.call, &mut *self.turn.endpoint, &*self.envelope);
+        let reduction = task.reduction(call.reducer);
+        let store =
+            if call.outgrows_cache { Store::beyond_cache(task.write_only) } else { Store::Cached };
+        let mut fold = unlocks.then(|| std::mem::take(&mut call.fold));
+        let operands = task.sources.iter().map(|source| match *source {
+            Source::Local(block) => Operand::Local(call.piece(block, chunk).start),
+            Source::Peer(message) if is_copy => Operand::Copied(message.in_chunk(chunk)),
+            Source::Peer(message) => Operand::Peer(message.in_chunk(chunk)),
+        });
+        // SAFETY: the request's maker keeps its memory valid, and its job finishes a started fold
+        // before it ends. The verifier proves that a fold's blocks have one number, and so one
+        // length, and that it names a peer once. The request's blocks are the same memory or apart.
+        let outcome = unsafe {
+            match &mut fold {
+                Some(fold) => endpoint.start_fold(fold, envelope, into, operands, reduction, store),
+                None => endpoint.fold(envelope, into, operands, reduction, store),
+            }
+        };
+        if let Some(fold) = fold {
+            call.fold = fold;
+            call.unlocked = matches!(outcome, Ok(Outcome::Done)).then_some(Unlocked::Fold);
+        }
+        Ok(self.note(outcome?, piece.len))
+    }
+
+    #[inline(always)]
+    fn after_folds(&mut self, _: &Stage, _: usize) -> hcomm::Result<()> {
+        self.call.before_stage = self.call.reclaimed + self.call.loans.len();
+        Ok(())
+    }
+
+    /// A rank runs at most [`WINDOW`] chunks ahead of the readers of its data.
+    #[inline(always)]
+    fn end_chunk(&mut self, chunk: usize) -> hcomm::Result<bool> {
+        self.call.before_chunk[chunk % WINDOW] = self.call.before_stage;
+        if chunk + 1 < self.call.chunks.count {
+            return self.reclaim(self.call.before_chunk[(chunk + 1) % WINDOW]);
+        }
+        if !(self.affords(0) && self.reclaim(self.call.before_stage)?) {
+            return Ok(false);
+        }
+        self.call.is_repaying = true;
+        for &sender in self.senders {
+            if let Outcome::Waiting(rank) = self.turn.endpoint.repay(sender)? {
+                self.awaited.push(rank);
+            }
+        }
+        Ok(self.awaited.is_empty())
+    }
+}
+
+impl Host<'_, '_> {
+    /// The piece that a task works on, unless its block has ended.
+    #[inline(always)]
+    fn piece(&mut self, block: Block, chunk: usize) -> Option<Piece> {
+        let piece = self.call.piece(block, chunk);
+        if self.call.counts_by_pair {
+            self.envelope.fingerprint[0] = piece.whole as u64;
+        }
+        (!piece.is_past_the_end(chunk)).then_some(piece)
+    }
+
+    #[inline(always)]
+    fn affords(&mut self, bytes: usize) -> bool {
+        let must_wait = bytes > self.turn.budget || self.call.has_unlocked_work();
+        self.turn.has_more |= must_wait;
+        !must_wait
+    }
+
+    #[inline(always)]
+    fn unlocks(&self, bytes: usize) -> bool {
+        self.turn.unlocks && bytes >= UNLOCK_FROM
+    }
+
+    /// Tells whether it is done.
+    #[inline(always)]
+    fn note(&mut self, outcome: Outcome, cost: usize) -> bool {
+        match outcome {
+            Outcome::Done => (self.turn.moved, self.turn.budget) = (true, self.turn.budget - cost),
+            Outcome::Waiting(rank) => self.awaited.push(rank),
+        }
+        outcome == Outcome::Done
+    }
+
+    /// Tells whether the call's first `count` loans are back.
+    #[inline(always)]
+    fn reclaim(&mut self, count: usize) -> hcomm::Result<bool> {
+        while self.call.reclaimed < count {
+            let outcome = self.turn.endpoint.reclaim(self.call.loans[0])?;
+            if !self.note(outcome, 0) {
+                return Ok(false);
+            }
+            self.call.loans.pop_front();
+            self.call.reclaimed += 1;
+        }
+        Ok(true)
+    }
+
+    /// Lets the sender of a long block write the rest of it in place.
+    #[inline(never)]
+    fn expect(&mut self, piece: Piece, from: Message, chunk: usize) -> hcomm::Result<()> {
+        let (length, next) = (self.call.chunks.length, (from.in_chunk(chunk), 1 << MESSAGE_BITS));
+        let rest = (piece.start, piece.whole.saturating_sub(chunk * length));
+        if rest.1 < DIRECT_FROM {
+            return Ok(());
+        }
+        // SAFETY: the request's maker keeps the block valid, and lowering has found that no task
+        // touches a piece of it before its fold. Each is folded, or a failure closes the context.
+        unsafe { self.turn.endpoint.expect(self.envelope, next, rest, length) }
+    }
+}

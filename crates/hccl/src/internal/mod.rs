@@ -1,0 +1,117 @@
+//! What the C, Python and TensorFlow interfaces and the `hccl` program need beyond the public
+//! interface. It may change in any release.
+
+mod dispatcher;
+mod pending;
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+pub use dispatcher::Dispatcher;
+pub use pending::Pending;
+
+pub use crate::api::{group_end, group_start};
+pub use crate::exec::status;
+pub use crate::ext::primitives::batch::{batch_end, batch_start};
+
+use crate::DataType;
+use crate::api::{Communicator, Event, Operands, Stream};
+use crate::base::{Memory, Result};
+use crate::call::Form;
+use crate::ext::primitives::Thread;
+use crate::graph::Capture;
+
+/// More methods of a [`Stream`].
+pub trait StreamExt {
+    /// A handle to all that is queued so far.
+    fn pending(&self) -> Pending;
+
+    /// Has what is queued go on in the background now. Otherwise a small call does so only once a
+    /// peer is waiting for it.
+    fn start(&self);
+
+    /// Replaces the [timeout](crate::Config::timeout) of the calls that are queued from now on.
+    /// With `None`, each has its communicator's again.
+    fn set_timeout(&self, timeout: Option<Duration>);
+
+    /// Makes a failure [`cancel`](Stream::cancel) all behind it, and every later use return it.
+    fn stop_on_failure(&self, stop: bool);
+
+    /// Whether it is part of `capture`.
+    fn is_part_of(&self, capture: &Capture) -> bool;
+}
+
+impl StreamExt for Stream {
+    fn pending(&self) -> Pending {
+        Pending(self.state.queue.end())
+    }
+
+    fn start(&self) {
+        self.state.queue.leave_to_background();
+    }
+
+    fn set_timeout(&self, timeout: Option<Duration>) {
+        self.state.queue.set_timeout(timeout);
+    }
+
+    fn stop_on_failure(&self, stop: bool) {
+        self.state.queue.stops_on_failure.store(stop, Relaxed);
+    }
+
+    fn is_part_of(&self, capture: &Capture) -> bool {
+        capture.has(&self.state)
+    }
+}
+
+/// An event for which a wait may come first: it then means the next record, and fails after
+/// `HCCL_EXEC_TIMEOUT` without one, or when the event is dropped.
+pub fn latch() -> Event {
+    Event::new_latch()
+}
+
+/// Makes later waits for `event` ignore the records that earlier ones were for.
+pub fn reset(event: &Event) {
+    event.forget_records();
+}
+
+/// The error that has spoilt `capture`, if one has.
+pub fn check_capture(capture: &Capture) -> Result<()> {
+    capture.status()
+}
+
+/// The RDMA device, port and GID that this rank offers to ranks on other servers, if any. Two ranks
+/// that have one use RDMA, unless they find no path between the two.
+pub fn rdma_port(communicator: &Communicator) -> Option<String> {
+    communicator.member.with_state(|state, _| Ok(state.rdma_port())).ok()?
+}
+
+/// As [`Communicator::close`], but unfinished calls fail here alone. To the others, this rank has
+/// exited, which matters only if they still need it.
+pub fn leave(communicator: &Communicator) -> Result<()> {
+    communicator.check_closable().map(|()| communicator.member.leave())
+}
+
+/// The stream that [`Thread::new`] made.
+pub fn own_stream(thread: &Thread) -> Option<&Stream> {
+    thread.own_stream.as_ref()
+}
+
+/// As [`Operands::raw`], for memory whose lengths are known. Each side is a start and a number of
+/// elements, and is checked as a slice would be. Without an `input` the call is in place.
+///
+/// # Safety
+/// As for [`Operands::raw`].
+#[inline]
+pub unsafe fn raw_parts(
+    input: Option<(*const u8, usize)>,
+    output: (*mut u8, usize),
+    data_type: DataType,
+    stream: Option<&Stream>,
+) -> Operands<'_> {
+    let memory = |(start, len)| Memory { start, len, storage: None };
+    let (from, form) = match input {
+        Some((start, len)) => ((start.cast_mut(), len), Form::Separate),
+        None => (output, Form::InPlace),
+    };
+    Operands::new(data_type, (memory(from), memory(output)), form, stream.map(Stream::target))
+}
