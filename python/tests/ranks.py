@@ -18,6 +18,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 DEADLINE = 180
+# For a test that is marked `compiles`, which gets only the time that others leave.
+LONG_DEADLINE = 1800
 
 FORK = multiprocessing.get_context("fork")
 
@@ -72,7 +74,8 @@ def run_ranks(size, body, may_die=()):
 def started(*command, **options):
     """A program whose output is captured, and which ends with this block, with all its children."""
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(command, start_new_session=True, **output, **options) as process:
+    # Not a new session, which Linux may schedule without regard to this process's priority.
+    with subprocess.Popen(command, process_group=0, **output, **options) as process:
         try:
             yield process
         finally:

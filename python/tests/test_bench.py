@@ -1,5 +1,7 @@
 """The benchmark's own workings. Its timers check every result; no test looks at a time."""
 
+import fcntl
+import shutil
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -33,12 +35,20 @@ def test_a_row_is_judged_against_its_fastest_rival():
     assert "8.00x to 2 KiB" in steepest_steps(times, "ours")
 
 
+@pytest.fixture(scope="session")
+def sdk(tmp_path_factory):
+    """A copy, since another of pytest's workers may replace the original."""
+    with open(__file__) as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        build = ["cargo", "xtask", "sdk", "--profile", "dev"]
+        original = subprocess.check_output(build, cwd=ROOT, text=True).strip()
+        return shutil.copytree(original, tmp_path_factory.mktemp("bench") / "sdk", symlinks=True)
+
+
 @pytest.mark.parametrize(
     ("run", "options"), [("runtime", []), ("sums", []), ("torch", ["--operations", "AllGather"])]
 )
-def test_it_writes_tables_and_plots(run, options, tmp_path):
-    build = ["cargo", "xtask", "sdk", "--profile", "dev"]
-    sdk = subprocess.check_output(build, cwd=ROOT, text=True).strip()
+def test_it_writes_tables_and_plots(run, options, sdk, tmp_path):
     bench = [sys.executable, "-m", "bench", "--sdk", sdk, "--folder", tmp_path, "--runs", run]
     output_of(*bench, "--peers", "--rounds=1", "--sizes", "8", "1048576", *options, cwd=ROOT)
     assert "| | 8 B | 1 MiB |" in (tmp_path / f"{run}.md").read_text()

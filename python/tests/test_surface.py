@@ -13,7 +13,7 @@ import griffe
 import pytest
 from bs4 import BeautifulSoup
 
-from ranks import ROOT, output_of
+from ranks import LONG_DEADLINE, ROOT, output_of
 
 TARGET = ROOT / os.environ.get("CARGO_TARGET_DIR", "target")
 PACKAGES = ("hccl", "npu_bridge")
@@ -27,7 +27,8 @@ def one_line(text):
 def rust():
     """From the documentation, which shows what is public and follows re-exports."""
     strictly = os.environ | {"RUSTDOCFLAGS": "-D warnings"}
-    output_of("cargo", "doc", "--locked", "--no-deps", "-p", "hccl", env=strictly, deadline=1800)
+    document = ["cargo", "doc", "--locked", "--no-deps", "-p", "hccl"]
+    output_of(*document, env=strictly, deadline=LONG_DEADLINE)
 
     def read(path):
         return BeautifulSoup(Path(TARGET, "doc/hccl", path).read_text(), "html.parser")
@@ -109,7 +110,9 @@ def unannounced(recorded, lines, changelog):
     return [line for line in recorded if line not in lines and name_in(line) not in named]
 
 
-@pytest.mark.parametrize("surface", [rust, c, python, flags, variables])
+@pytest.mark.parametrize(
+    "surface", [pytest.param(rust, marks=pytest.mark.compiles), c, python, flags, variables]
+)
 def test_the_surface_is_as_recorded(surface):
     record, lines = ROOT / f"surface/{surface.__name__}.txt", list(surface())
     assert len(lines) > 20

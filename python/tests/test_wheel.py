@@ -5,9 +5,15 @@ import shutil
 import sys
 import sysconfig
 import zipfile
+from functools import partial
 from pathlib import Path
 
-from ranks import ROOT, output_of
+import pytest
+
+import ranks
+from ranks import LONG_DEADLINE, ROOT
+
+output_of = partial(ranks.output_of, deadline=LONG_DEADLINE)
 
 JOB = """
 import torch, torch.distributed as dist
@@ -26,6 +32,7 @@ def commit_copy(repository):
         output_of(*git, *words)
 
 
+@pytest.mark.compiles
 def test_it_installs_from_a_git_url_and_works_elsewhere(tmp_path):
     commit_copy(tmp_path / "repository")
     quick_build = os.environ | {
@@ -37,7 +44,7 @@ def test_it_installs_from_a_git_url_and_works_elsewhere(tmp_path):
     }
     pip, url = [sys.executable, "-m", "pip"], f"git+file://{tmp_path}/repository"
     offline = ["--no-index", "--no-deps", "--no-cache-dir", "--no-build-isolation"]
-    output_of(*pip, "wheel", *offline, url, cwd=tmp_path, env=quick_build, deadline=1800)
+    output_of(*pip, "wheel", *offline, url, cwd=tmp_path, env=quick_build)
     (wheel,) = tmp_path.glob("hccl_rs-*-cp311-abi3-*.whl")
     files = zipfile.ZipFile(wheel).namelist()
     assert {"hccl/py.typed", "hccl/_native.pyi", "npu_bridge/npu_init.py"} <= set(files)

@@ -68,7 +68,7 @@ impl<'a> Environment<'a> {
     }
 
     /// Makes this checkout importable, with the extension module and the program that Cargo has built.
-    fn install_package(&self, profile: &str) -> Result<()> {
+    pub fn install_package(&self, profile: &str) -> Result<()> {
         let shell = self.shell;
         let sources = shell.current_dir().join("python");
         let module = sources.join("hccl/_native.abi3.so");

@@ -28,13 +28,15 @@ const FOREGROUND: &[Stage] = &[
     ("sdk", |shell, built| Ok(built.named("sdk")?.command(shell).run()?)),
     ("doctests", |shell, _| Ok(cmd!(shell, "cargo test --workspace --locked -q --doc").run()?)),
     ("gpu", |shell, _| cuda::test_simulated(shell)),
-    ("python", |shell, _| Environment::enter(shell)?.test(&["--numprocesses=2".into()])),
+    ("python", |shell, _| pytest(shell, &["-m", "not compiles", "-n", "2", "--dist=worksteal"])),
 ];
 
-/// Nothing here may have a deadline, since it can starve for minutes.
+/// Nothing here may have a short deadline, since it can starve for minutes. Those that lock the main
+/// target folder come first.
 const BACKGROUND: &[Stage] = &[
     ("gpu-build", |shell, _| cuda::build_tests(shell)),
     ("clippy", clippy),
+    ("python-builds", |shell, _| pytest(shell, &["-m", "compiles", "--quiet"])),
     ("ptx", |shell, _| cuda::check(shell)),
     ("loom", loom_models),
     ("lint-python", |shell, _| Environment::enter(shell)?.lint()),
@@ -125,7 +127,9 @@ fn install_and_build(report: &Report) -> Option<Programs> {
         })
     };
     let (built, installed) = side_by_side(|| report.stage("build", build), install);
-    installed.and(built)
+    let built = installed.and(built)?;
+    report.stage("install-package", |shell| Environment::enter(shell)?.install_package("dev"))?;
+    Some(built)
 }
 
 fn for_ranks(shell: &Shell) -> Result<()> {
@@ -169,6 +173,10 @@ fn soft_roce(shell: &Shell, built: &Programs) -> Result<()> {
         }
         _ => roce::test_sample(shell, built),
     }
+}
+
+fn pytest(shell: &Shell, arguments: &[&str]) -> Result<()> {
+    Ok(Environment::enter(shell)?.program("pytest").args(arguments).run()?)
 }
 
 fn clippy(shell: &Shell, _: &Programs) -> Result<()> {
