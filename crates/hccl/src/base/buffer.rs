@@ -137,7 +137,7 @@ impl<T: Element> Deref for ReadGuard<'_, T> {
     fn deref(&self) -> &[T] {
         // SAFETY: `slice` keeps the range within the allocation, and any bits are an `Element`.
         // `claim_for_host` has waited for queued writers, and keeps new ones out until the guard
-        // is dropped. Peers map the memory read-only.
+        // is dropped. Peers map the memory read-only, and a NIC's grant ends before its call does.
         unsafe { std::slice::from_raw_parts(self.0.as_ptr(), self.0.len()) }
     }
 }

@@ -122,6 +122,7 @@ pub(crate) struct Layout<'a> {
 
 /// A call whose arguments are sound: every block that its schedule names is valid memory, and
 /// no written block overlaps another, except as in place.
+#[derive(Clone, Copy)]
 pub(crate) struct Request<'a> {
     pub signature: Signature,
     pub pattern: Pattern,

@@ -4,10 +4,11 @@ use std::fmt;
 
 use hcomm::Fingerprint;
 use hcomm::kernel::Mean;
+use strum::VariantArray;
 
 use crate::{DataType, Reduction};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, VariantArray)]
 pub(crate) enum Op {
     AllReduce,
     Broadcast,
@@ -31,25 +32,6 @@ pub(crate) enum Op {
 }
 
 impl Op {
-    const ALL: [Self; 16] = [
-        Self::AllReduce,
-        Self::Broadcast,
-        Self::Reduce,
-        Self::AllGather,
-        Self::AllGatherV,
-        Self::ReduceScatter,
-        Self::ReduceScatterV,
-        Self::Scatter,
-        Self::Gather,
-        Self::AlltoAll,
-        Self::AlltoAllV,
-        Self::AlltoAllVC,
-        Self::Barrier,
-        Self::SendRecv,
-        Self::Graph,
-        Self::Primitive,
-    ];
-
     fn reduces(self) -> bool {
         matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter | Self::ReduceScatterV)
     }
@@ -64,12 +46,6 @@ impl Op {
     #[inline]
     pub fn counts_by_pair(self) -> bool {
         self == Self::AlltoAllV
-    }
-}
-
-impl fmt::Display for Op {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(self, f)
     }
 }
 
@@ -106,7 +82,7 @@ impl Signature {
 
     pub fn from_fingerprint([count, rest]: Fingerprint) -> Option<Self> {
         let bits = |first: u32, width: u32| (rest >> first) as usize & ((1 << width) - 1);
-        let op = *Op::ALL.get(bits(0, 4))?;
+        let op = *Op::VARIANTS.get(bits(0, 4))?;
         Some(Self {
             op,
             data_type: *DataType::ALL.get(bits(4, 5))?,
@@ -155,7 +131,7 @@ mod tests {
 
     #[test]
     fn the_numbers_of_operations_types_and_reductions_are_as_recorded() {
-        let ops = Op::ALL.iter().map(|&it| (format!("{it}"), it as u8));
+        let ops = Op::VARIANTS.iter().map(|&it| (format!("{it}"), it as u8));
         let types = DataType::ALL.iter().map(|&it| (format!("{it}"), it as u8));
         let reductions = Reduction::ALL.iter().map(|&it| (format!("{it}"), it as u8));
         let all = Vec::from_iter(ops.chain(types).chain(reductions));
@@ -164,7 +140,9 @@ mod tests {
 
     #[test]
     fn a_fingerprint_holds_every_signature() {
-        for (op, &reduction) in Reduction::ALL.iter().flat_map(|r| Op::ALL.map(|op| (op, r))) {
+        for (op, &reduction) in
+            Reduction::ALL.iter().flat_map(|r| Op::VARIANTS.iter().map(move |&op| (op, r)))
+        {
             let reduction = op.reduces().then_some(reduction);
             for &data_type in DataType::ALL {
                 let call =

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use hcomm::Fingerprint;
 use hcomm::rma::Transfer;
+use strum::VariantArray;
 
 use super::{Op, Signature};
 use crate::DataType;
@@ -17,7 +18,7 @@ use crate::base::{Access, Storage, Use};
 pub const NOTIFIES: usize = 64;
 
 /// What messages call a step. These are HCOMM's names.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, VariantArray)]
 pub(crate) enum Primitive {
     ChannelAcquire,
     LocalCopy,
@@ -33,20 +34,6 @@ pub(crate) enum Primitive {
 }
 
 impl Primitive {
-    const ALL: [Self; 11] = [
-        Self::ChannelAcquire,
-        Self::LocalCopy,
-        Self::LocalReduce,
-        Self::Write,
-        Self::WriteReduce,
-        Self::Read,
-        Self::ReadReduce,
-        Self::ThreadNotifyRecord,
-        Self::ThreadNotifyWait,
-        Self::ChannelNotifyRecord,
-        Self::ChannelNotifyWait,
-    ];
-
     /// `count` is a transfer's bytes, or a notify's index.
     pub fn signature(self, count: usize) -> Signature {
         let (root, count) = (self as usize, count as u64);
@@ -57,7 +44,7 @@ impl Primitive {
     pub fn from_fingerprint(fingerprint: Fingerprint) -> Option<(Self, Option<u64>)> {
         let call = Signature::from_fingerprint(fingerprint).filter(|it| it.op == Op::Primitive)?;
         let has_notify = call.root >= Self::ThreadNotifyRecord as usize;
-        Some((*Self::ALL.get(call.root)?, has_notify.then_some(call.count)))
+        Some((*Self::VARIANTS.get(call.root)?, has_notify.then_some(call.count)))
     }
 }
 
@@ -128,7 +115,7 @@ mod tests {
 
     #[test]
     fn a_fingerprint_names_every_primitive_and_its_notify() {
-        for primitive in Primitive::ALL {
+        for &primitive in Primitive::VARIANTS {
             let notify = format!("{primitive:?}").contains("Notify").then_some(5);
             let fingerprint = primitive.signature(5).fingerprint(u32::MAX);
             assert_eq!(Primitive::from_fingerprint(fingerprint), Some((primitive, notify)));

@@ -112,9 +112,10 @@ impl HostCall {
     /// It is called once after the turn that left the work, and before [`Self::relock`].
     pub unsafe fn work_unlocked(&mut self) {
         match self.unlocked {
-            // SAFETY: the caller runs it once.
+            // SAFETY: `Job::work_unlocked` comes here once for each started fold, by its flag.
             Some(Unlocked::Fold) => unsafe { self.fold.run() },
-            // SAFETY: the payload is a piece of the request's memory, and its call has not ended.
+            // SAFETY: the payload is the request's memory. Its call cannot end, since its poller holds
+            // the job, and `Member::end` waits for that.
             Some(Unlocked::Staging) => unsafe { self.staging.fill() },
             Some(Unlocked::Conversion { into, from, chunk }) => self.convert(into, from, chunk),
             None => {}

@@ -55,7 +55,8 @@ impl Job {
 
     pub fn work_unlocked(&mut self) {
         if std::mem::take(&mut self.has_unlocked_work) {
-            // SAFETY: the flag is set once for each turn that leaves work, and is now clear.
+            // SAFETY: `poll` sets the flag once for each turn that leaves work, and
+            // `Locked::work_unlocked` relocks only after this.
             self.calls[..self.live].iter_mut().for_each(|it| unsafe { it.host.work_unlocked() });
         }
     }

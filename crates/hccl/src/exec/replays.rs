@@ -26,13 +26,11 @@ pub(crate) fn agreement_lane(lowest: u64) -> u64 {
     graph_lane(hash_words([lowest]))
 }
 
-#[inline]
 fn graph_lane(hash: u64) -> u64 {
     GRAPH_LANES | hash & ((1 << RANGE_BITS) - 1)
 }
 
 /// The envelope of the step with this `number`, in the replay for which `reserved` stands.
-#[inline]
 pub(crate) fn in_graph(reserved: Envelope, number: u64) -> Envelope {
     // Added, so that no two steps of one replay can collide.
     let offset = hash_words([reserved.key.lane, GRAPH_LANES]).wrapping_add(number);
@@ -54,7 +52,6 @@ impl State {
     }
 
     /// Takes the next number of the `marker`'s series, for a replay.
-    #[inline]
     pub fn reserve(&mut self, id: GroupId, marker: &Request<'_>) -> Envelope {
         self.group(id).renumber(marker)
     }

@@ -7,7 +7,7 @@ use hcomm::kernel::CacheShare;
 use hcomm::log::Level;
 
 use super::group::{Group, topology_of};
-use super::status::Page;
+use super::status::{Lookups, Page};
 use super::waits::Waits;
 use crate::base::{Error, ErrorKind, Result, Settings, Signal, trace};
 use crate::call::Position;
@@ -27,6 +27,7 @@ pub(crate) struct State {
     pub(super) shrinks: Shrinks,
     pub(super) outbox: Outbox,
     pub(super) page: Page,
+    pub(super) lookups: Lookups,
     pub(super) news: Arc<Signal>,
     /// Scratch memory that no call is using.
     pub(super) scratch: Vec<Vec<u8>>,
@@ -79,6 +80,7 @@ impl State {
             shrinks: Shrinks::new(rank),
             outbox: Outbox::new(),
             page: Page::new(node, ranks),
+            lookups: Lookups::default(),
             news,
             scratch: Vec::new(),
         }

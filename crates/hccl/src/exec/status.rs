@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 use hcomm::status_page::{self, Reading, StatusPage};
 use hcomm::sys::machine;
 use hcomm::{Envelope, Key};
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::base::spawn;
@@ -81,28 +82,27 @@ fn ranks_found_within(limit: Duration) -> Vec<Rank> {
     ranks
 }
 
-/// The search for the last call of a rank that does not answer. It reads `/proc`, which may take
-/// long, so it has a thread of its own.
-pub(super) struct Lookup {
-    pub node: Node,
-    deadline: Instant,
-    call: Arc<OnceLock<Option<String>>>,
-}
+/// Searches for the last calls of ranks that do not answer. Each reads `/proc`, which may take long,
+/// so it has a thread of its own.
+#[derive(Default)]
+pub(super) struct Lookups(FxHashMap<Node, (Instant, Arc<OnceLock<Option<String>>>)>);
 
-impl Lookup {
-    pub fn start(node: Node) -> Self {
-        const LIMIT: Duration = Duration::from_millis(500);
-        let call = Arc::<OnceLock<_>>::default();
-        let (found, is_node) =
-            (call.clone(), move |it: &Rank| Node { job: it.job, endpoint: it.rank } == node);
-        let find = move || ranks_found_within(LIMIT).into_iter().find(is_node)?.call;
-        let limit = spawn("hccl-status", move || found.set(find())).map(|_| 2 * LIMIT);
-        Self { node, deadline: Instant::now() + limit.unwrap_or_default(), call }
-    }
+impl Lookups {
+    const LIMIT: Duration = Duration::from_millis(500);
 
-    /// `None` while the search goes on.
-    pub fn call(&self) -> Option<Option<String>> {
-        self.call.get().cloned().or_else(|| (Instant::now() >= self.deadline).then_some(None))
+    /// `None` while the search goes on. Its answer serves all who ask within a moment.
+    pub fn last_call(&mut self, node: Node) -> Option<Option<String>> {
+        self.0.retain(|_, (began, _)| began.elapsed() < 4 * Self::LIMIT);
+        let (began, call) = self.0.entry(node).or_insert_with(|| {
+            let call = Arc::<OnceLock<_>>::default();
+            let (found, is_it) =
+                (call.clone(), move |it: &Rank| (it.job, it.rank) == (node.job, node.endpoint));
+            let find = move || ranks_found_within(Self::LIMIT).into_iter().find(is_it)?.call;
+            // Without a thread, the time runs out.
+            let _ = spawn("hccl-status", move || found.set(find()));
+            (Instant::now(), call)
+        });
+        call.get().cloned().or_else(|| (began.elapsed() >= 2 * Self::LIMIT).then_some(None))
     }
 }
 

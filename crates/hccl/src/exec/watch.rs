@@ -7,7 +7,6 @@ use hcomm::sys::machine;
 
 use super::execution::{Execution, Kind};
 use super::state::{GroupId, State};
-use super::status::Lookup;
 use super::waits::{Thread, Waits};
 use crate::base::{Error, ErrorKind, Timeout};
 use crate::call::Primitive;
@@ -61,7 +60,6 @@ struct Stall {
     warning: Warning,
     /// Which of the awaited peers its chain of waits is followed through.
     lead: usize,
-    lookup: Option<Box<Lookup>>,
 }
 
 impl Stall {
@@ -79,19 +77,6 @@ impl Stall {
     fn verdict(&self, waits: &mut Waits, limit: Duration) -> Option<Blame> {
         let (_, is_attended) = self.last_look;
         waits.get(self.wait).filter(|_| is_attended)?.verdict(limit.saturating_add(self.unattended))
-    }
-
-    /// A stopped rank cannot name its last call, but on this machine its status page can. This is
-    /// `None` until that has been looked for.
-    fn with_last_call(&mut self, mut blame: Blame) -> Option<Blame> {
-        if let (Some(origin), Cause::Silent { last_call, .. }) = (blame.origin(), &mut blame.cause)
-        {
-            self.lookup.take_if(|lookup| lookup.node != origin);
-            let lookup = self.lookup.get_or_insert_with(|| Box::new(Lookup::start(origin)));
-            *last_call = lookup.call()?.or(last_call.take());
-        }
-        self.lookup = None;
-        Some(blame)
     }
 }
 
@@ -218,7 +203,6 @@ impl Watch {
             wait: state.waits.new_number(),
             warning: Warning::NotDue,
             lead: 0,
-            lookup: None,
         });
         let (waited, group) = (stall.look(now, is_attended), state.groups.get(self.group));
         let warn_after = group.settings.stall_warning;
@@ -260,12 +244,11 @@ impl Watch {
             state.ask(stall.wait, calls);
         }
         state.warn_if_due(self.group, stall, waited);
-        let verdict = stall.verdict(&mut state.waits, timeout.length);
-        if let Some(blame) = verdict.and_then(|blame| stall.with_last_call(blame)) {
+        if let Some(blame) = stall.verdict(&mut state.waits, timeout.length) {
+            let Some(blame) = state.with_last_call(blame) else { return FIRST_INQUIRY };
             state.time_out(self.group, blame, timeout);
         }
-        let is_looking = stall.lookup.as_ref().is_some_and(|lookup| lookup.call().is_none());
-        if is_looking { FIRST_INQUIRY } else { stall.next_inquiry - waited }
+        stall.next_inquiry - waited
     }
 
     #[inline(always)]
@@ -305,13 +288,23 @@ impl State {
         }
         let is_chosen = self.warnings.pursue(stall.wait, waited, &mut self.outbox);
         if always_warns || is_chosen == Some(true) {
-            let Some(blame) = stall.with_last_call(blame) else { return };
+            let Some(blame) = self.with_last_call(blame) else { return };
             let sentence = self.describe(id, blame, waited);
             self.group(id).log(Level::Warning, format_args!("stall warning: {sentence}"));
         }
         if always_warns || is_chosen.is_some() {
             stall.warning = Warning::Settled;
         }
+    }
+
+    /// A stopped rank cannot name its last call, but on this machine its status page can. This is
+    /// `None` until that has been looked for.
+    fn with_last_call(&mut self, mut blame: Blame) -> Option<Blame> {
+        if let (Some(origin), Cause::Silent { last_call, .. }) = (blame.origin(), &mut blame.cause)
+        {
+            *last_call = self.lookups.last_call(origin)?.or(last_call.take());
+        }
+        Some(blame)
     }
 
     fn time_out(&mut self, id: GroupId, blame: Blame, timeout: Timeout) {

@@ -13,7 +13,7 @@ use super::in_flight::{InFlight, MemberRef};
 use super::outline::{Outline, Route};
 use crate::DataType;
 use crate::base::{Effort, Error, ErrorKind, Memory, Progress, Result};
-use crate::call::{Arguments, Blocks, Buffers, Form, Op, Pattern, Position, Request};
+use crate::call::{Arguments, Blocks, Buffers, Form, Op, Pattern, Position};
 use crate::exec::{Identity, in_graph};
 
 /// In a header, whose other bits are the length of the news.
@@ -25,14 +25,8 @@ pub(super) type Ends = (usize, Option<usize>);
 pub(super) struct Agreement {
     links: Vec<Exchange>,
     knowledge: Knowledge,
-    phase: Phase,
-}
-
-#[derive(Clone, Copy)]
-enum Phase {
-    Start,
-    Headers,
-    News,
+    /// While headers are being swapped, whether this rank has said that it lacks nothing.
+    lacks_nothing: Option<bool>,
 }
 
 struct Exchange {
@@ -43,8 +37,8 @@ struct Exchange {
     /// What the replay has reserved for it, and how many swaps it has made.
     reserved: Envelope,
     swaps: u64,
-    /// Everyone's, or this rank's and then its peer's.
-    headers: Vec<u64>,
+    /// Of each piece that is heard.
+    lengths: Vec<usize>,
     /// What this rank tells, and what it hears.
     told: Vec<u8>,
     heard: Vec<u8>,
@@ -82,13 +76,13 @@ impl Agreement {
             peer,
             reserved,
             swaps: 0,
-            headers: Vec::new(),
+            lengths: Vec::new(),
             told: Vec::new(),
             heard: Vec::new(),
         };
         let mut knowledge = Knowledge::default();
         knowledge.add(own);
-        Self { links: links.map(link).collect(), knowledge, phase: Phase::Start }
+        Self { links: links.map(link).collect(), knowledge, lacks_nothing: None }
     }
 
     /// Ends with all the outlines in a common order, and the index of this rank's. After an error,
@@ -104,83 +98,63 @@ impl Agreement {
                 in_flight.sweep(effort, |_, result| outcome = outcome.clone().and(result));
             return outcome.map(|()| progress);
         }
-        match self.phase {
-            Phase::Headers => {
-                let is_served = |header: &u64| header & LACKS_NOTHING != 0;
-                self.links.retain(|link| !link.headers.iter().all(is_served));
-                self.links.iter_mut().try_for_each(|link| link.swap_news(in_flight))?;
-                self.phase = Phase::News;
+        if let Some(lacks_nothing) = self.lacks_nothing.take() {
+            let is_served = |header: u64| lacks_nothing && header & LACKS_NOTHING != 0;
+            self.links.retain(|link| !link.headers().all(is_served));
+            for link in &mut self.links {
+                let lengths = link.headers().map(|it| (it & !LACKS_NOTHING) as usize).collect();
+                link.swap(self.knowledge.news_for(link), lengths, in_flight)?;
             }
-            Phase::Start | Phase::News => {
-                for link in &self.links {
-                    link.news().try_for_each(|news| self.knowledge.read(news))?;
-                }
-                if self.links.is_empty() {
-                    return Ok(Progress::Done(std::mem::take(&mut self.knowledge).sorted()));
-                }
-                let lacks_nothing = self.knowledge.is_complete();
-                for link in &mut self.links {
-                    link.told = self.knowledge.news_for(link);
-                    link.swap_headers(lacks_nothing, in_flight)?;
-                }
-                (self.knowledge.passed_on, self.phase) =
-                    (self.knowledge.outlines.len(), Phase::Headers);
-            }
+            self.knowledge.passed_on = self.knowledge.outlines.len();
+            return Ok(Progress::Moved);
+        }
+        for link in &self.links {
+            link.pieces().try_for_each(|news| self.knowledge.read(news))?;
+        }
+        if self.links.is_empty() {
+            return Ok(Progress::Done(std::mem::take(&mut self.knowledge).sorted()));
+        }
+        let flag = if *self.lacks_nothing.insert(self.knowledge.is_complete()) {
+            LACKS_NOTHING
+        } else {
+            0
+        };
+        for link in &mut self.links {
+            let header = (self.knowledge.news_for(link).len() as u64 | flag).to_le_bytes();
+            let speakers = if link.peer.is_some() { 1 } else { link.position.ranks };
+            link.swap(header.into(), vec![header.len(); speakers], in_flight)?;
         }
         Ok(Progress::Moved)
     }
 }
 
 impl Exchange {
-    fn swap_headers(&mut self, lacks_nothing: bool, in_flight: &mut InFlight) -> Result<()> {
-        let own = self.told.len() as u64 | if lacks_nothing { LACKS_NOTHING } else { 0 };
-        let Position { rank, ranks } = self.position;
-        self.headers = vec![own; if self.peer.is_some() { 2 } else { ranks }];
-        let (all, len) = (self.headers.as_mut_ptr().cast::<u8>(), size_of::<u64>());
-        let (mark, start) = (self.next_mark(), |index: usize| all.wrapping_add(index * len));
-        match self.peer {
-            Some(peer) => self.swap_with(peer, (start(0), len), (start(1), len), mark, in_flight),
-            None => {
-                let gather = self.call(ALL_GATHER, start(rank), all, len).even()?;
-                in_flight.launch(0, self.member, &[gather], mark);
-                Ok(())
-            }
-        }
-    }
-
-    fn swap_news(&mut self, in_flight: &mut InFlight) -> Result<()> {
-        let lengths: Vec<_> = self.lengths().collect();
+    /// Tells the peer or all ranks something, and hears a piece of one of these `lengths` from each.
+    fn swap(&mut self, told: Vec<u8>, lengths: Vec<usize>, in_flight: &mut InFlight) -> Result<()> {
         let total = lengths.iter().fold(0, |sum: usize, &len| sum.saturating_add(len));
+        (self.told, self.lengths, self.swaps) = (told, lengths, self.swaps + 1);
         self.heard.clear();
         self.heard.try_reserve_exact(total).map_err(|_| {
             let message = format!("the ranks' graphs take {total} bytes to describe; split them");
             Error::new(ErrorKind::OutOfMemory, message)
         })?;
         self.heard.resize(total, 0);
-        let (told, heard) = (self.told.as_mut_ptr(), self.heard.as_mut_ptr());
-        let (mark, len) = (self.next_mark(), self.told.len());
-        match self.peer {
-            Some(peer) => self.swap_with(peer, (told, len), (heard, total), mark, in_flight),
+        // The first mark is the replay's own, which meets any other call that a peer makes instead.
+        // The rest count down, away from the steps' numbers.
+        let mark =
+            if self.swaps == 1 { self.reserved } else { in_graph(self.reserved, !self.swaps) };
+        let (told, heard, len) = (self.told.as_mut_ptr(), self.heard.as_mut_ptr(), self.told.len());
+        let requests = match self.peer {
+            Some(peer) => vec![
+                self.call(Pattern::Send { to: peer }, told, told, len).even()?,
+                self.call(Pattern::Recv { from: peer }, heard, heard, total).even()?,
+            ],
             None => {
-                let gather = self.call(ALL_GATHER, told, heard, len);
-                in_flight.launch(0, self.member, &[gather.uneven(Blocks::packed(&lengths))?], mark);
-                Ok(())
+                let gather =
+                    self.call(Pattern::Collective(Collective::AllGather), told, heard, len);
+                vec![gather.uneven(Blocks::packed(&self.lengths))?]
             }
-        }
-    }
-
-    fn swap_with(
-        &self,
-        peer: usize,
-        (from, sent): (*mut u8, usize),
-        (into, received): (*mut u8, usize),
-        mark: Envelope,
-        in_flight: &mut InFlight,
-    ) -> Result<()> {
-        let requests: [Request<'_>; 2] = [
-            self.call(Pattern::Send { to: peer }, from, from, sent).even()?,
-            self.call(Pattern::Recv { from: peer }, into, into, received).even()?,
-        ];
+        };
         in_flight.launch(0, self.member, &requests, mark);
         Ok(())
     }
@@ -200,25 +174,14 @@ impl Exchange {
         Arguments { position, lane: 0, op, pattern, reduction: None, buffers }
     }
 
-    /// The first is the replay's own, which meets any other call that a peer makes instead. The rest
-    /// count down, away from the steps' numbers.
-    fn next_mark(&mut self) -> Envelope {
-        self.swaps += 1;
-        if self.swaps == 1 { self.reserved } else { in_graph(self.reserved, !self.swaps) }
+    fn pieces(&self) -> impl Iterator<Item = &[u8]> {
+        self.lengths.iter().scan(&self.heard[..], |rest, &len| rest.split_off(..len))
     }
 
-    /// Of each piece of news that is heard.
-    fn lengths(&self) -> impl Iterator<Item = usize> {
-        let heard = self.headers.iter().skip(self.peer.iter().len());
-        heard.map(|header| (header & !LACKS_NOTHING) as usize)
-    }
-
-    fn news(&self) -> impl Iterator<Item = &[u8]> {
-        self.lengths().scan(&self.heard[..], |rest, len| rest.split_off(..len))
+    fn headers(&self) -> impl Iterator<Item = u64> {
+        self.heard.as_chunks().0.iter().map(|&bytes| u64::from_le_bytes(bytes))
     }
 }
-
-const ALL_GATHER: Pattern = Pattern::Collective(Collective::AllGather);
 
 impl Knowledge {
     fn add(&mut self, outline: Outline) {

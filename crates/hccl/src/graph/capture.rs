@@ -88,7 +88,6 @@ impl fmt::Debug for Capture {
 impl StreamState {
     /// Joins the capture that the calling thread has begun, if that is under way. An operator may
     /// give a thread of its own a wait before it queues the notify that would draw it in.
-    #[inline]
     pub fn join_callers_capture(self: &Arc<Self>, member: &Arc<Member>) -> Result<()> {
         let under_way = |begun: &Begun| {
             let begun = begun.borrow();

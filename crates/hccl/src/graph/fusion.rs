@@ -52,11 +52,12 @@ impl Fused {
         for (own, staged, len) in pieces(&outputs, &output, position) {
             push_copy(&mut unpacks, Write::copy(staged, own, len));
         }
-        let arguments = calls.iter().flat_map(|call| [call.signature.count, call.shared_counts]);
-        call.shared_counts = hash_words(arguments);
-        call.signature.count = calls.iter().map(|call| call.signature.count).sum();
-        call.shared_bytes = calls.iter().map(|call| call.shared_bytes).sum();
-        let call = Call { input, output, in_place: false, ..call };
+        let arguments =
+            calls.iter().flat_map(|call| [call.head.signature.count, call.head.shared_counts]);
+        call.head.shared_counts = hash_words(arguments);
+        call.head.signature.count = calls.iter().map(|call| call.head.signature.count).sum();
+        call.head.shared_bytes = calls.iter().map(|call| call.head.shared_bytes).sum();
+        let call = Call { head: Request { in_place: false, ..call.head }, input, output };
         Ok(Self { call, packs, unpacks, staging: Some(staging) })
     }
 }
@@ -129,12 +130,18 @@ impl Capture {
 
 /// The member and the calls of each fused call, in the order of their first.
 fn by_kind(recording: &Recording) -> Result<Vec<(usize, Vec<&Call>)>> {
-    let kind = |call: &Call| (call.lane, Signature::kind(call.signature.fingerprint(0)));
+    let kind = |call: &Call| (call.head.lane, Signature::kind(call.head.signature.fingerprint(0)));
     let mut kinds = Vec::<(usize, Vec<&Call>)>::new();
     for (index, node) in recording.nodes.iter().enumerate() {
-        let Work::Call(member, call @ Call { pattern: Pattern::Collective(_), .. }) = &node.work
-        else {
-            return Err(Error::invalid("only collectives can be fused; capture a graph instead"));
+        let (member, call) = match &node.work {
+            Work::Call(member, call) if matches!(call.head.pattern, Pattern::Collective(_)) => {
+                (member, call)
+            }
+            _ => {
+                return Err(Error::invalid(
+                    "only collectives can be fused; capture a graph instead",
+                ));
+            }
         };
         if let Some(earlier) = node.after.first() {
             return Err(Error::invalid(format!(
@@ -143,7 +150,7 @@ fn by_kind(recording: &Recording) -> Result<Vec<(usize, Vec<&Call>)>> {
             )));
         }
         // Sums of their pairs' bytes could hide a mismatch.
-        let joins = call.signature.op != Op::AlltoAllV;
+        let joins = call.head.signature.op != Op::AlltoAllV;
         match kinds.iter_mut().find(|it| joins && it.0 == *member && kind(it.1[0]) == kind(call)) {
             Some((_, calls)) => calls.push(call),
             None => kinds.push((*member, vec![call])),

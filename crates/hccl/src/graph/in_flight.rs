@@ -37,7 +37,6 @@ impl MemberRef {
         self.handle.as_ptr() == Arc::as_ptr(member)
     }
 
-    #[inline]
     pub fn upgrade(&self) -> Result<Arc<Member>> {
         self.handle.upgrade().ok_or_else(|| self.gone())
     }
@@ -64,7 +63,6 @@ impl InFlight {
         Self { tasks: Vec::new(), members, timeout: None }
     }
 
-    #[inline]
     pub fn runtime(&self, member: usize) -> Result<(Arc<Runtime>, GroupId)> {
         match &self.members[member] {
             (_, Some(error)) => Err(error.clone()),
@@ -74,12 +72,10 @@ impl InFlight {
 
     /// Starts `requests` as one job. Their memory must last until [`sweep`](Self::sweep) reports
     /// its end, with `tag`.
-    #[inline]
     pub fn launch(&mut self, tag: usize, member: usize, requests: &[Request<'_>], mark: Envelope) {
         self.launch_job(tag, member, |engine, group| engine.begin_in_graph(group, requests, mark));
     }
 
-    #[inline]
     pub fn launch_job(
         &mut self,
         tag: usize,
@@ -95,7 +91,6 @@ impl InFlight {
     }
 
     /// Polls every task, and tells `end` of those that are over. The answer is never `Done`.
-    #[inline]
     pub fn sweep<T>(
         &mut self,
         effort: Effort,
@@ -130,7 +125,9 @@ impl InFlight {
     /// Drops all tasks, once their communicators have failed.
     #[cold]
     pub fn clear(&mut self) {
-        self.tasks.drain(..).for_each(|(_, task)| task.cancel("stopped a replay"));
+        // A job of a failed group ends at its next poll.
+        let jobs = self.tasks.drain(..).filter(|(_, task)| matches!(task, Task::Job(..)));
+        jobs.for_each(|(_, mut job)| _ = job.poll(Effort::Glance));
     }
 
     /// Lets go of a group that has failed and is being closed. Its steps fail from now on.

@@ -2,9 +2,7 @@
 
 use std::ops::Range;
 
-use hcomm::kernel::Reducer;
-
-use crate::call::{Blocks, Cut, Layout, Pattern, Position, Request, Share, Signature, Step};
+use crate::call::{Blocks, Cut, Layout, Position, Request, Share, Step};
 use crate::sched::Write;
 
 pub(super) struct Node {
@@ -36,22 +34,22 @@ pub(super) struct Script {
     pub output_bytes: usize,
 }
 
-// SAFETY: a shared step is only addresses and counted handles, until a replay runs it.
+// SAFETY: a step is addresses and counted handles, which only the holder of its graph's runner uses.
 unsafe impl Sync for Script {}
 
-/// A [`Request`] that can be kept.
+/// A [`Request`] that can be kept. Its buffers are its sides, and it claims no storage.
 #[derive(Clone)]
 pub(super) struct Call {
-    pub signature: Signature,
-    pub pattern: Pattern,
-    pub lane: u64,
-    pub reducer: Option<Reducer>,
-    pub shared_counts: u64,
-    pub shared_bytes: usize,
+    pub head: Request<'static>,
     pub input: Side,
     pub output: Side,
-    pub in_place: bool,
 }
+
+// SAFETY: its pointers are only addresses. The graph keeps its buffers alive, and the caller of
+// `replay` keeps raw memory valid, for whichever thread runs the call.
+unsafe impl Send for Call {}
+// SAFETY: only the holder of its graph's runner follows them.
+unsafe impl Sync for Call {}
 
 /// A [`Layout`] that can be kept, and how much of it this rank has.
 #[derive(Clone)]
@@ -60,12 +58,6 @@ pub(super) struct Side {
     pub shape: Shape,
     pub share: Share,
 }
-
-// SAFETY: it is only an address. The graph keeps its buffers alive, and the caller of `replay`
-// keeps raw memory valid, for whichever thread runs the call.
-unsafe impl Send for Side {}
-// SAFETY: nothing follows the address through a shared reference.
-unsafe impl Sync for Side {}
 
 /// A [`Cut`], all in bytes.
 #[derive(Clone)]
@@ -77,37 +69,19 @@ pub(super) enum Shape {
 
 impl Call {
     pub fn of(request: &Request<'_>, rank: usize) -> Self {
-        let Request { signature, pattern, lane, reducer, shared_counts, shared_bytes, .. } =
-            *request;
-        let (read, written) = pattern.shares(rank);
+        let (read, written) = request.pattern.shares(rank);
+        let Request { reducer, shared_counts, shared_bytes, in_place, .. } = *request;
+        let empty = Request::empty(request.signature, request.pattern, request.lane);
+        let head = Request { reducer, shared_counts, shared_bytes, in_place, ..empty };
         Self {
-            signature,
-            pattern,
-            lane,
-            reducer,
-            shared_counts,
-            shared_bytes,
+            head,
             input: Side::of(request.input, read),
             output: Side::of(request.output, written),
-            in_place: request.in_place,
         }
     }
 
-    #[inline]
     pub fn request(&self) -> Request<'_> {
-        Request {
-            signature: self.signature,
-            pattern: self.pattern,
-            lane: self.lane,
-            reducer: self.reducer,
-            shared_counts: self.shared_counts,
-            shared_bytes: self.shared_bytes,
-            input: self.input.layout(),
-            output: self.output.layout(),
-            in_place: self.in_place,
-            storage: [None; 2],
-            sender: None,
-        }
+        Request { input: self.input.layout(), output: self.output.layout(), ..self.head }
     }
 
     /// The size of its longer side, counting the blocks that other ranks have.
@@ -130,7 +104,6 @@ impl Side {
         Self { base, shape, share }
     }
 
-    #[inline]
     fn layout(&self) -> Layout<'_> {
         let cut = match &self.shape {
             &Shape::Free { bytes } => Cut::Free { bytes },

@@ -102,12 +102,13 @@ impl Outline {
 impl Summary {
     fn of(call: &Call, index: usize, member: &MemberRef) -> Self {
         let limit = if member.spans_servers { SMALL_ACROSS_SERVERS } else { SMALL_ON_ONE_SERVER };
-        let (bytes, by_pair) = (call.bytes(member.position()), call.signature.op.counts_by_pair());
+        let (bytes, by_pair) =
+            (call.bytes(member.position()), call.head.signature.op.counts_by_pair());
         Self {
             member: index,
-            route: Route::of(call.pattern),
-            lane: call.lane,
-            fingerprint: call.signature.fingerprint((call.shared_counts >> 32) as u32),
+            route: Route::of(call.head.pattern),
+            lane: call.head.lane,
+            fingerprint: call.head.signature.fingerprint((call.head.shared_counts >> 32) as u32),
             small: (bytes <= limit).then_some(bytes as u32),
             balance: if by_pair { balance(call, member.position()) } else { 0 },
         }

@@ -98,7 +98,8 @@ impl Program {
                     Step { action: Action::Script(member, script.clone()), weight: 0 }
                 }
                 Work::Call(member, ref call) => {
-                    let (route, position) = (Route::of(call.pattern), members[member].position());
+                    let (route, position) =
+                        (Route::of(call.head.pattern), members[member].position());
                     if route.peer() == Some(position.rank) {
                         steps.push(Step::write(own_transfer(&calls)));
                         continue;
@@ -138,7 +139,6 @@ impl Program {
         self.steps.len()
     }
 
-    #[inline]
     pub fn rewind(&mut self, is_first: bool) {
         let run = &mut self.run;
         run.waiting.clone_from(&self.dag.leaders);
@@ -152,7 +152,6 @@ impl Program {
 
     /// `reserved` is the replay's envelope on each line. Steps after a failed one still run, since
     /// the peers of other communicators count on them.
-    #[inline]
     pub fn poll(
         &mut self,
         in_flight: &mut InFlight,
@@ -193,7 +192,6 @@ impl Program {
     }
 
     /// Starts the earliest step that is ready, and returns what that has cost.
-    #[inline]
     fn start_next(&mut self, in_flight: &mut InFlight, reserved: &[Envelope]) -> usize {
         let Some(Reverse((_, index))) = self.run.ready.pop() else { return 0 };
         let Step { action, weight } = &self.steps[index];
@@ -213,7 +211,8 @@ impl Program {
                 0
             }
             &Action::Call { member, line, number, ref fused } => {
-                let is_taken = self.run.is_first && Route::of(fused.call.pattern).peer().is_none();
+                let is_taken =
+                    self.run.is_first && Route::of(fused.call.head.pattern).peer().is_none();
                 // One step has the replay's own key, to meet whatever else a peer does in its place.
                 let mut mark = match number {
                     0 if !is_taken => reserved[line],
@@ -231,7 +230,6 @@ impl Program {
 }
 
 impl Run {
-    #[inline]
     fn finish(&mut self, step: usize, result: Result<()>, dag: &Dag) {
         if let Err(error) = result {
             self.failure.get_or_insert(error);
@@ -246,7 +244,6 @@ impl Run {
         }
     }
 
-    #[inline]
     fn find_earliest(&mut self) {
         while let Some(&waiting) = self.waiting.get(self.earliest)
             && (waiting == FINISHED || !self.is_limited[self.earliest])
@@ -264,7 +261,7 @@ impl Step {
 
 /// The copy that a send to this very rank and its receive amount to.
 fn own_transfer(halves: &[&Call]) -> Write {
-    let is_send = |call: &Call| matches!(Route::of(call.pattern), Route::To(_));
+    let is_send = |call: &Call| matches!(Route::of(call.head.pattern), Route::To(_));
     let (send, receive) = if is_send(halves[0]) { (0, 1) } else { (1, 0) };
     let ((from, sent), (into, room)) =
         (halves[send].input.block(0), halves[receive].output.block(0));

@@ -137,7 +137,9 @@ impl Recorder {
         let frontier = self.frontier(stream).ok_or_else(ended)?;
         after.extend(&frontier.fences);
         frontier.open_script = is_script.then_some(node);
-        if is_script || matches!(&work, Work::Call(_, call) if call.signature.op == Op::Barrier) {
+        if is_script
+            || matches!(&work, Work::Call(_, call) if call.head.signature.op == Op::Barrier)
+        {
             after.append(&mut frontier.loose);
             frontier.fences = vec![node];
         } else {

@@ -76,14 +76,14 @@ impl Shared {
                 }
             };
             bytes = bytes.max(call.bytes(members[member].position()));
-            let line = (member, Route::of(call.pattern));
+            let line = (member, Route::of(call.head.pattern));
             // The lowest lane is the same on all ranks, in whatever order they use theirs.
             match lines.iter().position(|&known| known == line) {
-                Some(index) => markers[index].1 = markers[index].1.min(call.lane),
+                Some(index) => markers[index].1 = markers[index].1.min(call.head.lane),
                 None => {
                     let place = lines.partition_point(|&(its, _): &(usize, _)| its <= member);
                     lines.insert(place, line);
-                    markers.insert(place, (call.pattern, call.lane));
+                    markers.insert(place, (call.head.pattern, call.head.lane));
                 }
             }
         }
@@ -181,7 +181,6 @@ impl Shared {
 }
 
 /// What stands for a whole replay in a series of calls. It is numbered, but never run.
-#[inline]
 fn marker(pattern: Pattern, lane: u64) -> Request<'static> {
     let (op, data_type) = (Op::Graph, DataType::U8);
     Request::empty(Signature { op, data_type, reduction: None, root: 0, count: 0 }, pattern, lane)
@@ -223,7 +222,6 @@ impl Replay for Shared {
 }
 
 impl Runner {
-    #[inline]
     fn start(&mut self, lines: usize, timeout: Option<Duration>) {
         self.current.clear();
         self.current.extend(self.reserved.drain(..lines));

@@ -31,7 +31,6 @@ impl StreamState {
     }
 
     /// Refuses what a graph cannot hold, such as "a callback".
-    #[inline]
     pub fn refuse_in_capture(&self, what: &str) -> Result<()> {
         if self.is_capturing() { Err(uncapturable(what)) } else { Ok(()) }
     }

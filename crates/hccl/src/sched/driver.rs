@@ -74,7 +74,6 @@ struct Backoff {
 }
 
 impl Backoff {
-    #[inline]
     fn pause(&mut self, oversubscribed: bool) {
         self.polls += 1;
         if oversubscribed || self.polls > SPINS {

@@ -125,7 +125,7 @@ impl Member {
         self.end(|engine| engine.state.leave(self.group));
     }
 
-    /// Once this returns, no call touches its memory. One may be in the middle of a piece.
+    /// Waits for a job that is in the middle of a piece, so that none touches its memory afterwards.
     fn end(&self, fail: impl FnOnce(&mut Locked<'_>)) {
         fail(&mut self.runtime.lock());
         while self.runtime.lock().state.has_unlocked_jobs(self.group) {

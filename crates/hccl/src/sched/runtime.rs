@@ -72,7 +72,6 @@ impl Locked<'_> {
         outcome.unwrap_or_else(|panic| resume_unwind(panic));
     }
 
-    #[inline]
     pub fn streams(&mut self, GroupId(index): GroupId) -> &mut Streams {
         let all = &mut self.guard.1;
         if all.len() <= index {
@@ -121,7 +120,6 @@ pub(crate) struct Streams {
 }
 
 impl Streams {
-    #[inline]
     pub fn note(&mut self, queue: &Arc<Queue>, ticket: Ticket) {
         match self.known.get_mut(&Arc::as_ptr(queue).addr()) {
             Some((_, last)) => *last = ticket,

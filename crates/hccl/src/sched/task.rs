@@ -59,7 +59,6 @@ impl Task {
     }
 
     /// Its job, if that is one of this `runtime`'s.
-    #[inline]
     pub fn job_of(&self, runtime: &Runtime) -> Option<&Job> {
         match self {
             Self::Job(owner, job) if std::ptr::eq(&**owner, runtime) => job.as_deref(),

@@ -19,7 +19,7 @@ pub(crate) struct Write {
 // SAFETY: it only holds addresses. The stream that queues it claims its buffers until it ends, and
 // the caller of `copy_raw` or `fill_raw` keeps raw memory valid, for whichever thread runs it.
 unsafe impl Send for Write {}
-// SAFETY: a shared one is only addresses, until somebody who keeps the memory valid runs it.
+// SAFETY: only a graph shares one, and only the holder of its runner runs that.
 unsafe impl Sync for Write {}
 
 impl Write {
@@ -39,18 +39,16 @@ impl Write {
     }
 
     /// Does all of it, and leaves it to be done again.
-    #[inline]
     pub fn run(&self) {
         { *self }.advance(usize::MAX);
     }
 
     /// Does at most `budget` bytes of it, and tells how many.
-    #[inline]
     pub fn advance(&mut self, budget: usize) -> usize {
         let len = self.left.min(budget);
         self.left -= len;
-        // SAFETY: its maker has checked that `left` bytes at both pointers are valid and apart, and
-        // `left` falls as they advance.
+        // SAFETY: `Stream::write` has checked that `left` bytes at both pointers are valid and apart,
+        // or a graph has taken them from checked requests. `left` falls as they advance.
         unsafe {
             match &mut self.bytes {
                 Bytes::From(source) => {

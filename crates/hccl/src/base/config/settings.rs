@@ -7,8 +7,10 @@ use hccl_plan::Policy;
 use hcomm::bootstrap::{Agreed, Network};
 use hcomm::log::{self, Level};
 
+use super::operator::Part;
 use super::variables::{Variables, title};
 use super::{Config, network, preferences, rdma};
+use crate::base::error::{Error, Result};
 
 const DEFAULT_TIMEOUT: u64 = 1836;
 const DEFAULT_STALL_WARNING: u64 = 30;
@@ -185,9 +187,6 @@ impl Diagnostics {
 
 #[cfg(test)]
 mod fuzz;
-
-use super::operator::Part;
-use crate::base::error::{Error, Result};
 
 #[cfg(test)]
 mod tests {

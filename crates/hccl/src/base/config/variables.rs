@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
 use super::{preferences, rdma};
+use crate::base::error::{Error, Result};
 
 enum Syntax {
     Number(RangeInclusive<u64>),
@@ -14,8 +15,6 @@ enum Syntax {
     Form(fn(&str) -> bool, &'static str),
 }
 use Syntax::*;
-
-use crate::base::error::{Error, Result};
 
 const SWITCH: Syntax = OneOf(&["0", "1"]);
 const TRUTH: Syntax = OneOf(&["TRUE", "FALSE"]);

@@ -24,7 +24,6 @@ impl ClaimList {
 
     /// Claims all or none for a task of `queue`. `admit` gets the [conflicts](Claims::conflicts),
     /// and answers with the task's ticket.
-    #[inline]
     pub fn claim(
         &self,
         room: &mut Room,

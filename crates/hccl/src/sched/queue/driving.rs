@@ -25,7 +25,6 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(8);
 const TURN: usize = 8;
 
 impl Timeline for Queue {
-    #[inline]
     fn completions(&self) -> &Completions {
         &self.done
     }
@@ -223,7 +222,6 @@ impl Queue {
     }
 
     /// Leaves what remains to a thread in the background, unless a thread is waiting for it.
-    #[inline]
     pub(super) fn hand_over(self: &Arc<Self>, tasks: &Tasks) {
         match tasks.entries.front().filter(|_| tasks.drivers == 0) {
             Some((Task::Job(runtime, _), _)) => runtime.poller.wake(),

@@ -59,12 +59,10 @@ pub(crate) struct Open<'a> {
 }
 
 impl Open<'_> {
-    #[inline]
     pub fn next_ticket(&self) -> Ticket {
         self.queue.last_ticket(&self.tasks) + 1
     }
 
-    #[inline]
     pub fn timeout(&self) -> Option<Duration> {
         self.tasks.timeout
     }
@@ -75,7 +73,6 @@ impl Open<'_> {
     }
 
     /// Queues a task that moves `bytes` at a stretch, and does a little of the queue's work.
-    #[inline]
     pub fn push(mut self, task: Task, keeps: Vec<Arc<Storage>>, bytes: usize) {
         self.append(task, keeps);
         self.queue.glance(&mut self.tasks);
@@ -84,7 +81,6 @@ impl Open<'_> {
         }
     }
 
-    #[inline]
     fn append(&mut self, task: Task, keeps: Vec<Arc<Storage>>) {
         self.tasks.entries.push_back((task, keeps));
         self.queue.last_queued.store(self.queue.last_ticket(&self.tasks), Relaxed);
@@ -219,7 +215,6 @@ impl Queue {
     }
 
     /// Reports the first failure since the last time.
-    #[inline]
     pub fn take_failure(&self) -> Result<()> {
         match self.done.has_failure() {
             true => self.check_running().and_then(|()| self.done.take_failure()),
@@ -253,7 +248,6 @@ impl Queue {
         self.worker.dismiss();
     }
 
-    #[inline]
     fn check_running(&self) -> Result<()> {
         if self.done.has_failure() && self.stops_on_failure.load(Relaxed) {
             return self.done.failure_by(Ticket::MAX).map_or(Ok(()), Err);
@@ -281,7 +275,6 @@ impl Queue {
         });
     }
 
-    #[inline]
     fn last_ticket(&self, tasks: &Tasks) -> Ticket {
         self.done.next() - 1 + tasks.entries.len() as u64
     }
