@@ -85,7 +85,9 @@ fn ranks_found_within(limit: Duration) -> Vec<Rank> {
 /// Searches for the last calls of ranks that do not answer. Each reads `/proc`, which may take long,
 /// so it has a thread of its own.
 #[derive(Default)]
-pub(super) struct Lookups(FxHashMap<Node, (Instant, Arc<OnceLock<Option<String>>>)>);
+pub(super) struct Lookups(FxHashMap<Node, (Instant, Arc<Answer>)>);
+
+type Answer = OnceLock<Option<String>>;
 
 impl Lookups {
     const LIMIT: Duration = Duration::from_millis(500);

@@ -13,7 +13,7 @@ pub(super) struct Node {
 
 pub(super) enum Work {
     /// With the index of its communicator among the graph's.
-    Call(usize, Call),
+    Call(usize, Box<Call>),
     Write(Write),
     /// With its communicator among the graph's.
     Script(usize, Script),

@@ -88,7 +88,7 @@ impl Program {
         for (index, merged) in order.steps.iter().enumerate() {
             merged.iter().for_each(|&node| step_of[node] = index);
             let calls = merged.iter().filter_map(|&node| match &nodes[node].work {
-                Work::Call(_, call) => Some(call),
+                Work::Call(_, call) => Some(&**call),
                 _ => None,
             });
             let calls: Vec<_> = calls.collect();

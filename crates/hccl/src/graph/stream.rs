@@ -54,7 +54,7 @@ impl StreamState {
             }
             let index = recorder.index_of(member)?;
             requests.iter().try_for_each(|request| {
-                let work = Work::Call(index, Call::of(request, member.position.rank));
+                let work = Work::Call(index, Call::of(request, member.position.rank).into());
                 recorder.add(self, work, request.storage.into_iter().flatten())
             })
         })
