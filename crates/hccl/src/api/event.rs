@@ -1,7 +1,6 @@
 //! Points in a stream that the host and other streams can wait for, and time.
 
 use std::collections::VecDeque;
-use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, MutexGuard, OnceLock, Weak};
 use std::time::{Duration, Instant};
@@ -25,7 +24,8 @@ use crate::sched::{After, Local, Queue, RECHECK, Task};
 /// println!("the barrier took {:?}", end.since(&start)?);
 /// # Ok::<(), hccl::Error>(())
 /// ```
-#[derive(Default)]
+#[derive(Default, derive_more::Debug)]
+#[debug("Event {{ is_latch: {is_latch}, .. }}")]
 pub struct Event {
     is_latch: bool,
     marks: Lock<Marks>,
@@ -204,11 +204,5 @@ impl Local for Latch {
             return Progress::Done(Err(Error::new(ErrorKind::Timeout, message)));
         }
         progress
-    }
-}
-
-impl fmt::Debug for Event {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Event").field("is_latch", &self.is_latch).finish_non_exhaustive()
     }
 }

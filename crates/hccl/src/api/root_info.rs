@@ -1,7 +1,5 @@
 //! The bytes that tell ranks where to meet.
 
-use std::fmt;
-
 use hcomm::bootstrap::Handle;
 
 use crate::base::{Config, Error, Result};
@@ -22,7 +20,8 @@ use crate::base::{Config, Error, Result};
 /// }
 /// # Ok::<(), hccl::Error>(())
 /// ```
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, derive_more::Debug)]
+#[debug("RootInfo {{ .. }}")]
 pub struct RootInfo(pub(crate) Handle);
 
 impl RootInfo {
@@ -55,11 +54,5 @@ impl RootInfo {
     /// Reads the first [`LEN`](Self::LEN) of `bytes`.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         Handle::from_bytes(bytes).map(Self).map_err(|refusal| Error::from_hcomm(refusal.into()))
-    }
-}
-
-impl fmt::Debug for RootInfo {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RootInfo").finish_non_exhaustive()
     }
 }

@@ -1,6 +1,5 @@
 //! Running calls in the background.
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -30,7 +29,8 @@ use crate::sched::{Bytes, Callbacks, Write};
 /// assert_eq!(gradients.read()?[0], world.size() as f32);
 /// # Ok::<(), hccl::Error>(())
 /// ```
-#[derive(Default)]
+#[derive(Default, derive_more::Debug)]
+#[debug("Stream {{ .. }}")]
 pub struct Stream {
     pub(crate) state: Arc<StreamState>,
     callbacks: Callbacks,
@@ -166,11 +166,5 @@ impl Drop for Stream {
             Ok(()) => callbacks.close(&self.state.queue),
             Err(_) => std::mem::forget((self.state.clone(), callbacks)),
         }
-    }
-}
-
-impl fmt::Debug for Stream {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Stream").finish_non_exhaustive()
     }
 }

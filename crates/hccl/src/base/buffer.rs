@@ -1,6 +1,5 @@
 //! Typed handles to shareable memory.
 
-use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
@@ -25,7 +24,8 @@ use super::storage::{Access, Storage};
 /// assert_eq!(weights.read()?[7], 0.5);
 /// # Ok::<(), hccl::Error>(())
 /// ```
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Buffer[{}; {}]", T::DATA_TYPE, self.len())]
 pub struct Buffer<T: Element> {
     storage: Arc<Storage>,
     range: Range<usize>,
@@ -59,12 +59,7 @@ impl<T: Element> Buffer<T> {
 
     /// A handle to part of this buffer. Guards and calls on any part count as using the whole.
     pub fn slice(&self, range: Range<usize>) -> Result<Self> {
-        if range.start > range.end || range.end > self.len() {
-            let len = self.len();
-            return Err(Error::invalid(format!("range {range:?} is not within {len} elements")));
-        }
-        let range = self.range.start + range.start..self.range.start + range.end;
-        Ok(Self { range, ..self.clone() })
+        Ok(Self { range: part_of(&self.range, range)?, ..self.clone() })
     }
 
     /// The first element, for [`Operands::raw`](crate::Operands::raw) and foreign code. Access
@@ -94,9 +89,11 @@ impl<T: Element> Buffer<T> {
     }
 }
 
-impl<T: Element> fmt::Debug for Buffer<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Buffer[{}; {}]", T::DATA_TYPE, self.len())
+/// The `part` of a `whole` range of elements, counted from its start.
+pub(crate) fn part_of(whole: &Range<usize>, part: Range<usize>) -> Result<Range<usize>> {
+    match (part.start <= part.end, whole.len()) {
+        (true, len) if part.end <= len => Ok(whole.start + part.start..whole.start + part.end),
+        (_, len) => Err(Error::invalid(format!("range {part:?} is not within {len} elements"))),
     }
 }
 

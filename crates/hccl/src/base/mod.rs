@@ -10,8 +10,8 @@ mod sync;
 mod timeline;
 pub mod trace;
 
-pub(crate) use buffer::Memory;
 pub use buffer::{Buffer, ReadGuard, WriteGuard};
+pub(crate) use buffer::{Memory, part_of};
 pub use config::Config;
 pub(crate) use config::{Part, Settings, Timeout};
 pub use element::{Element, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F8E8M0, HiF8};

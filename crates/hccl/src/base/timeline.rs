@@ -33,7 +33,6 @@ impl<T: ?Sized> Clone for Point<T> {
 }
 
 impl<T: Timeline + ?Sized> Point<T> {
-    #[inline]
     pub fn has_finished(&self) -> bool {
         self.queue.completions().has_finished(self.ticket)
     }
@@ -62,12 +61,10 @@ pub(crate) struct Completions {
 
 impl Completions {
     /// The ticket of the first task that is not over.
-    #[inline]
     pub fn next(&self) -> Ticket {
         self.finished.load(Acquire) + 1
     }
 
-    #[inline]
     pub fn has_finished(&self, ticket: Ticket) -> bool {
         self.finished.load(Acquire) >= ticket
     }
@@ -97,7 +94,6 @@ impl Completions {
         self.has_failure.store(true, Relaxed);
     }
 
-    #[inline]
     pub fn has_failure(&self) -> bool {
         self.has_failure.load(Relaxed)
     }

@@ -103,13 +103,23 @@ impl Pattern {
 
 /// How a buffer is cut into blocks.
 #[derive(Clone, Copy)]
-pub(crate) enum Cut<'a> {
+pub(crate) enum Cut<T> {
     /// This many bytes, cut as the algorithm likes.
     Free { bytes: usize },
     /// One block of this many bytes for each rank.
     Equal { block: usize },
     /// As the caller says, in elements of this size.
-    Uneven { blocks: Blocks<'a>, size: usize },
+    Uneven { blocks: T, size: usize },
+}
+
+impl<T> Cut<T> {
+    pub fn map<'a, U>(&'a self, convert: impl FnOnce(&'a T) -> U) -> Cut<U> {
+        match *self {
+            Self::Free { bytes } => Cut::Free { bytes },
+            Self::Equal { block } => Cut::Equal { block },
+            Self::Uneven { ref blocks, size } => Cut::Uneven { blocks: convert(blocks), size },
+        }
+    }
 }
 
 /// A buffer as schedules see it. For one that holds only its rank's block, `base` is where the
@@ -117,7 +127,7 @@ pub(crate) enum Cut<'a> {
 #[derive(Clone, Copy)]
 pub(crate) struct Layout<'a> {
     pub base: *mut u8,
-    pub cut: Cut<'a>,
+    pub cut: Cut<Blocks<'a>>,
 }
 
 /// A call whose arguments are sound: every block that its schedule names is valid memory, and

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use hcomm::bootstrap::Agreed;
-use hcomm::{Envelope, Fingerprint, Key, Notice, Ready};
+use hcomm::{Envelope, Key, Notice, Ready};
 use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
@@ -27,7 +27,7 @@ enum ControlMessage {
     /// `wait` is the number of the asker's.
     Question {
         wait: u64,
-        call: Call,
+        call: Envelope,
     },
     Closed {
         context: u64,
@@ -35,26 +35,11 @@ enum ControlMessage {
     Mismatch {
         rank: usize,
         settings: Agreed,
-        recent: Vec<Call>,
+        recent: Vec<Envelope>,
         context: u64,
         otherwise: Box<Details>,
     },
     Health(Message),
-}
-
-#[derive(Serialize, Deserialize)]
-struct Call(u64, u64, u32, Fingerprint);
-
-impl From<&Envelope> for Call {
-    fn from(&Envelope { key, fingerprint }: &Envelope) -> Self {
-        Self(key.context, key.lane, key.sequence, fingerprint)
-    }
-}
-
-impl From<&Call> for Envelope {
-    fn from(&Call(context, lane, sequence, fingerprint): &Call) -> Self {
-        Self { key: Key { context, lane, sequence, step: 0 }, fingerprint }
-    }
 }
 
 impl State {
@@ -91,7 +76,7 @@ impl State {
         let mut asked = FxHashSet::default();
         for call in calls {
             for &peer in call.awaited.iter().filter(|&&peer| asked.insert(peer)) {
-                self.post(peer, &ControlMessage::Question { wait, call: (&call.envelope).into() });
+                self.post(peer, &ControlMessage::Question { wait, call: call.envelope });
             }
         }
     }
@@ -114,10 +99,7 @@ impl State {
                     continue;
                 }
                 *last = now;
-                self.post(
-                    peer,
-                    &ControlMessage::Question { wait: PROMPT, call: (&call.envelope).into() },
-                );
+                self.post(peer, &ControlMessage::Question { wait: PROMPT, call: call.envelope });
             }
         }
         pause
@@ -137,7 +119,7 @@ impl State {
             context: group.id,
             rank: group.position.rank,
             settings: group.settings.agreed.clone(),
-            recent: recent.take(LOOK_BACK).map(Call::from).collect(),
+            recent: recent.take(LOOK_BACK).copied().collect(),
             otherwise: otherwise.0,
         };
         self.post(peer, &message);
@@ -145,7 +127,7 @@ impl State {
 
     pub(super) fn read_control(&mut self, from: usize, bytes: &[u8]) {
         match postcard::from_bytes(bytes) {
-            Ok(ControlMessage::Question { wait, call }) => self.answer(from, wait, &(&call).into()),
+            Ok(ControlMessage::Question { wait, call }) => self.answer(from, wait, &call),
             Ok(ControlMessage::Closed { context }) => {
                 if let Some(group) = self.groups.find(context) {
                     self.group(group).closed_by.insert(from);
@@ -157,8 +139,8 @@ impl State {
                     let group = self.group(id);
                     let setting =
                         settings.compare(&group.settings.agreed, (rank, group.position.rank));
-                    let earlier = recent.iter().rev().map(Envelope::from).find_map(|theirs| {
-                        let ours = group.conflicting_call(&theirs)?;
+                    let earlier = recent.iter().rev().find_map(|theirs| {
+                        let ours = group.conflicting_call(theirs)?;
                         group.mismatch(ours, from, theirs.fingerprint).ok()
                     });
                     let setting = setting.err().map(|refusal| Error::from_hcomm(refusal.into()));

@@ -136,7 +136,6 @@ impl Engine {
     }
 
     /// As [`begin`](Self::begin), for a step of a replay, with the key and the digest of `mark`.
-    #[inline]
     pub fn begin_in_graph(
         &mut self,
         id: GroupId,

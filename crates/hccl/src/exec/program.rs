@@ -29,7 +29,6 @@ pub(super) struct Message {
 
 impl Message {
     /// A step's low bits number a pair's messages within one chunk, and the rest count the chunks.
-    #[inline]
     pub fn in_chunk(self, chunk: usize) -> Target {
         Target { rank: self.rank, step: (chunk as u32) << MESSAGE_BITS | self.number }
     }

@@ -38,7 +38,6 @@ pub(crate) struct State {
 pub(super) struct Groups(Vec<Option<Group>>);
 
 impl Groups {
-    #[inline]
     pub fn get(&mut self, group: GroupId) -> &mut Group {
         self.0[group.0].as_mut().expect("a group stays open while it has a handle or a call")
     }
@@ -55,7 +54,6 @@ impl Groups {
     }
 
     /// Whether there may be several.
-    #[inline]
     pub fn is_shared(&self) -> bool {
         self.0.len() > 1
     }
@@ -86,7 +84,6 @@ impl State {
         }
     }
 
-    #[inline]
     pub(super) fn group(&mut self, group: GroupId) -> &mut Group {
         self.groups.get(group)
     }

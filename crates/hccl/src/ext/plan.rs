@@ -15,7 +15,6 @@
 //!
 //! Methods that can take long tell their `progress` argument what fraction is done.
 
-use std::fmt;
 use std::time::Duration;
 
 use hccl_plan::{
@@ -144,19 +143,14 @@ pub enum Evidence {
 }
 
 /// What runs a call.
-#[derive(Debug)]
+#[derive(Debug, derive_more::Display)]
 enum Chosen {
     Plan(Plan),
-    Operator { name: String, evidence: Evidence },
-}
-
-impl fmt::Display for Chosen {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Plan(plan) => plan.fmt(f),
-            Self::Operator { name, .. } => name.fmt(f),
-        }
-    }
+    #[display("{name}")]
+    Operator {
+        name: String,
+        evidence: Evidence,
+    },
 }
 
 /// The plan that one call would follow. The uneven forms run as the even ones do.

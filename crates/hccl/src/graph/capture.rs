@@ -1,8 +1,8 @@
 //! Recording what streams are given, instead of running it.
 
 use std::cell::RefCell;
+use std::mem;
 use std::sync::{Arc, Weak};
-use std::{fmt, mem};
 
 use super::Graph;
 use super::recorder::{Frontier, Recorder, Recording, ended};
@@ -15,6 +15,8 @@ use crate::sched::Member;
 ///
 /// A stream that [waits](crate::Stream::wait) for an event that was recorded in the capture becomes part
 /// of it, until it ends.
+#[derive(derive_more::Debug)]
+#[debug("Capture {{ .. }}")]
 #[must_use]
 pub struct Capture {
     recorder: Arc<Lock<Recorder>>,
@@ -76,12 +78,6 @@ impl Drop for Capture {
             return mem::forget(self.recorder.clone());
         }
         self.recorder.lock().release();
-    }
-}
-
-impl fmt::Debug for Capture {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Capture").finish_non_exhaustive()
     }
 }
 

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use hcomm::wire::hash_words;
 
 use super::capture::Capture;
-use super::node::{Call, Shape, Side, Work};
+use super::node::{Call, Side, Work};
 use super::recorder::Recording;
 use super::stream::StreamState;
 use crate::base::{Access, Effort, Error, Progress, Result, Storage, Use};
-use crate::call::{Op, Pattern, Position, Request, Share, Signature};
+use crate::call::{Cut, Op, Pattern, Position, Request, Share, Signature};
 use crate::sched::{Local, Task, Write};
 
 /// Keeps the staged output off the cache lines that peers are reading.
@@ -65,17 +65,18 @@ impl Fused {
 /// The side that holds all of `sides`, as if at address 0.
 fn join(sides: &[&Side], Position { ranks, .. }: Position) -> Side {
     let length = |block| sides.iter().map(|side| side.block(block).1).sum();
-    let shape = match sides[0].shape {
-        Shape::Free { .. } => Shape::Free { bytes: length(0) },
-        Shape::Equal { .. } => Shape::Equal { block: length(0) },
-        Shape::Uneven { .. } => {
+    let cut = match sides[0].cut {
+        Cut::Free { .. } => Cut::Free { bytes: length(0) },
+        Cut::Equal { .. } => Cut::Equal { block: length(0) },
+        Cut::Uneven { .. } => {
             let lengths: Vec<usize> = (0..ranks).map(length).collect();
             let starts =
                 lengths.iter().scan(0, |end, len| Some(std::mem::replace(end, *end + len)));
-            Shape::Uneven { starts: starts.collect(), lengths }
+            let starts = starts.collect();
+            Cut::Uneven { blocks: (lengths, starts), size: 1 }
         }
     };
-    Side { base: std::ptr::null_mut(), shape, share: sides[0].share }
+    Side { base: std::ptr::null_mut(), cut, share: sides[0].share }
 }
 
 /// Moves a joined side so that this rank's part of it begins at `start`.

@@ -21,7 +21,6 @@ mod recorder;
 mod replay;
 mod stream;
 
-use std::fmt;
 use std::sync::Arc;
 
 pub use capture::Capture;
@@ -55,7 +54,8 @@ use crate::base::Result;
 /// }
 /// # Ok::<(), hccl::Error>(())
 /// ```
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Graph {{ captured: {}, .. }}", self.captured())]
 pub struct Graph(Arc<Shared>);
 
 impl Graph {
@@ -80,11 +80,5 @@ impl Drop for Graph {
         if !self.0.maker.is_this_process() {
             std::mem::forget(self.0.clone());
         }
-    }
-}
-
-impl fmt::Debug for Graph {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Graph").field("captured", &self.captured()).finish_non_exhaustive()
     }
 }

@@ -55,16 +55,9 @@ unsafe impl Sync for Call {}
 #[derive(Clone)]
 pub(super) struct Side {
     pub base: *mut u8,
-    pub shape: Shape,
+    /// With the lengths and the starts of uneven blocks.
+    pub cut: Cut<(Vec<usize>, Vec<usize>)>,
     pub share: Share,
-}
-
-/// A [`Cut`], all in bytes.
-#[derive(Clone)]
-pub(super) enum Shape {
-    Free { bytes: usize },
-    Equal { block: usize },
-    Uneven { lengths: Vec<usize>, starts: Vec<usize> },
 }
 
 impl Call {
@@ -92,31 +85,17 @@ impl Call {
 
 impl Side {
     fn of(Layout { base, cut }: Layout<'_>, share: Share) -> Self {
-        let shape = match cut {
-            Cut::Free { bytes } => Shape::Free { bytes },
-            Cut::Equal { block } => Shape::Equal { block },
-            Cut::Uneven { blocks, size } => {
-                let in_bytes = |block: Range<usize>| (block.len() * size, block.start * size);
-                let (lengths, starts) = blocks.ranges().map(in_bytes).unzip();
-                Shape::Uneven { lengths, starts }
-            }
-        };
-        Self { base, shape, share }
+        let cut = cut.map(|blocks| blocks.ranges().map(|it| (it.len(), it.start)).unzip());
+        Self { base, cut, share }
     }
 
     fn layout(&self) -> Layout<'_> {
-        let cut = match &self.shape {
-            &Shape::Free { bytes } => Cut::Free { bytes },
-            &Shape::Equal { block } => Cut::Equal { block },
-            Shape::Uneven { lengths, starts } => {
-                Cut::Uneven { blocks: Blocks::displaced(lengths, starts), size: 1 }
-            }
-        };
+        let cut = self.cut.map(|(lengths, starts)| Blocks::displaced(lengths, starts));
         Layout { base: self.base, cut }
     }
 
     pub fn blocks(&self, ranks: usize) -> Range<usize> {
-        if let Shape::Free { .. } = self.shape { 0..1 } else { 0..ranks }
+        if let Cut::Free { .. } = self.cut { 0..1 } else { 0..ranks }
     }
 
     /// The blocks that are in this rank's memory.
@@ -130,10 +109,12 @@ impl Side {
 
     /// A block's start and length.
     pub fn block(&self, index: usize) -> (*mut u8, usize) {
-        let (offset, len) = match &self.shape {
-            &Shape::Free { bytes } => (0, bytes),
-            &Shape::Equal { block } => (index * block, block),
-            Shape::Uneven { lengths, starts } => (starts[index], lengths[index]),
+        let (offset, len) = match &self.cut {
+            &Cut::Free { bytes } => (0, bytes),
+            &Cut::Equal { block } => (index * block, block),
+            Cut::Uneven { blocks: (lengths, starts), size } => {
+                (starts[index] * size, lengths[index] * size)
+            }
         };
         (self.base.wrapping_add(offset), len)
     }

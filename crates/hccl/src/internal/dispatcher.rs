@@ -1,6 +1,5 @@
 //! One thread that drives any number of streams, and reports the end of each.
 
-use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -41,6 +40,8 @@ const REVIEWED: usize = 8;
 /// reports.iter().take(100).collect::<hccl::Result<()>>()?;
 /// # Ok::<(), hccl::Error>(())
 /// ```
+#[derive(derive_more::Debug)]
+#[debug("Dispatcher {{ unfinished: {:?} }}", shared.unfinished)]
 pub struct Dispatcher {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
@@ -187,11 +188,5 @@ impl Drop for Dispatcher {
         if let Some(thread) = self.thread.take().filter(may_wait) {
             let _ = thread.join();
         }
-    }
-}
-
-impl fmt::Debug for Dispatcher {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Dispatcher").field("unfinished", &self.shared.unfinished).finish()
     }
 }

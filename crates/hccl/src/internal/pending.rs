@@ -1,6 +1,5 @@
 //! Waiting for one call of a stream, rather than for all of them.
 
-use std::fmt;
 use std::time::{Duration, Instant};
 
 use crate::base::{Point, Result};
@@ -21,7 +20,8 @@ use crate::sched::Queue;
 /// }
 /// # Ok::<(), hccl::Error>(())
 /// ```
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Pending {{ is_finished: {} }}", self.is_finished())]
 pub struct Pending(pub(super) Point<Queue>);
 
 impl Pending {
@@ -48,11 +48,5 @@ impl Pending {
     pub fn notify(&self, notice: impl FnOnce() + Send + 'static) -> Result<()> {
         let Point { queue, ticket } = &self.0;
         queue.check_maker().map(|()| queue.notify(*ticket, notice))
-    }
-}
-
-impl fmt::Debug for Pending {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pending").field("is_finished", &self.is_finished()).finish()
     }
 }

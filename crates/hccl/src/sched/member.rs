@@ -36,17 +36,17 @@ impl Member {
         let progress = Arc::new(ProgressThread::start(runtime.clone())?);
         let members = (0..position.ranks).collect();
         let group = runtime.lock().state.open(0, position.rank, members, settings)?;
-        Ok(Self::new((runtime, progress), group, position, config))
+        Ok(Self::new(progress, group, position, config))
     }
 
     fn new(
-        (runtime, progress): (Arc<Runtime>, Arc<ProgressThread>),
+        progress: Arc<ProgressThread>,
         group: GroupId,
         position: Position,
         config: Config,
     ) -> Self {
         Self {
-            runtime,
+            runtime: progress.runtime.clone(),
             group,
             position,
             config,
@@ -59,7 +59,7 @@ impl Member {
 
     /// The member for another `group` of the same runtime.
     pub fn sibling(&self, group: GroupId, position: Position, config: Config) -> Self {
-        Self::new((self.runtime.clone(), self.progress.clone()), group, position, config)
+        Self::new(self.progress.clone(), group, position, config)
     }
 
     #[inline(always)]

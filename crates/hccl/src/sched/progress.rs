@@ -22,7 +22,7 @@ const MOST_SPUN_ON: usize = 16;
 
 /// It ends when this is dropped.
 pub(super) struct ProgressThread {
-    runtime: Arc<Runtime>,
+    pub runtime: Arc<Runtime>,
     stop: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
 }

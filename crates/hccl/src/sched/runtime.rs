@@ -1,11 +1,11 @@
 //! An engine behind its lock, with the streams that hold its calls.
 
 use std::collections::BTreeMap;
-use std::ops::{Deref, DerefMut};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, MutexGuard, Weak};
 use std::thread;
 
+use derive_more::{Deref, DerefMut};
 use hcomm::{Endpoint, Poller};
 
 use super::queue::Queue;
@@ -15,18 +15,26 @@ use crate::exec::{Engine, GroupId, Job};
 
 /// Shared by a communicator and all that are made from it.
 pub(crate) struct Runtime {
-    /// With each group's streams, by its id.
-    engine: Lock<(Engine, Vec<Streams>)>,
+    engine: Lock<Guarded>,
     /// Waking it has the progress thread drive the streams that nobody is waiting for.
     pub(super) poller: Arc<Poller>,
     /// Raised whenever a sleeping call may be able to go on.
     pub(super) news: Arc<Signal>,
 }
 
+/// With each group's streams, by its id.
+#[derive(Deref, DerefMut)]
+pub(crate) struct Guarded(
+    #[deref]
+    #[deref_mut]
+    Engine,
+    Vec<Streams>,
+);
+
 impl Runtime {
     pub(super) fn new(endpoint: Endpoint, position: Position) -> Self {
         let (poller, news) = (endpoint.poller(), Arc::<Signal>::default());
-        let engine = Lock::new((Engine::new(endpoint, position, news.clone()), Vec::new()));
+        let engine = Lock::new(Guarded(Engine::new(endpoint, position, news.clone()), Vec::new()));
         Self { engine, poller, news }
     }
 
@@ -38,8 +46,11 @@ impl Runtime {
 
 /// If a panic begins while this is held, the engine may be half changed. So all its communicators
 /// then fail, on every rank, before the unwinding frees memory that calls have lent.
+#[derive(Deref, DerefMut)]
 pub(crate) struct Locked<'a> {
-    guard: MutexGuard<'a, (Engine, Vec<Streams>)>,
+    #[deref]
+    #[deref_mut]
+    guard: MutexGuard<'a, Guarded>,
     runtime: &'a Runtime,
     was_panicking: bool,
 }
@@ -82,22 +93,6 @@ impl Locked<'_> {
 
     pub(super) fn all_streams(&mut self) -> &mut [Streams] {
         &mut self.guard.1
-    }
-}
-
-impl Deref for Locked<'_> {
-    type Target = Engine;
-
-    #[inline(always)]
-    fn deref(&self) -> &Engine {
-        &self.guard.0
-    }
-}
-
-impl DerefMut for Locked<'_> {
-    #[inline(always)]
-    fn deref_mut(&mut self) -> &mut Engine {
-        &mut self.guard.0
     }
 }
 

@@ -29,7 +29,7 @@ pub struct Key {
 }
 
 /// What all the messages of one call have in common.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Envelope {
     /// The key, but for its step.
     pub key: Key,

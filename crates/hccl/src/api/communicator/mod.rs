@@ -5,7 +5,6 @@ mod joining;
 mod point_to_point;
 mod shrinking;
 
-use std::fmt;
 use std::sync::Arc;
 
 pub use joining::Joining;
@@ -38,7 +37,8 @@ use crate::sched::Member;
 /// }
 /// # Ok::<(), hccl::Error>(())
 /// ```
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Communicator {{ rank: {}, size: {}, lane: {lane} }}", self.rank(), self.size())]
 pub struct Communicator {
     pub(crate) member: Arc<Member>,
     lane: u64,
@@ -163,13 +163,5 @@ impl Communicator {
             Some(Target::Gpu(stream)) => stream.enqueue(&self.member, requests),
             None => self.member.run(requests),
         }
-    }
-}
-
-impl fmt::Debug for Communicator {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut fields = f.debug_struct("Communicator");
-        fields.field("rank", &self.rank()).field("size", &self.size()).field("lane", &self.lane);
-        fields.finish()
     }
 }

@@ -8,7 +8,6 @@ mod settings;
 mod variables;
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,7 +25,7 @@ pub(crate) use settings::{Settings, Timeout};
 /// let world = hccl::Communicator::from_env_with_config(&config)?;
 /// # Ok::<(), hccl::Error>(())
 /// ```
-#[derive(Clone, Default)]
+#[derive(Clone, Default, derive_more::Debug)]
 #[must_use]
 pub struct Config {
     name: Option<String>,
@@ -34,28 +33,19 @@ pub struct Config {
     timeout: Option<Duration>,
     stall_warning: Option<Duration>,
     connect_timeout: Option<Duration>,
+    /// Variables show only by name, since one may be the job's secret.
+    ///
+    /// ```
+    /// let shown = format!("{:?}", hccl::Config::new().variable("HCCL_TOKEN", "sesame"));
+    /// assert!(shown.contains("HCCL_TOKEN") && !shown.contains("sesame"));
+    /// ```
+    #[debug("{:?}", variables.keys())]
     variables: BTreeMap<String, String>,
     agreed: BTreeMap<String, String>,
     failure: Option<String>,
     /// Proven for one communicator, so no subset inherits them.
+    #[debug(skip)]
     pub(crate) operators: Vec<Arc<Part>>,
-}
-
-/// Variables show only by name, since one may be the job's secret.
-///
-/// ```
-/// let shown = format!("{:?}", hccl::Config::new().variable("HCCL_TOKEN", "sesame"));
-/// assert!(shown.contains("HCCL_TOKEN") && !shown.contains("sesame"));
-/// ```
-impl fmt::Debug for Config {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        (formatter.debug_struct("Config"))
-            .field("name", &self.name)
-            .field("algorithm", &self.algorithm)
-            .field("timeout", &self.timeout)
-            .field("variables", &self.variables.keys())
-            .finish_non_exhaustive()
-    }
 }
 
 impl Config {

@@ -151,7 +151,6 @@ impl Storage {
     }
 
     /// Fails if a guard is in the way.
-    #[inline]
     fn lock_for(&self, access: Access) -> Result<MutexGuard<'_, Users>> {
         check_maker(self.maker, "buffer")?;
         let users = self.users.lock();
@@ -249,7 +248,6 @@ impl<'a> Claims<'a> {
     }
 
     /// As [`grant`](Self::grant), for a task that need not keep them alive.
-    #[inline]
     pub fn extend(&mut self, queue: &Arc<impl Timeline>, ticket: Ticket) {
         let is_ours = |claim: &Claim| addr_eq(&*claim.queue, &**queue);
         let matters = |claim: &Claim| {

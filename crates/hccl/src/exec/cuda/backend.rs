@@ -36,16 +36,12 @@ pub(crate) struct GpuCall<'a> {
     backend: Gpu<'a>,
 }
 
+#[derive(derive_more::From)]
 pub(crate) enum Fault {
+    #[from]
     Driver(hcomm::cuda::Error),
     /// A sender's block has another length than this rank's: its rank, our length and its own.
     Length(usize, (usize, usize)),
-}
-
-impl From<hcomm::cuda::Error> for Fault {
-    fn from(error: hcomm::cuda::Error) -> Self {
-        Self::Driver(error)
-    }
 }
 
 struct Gpu<'a> {

@@ -1,6 +1,5 @@
 //! Typed handles to device memory.
 
-use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::Arc;
@@ -15,7 +14,8 @@ use crate::exec::cuda::from_driver;
 ///
 /// Clones and [slices](Self::slice) share the memory. Dropping the last one waits for all of the
 /// device's streams. As elsewhere in CUDA, nothing orders two streams' work on one buffer.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Buffer[{}; {}] on GPU {}", T::DATA_TYPE, self.len(), memory.device().index())]
 pub struct Buffer<T: Element> {
     memory: Arc<Memory>,
     range: Range<usize>,
@@ -49,12 +49,7 @@ impl<T: Element> Buffer<T> {
 
     /// A handle to part of this buffer.
     pub fn slice(&self, range: Range<usize>) -> Result<Self> {
-        if range.start > range.end || range.end > self.len() {
-            let len = self.len();
-            return Err(Error::invalid(format!("range {range:?} is not within {len} elements")));
-        }
-        let range = self.range.start + range.start..self.range.start + range.end;
-        Ok(Self { range, ..self.clone() })
+        Ok(Self { range: crate::base::part_of(&self.range, range)?, ..self.clone() })
     }
 
     /// The `CUdeviceptr` of the first element, for [`Stream::with_raw`] and for kernels.
@@ -85,17 +80,5 @@ impl<T: Element> Buffer<T> {
 
     fn offset(&self) -> usize {
         self.range.start * size_of::<T>()
-    }
-}
-
-impl<T: Element> fmt::Debug for Buffer<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "Buffer[{}; {}] on GPU {}",
-            T::DATA_TYPE,
-            self.len(),
-            self.memory.device().index()
-        )
     }
 }

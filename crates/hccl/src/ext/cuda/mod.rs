@@ -27,8 +27,6 @@ mod attach;
 mod buffer;
 mod stream;
 
-use std::fmt;
-
 pub use buffer::Buffer;
 pub use stream::Stream;
 
@@ -36,7 +34,8 @@ use crate::base::Result;
 use crate::exec::cuda::from_driver;
 
 /// A GPU. The library shares its primary context with CUDA's runtime.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, derive_more::Debug)]
+#[debug("GPU {}", self.index())]
 pub struct Device(hcomm::cuda::Device);
 
 impl Device {
@@ -54,11 +53,5 @@ impl Device {
     /// Its number among the visible GPUs.
     pub fn index(self) -> usize {
         self.0.index()
-    }
-}
-
-impl fmt::Debug for Device {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "GPU {}", self.index())
     }
 }

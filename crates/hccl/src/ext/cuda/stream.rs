@@ -1,7 +1,6 @@
 //! CUDA streams, as the data of a call.
 
 use std::ffi::c_void;
-use std::fmt;
 
 use hcomm::cuda as driver;
 
@@ -16,6 +15,8 @@ use crate::sched::gpu::GpuStream;
 /// A CUDA stream, on which all of a call's kernels and waits are queued.
 ///
 /// It keeps the communicators of its calls until it is synchronized or dropped.
+#[derive(derive_more::Debug)]
+#[debug("Stream on GPU {}", self.driven().device().index())]
 pub struct Stream(pub(super) GpuStream);
 
 impl Stream {
@@ -89,10 +90,4 @@ impl Stream {
 /// The checks of a call only compare addresses, so they serve a device's too.
 fn memory(address: u64, len: usize) -> Memory<'static> {
     Memory { start: std::ptr::without_provenance_mut(address as usize), len, storage: None }
-}
-
-impl fmt::Debug for Stream {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Stream on GPU {}", self.driven().device().index())
-    }
 }

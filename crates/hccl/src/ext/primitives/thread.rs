@@ -1,6 +1,5 @@
 //! The data plane: queues of transfers and notifies.
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,6 +20,8 @@ use crate::graph::StreamState;
 /// [`Buffer`](crate::Buffer). Records add up, and each ends one wait.
 ///
 /// A call that is refused has no effect. A step that fails, as by a timeout, fails the communicator.
+#[derive(derive_more::Debug)]
+#[debug("Thread {{ communicator: {communicator:?}, .. }}")]
 pub struct Thread {
     /// Dropped first, which waits for its steps.
     pub(crate) own_stream: Option<Stream>,
@@ -176,11 +177,5 @@ impl Thread {
             self.stream.join_callers_capture(&self.communicator.member)?;
         }
         submit(&self.communicator, &self.stream, step)
-    }
-}
-
-impl fmt::Debug for Thread {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Thread").field("communicator", &self.communicator).finish_non_exhaustive()
     }
 }

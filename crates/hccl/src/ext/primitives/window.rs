@@ -1,18 +1,18 @@
 //! Typed handles to registered memory.
 
-use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Range;
 
 use crate::api::Communicator;
-use crate::base::{Element, Error, Result};
+use crate::base::{Element, Result, part_of};
 
 /// All or part of a rank's HCCL buffer: `HCCL_BUFFSIZE` megabytes, zero at first, that its peers may
 /// read and write.
 ///
 /// They may do so at any time, so it is never lent as a slice. A [`Thread`](super::Thread) copies
 /// into it and out of it. It takes memory only as it is used.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Window[{}; {len}]", T::DATA_TYPE)]
 pub struct Window<T: Element> {
     pub(super) communicator: Communicator,
     address: usize,
@@ -48,13 +48,8 @@ impl<T: Element> Window<T> {
 
     /// A handle to part of it.
     pub fn slice(&self, range: Range<usize>) -> Result<Self> {
-        if range.start > range.end || range.end > self.len {
-            return Err(Error::invalid(format!(
-                "range {range:?} is not within a window's {} elements; \
-                 move the data in pieces, or raise HCCL_BUFFSIZE",
-                self.len
-            )));
-        }
+        let advice = "move the data in pieces, or raise HCCL_BUFFSIZE";
+        let range = part_of(&(0..self.len), range).map_err(|error| error.with_note(advice))?;
         let address = self.address + range.start * size_of::<T>();
         Ok(Self { address, len: range.len(), ..self.clone() })
     }
@@ -70,11 +65,5 @@ impl<T: Element> Window<T> {
         let (communicator, len) = (self.communicator.clone(), self.len * size_of::<T>());
         let len = len / size_of::<U>();
         Window { communicator, address: self.address, len, element: PhantomData }
-    }
-}
-
-impl<T: Element> fmt::Debug for Window<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Window[{}; {}]", T::DATA_TYPE, self.len)
     }
 }

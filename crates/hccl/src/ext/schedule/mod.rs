@@ -49,6 +49,8 @@ type OfSeat<T> = Box<dyn Fn(Seat) -> T + Send + Sync>;
 ///
 /// Its functions need not be pure. Each use calls them once for each rank, and what is proven is
 /// what then runs.
+#[derive(derive_more::Debug)]
+#[debug("Operator {{ name: {name:?}, collective: {collective:?}, .. }}")]
 pub struct Operator {
     pub(crate) name: String,
     pub(crate) collective: Collective,
@@ -128,14 +130,6 @@ impl Operator {
         Error::invalid(format!(
             "the operator {name:?} fails as {collective} of {ranks} ranks: {counterexample}"
         ))
-    }
-}
-
-impl fmt::Debug for Operator {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut fields = f.debug_struct("Operator");
-        fields.field("name", &self.name).field("collective", &self.collective);
-        fields.finish_non_exhaustive()
     }
 }
 
