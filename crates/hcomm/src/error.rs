@@ -53,7 +53,7 @@ pub enum Error {
         /// The fingerprint that its message carries.
         theirs: Fingerprint,
     },
-    /// The ranks did not all meet.
+    /// The ranks did not all join.
     #[error(transparent)]
     Bootstrap(Refusal),
 }

@@ -49,7 +49,7 @@ fn dial_root() -> TcpStream {
 fn dial_root_nearby() -> UnixStream {
     let sockets = fs::read_to_string("/proc/net/unix").unwrap();
     let mut names = sockets.split_whitespace().filter_map(|word| word.strip_prefix('@'));
-    let name = names.find(|name| name.starts_with("hccl-meeting-")).unwrap();
+    let name = names.find(|name| name.starts_with("hccl-bootstrap-")).unwrap();
     UnixStream::connect_addr(&net::SocketAddr::from_abstract_name(name).unwrap()).unwrap()
 }
 

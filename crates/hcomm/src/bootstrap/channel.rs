@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use super::io::CloseReason;
 use super::message::Message;
-use super::party::Miss;
 use crate::secure::{Credential, Failure, Handshake, Name, Nonce, Secret, Step};
 use crate::wire::{put_record, take_record};
 
@@ -66,10 +66,10 @@ impl Channel {
     }
 
     /// The next thing in `input`. After an error, write the `output` and close.
-    pub fn receive(&mut self) -> Result<Option<Input>, Miss> {
+    pub fn receive(&mut self) -> Result<Option<Input>, CloseReason> {
         if self.is_open() {
             let limit = if self.directory.is_some() { MAX_FROM_DIALLER } else { MAX_FROM_LISTENER };
-            let message = take_record(&mut self.input, limit).map_err(|_| Miss::Dropped)?;
+            let message = take_record(&mut self.input, limit).map_err(|_| CloseReason::Dropped)?;
             return Ok(message.map(Input::Message));
         }
         let find = |name: &Name| self.directory.as_ref()?(name);
@@ -78,10 +78,10 @@ impl Channel {
             self.output.append(&mut self.held);
         }
         step.map(|step| step.map(Input::Handshake)).map_err(|failure| match failure {
-            Failure::UnknownName => Miss::Absent,
-            Failure::Protocol(theirs) => Miss::Protocol(theirs),
-            Failure::WrongSecret => Miss::WrongSecret,
-            Failure::Malformed => Miss::Dropped,
+            Failure::UnknownName => CloseReason::Absent,
+            Failure::Protocol(theirs) => CloseReason::Protocol(theirs),
+            Failure::WrongSecret => CloseReason::WrongSecret,
+            Failure::Malformed => CloseReason::Dropped,
         })
     }
 }
@@ -96,17 +96,17 @@ fn a_message_passes_only_between_holders_of_one_credential() {
             Ok(to.receive()?.or(last))
         })
     };
-    for (theirs, miss) in [
+    for (theirs, reason) in [
         (ours, None),
-        (Credential { secret: [9; 32], ..ours }, Some(Miss::WrongSecret)),
-        (Credential { name: [9; 16], ..ours }, Some(Miss::Absent)),
+        (Credential { secret: [9; 32], ..ours }, Some(CloseReason::WrongSecret)),
+        (Credential { name: [9; 16], ..ours }, Some(CloseReason::Absent)),
     ] {
         let mut dialler = Channel::dialling(theirs, [1; 16]);
         let mut listener = Channel::accepting(directory_of(ours), [2; 16]);
         dialler.send(&Message::Done);
         let _ = pass(&mut dialler, &mut listener);
-        assert_eq!(pass(&mut listener, &mut dialler).err(), miss);
+        assert_eq!(pass(&mut listener, &mut dialler).err(), reason);
         let heard = pass(&mut dialler, &mut listener);
-        assert_eq!(matches!(heard, Ok(Some(Input::Message(Message::Done)))), miss.is_none());
+        assert_eq!(matches!(heard, Ok(Some(Input::Message(Message::Done)))), reason.is_none());
     }
 }

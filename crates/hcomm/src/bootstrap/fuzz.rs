@@ -1,4 +1,4 @@
-//! What a meeting makes of damaged input from users, outsiders and its own members.
+//! What a bootstrap makes of damaged input from users, outsiders and its own members.
 
 use std::cell::RefCell;
 
@@ -7,7 +7,7 @@ use test_fuzz::fuzz;
 
 use super::channel::{Channel, Input, directory_of};
 use super::message::{Message, Report};
-use super::simulation::{Job, KEY, LinkState, application};
+use super::simulation::{Fault, Job, KEY, registration};
 use super::{FANOUT, HANDLE_BYTES, Handle, Launch, PROTOCOL, Refusal, Roster, Table};
 use crate::secure::Step;
 
@@ -40,7 +40,7 @@ fn an_outsider_opens_no_channel() {
 
 /// A case is a turn, and the message that is heard at that turn in place of the true one.
 #[test]
-fn a_meeting_ends_whatever_one_message_says() {
+fn a_bootstrap_ends_whatever_one_message_says() {
     // One rank is on the root's server, and some of the rest wait at others.
     const RANKS: usize = FANOUT + 3;
     let case = |turn: usize, message: &Message| {
@@ -49,9 +49,9 @@ fn a_meeting_ends_whatever_one_message_says() {
     let mut samples = Vec::new();
     Job::new(RANKS, 1).run(|_, message| {
         samples.push(case(samples.len(), message));
-        LinkState::Lives
+        Fault::None
     });
-    let (turns, member) = (samples.len(), application(5, RANKS, 5).member());
+    let (turns, member) = (samples.len(), registration(5, RANKS, 5).member());
     let rare = [
         Message::Probe,
         Message::Return { rank: 33, lost: 1 },
@@ -67,8 +67,8 @@ fn a_meeting_ends_whatever_one_message_says() {
         job.run(|_, _| {
             heard += 1;
             match heard - 1 == usize::from(u16::from_le_bytes(*turn)) % turns {
-                true => LinkState::Mishears(forged.clone()),
-                false => LinkState::Lives,
+                true => Fault::Mishears(forged.clone()),
+                false => Fault::None,
             }
         });
         assert!(job.have_all_ranks_ended());
@@ -81,14 +81,14 @@ fn a_meeting_ends_whatever_one_message_says() {
 #[test]
 fn a_roster_that_unpacks_has_an_entry_for_every_rank() {
     let samples = [1, 3].map(|servers| {
-        let all = [0, 1, 2, 3].map(|rank| application(rank, 4, rank % servers));
+        let all = [0, 1, 2, 3].map(|rank| registration(rank, 4, rank % servers));
         let network = vec!["192.0.2.1:1".parse().unwrap(); if servers > 1 { 4 } else { 0 }];
-        Roster::pack(&all.each_ref(), network, [7; 32]).0
+        Roster::pack(&all.each_ref(), network, [7; 32])
     });
-    let mut terms = application(2, 4, 0).terms;
+    let mut terms = registration(2, 4, 0).terms;
     terms.network.allowed = Some(Vec::new());
     fuzz(20_000, &samples, |bytes| {
-        let Ok(roster) = Roster::unpack(&bytes.to_vec().into(), &KEY, &terms) else { return false };
+        let Ok(roster) = Roster::unpack(bytes, &KEY, &terms) else { return false };
         assert_eq!([roster.addresses.len(), roster.servers.len(), roster.pods.len()], [4; 3]);
         assert!(roster.servers.iter().chain(&roster.pods).all(|&number| number < 4));
         assert!(roster.network.len() == 4 || roster.servers == [0; 4]);

@@ -1,24 +1,20 @@
-//! Where to meet, as the bytes that users carry from rank to rank.
+//! Where the root is, as the bytes that users carry from rank to rank.
 
-use std::net::{IpAddr, SocketAddr};
-use std::thread;
+use std::net::SocketAddr;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::host::Host;
-use super::meeting::Meeting;
-use super::message::{Door, nearby};
+use super::listener::{self, Maker};
+use super::message::{Contact, unix_address};
 use super::network::{self, Network};
-use super::place::{Place, Process};
-use super::root::Root;
+use super::place::Place;
+use super::root_server::RootServer;
 use super::search::Search;
 use super::sockets::Sockets;
-use super::{Member, PROTOCOL, Refusal, Terms, reception};
-use crate::error::{Error, Result, failed_to};
+use super::{Member, PROTOCOL, Refusal, Terms};
+use crate::error::{Error, Result};
 use crate::secure::Credential;
-use crate::sys::machine::random;
 use crate::sys::{machine, stream};
 
 /// Some clients keep only this much of a root info.
@@ -31,111 +27,102 @@ const CHECKSUM_BYTES: usize = 8;
 /// As many as fit, if all are IPv6.
 const MAX_ADDRESSES: usize = 9;
 
-/// Where a host is, and the secret that it asks for. Good for one meeting.
+/// Where a root is, and the secret that it asks for. Good for one bootstrap.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Handle {
     pub(super) key: Credential,
-    whereabouts: Whereabouts,
+    location: Location,
 }
 
 #[derive(Clone, PartialEq, Eq)]
-enum Whereabouts {
+enum Location {
     Running(Maker),
-    /// It may not have started yet. It will be on this server, or else on the root's.
-    Expected(Option<Root>),
+    /// It may not have started yet. It will be on this server, or else on this other one.
+    Expected(Option<RootServer>),
 }
 
-/// Whether a rank starts the host of a meeting that has no root info.
+/// Whether a rank starts the root of a bootstrap that has no root info.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Duty {
-    Guest,
-    Host,
+pub(super) enum Role {
+    Peer,
+    Root,
     /// Several ranks may take themselves for the first on the root's server.
-    HostIfFirst,
-}
-
-/// The process that made a root info.
-#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-struct Maker {
-    place: Place,
-    port: u16,
-    /// Best first.
-    addresses: Vec<IpAddr>,
+    RootIfFirst,
 }
 
 impl Handle {
-    /// Starts a host in this process, which other servers can reach only if there is a `network`.
+    /// Starts a root in this process, which other servers can reach only if there is a `network`.
     /// It gives up if nobody has joined after `timeout`.
     pub fn start_root(timeout: Duration, network: Option<&Network>) -> Result<Self> {
-        let place = Place::here();
-        let (key, port, mut addresses) = reception::expect(place, timeout, network)?;
-        addresses.truncate(MAX_ADDRESSES);
-        Ok(Self { key, whereabouts: Whereabouts::Running(Maker { place, port, addresses }) })
+        let (key, mut maker) = listener::start(timeout, network)?;
+        maker.addresses.truncate(MAX_ADDRESSES);
+        Ok(Self { key, location: Location::Running(maker) })
     }
 
-    /// To a meeting whose key every rank works out for itself. One of them is the host.
+    /// For a bootstrap whose key every rank works out for itself. One of them starts the root.
     pub(super) fn agreed(
         key: Credential,
-        root: Option<Root>,
-        duty: Duty,
+        root: Option<RootServer>,
+        role: Role,
         terms: &mut Terms,
     ) -> Result<Self> {
         let mut sockets = Sockets::new(key, Network::default());
         let is_taken = |error: &Error| matches!(error, Error::Bootstrap(Refusal::Taken));
-        let is_host = duty != Duty::Guest
-            && match sockets.listen_nearby(nearby(key.name)) {
-                Err(error) if duty == Duty::HostIfFirst && is_taken(&error) => false,
+        let is_root = role != Role::Peer
+            && match sockets.listen_unix(unix_address(key.name)) {
+                Err(error) if role == Role::RootIfFirst && is_taken(&error) => false,
                 outcome => outcome.map(|()| true)?,
             };
-        if is_host {
+        if is_root {
             if let Some(root) = &root {
                 sockets.admit_only_this_user();
-                match network::listen(None, terms.network.meeting_ports(root.port)) {
-                    Ok((listener, _)) => sockets.add_listener(listener),
+                match network::listen(None, terms.network.root_ports(root.port)) {
+                    Ok((listener, _)) => sockets.listeners.push(listener),
                     // The ranks of this server can still be told.
                     Err(reason) => terms.failure = Some(reason),
                 }
             }
             let member = Member { rank: terms.rank, host: machine::host_name() };
-            start_host(sockets, terms.timeout, Some(member), terms.network.allowed.clone())?;
+            listener::start_alone(sockets, terms.timeout, Some(member), Some(&terms.network))?;
         }
-        Ok(Self { key, whereabouts: Whereabouts::Expected(root.filter(|_| !is_host)) })
+        Ok(Self { key, location: Location::Expected(root.filter(|_| !is_root)) })
     }
 
-    /// How a rank at `place` looks for the host.
+    /// How a rank at `place` looks for the root.
     pub(super) fn search(
         &self,
         place: Place,
         terms: &Terms,
         sockets: &mut Sockets,
     ) -> Result<Search> {
-        let near = vec![Door::Near(nearby(self.key.name))];
-        Ok(match &self.whereabouts {
-            Whereabouts::Running(maker) if maker.place == place => Search::new(near, false, None),
-            Whereabouts::Running(maker) => {
+        let near = vec![Contact::Unix(unix_address(self.key.name))];
+        Ok(match &self.location {
+            Location::Running(maker) if maker.place == place => Search::new(near, false, None),
+            Location::Running(maker) => {
                 let advice = "check the firewall, or choose the network with HCCL_SOCKET_IFNAME \
                               where the root info is made";
-                let far = maker.doors(place, &terms.network);
+                let far = maker.contacts(place, &terms.network);
                 // The maker's server may have changed its addresses, or this one may be its clone.
-                let doors = match (Place { addresses: place.addresses, ..maker.place }) == place {
+                let contacts = match (Place { addresses: place.addresses, ..maker.place }) == place
+                {
                     true => [near, far.unwrap_or_default()].concat(),
                     false => far?,
                 };
-                Search::new(doors, false, Some(advice.into()))
+                Search::new(contacts, false, Some(advice.into()))
             }
-            Whereabouts::Expected(None) => Search::new(near, true, None),
-            Whereabouts::Expected(Some(root)) => {
+            Location::Expected(None) => Search::new(near, true, None),
+            Location::Expected(Some(root)) => {
                 sockets.lookups = Some(root.look_up(&terms.network)?);
-                Search::new(near, true, Some(root.advice(&terms.network.meeting_ports(root.port))))
+                Search::new(near, true, Some(root.advice(&terms.network.root_ports(root.port))))
             }
         })
     }
 
     /// The magic, the protocol, the key and the maker; then zeroes, and a checksum.
     pub fn to_bytes(&self) -> [u8; HANDLE_BYTES] {
-        let maker = match &self.whereabouts {
-            Whereabouts::Running(maker) => maker,
-            Whereabouts::Expected(_) => &Maker::default(),
+        let maker = match &self.location {
+            Location::Running(maker) => maker,
+            Location::Expected(_) => &Maker::default(),
         };
         let contents = postcard::to_stdvec(&(self.key, maker)).unwrap_or_default();
         let fields = [&MAGIC[..], &PROTOCOL.to_le_bytes(), &contents].concat();
@@ -158,7 +145,7 @@ impl Handle {
         match fields().ok_or(Refusal::Damaged)? {
             (PROTOCOL, contents) => {
                 let (key, maker) = postcard::from_bytes(contents).map_err(|_| Refusal::Damaged)?;
-                Ok(Self { key, whereabouts: Whereabouts::Running(maker) })
+                Ok(Self { key, location: Location::Running(maker) })
             }
             (theirs, _) => Err(Refusal::Protocol { theirs }),
         }
@@ -166,8 +153,8 @@ impl Handle {
 }
 
 impl Maker {
-    /// Its doors, as seen from another server.
-    fn doors(&self, place: Place, network: &Network) -> Result<Vec<Door>, Refusal> {
+    /// Its contacts, as seen from another server.
+    fn contacts(&self, place: Place, network: &Network) -> Result<Vec<Contact>, Refusal> {
         let mut ips = self.addresses.clone();
         let may_be_neighbour =
             self.place.user != place.user && self.place.may_share_loopback_with(&place);
@@ -185,44 +172,28 @@ impl Maker {
                 self.addresses
             )));
         }
-        Ok(ips.into_iter().map(|ip| Door::Far(SocketAddr::new(ip, self.port))).collect())
+        Ok(ips.into_iter().map(|ip| Contact::Tcp(SocketAddr::new(ip, self.port))).collect())
     }
-}
-
-/// Holds one meeting, on a thread that ends with it.
-fn start_host(
-    mut sockets: Sockets,
-    timeout: Duration,
-    root: Option<Member>,
-    allowed: Option<Vec<IpAddr>>,
-) -> Result<()> {
-    let meeting = Meeting::new(random()?, timeout);
-    let mut host = Host::new(meeting, Process::this(), root, random()?, allowed);
-    let hold = move || {
-        if let Err(error) = sockets.run(&mut host) {
-            host.fail(error.to_string(), &mut sockets);
-        }
-    };
-    let thread = thread::Builder::new().name("hccl-root".into()).spawn(hold);
-    thread.map(drop).map_err(failed_to("start the root's thread"))
 }
 
 #[cfg(test)]
 mod tests {
     use std::io::Write;
-    use std::net::{Ipv4Addr, Ipv6Addr, TcpStream};
+    use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpStream};
+    use std::thread;
 
     use super::*;
     use crate::bootstrap::join;
-    use crate::bootstrap::simulation::{KEY, application};
+    use crate::bootstrap::simulation::{KEY, registration};
+    use crate::sys::machine::random;
     use crate::sys::socket::Address;
 
     #[test]
     fn the_longest_fits_and_any_damage_is_noticed() {
         let place = Place { network_namespace: u32::MAX, user: u32::MAX, ..Place::here() };
         let addresses = vec![Ipv6Addr::from(u128::MAX).into(); MAX_ADDRESSES];
-        let whereabouts = Whereabouts::Running(Maker { place, port: u16::MAX, addresses });
-        let handle = Handle { key: KEY, whereabouts };
+        let location = Location::Running(Maker { place, port: u16::MAX, addresses });
+        let handle = Handle { key: KEY, location };
         let bytes = handle.to_bytes();
         assert!(Handle::from_bytes(&bytes) == Ok(handle));
         for index in 0..HANDLE_BYTES {
@@ -237,16 +208,16 @@ mod tests {
     fn a_root_info_is_as_recorded() {
         let place = Place { machine: [1; 16], network_namespace: 2, addresses: [3; 7], user: 4 };
         let maker = Maker { place, port: 5, addresses: vec![Ipv4Addr::new(192, 0, 2, 1).into()] };
-        let handle = Handle { key: KEY, whereabouts: Whereabouts::Running(maker) };
+        let handle = Handle { key: KEY, location: Location::Running(maker) };
         test_golden::bytes("root-info", [("one address", handle.to_bytes().into())]);
     }
 
-    /// A host on loopback, which its guests take for another user's and so reach over TCP.
-    fn host_on_loopback(allowed: Option<Vec<IpAddr>>) -> (Handle, SocketAddr) {
+    /// A root on loopback, which its peers take for another user's and so reach over TCP.
+    fn root_on_loopback(allowed: Option<Vec<IpAddr>>) -> (Handle, SocketAddr) {
         let network =
             Network { ip: Some(Ipv4Addr::LOCALHOST.into()), allowed, ..Network::default() };
         let mut handle = Handle::start_root(Duration::from_secs(120), Some(&network)).unwrap();
-        let Whereabouts::Running(maker) = &mut handle.whereabouts else { unreachable!() };
+        let Location::Running(maker) = &mut handle.location else { unreachable!() };
         maker.place.user ^= 1;
         let address = SocketAddr::new(maker.addresses[0], maker.port);
         (handle, address)
@@ -255,17 +226,17 @@ mod tests {
     #[test]
     fn a_tree_forms_over_tcp_past_garbage_and_silence() {
         const RANKS: usize = 70;
-        let (handle, address) = host_on_loopback(None);
+        let (handle, address) = root_on_loopback(None);
         let mut unauthenticated: Vec<_> =
             (0..80).map(|_| TcpStream::connect(address).unwrap()).collect();
         unauthenticated[0].write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
         unauthenticated[1].write_all(&[9, 0]).unwrap();
         let rosters = thread::scope(|scope| {
             let start = |rank| {
-                let (handle, mut application) = (&handle, application(rank, RANKS, 0));
-                application.terms.only_tcp = true;
+                let (handle, mut registration) = (&handle, registration(rank, RANKS, 0));
+                registration.terms.only_tcp = true;
                 scope.spawn(move || {
-                    join(handle, &application.terms, Address(random().unwrap())).unwrap()
+                    join(handle, &registration.terms, Address(random().unwrap())).unwrap()
                 })
             };
             let ranks: Vec<_> = (0..RANKS).map(start).collect();
@@ -281,40 +252,40 @@ mod tests {
     }
 
     #[test]
-    fn a_guessable_secret_opens_no_way_over_tcp_from_the_hosts_own_server() {
+    fn a_guessable_secret_opens_no_way_over_tcp_from_the_roots_own_server() {
         let key = Credential { name: random().unwrap(), ..KEY };
         let (listener, at) = network::listen(Some(Ipv4Addr::LOCALHOST.into()), [0]).unwrap();
         let mut sockets = Sockets::new(key, Network::default());
-        sockets.add_listener(listener);
-        sockets.listen_nearby(nearby(key.name)).unwrap();
+        sockets.listeners.push(listener);
+        sockets.listen_unix(unix_address(key.name)).unwrap();
         sockets.admit_only_this_user();
-        start_host(sockets, Duration::from_secs(120), None, None).unwrap();
+        listener::start_alone(sockets, Duration::from_secs(120), None, None).unwrap();
 
         let place = Place { user: Place::here().user ^ 1, ..Place::here() };
         let maker = Maker { place, port: at.port(), addresses: vec![at.ip()] };
-        let mut handle = Handle { key, whereabouts: Whereabouts::Running(maker) };
-        let mut terms = Terms { timeout: Duration::from_secs(1), ..application(0, 1, 0).terms };
+        let mut handle = Handle { key, location: Location::Running(maker) };
+        let mut terms = Terms { timeout: Duration::from_secs(1), ..registration(0, 1, 0).terms };
         let message = join(&handle, &terms, Address([0; 16])).unwrap_err().to_string();
         assert!(message.contains("cannot be reached"), "{message}");
-        (handle.whereabouts, terms.timeout) = (Whereabouts::Expected(None), Duration::MAX);
+        (handle.location, terms.timeout) = (Location::Expected(None), Duration::MAX);
         join(&handle, &terms, Address([0; 16])).unwrap();
     }
 
     #[test]
     fn a_root_is_found_after_its_servers_addresses_have_changed() {
         let mut handle = Handle::start_root(Duration::from_secs(120), None).unwrap();
-        let Whereabouts::Running(maker) = &mut handle.whereabouts else { unreachable!() };
+        let Location::Running(maker) = &mut handle.location else { unreachable!() };
         maker.place.addresses[0] ^= 1;
-        join(&handle, &application(0, 1, 0).terms, Address([0; 16])).unwrap();
+        join(&handle, &registration(0, 1, 0).terms, Address([0; 16])).unwrap();
     }
 
     #[test]
-    fn an_unlisted_address_is_turned_away_and_the_meeting_goes_on() {
-        let (mut handle, _) = host_on_loopback(Some(Vec::new()));
-        let terms = application(0, 1, 0).terms;
+    fn an_unlisted_address_is_turned_away_and_the_bootstrap_goes_on() {
+        let (mut handle, _) = root_on_loopback(Some(Vec::new()));
+        let terms = registration(0, 1, 0).terms;
         let message = join(&handle, &terms, Address([0; 16])).unwrap_err().to_string();
         assert!(message.contains("add 127.0.0.1 to its HCCL_WHITELIST_FILE"), "{message}");
-        handle.whereabouts = Whereabouts::Expected(None);
+        handle.location = Location::Expected(None);
         assert!(join(&handle, &terms, Address([0; 16])).unwrap().1.is_none());
     }
 }

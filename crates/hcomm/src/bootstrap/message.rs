@@ -1,4 +1,4 @@
-//! What the host and the ranks tell one another, once they have shown that they hold the secret.
+//! What the root and the ranks tell one another, once they have shown that they hold the secret.
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
@@ -13,29 +13,29 @@ use crate::sys::process;
 use crate::sys::socket::Address;
 use crate::wire::HostName;
 
-/// Shows a parent that the host has admitted the bearer.
-pub(super) type Pass = [u8; 16];
+/// Shows a parent that the root has admitted the bearer.
+pub(super) type Cookie = [u8; 16];
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Message {
-    /// To the host, which answers with a refusal, or with `Welcome` and then `Stay` or `Follow`.
-    Apply(Box<Application>),
-    /// The `root` is the rank in whose process the host runs, if one is known.
-    Welcome { pass: Pass, root: Option<Member> },
-    /// Wait on this line.
+    /// To the root, which answers with a refusal, or with `Admitted` and then `Stay` or `Follow`.
+    Register(Box<Registration>),
+    /// The `root_rank` is the rank in whose process the root runs, if one is known.
+    Admitted { cookie: Cookie, root_rank: Option<Member> },
+    /// Wait on this connection.
     Stay,
     /// Wait at this rank.
-    Follow { parent: Member, door: Door },
+    Follow { parent: Member, contact: Contact },
     /// To the parent, which answers with `Stay`.
-    Attach { rank: usize, pass: Pass },
+    Attach { rank: usize, cookie: Cookie },
     /// Up the tree, from a rank whose time is up. Whoever still runs answers with `Stay`.
     Probe,
-    /// To the host: the parent has taken over.
+    /// To the root: the parent has taken over.
     Moved,
-    /// To the host, from a rank whose parent has gone.
+    /// To the root, from a rank whose parent has gone.
     Return { rank: usize, lost: usize },
     /// Down the tree: all are here, and need TCP. The address is the one at which other servers
-    /// reached the host, if there are others.
+    /// reached the root, if there are others.
     Listen(Option<IpAddr>),
     /// Up the tree.
     Report(Report),
@@ -45,7 +45,7 @@ pub(super) enum Message {
     Done,
 }
 
-/// News for the host, which ranks pass on unread.
+/// News for the root, which ranks pass on unread.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Report {
     Listening { rank: usize, at: SocketAddr },
@@ -54,7 +54,7 @@ pub(super) enum Report {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Application {
+pub(super) struct Registration {
     pub terms: Terms,
     pub address: Address,
     /// Where it listens, if it came over TCP.
@@ -65,7 +65,7 @@ pub(super) struct Application {
     pub cores: Vec<u16>,
 }
 
-impl Application {
+impl Registration {
     pub fn member(&self) -> Member {
         Member { rank: self.terms.rank, host: self.host.clone() }
     }
@@ -73,43 +73,29 @@ impl Application {
 
 /// Where somebody listens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum Door {
-    Near(Address),
-    Far(SocketAddr),
+pub(super) enum Contact {
+    Unix(Address),
+    Tcp(SocketAddr),
 }
 
 /// The Unix socket of a bootstrap's root, which bootstraps share if their names start alike. Each
 /// user has one of their own, so that equal jobs do not clash.
-pub(super) fn nearby(mut name: Name) -> Address {
+pub(super) fn unix_address(mut name: Name) -> Address {
     name[8..].copy_from_slice(&u64::from(process::user()).to_le_bytes());
     Address(name)
 }
 
-impl fmt::Display for Door {
+impl fmt::Display for Contact {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Near(_) => f.write_str("on this server"),
-            Self::Far(address) => write!(f, "at {address}"),
+            Self::Unix(_) => f.write_str("on this server"),
+            Self::Tcp(address) => write!(f, "at {address}"),
         }
     }
 }
 
 /// A roster as it travels. Ranks pass it on before they unpack it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(from = "Vec<u8>", into = "Vec<u8>")]
-pub(super) struct PackedRoster(pub Arc<[u8]>);
-
-impl From<Vec<u8>> for PackedRoster {
-    fn from(bytes: Vec<u8>) -> Self {
-        Self(bytes.into())
-    }
-}
-
-impl From<PackedRoster> for Vec<u8> {
-    fn from(roster: PackedRoster) -> Self {
-        roster.0.to_vec()
-    }
-}
+pub(super) type PackedRoster = Arc<[u8]>;
 
 #[test]
 fn messages_are_as_recorded() {

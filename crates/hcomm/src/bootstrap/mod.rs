@@ -1,27 +1,28 @@
-//! How ranks find one another: each applies to a host, and the roster comes back down a tree.
+//! How ranks find one another: each registers with a root, and the roster comes back down a tree.
 //!
-//! The host keeps the first few applicants, and sends each later one to wait at an earlier one.
-//! So nobody holds many sockets, yet somebody sees every death at once. Those on the host's server
-//! and those on others form a tree each, which keeps a job on one server off the network.
+//! The root keeps the first few peers, and sends each later one to wait at an earlier one. So nobody
+//! holds many sockets, yet somebody sees every death at once. Those on the root's server and those
+//! on others form a tree each, which keeps a job on one server off the network.
 //!
-//! `host` and `guest` are the logic, without sockets or clocks, and `sockets` runs them.
+//! `root` and `peer` are state machines without sockets or clocks, and `sockets` runs them.
+//! `listener` is the thread that runs a process's roots.
 
 mod channel;
 #[cfg(test)]
 mod fuzz;
-mod guest;
 mod handle;
-mod host;
+mod io;
 mod launcher;
-mod lobby;
-mod meeting;
+mod listener;
 mod message;
 mod network;
 mod node_list;
-mod party;
+mod peer;
+mod pending;
 mod place;
-mod reception;
+mod registry;
 mod root;
+mod root_server;
 mod roster;
 mod search;
 #[cfg(test)]
@@ -43,8 +44,8 @@ pub use network::{Family, Network};
 pub(crate) use roster::Roster;
 pub use table::Table;
 
-use self::guest::Guest;
-use self::message::{Application, PackedRoster};
+use self::message::{PackedRoster, Registration};
+use self::peer::Peer;
 use self::place::{Place, Process};
 use self::sockets::Sockets;
 use crate::error::Result;
@@ -56,7 +57,7 @@ pub use crate::wire::{Member, Refusal};
 /// The most ranks in a job.
 pub const MAX_RANKS: usize = 32_768;
 
-/// How many ranks wait at one rank, or in each tree at the host.
+/// How many ranks wait at one rank, or in each tree at the root.
 const FANOUT: usize = 32;
 
 /// How long a step may take that needs only an answer from ranks that are known to be waiting.
@@ -76,7 +77,7 @@ pub struct Terms {
     pub settings: Agreed,
     /// How long it waits for the others.
     pub timeout: Duration,
-    /// How much longer it waits for the host, which knows who is missing. Also how long it tries to
+    /// How much longer it waits for the root, which knows who is missing. Also how long it tries to
     /// let the others know of a failure.
     pub grace: Duration,
     /// Whether every pair uses the network, as if each rank had a server of its own.
@@ -93,9 +94,9 @@ pub struct Terms {
     pub rdma: crate::roce::Settings,
     /// Why it cannot take part after all.
     pub failure: Option<String>,
-    /// Whether the host has heard from it.
+    /// Whether the root has heard from it.
     #[serde(skip)]
-    pub has_applied: Arc<AtomicBool>,
+    pub has_registered: Arc<AtomicBool>,
 }
 
 impl Terms {
@@ -124,7 +125,7 @@ impl Agreed {
     }
 }
 
-/// Applies to the host, and waits for its verdict. The listener is at the rank's own entry in
+/// Applies to the root, and waits for its verdict. The listener is at the rank's own entry in
 /// [`Roster::network`], and does not block.
 pub(crate) fn join(
     handle: &Handle,
@@ -133,28 +134,28 @@ pub(crate) fn join(
 ) -> Result<(Roster, Option<TcpListener>)> {
     let mut sockets = Sockets::new(handle.key, terms.network.clone());
     if terms.ranks > FANOUT {
-        sockets.listen_nearby(address)?;
+        sockets.listen_unix(address)?;
     }
-    let packed = attend(handle, terms, address, &mut sockets)?;
+    let packed = run_peer(handle, terms, address, &mut sockets)?;
     let roster = Roster::unpack(&packed, &handle.key, terms)?;
     roster.check_allow_list(terms)?;
-    let listener = sockets.into_link_listener().filter(|_| !roster.network.is_empty());
+    let listener = sockets.link_listener.filter(|_| !roster.network.is_empty()).map(Into::into);
     Ok((roster, listener))
 }
 
-/// Fails the meeting for every rank with this `reason`, unless this one has already applied. It
+/// Fails the bootstrap for every rank with this `reason`, unless this one has already registered. It
 /// takes one descriptor, and at most about twice the `terms`' grace.
 pub fn withdraw(handle: &Handle, terms: &Terms, reason: &str) {
-    if terms.ranks > 1 && !terms.has_applied.load(Ordering::Relaxed) {
+    if terms.ranks > 1 && !terms.has_registered.load(Ordering::Relaxed) {
         let failure = Some(reason.chars().take(MAX_REASON).collect());
         let terms = Terms { failure, settings: Agreed::default(), pod: None, ..terms.clone() };
         let mut sockets = Sockets::new(handle.key, terms.network.clone());
         // The caller has the better error. If nobody hears it, this rank counts as missing.
-        let _ = attend(handle, &terms, Address([0; 16]), &mut sockets);
+        let _ = run_peer(handle, &terms, Address([0; 16]), &mut sockets);
     }
 }
 
-fn attend(
+fn run_peer(
     handle: &Handle,
     terms: &Terms,
     address: Address,
@@ -162,7 +163,7 @@ fn attend(
 ) -> Result<PackedRoster> {
     let place = Place::here();
     let search = handle.search(place, terms, sockets)?;
-    let application = Application {
+    let registration = Registration {
         terms: terms.clone(),
         address,
         network: None,
@@ -171,11 +172,11 @@ fn attend(
         process: Process::this(),
         cores: machine::allowed_cores(),
     };
-    let mut guest = Guest::new(application, search);
-    let outcome = sockets.run(&mut guest);
-    terms.has_applied.store(guest.has_applied(), Ordering::Relaxed);
-    outcome.inspect_err(|error| guest.fail(error.to_string(), sockets))?;
-    guest.into_verdict().map_err(|refusal| match refusal {
+    let mut peer = Peer::new(registration, search);
+    let outcome = sockets.run(&mut peer);
+    terms.has_registered.store(peer.has_registered(), Ordering::Relaxed);
+    outcome.inspect_err(|error| peer.fail(error.to_string(), sockets))?;
+    peer.into_verdict().map_err(|refusal| match refusal {
         Refusal::Failed { member, reason } if member.rank == terms.rank => {
             Refusal::Network(reason).into()
         }

@@ -7,8 +7,8 @@ use std::ops::RangeInclusive;
 
 use crate::sys::stream::{Stream, interfaces, listen_tcp};
 
-/// How many ports a meeting without a root info may be at, and the first by default.
-const MEETING_PORTS: usize = 16;
+/// How many ports a bootstrap without a root info may be at, and the first by default.
+const ROOT_PORTS: usize = 16;
 const DEFAULT_PORT: u16 = 60_000;
 
 /// Interfaces of containers and virtual machines, which seldom lead to another server.
@@ -121,7 +121,7 @@ impl Network {
     ) -> Result<(Stream, SocketAddr), String> {
         let ip =
             proven.map_or(Ok(Ipv4Addr::LOCALHOST.into()), |ip| self.advertised(ip, interfaces))?;
-        // From the top, to leave the first ports to meetings.
+        // From the top, to leave the first ports to bootstraps.
         listen(Some(ip), self.own_ports().into_iter().rev())
     }
 
@@ -134,10 +134,10 @@ impl Network {
     }
 
     /// Where a root is that cannot tell its port to anybody. `base` replaces the default.
-    pub(super) fn meeting_ports(&self, base: Option<u16>) -> Vec<u16> {
+    pub(super) fn root_ports(&self, base: Option<u16>) -> Vec<u16> {
         let default = [base.unwrap_or(DEFAULT_PORT)..=u16::MAX];
         let ranges = if self.ports.is_empty() { &default } else { &self.ports[..] };
-        ranges.iter().cloned().flatten().take(MEETING_PORTS).collect()
+        ranges.iter().cloned().flatten().take(ROOT_PORTS).collect()
     }
 
     fn own_ports(&self) -> Vec<u16> {

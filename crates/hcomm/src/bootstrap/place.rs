@@ -1,4 +1,4 @@
-//! Where a rank runs, by what the kernel says. Host names and process ids mislead in containers.
+//! Where a rank runs, by what the kernel says. Root names and process ids mislead in containers.
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};

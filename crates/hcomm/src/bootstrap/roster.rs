@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::message::{Application, PackedRoster};
+use super::message::{PackedRoster, Registration};
 use super::{Refusal, Terms};
 use crate::secure::{Credential, Secret};
 use crate::sys::socket::Address;
@@ -15,10 +15,11 @@ use crate::wire::HostName;
 /// Bounds a machine's mask, and so the roster.
 const MAX_CORES: usize = 1024;
 
-#[derive(Clone, Debug)]
+/// The fields that do not travel are worked out by each rank.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Roster {
-    /// Shows that a connection comes from one of these ranks.
-    pub secret: Secret,
+    /// The `secret` is made from it.
+    salt: Secret,
     pub addresses: Vec<Address>,
     /// Each rank's server, numbered in order of first appearance. Those of one share memory.
     pub servers: Vec<u32>,
@@ -26,54 +27,34 @@ pub(crate) struct Roster {
     pub pods: Vec<u32>,
     /// Where each rank takes TCP connections. Empty if there is one server.
     pub network: Vec<SocketAddr>,
-    /// The cores that any rank on this machine may run on. A machine may hold several servers.
-    pub cores: Vec<u16>,
-    /// How many ranks share those cores.
-    pub ranks_on_machine: usize,
-    hosts: Hosts,
-}
-
-/// The same for every rank.
-#[derive(Serialize, Deserialize)]
-struct Contents {
-    /// The links' secret is made from it, and so never travels.
-    salt: Secret,
-    addresses: Vec<Address>,
-    servers: Vec<u32>,
-    pods: Vec<u32>,
-    network: Vec<SocketAddr>,
+    /// Each rank's machine, which may hold several servers.
     machines: Vec<u32>,
     /// For each machine, a bit for each core.
     core_masks: Vec<Vec<u8>>,
-    hosts: Hosts,
-}
-
-/// A server has the host name of its first rank.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-struct Hosts {
-    /// Each once, however many servers have it.
-    names: Vec<HostName>,
-    of_server: Vec<u32>,
-}
-
-impl Hosts {
-    fn new(all: &[&Application], servers: &[u32]) -> Self {
-        let by_server = firsts(all.iter().map(|it| &it.host), servers);
-        let of_server = number(by_server.iter());
-        Self { names: firsts(by_server.into_iter().cloned(), &of_server), of_server }
-    }
-
-    fn get(&self, server: u32) -> Option<&HostName> {
-        self.names.get(*self.of_server.get(server as usize)? as usize)
-    }
+    /// Each name once, and for each server the index of its first rank's.
+    host_names: Vec<HostName>,
+    host_of_server: Vec<u32>,
+    /// Shows that a connection comes from one of these ranks.
+    #[serde(skip)]
+    pub secret: Secret,
+    /// The cores that any rank on this machine may run on.
+    #[serde(skip)]
+    pub cores: Vec<u16>,
+    /// How many ranks share those cores.
+    #[serde(skip)]
+    pub ranks_on_machine: usize,
 }
 
 impl Roster {
     pub fn host(&self, rank: usize) -> &str {
-        self.hosts.get(self.servers[rank]).map_or("", HostName::as_str)
+        self.host_name(self.servers[rank]).map_or("", HostName::as_str)
     }
 
-    /// The host has applied its own list, but a rank's may be stricter.
+    fn host_name(&self, server: u32) -> Option<&HostName> {
+        self.host_names.get(*self.host_of_server.get(server as usize)? as usize)
+    }
+
+    /// The root has applied its own list, but a rank's may be stricter.
     pub(super) fn check_allow_list(&self, terms: &Terms) -> Result<(), Refusal> {
         let (Some(allowed), Some(own)) = (&terms.network.allowed, self.network.get(terms.rank))
         else {
@@ -94,7 +75,7 @@ impl Roster {
 
     /// `all` is in rank order.
     pub(super) fn pack(
-        all: &[&Application],
+        all: &[&Registration],
         network: Vec<SocketAddr>,
         salt: Secret,
     ) -> PackedRoster {
@@ -106,56 +87,58 @@ impl Roster {
             number(pods.map(|(it, server)| *pod_of_server.entry(server).or_insert(&it.terms.pod)));
         // One namespace of one boot has other addresses only in a clone, which has its own cores.
         let mut clones = HashMap::<_, HashMap<_, usize>>::new();
-        let machines = number(all.iter().map(|&&Application { place, .. }| {
+        let machines = number(all.iter().map(|&&Registration { place, .. }| {
             let seen = clones.entry((place.machine, place.network_namespace)).or_default();
             let next = seen.len();
             (place.machine, *seen.entry(place.addresses).or_insert(next))
         }));
         let mut core_masks =
             vec![Vec::new(); machines.iter().max().map_or(0, |&last| last as usize + 1)];
-        for (application, &machine) in all.iter().zip(&machines) {
+        for (registration, &machine) in all.iter().zip(&machines) {
             let mask = &mut core_masks[machine as usize];
-            for core in application.cores.iter().map(|&core| usize::from(core)) {
+            for core in registration.cores.iter().map(|&core| usize::from(core)) {
                 if core < MAX_CORES {
                     mask.resize(mask.len().max(core / 8 + 1), 0);
                     mask[core / 8] |= 1 << (core % 8);
                 }
             }
         }
-        let addresses = all.iter().map(|it| it.address).collect();
-        let hosts = Hosts::new(all, &servers);
-        let contents =
-            Contents { salt, addresses, servers, pods, network, machines, core_masks, hosts };
-        postcard::to_stdvec(&contents).unwrap_or_default().into()
+        let hosts = firsts(all.iter().map(|it| &it.host), &servers);
+        let host_of_server = number(hosts.iter());
+        let roster = Self {
+            salt,
+            addresses: all.iter().map(|it| it.address).collect(),
+            servers,
+            pods,
+            network,
+            machines,
+            core_masks,
+            host_names: firsts(hosts.into_iter().cloned(), &host_of_server),
+            host_of_server,
+            ..Self::default()
+        };
+        postcard::to_stdvec(&roster).unwrap_or_default().into()
     }
 
-    pub(super) fn unpack(
-        packed: &PackedRoster,
-        key: &Credential,
-        terms: &Terms,
-    ) -> Result<Self, Refusal> {
+    pub(super) fn unpack(packed: &[u8], key: &Credential, terms: &Terms) -> Result<Self, Refusal> {
         let roster = || {
-            let Contents { salt, addresses, servers, pods, network, machines, core_masks, hosts } =
-                postcard::from_bytes(&packed.0).ok()?;
+            let roster: Self = postcard::from_bytes(packed).ok()?;
+            let Self { addresses, servers, pods, network, machines, .. } = &roster;
             let lengths = [addresses.len(), servers.len(), pods.len(), machines.len()];
             let has_one_server = servers.iter().all(|&server| server == 0);
             let is_sound = lengths == [terms.ranks; 4]
                 && network.len() == if has_one_server { 0 } else { terms.ranks }
-                && servers.iter().all(|&server| hosts.get(server).is_some())
-                && servers.iter().chain(&pods).all(|&number| (number as usize) < terms.ranks);
+                && servers.iter().all(|&server| roster.host_name(server).is_some())
+                && servers.iter().chain(pods).all(|&number| (number as usize) < terms.ranks);
             let machine = *machines.get(terms.rank)?;
-            let mask = core_masks.get(machine as usize)?;
+            let mask = roster.core_masks.get(machine as usize)?;
             let cores = (0..MAX_CORES.min(8 * mask.len()))
                 .filter(|core| mask[core / 8] >> (core % 8) & 1 == 1);
-            is_sound.then(|| Self {
-                secret: key.derive(&salt),
-                addresses,
-                servers,
-                pods,
-                network,
+            is_sound.then_some(Self {
+                secret: key.derive(&roster.salt),
                 cores: cores.map(|core| core as u16).collect(),
                 ranks_on_machine: machines.iter().filter(|&&other| other == machine).count(),
-                hosts,
+                ..roster
             })
         };
         roster().ok_or_else(|| Refusal::Root("it sent a damaged roster".into()))
@@ -185,5 +168,5 @@ fn firsts<T>(items: impl Iterator<Item = T>, numbers: &[u32]) -> Vec<T> {
 
 #[test]
 fn the_roster_is_as_recorded() {
-    test_golden::postcard::<Contents>("roster");
+    test_golden::postcard::<Roster>("roster");
 }

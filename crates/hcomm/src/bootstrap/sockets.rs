@@ -1,15 +1,15 @@
-//! Runs a party on real sockets and the real clock.
+//! Runs a state machine on real sockets and the real clock.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, ErrorKind, Read};
-use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener};
+use std::net::{IpAddr, Shutdown, SocketAddr};
 use std::os::fd::AsFd;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use super::channel::{Channel, Directory, Input, directory_of};
-use super::message::{Door, Message};
-use super::party::{Event, Line, Miss, Party, Route, Wires};
+use super::io::{CloseReason, ConnId, Event, Io, Route, StateMachine};
+use super::message::{Contact, Message};
 use super::{ANSWER_TIME, Network, Refusal};
 use crate::error::{Error, Result, failed_to};
 use crate::secure::{Credential, Step};
@@ -22,27 +22,28 @@ const LOOKUP_INTERVAL: Duration = Duration::from_millis(10);
 
 /// How many accepted connections may have said nothing. The oldest makes way for the next at once,
 /// so no crowd of them delays a rank, which speaks as soon as it has connected, or else tries again.
-const MAX_MUTE: usize = 48;
+const MAX_SILENT: usize = 48;
 
 /// So that a flood of new connections does not starve the open ones.
 const ACCEPTS_PER_TURN: usize = 64;
 
+#[derive(Default)]
 pub(super) struct Sockets {
     key: Credential,
-    /// The secrets of those who may connect.
-    pub directory: Directory,
+    /// The secrets of those who may connect, if they are others than the `key`'s.
+    pub directory: Option<Directory>,
     network: Network,
     /// They close when accepting stops.
-    listeners: Vec<Stream>,
+    pub listeners: Vec<Stream>,
     /// It serves the tree first, and the links afterwards.
-    link_listener: Option<Stream>,
+    pub link_listener: Option<Stream>,
     is_accepting: bool,
     /// This server's addresses, if its processes must come by the Unix socket.
     own_addresses: Option<Vec<IpAddr>>,
-    connections: BTreeMap<Line, Connection>,
-    lines_made: Line,
+    connections: BTreeMap<ConnId, Connection>,
+    last_conn: ConnId,
     events: VecDeque<Event>,
-    pub lookups: Option<Receiver<Vec<Door>>>,
+    pub lookups: Option<Receiver<Vec<Contact>>>,
     /// A lack of descriptors or the like, which ends the run.
     failure: Option<Box<Error>>,
 }
@@ -60,24 +61,11 @@ struct Connection {
 
 impl Sockets {
     pub fn new(key: Credential, network: Network) -> Self {
-        Self {
-            key,
-            directory: directory_of(key),
-            network,
-            listeners: Vec::new(),
-            link_listener: None,
-            is_accepting: true,
-            own_addresses: None,
-            connections: BTreeMap::new(),
-            lines_made: 0,
-            events: VecDeque::new(),
-            lookups: None,
-            failure: None,
-        }
+        Self { key, network, is_accepting: true, ..Self::default() }
     }
 
     /// Listens for this user's processes on this server.
-    pub fn listen_nearby(&mut self, address: Address) -> Result<()> {
+    pub fn listen_unix(&mut self, address: Address) -> Result<()> {
         let listener = stream::listen_unix(&unix_name(address));
         self.listeners.push(listener.map_err(|error| match error.kind() {
             ErrorKind::AddrInUse => Refusal::Taken.into(),
@@ -86,33 +74,25 @@ impl Sockets {
         Ok(())
     }
 
-    pub fn add_listener(&mut self, listener: Stream) {
-        self.listeners.push(listener);
-    }
-
     /// Closes the way over TCP to this server's processes, since it does not show their user.
     pub fn admit_only_this_user(&mut self) {
         self.own_addresses = Some(interfaces().into_iter().map(|(_, ip)| ip).collect());
     }
 
-    pub fn into_link_listener(self) -> Option<TcpListener> {
-        self.link_listener.map(Into::into)
-    }
-
-    /// Returns when the party has finished and its last words are written.
-    pub fn run(&mut self, party: &mut impl Party) -> Result<()> {
+    /// Returns when the state machine has finished and its last messages are written.
+    pub fn run(&mut self, machine: &mut impl StateMachine) -> Result<()> {
         let start = Instant::now();
-        while let Some(next) = party.advance(start.elapsed(), self) {
-            let is_accepting = self.is_accepting && party.has_room();
+        while let Some(next) = machine.advance(start.elapsed(), self) {
+            let is_accepting = self.is_accepting && machine.has_room();
             let has_callers = self.exchange(next.saturating_sub(start.elapsed()), is_accepting);
             for turn in 0.. {
                 while let Some(event) = self.events.pop_front() {
                     if let Event::Opened(..) = event {
                         self.lookups = None;
                     }
-                    party.handle(event, start.elapsed(), self);
+                    machine.handle(event, start.elapsed(), self);
                 }
-                let may_accept = self.is_accepting && party.has_room() && turn < ACCEPTS_PER_TURN;
+                let may_accept = self.is_accepting && machine.has_room() && turn < ACCEPTS_PER_TURN;
                 if !(has_callers && may_accept && self.accept()) {
                     break;
                 }
@@ -120,6 +100,7 @@ impl Sockets {
             self.failure.take().map_or(Ok(()), Err)?;
         }
         self.stop_accepting();
+        machine.finish(self);
         let due = Instant::now() + ANSWER_TIME;
         while self.connections.values().any(|it| it.channel.has_unsent()) && Instant::now() < due {
             self.exchange(due - Instant::now(), false);
@@ -149,16 +130,16 @@ impl Sockets {
             Vec::new()
         });
         let (mut ready, now) = (ready.into_iter(), Instant::now());
-        self.connections.retain(|&line, connection| {
+        self.connections.retain(|&conn, connection| {
             let outcome = match ready.next() {
-                Some(true) => connection.serve(line, &mut self.events),
-                _ if connection.due.is_some_and(|due| now >= due) => Err(Miss::Silent),
+                Some(true) => connection.serve(conn, &mut self.events),
+                _ if connection.due.is_some_and(|due| now >= due) => Err(CloseReason::Silent),
                 _ => Ok(()),
             };
-            let Err(miss) = outcome else {
+            let Err(reason) = outcome else {
                 return !connection.is_closing || connection.channel.has_unsent();
             };
-            self.events.push_back(Event::Closed(line, miss));
+            self.events.push_back(Event::Closed(conn, reason));
             false
         });
         ready.any(|is_ready| is_ready)
@@ -176,18 +157,19 @@ impl Sockets {
         let accepted = accepted.map_err(failed_to("accept a peer's connection"));
         match accepted.and_then(|socket| Ok((socket, random()?))) {
             Ok((socket, nonce)) => {
-                let channel = Channel::accepting(self.directory.clone(), nonce);
+                let directory = self.directory.clone().unwrap_or_else(|| directory_of(self.key));
+                let channel = Channel::accepting(directory, nonce);
                 let route = route_of(&socket);
                 if route.map_or_else(|| is_this_user(&socket), |route| self.is_open_to(route)) {
-                    self.lines_made += 1;
+                    self.last_conn += 1;
                     let connection =
                         Connection { socket, channel, route, due: None, is_closing: false };
-                    self.take_in(self.lines_made, connection);
-                    self.drop_a_mute(MAX_MUTE);
+                    self.take_in(self.last_conn, connection);
+                    self.drop_a_silent(MAX_SILENT);
                 }
                 true
             }
-            Err(_) if self.drop_a_mute(0) => true,
+            Err(_) if self.drop_a_silent(0) => true,
             Err(error) => {
                 self.failure = Some(error);
                 false
@@ -203,53 +185,53 @@ impl Sockets {
     }
 
     /// Reads at once, since a rank that has waited in the backlog has already spoken.
-    fn take_in(&mut self, line: Line, mut connection: Connection) {
-        match connection.serve(line, &mut self.events) {
-            Ok(()) => drop(self.connections.insert(line, connection)),
-            Err(miss) => self.events.push_back(Event::Closed(line, miss)),
+    fn take_in(&mut self, conn: ConnId, mut connection: Connection) {
+        match connection.serve(conn, &mut self.events) {
+            Ok(()) => drop(self.connections.insert(conn, connection)),
+            Err(reason) => self.events.push_back(Event::Closed(conn, reason)),
         }
     }
 
     /// Drops the oldest connection that has said nothing, if there are more than `most`.
-    fn drop_a_mute(&mut self, most: usize) -> bool {
-        let mutes =
+    fn drop_a_silent(&mut self, most: usize) -> bool {
+        let silent =
             || self.connections.iter().filter(|(_, it)| it.channel.handshake.awaits_hello());
-        let oldest = mutes().next().map(|(&line, _)| line).filter(|_| mutes().count() > most);
-        oldest.and_then(|line| self.connections.remove(&line)).is_some()
+        let oldest = silent().next().map(|(&conn, _)| conn).filter(|_| silent().count() > most);
+        oldest.and_then(|conn| self.connections.remove(&conn)).is_some()
     }
 
-    fn connect(&self, door: Door) -> io::Result<Stream> {
-        match door {
-            Door::Near(address) => stream::connect_unix(&unix_name(address)),
+    fn connect(&self, contact: Contact) -> io::Result<Stream> {
+        match contact {
+            Contact::Unix(address) => stream::connect_unix(&unix_name(address)),
             // A wrong source is reported, to every rank, when this one listens there.
-            Door::Far(at) => stream::connect_tcp(at, self.network.source_towards(at.ip())),
+            Contact::Tcp(at) => stream::connect_tcp(at, self.network.source_towards(at.ip())),
         }
     }
 }
 
-impl Wires for Sockets {
-    fn dial(&mut self, door: Door) -> Line {
-        self.lines_made += 1;
-        let line = self.lines_made;
-        match (self.connect(door), random()) {
+impl Io for Sockets {
+    fn dial(&mut self, contact: Contact) -> ConnId {
+        self.last_conn += 1;
+        let conn = self.last_conn;
+        match (self.connect(contact), random()) {
             (Ok(socket), Ok(nonce)) => {
                 let (channel, due) =
                     (Channel::dialling(self.key, nonce), Some(Instant::now() + ANSWER_TIME));
                 let connection =
                     Connection { socket, channel, route: None, due, is_closing: false };
-                self.connections.insert(line, connection);
+                self.connections.insert(conn, connection);
             }
             (_, Err(error)) => self.failure = Some(error),
             (Err(error), _) if is_exhaustion(&error) => {
                 self.failure = Some(failed_to("connect to a peer")(error))
             }
-            (Err(error), _) => self.events.push_back(Event::Closed(line, miss_of(&error))),
+            (Err(error), _) => self.events.push_back(Event::Closed(conn, reason_of(&error))),
         }
-        line
+        conn
     }
 
-    fn send(&mut self, line: Line, message: &Message) {
-        if let Some(connection) = self.connections.get_mut(&line) {
+    fn send(&mut self, conn: ConnId, message: &Message) {
+        if let Some(connection) = self.connections.get_mut(&conn) {
             connection.channel.send(message);
             if connection.channel.is_open() {
                 connection.write();
@@ -257,10 +239,10 @@ impl Wires for Sockets {
         }
     }
 
-    fn close(&mut self, line: Line) {
-        match self.connections.get_mut(&line) {
+    fn close(&mut self, conn: ConnId) {
+        match self.connections.get_mut(&conn) {
             Some(it) if it.channel.is_open() && it.channel.has_unsent() => it.is_closing = true,
-            _ => drop(self.connections.remove(&line)),
+            _ => drop(self.connections.remove(&conn)),
         }
     }
 
@@ -280,33 +262,35 @@ impl Wires for Sockets {
 }
 
 impl Connection {
-    fn serve(&mut self, line: Line, events: &mut VecDeque<Event>) -> Result<(), Miss> {
-        let outcome = self.read(line, events);
+    fn serve(&mut self, conn: ConnId, events: &mut VecDeque<Event>) -> Result<(), CloseReason> {
+        let outcome = self.read(conn, events);
         self.write();
-        if let (Err(miss @ (Miss::WrongSecret | Miss::Protocol(_))), None) = (&outcome, self.due) {
-            events.push_back(Event::Misfit(self.route, miss.clone()));
+        if let (Err(reason @ (CloseReason::WrongSecret | CloseReason::Protocol(_))), None) =
+            (&outcome, self.due)
+        {
+            events.push_back(Event::Rejected(self.route, reason.clone()));
         }
         outcome
     }
 
     /// Reads once, so that a flood on one connection does not starve the others.
-    fn read(&mut self, line: Line, events: &mut VecDeque<Event>) -> Result<(), Miss> {
+    fn read(&mut self, conn: ConnId, events: &mut VecDeque<Event>) -> Result<(), CloseReason> {
         let mut chunk = [0; 16 << 10];
         match (&self.socket).read(&mut chunk) {
-            Ok(0) => return Err(Miss::Dropped),
+            Ok(0) => return Err(CloseReason::Dropped),
             Ok(count) => self.channel.input.extend(&chunk[..count]),
             Err(error) if is_transient(&error) => {}
-            Err(error) => return Err(miss_of(&error)),
+            Err(error) => return Err(reason_of(&error)),
         }
         while let Some(input) = self.channel.receive()? {
             self.due = None;
             events.push_back(match input {
-                Input::Handshake(Step::Named(name)) => Event::Accepted(line, name, self.route),
+                Input::Handshake(Step::Named(name)) => Event::Accepted(conn, name, self.route),
                 Input::Handshake(Step::ListenerProved) => {
-                    Event::Opened(line, route_of(&self.socket))
+                    Event::Opened(conn, route_of(&self.socket))
                 }
                 Input::Handshake(Step::DiallerProved) => continue,
-                Input::Message(message) => Event::Heard(line, message),
+                Input::Message(message) => Event::Received(conn, message),
             });
         }
         Ok(())
@@ -334,7 +318,7 @@ impl Drop for Connection {
 }
 
 fn unix_name(address: Address) -> String {
-    format!("hccl-meeting-{:032x}", u128::from_be_bytes(address.0))
+    format!("hccl-bootstrap-{:032x}", u128::from_be_bytes(address.0))
 }
 
 fn route_of(socket: &Stream) -> Option<Route> {
@@ -345,13 +329,13 @@ fn is_transient(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
 }
 
-fn miss_of(error: &io::Error) -> Miss {
+fn reason_of(error: &io::Error) -> CloseReason {
     match error.kind() {
-        ErrorKind::ConnectionRefused => Miss::Absent,
-        ErrorKind::TimedOut => Miss::Silent,
+        ErrorKind::ConnectionRefused => CloseReason::Absent,
+        ErrorKind::TimedOut => CloseReason::Silent,
         ErrorKind::ConnectionReset | ErrorKind::WouldBlock | ErrorKind::Interrupted => {
-            Miss::Dropped
+            CloseReason::Dropped
         }
-        _ => Miss::Unreachable(error.to_string()),
+        _ => CloseReason::Unreachable(error.to_string()),
     }
 }

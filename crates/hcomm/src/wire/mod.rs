@@ -1,5 +1,5 @@
 //! What processes must agree on to talk: the protocol's version, how messages are named, the
-//! hashes in them, and the reasons for which ranks do not meet.
+//! hashes in them, and the reasons for which a bootstrap fails.
 
 mod hash;
 mod host_name;

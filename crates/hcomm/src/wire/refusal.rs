@@ -1,4 +1,4 @@
-//! The ways in which a meeting fails.
+//! The ways in which a bootstrap fails.
 
 use std::fmt;
 use std::time::Duration;
@@ -24,7 +24,7 @@ impl fmt::Display for Member {
     }
 }
 
-/// Why the ranks did not meet. Each message says what to do next.
+/// Why the bootstrap failed. Each message says what to do next.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[allow(missing_docs)]
 pub enum Refusal {

@@ -12,12 +12,12 @@ pub(super) struct Launcher {
     pub job: &'static [&'static str],
     /// These help to, but differ from server to server.
     pub local_job: &'static [&'static str],
-    /// Where a job on several servers meets, unless `MASTER_ADDR` says so.
-    pub venue: Option<Venue>,
+    /// Where the root of a job on several servers is, unless `MASTER_ADDR` says so.
+    pub root_source: Option<RootSource>,
 }
 
 #[derive(PartialEq)]
-pub(super) enum Venue {
+pub(super) enum RootSource {
     /// The step's first node, which need not run rank 0.
     SlurmNode,
     /// That node, or else the server of MPICH's `mpirun`, which must run some rank.
@@ -42,15 +42,8 @@ pub(super) const MPICH_LAUNCHER: &str = "--control-port";
 /// Of those that are equally near and agree, the first is used.
 pub(super) const LAUNCHERS: [&Launcher; 6] = [&HCCL_RUN, &TABLE, &TORCHRUN, &OPEN_MPI, &SRUN, &PMI];
 
-pub(super) const HCCL_RUN: Launcher = Launcher {
-    rank: "HCCL_RANK",
-    ranks: "HCCL_RANKS",
-    parents: &[],
-    spread: &[],
-    job: &["HCCL_JOB"],
-    local_job: &[],
-    venue: None,
-};
+pub(super) const HCCL_RUN: Launcher =
+    Launcher { rank: "HCCL_RANK", ranks: "HCCL_RANKS", job: &["HCCL_JOB"], ..TABLE };
 
 /// A script with a rank table, which holds all but the rank.
 pub(super) const TABLE: Launcher = Launcher {
@@ -60,7 +53,7 @@ pub(super) const TABLE: Launcher = Launcher {
     spread: &[],
     job: &[],
     local_job: &[],
-    venue: None,
+    root_source: None,
 };
 
 /// Or a script. Each agent counts only the restarts that its own ranks caused.
@@ -71,7 +64,7 @@ pub(super) const TORCHRUN: Launcher = Launcher {
     spread: &[Spread::LocalRanks("LOCAL_WORLD_SIZE"), Spread::Master],
     job: &["TORCHELASTIC_RUN_ID"],
     local_job: &["TORCHELASTIC_RESTART_COUNT", "MASTER_ADDR", "MASTER_PORT"],
-    venue: None,
+    root_source: None,
 };
 
 /// Its job ids can collide, but its address and its random key cannot.
@@ -87,7 +80,7 @@ const OPEN_MPI: Launcher = Launcher {
         "OMPI_MCA_orte_precondition_transports",
     ],
     local_job: &["PMIX_SERVER_URI2"],
-    venue: Some(Venue::OpenMpi),
+    root_source: Some(RootSource::OpenMpi),
 };
 
 /// It has a port for each 48 nodes, and for each component of a heterogeneous job.
@@ -98,7 +91,7 @@ pub(super) const SRUN: Launcher = Launcher {
     spread: &[Spread::Servers("SLURM_STEP_NUM_NODES"), Spread::Master],
     job: &["SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID"],
     local_job: &["SLURM_SRUN_COMM_PORT"],
-    venue: Some(Venue::SlurmNode),
+    root_source: Some(RootSource::SlurmNode),
 };
 
 /// MPICH's and Intel's `mpirun`, and others that speak PMI.
@@ -113,7 +106,7 @@ const PMI: Launcher = Launcher {
     ],
     job: &["PMI_JOBID", MPICH_LAUNCHER],
     local_job: &["PMI_FD"],
-    venue: Some(Venue::Pmi),
+    root_source: Some(RootSource::Pmi),
 };
 
 /// Variables that show a job without describing it, each with the least value that does: halves of

@@ -11,10 +11,10 @@ use std::sync::{Mutex, PoisonError};
 use sha2::{Digest, Sha256};
 
 use self::innermost::innermost;
-use self::known::{Launcher, MPICH_LAUNCHER, OPEN_MPI_LAUNCHER, Spread, TABLE, Venue};
-use super::handle::Duty;
+use self::known::{Launcher, MPICH_LAUNCHER, OPEN_MPI_LAUNCHER, RootSource, Spread, TABLE};
+use super::handle::Role;
 use super::node_list::{first_slurm_node, open_mpi_addresses};
-use super::root::Root;
+use super::root_server::RootServer;
 use super::{Handle, Refusal, Table, Terms};
 use crate::error::Result;
 use crate::secure::Credential;
@@ -25,10 +25,10 @@ use crate::sys::socket::peer_of;
 const NO_ROOT: &str = "this job spans several servers; set MASTER_ADDR to that of rank 0";
 
 /// A job's identity, and a rank in it.
-type Seat = (Vec<String>, usize);
+type JobRank = (Vec<String>, usize);
 
 /// Counted for each rank, since several may be threads of this process.
-static MEETINGS: PerProcess<Mutex<BTreeMap<Seat, u64>>> = PerProcess::new(Mutex::default);
+static BOOTSTRAPS: PerProcess<Mutex<BTreeMap<JobRank, u64>>> = PerProcess::new(Mutex::default);
 
 /// This process's place in a job that a launcher started.
 #[derive(Debug, PartialEq, Eq)]
@@ -38,9 +38,9 @@ pub struct Launch {
     /// How many processes there are.
     pub ranks: usize,
     job: Vec<String>,
-    /// Where the job meets, if it may span servers.
-    root: Option<Root>,
-    duty: Duty,
+    /// Where the root is, if the job may span servers.
+    root: Option<RootServer>,
+    role: Role,
     super_pod: Option<String>,
 }
 
@@ -62,7 +62,7 @@ impl Launch {
             ranks: table.ranks(),
             job: vec![table.meaning.clone()],
             root,
-            duty: by_rank(rank),
+            role: by_rank(rank),
             super_pod: table.super_pod(rank).map(Into::into),
         }
     }
@@ -88,13 +88,13 @@ impl Launch {
             ("PMI_FD", fd) => fd.parse().ok().and_then(peer_of).map_or(0, |p| p.pid).to_string(),
             (_, value) => value,
         };
-        let (more, root, duty) = match on_one_server == Some(false) && ranks > 1 {
+        let (more, root, role) = match on_one_server == Some(false) && ranks > 1 {
             true => {
                 // Loopback leads to no other server, so it yields to what the launcher offers.
                 let master = master(&variable);
-                let is_needed = master.as_ref().is_none_or(Root::is_loopback);
+                let is_needed = master.as_ref().is_none_or(RootServer::is_loopback);
                 match (is_needed.then(|| launcher.root(rank, &variable)).flatten(), master) {
-                    (Some((root, duty)), _) => (&[][..], Some(root), duty),
+                    (Some((root, role)), _) => (&[][..], Some(root), role),
                     (None, root @ Some(_)) => {
                         (&["MASTER_ADDR", "MASTER_PORT"][..], root, by_rank(rank))
                     }
@@ -104,27 +104,27 @@ impl Launch {
             false => (launcher.local_job, None, by_rank(rank)),
         };
         let job = launcher.job.iter().chain(more).map(identify).collect();
-        Ok(Some(Self { rank, ranks, job, root, duty, super_pod: None }))
+        Ok(Some(Self { rank, ranks, job, root, role, super_pod: None }))
     }
 
-    /// Where this job's next communicator meets. One rank starts the host. A table's super pod
+    /// The handle for this job's next communicator. One rank starts the root. A table's super pod
     /// replaces that of the `terms`.
     ///
     /// Without a `token`, the secret is only as hard to guess as the launcher's variables.
     pub fn handle(&self, terms: &mut Terms, token: &str) -> Result<Handle> {
         terms.pod = self.super_pod.clone().or(terms.pod.take());
-        let meeting = format!("{} {:?}", self.count_meeting(), self.job);
-        let name = Sha256::digest(format!("name {meeting}"));
+        let bootstrap = format!("{} {:?}", self.count_bootstrap(), self.job);
+        let name = Sha256::digest(format!("name {bootstrap}"));
         let key = Credential {
             name: std::array::from_fn(|index| name[index]),
-            secret: Sha256::digest(format!("secret {meeting} {token}")).into(),
+            secret: Sha256::digest(format!("secret {bootstrap} {token}")).into(),
         };
-        Handle::agreed(key, self.root.clone(), self.duty, terms)
+        Handle::agreed(key, self.root.clone(), self.role, terms)
     }
 
-    fn count_meeting(&self) -> u64 {
-        let mut meetings = MEETINGS.lock().unwrap_or_else(PoisonError::into_inner);
-        let count = meetings.entry((self.job.clone(), self.rank)).or_default();
+    fn count_bootstrap(&self) -> u64 {
+        let mut bootstraps = BOOTSTRAPS.lock().unwrap_or_else(PoisonError::into_inner);
+        let count = bootstraps.entry((self.job.clone(), self.rank)).or_default();
         *count += 1;
         *count
     }
@@ -145,38 +145,42 @@ impl Launcher {
         Ok((rank, ranks))
     }
 
-    /// Where it offers a job on several servers to meet, and whether `rank` is the host.
+    /// The server that it offers for the root of a job on several, and whether `rank` starts it.
     fn root(
         &self,
         rank: usize,
         variable: &impl Fn(&str) -> Option<String>,
-    ) -> Option<(Root, Duty)> {
+    ) -> Option<(RootServer, Role)> {
         let is_first = |local_rank| variable(local_rank).as_deref() == Some("0");
-        let if_first = |is_so| if is_so { Duty::HostIfFirst } else { Duty::Guest };
-        match self.venue.as_ref()? {
-            Venue::Pmi if variable("SLURM_STEP_NODELIST").is_none() => {
+        let if_first = |is_so| if is_so { Role::RootIfFirst } else { Role::Peer };
+        match self.root_source.as_ref()? {
+            RootSource::Pmi if variable("SLURM_STEP_NODELIST").is_none() => {
                 let contact = variable(MPICH_LAUNCHER)?;
                 let (host, _) = contact.rsplit_once(':')?;
-                let root = Root::at(host, on_launchers_server(host));
-                let duty = if_first(is_first("MPI_LOCALRANKID") && root.is_here());
-                Some((root, duty))
+                let root = RootServer::at(host, on_launchers_server(host));
+                let role = if_first(is_first("MPI_LOCALRANKID") && root.is_here());
+                Some((root, role))
             }
-            venue @ (Venue::SlurmNode | Venue::Pmi) => {
+            root_source @ (RootSource::SlurmNode | RootSource::Pmi) => {
                 let node = first_slurm_node(&variable("SLURM_STEP_NODELIST")?);
                 // MPICH may hand every rank the `SLURMD_NODENAME` of its `mpirun`.
-                let duty = match variable("SLURMD_NODENAME").filter(|_| *venue != Venue::Pmi) {
-                    Some(own) => if_first(own == node && is_first("SLURM_LOCALID")),
-                    None => by_rank(rank),
-                };
-                Some((Root::at(&node, format!("SLURM_STEP_NODELIST starts with {node:?}")), duty))
+                let role =
+                    match variable("SLURMD_NODENAME").filter(|_| *root_source != RootSource::Pmi) {
+                        Some(own) => if_first(own == node && is_first("SLURM_LOCALID")),
+                        None => by_rank(rank),
+                    };
+                Some((
+                    RootServer::at(&node, format!("SLURM_STEP_NODELIST starts with {node:?}")),
+                    role,
+                ))
             }
-            Venue::OpenMpi => {
+            RootSource::OpenMpi => {
                 let contact = variable(OPEN_MPI_LAUNCHER)?;
                 let hosts = open_mpi_addresses(&contact);
                 let is_there = variable("OMPI_MCA_orte_local_daemon_uri") == Some(contact);
                 let origin = on_launchers_server(&hosts.join(" or "));
-                let duty = if_first(is_there && is_first("OMPI_COMM_WORLD_LOCAL_RANK"));
-                Some((Root { hosts, port: None, origin }, duty))
+                let role = if_first(is_there && is_first("OMPI_COMM_WORLD_LOCAL_RANK"));
+                Some((RootServer { hosts, port: None, origin }, role))
             }
         }
     }
@@ -188,8 +192,8 @@ fn number(variable: &impl Fn(&str) -> Option<String>, name: &str) -> Result<usiz
     text.trim().parse().map_err(|_| Refusal::Launcher(advice()))
 }
 
-fn by_rank(rank: usize) -> Duty {
-    if rank == 0 { Duty::Host } else { Duty::Guest }
+fn by_rank(rank: usize) -> Role {
+    if rank == 0 { Role::Root } else { Role::Peer }
 }
 
 fn on_launchers_server(name: &str) -> String {
@@ -204,9 +208,9 @@ fn mpich_launcher() -> Option<String> {
     arguments(proxy).into_iter().skip_while(|argument| argument != MPICH_LAUNCHER).nth(1)
 }
 
-fn master(variable: &impl Fn(&str) -> Option<String>) -> Option<Root> {
+fn master(variable: &impl Fn(&str) -> Option<String>) -> Option<RootServer> {
     let host = variable("MASTER_ADDR").filter(|host| !host.trim().is_empty())?;
-    Some(Root::at(&host, format!("MASTER_ADDR is {host:?}")))
+    Some(RootServer::at(&host, format!("MASTER_ADDR is {host:?}")))
 }
 
 fn read_table(variable: &impl Fn(&str) -> Option<String>) -> Result<(Table, usize), Refusal> {

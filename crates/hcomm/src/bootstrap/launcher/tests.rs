@@ -119,15 +119,15 @@ fn what_differs_between_servers_is_no_part_of_a_jobs_identity() {
 }
 
 #[test]
-fn a_child_counts_meetings_although_its_parent_held_the_lock() {
-    let (launch, _held) = (read(ALONE).unwrap().unwrap(), MEETINGS.lock());
+fn a_child_counts_bootstraps_although_its_parent_held_the_lock() {
+    let (launch, _held) = (read(ALONE).unwrap().unwrap(), BOOTSTRAPS.lock());
     let mut status = -1;
     // SAFETY: the child only allocates, which the C library allows, and never returns from here.
     unsafe {
         let child = libc::fork();
         if child == 0 {
             libc::alarm(60);
-            libc::_exit((launch.count_meeting() != 1).into());
+            libc::_exit((launch.count_bootstrap() != 1).into());
         }
         assert_eq!(libc::waitpid(child, &mut status, 0), child);
     }
@@ -147,12 +147,12 @@ fn a_job_on_one_server_may_run_in_a_step_on_several() {
 }
 
 #[test]
-fn each_launcher_leads_to_the_root_and_its_host() {
+fn each_launcher_gives_the_roots_server_and_rank() {
     let open_mpi = "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_SIZE=1 \
                         OMPI_COMM_WORLD_LOCAL_RANK=0 OMPI_MCA_orte_hnp_uri=7.0;tcp://a:1";
     let mpich = "PMI_RANK=1 PMI_SIZE=2 MPI_LOCALNRANKS=1 MPI_LOCALRANKID=0";
     let slurm = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=2";
-    for (environment, host, is_host) in [
+    for (environment, host, is_root) in [
         ("RANK=1 WORLD_SIZE=2 MASTER_ADDR=[2001:db8::1]".into(), Some("2001:db8::1"), false),
         ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=localhost".into(), None, true),
         ("RANK=0 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 MASTER_ADDR=a".into(), None, true),
@@ -167,7 +167,7 @@ fn each_launcher_leads_to_the_root_and_its_host() {
     ] {
         let launch = read(&environment).unwrap().unwrap();
         let found = launch.root.as_ref().map(|root| &*root.hosts[0]);
-        assert_eq!((found, launch.duty != Duty::Guest), (host, is_host), "{environment}");
+        assert_eq!((found, launch.role != Role::Peer), (host, is_root), "{environment}");
     }
 }
 

@@ -1,17 +1,17 @@
-//! The host's and the ranks' own logic, on a simulated network and clock.
+//! The root's and the ranks' own logic, on a simulated network and clock.
 
+mod net;
 mod tests;
-mod wires;
 
 use std::time::Duration;
 
-use self::wires::{Net, Node};
-use super::guest::Guest;
-use super::host::Host;
-use super::meeting::Meeting;
-use super::message::{Application, Door, Message, PackedRoster};
-use super::party::{Event, Party};
+use self::net::{Net, Node};
+use super::io::{Event, Io, StateMachine};
+use super::message::{Contact, Message, PackedRoster, Registration};
+use super::peer::Peer;
 use super::place::{Place, Process};
+use super::registry::Registry;
+use super::root::Root;
 use super::search::Search;
 use super::{Member, Refusal, Terms};
 use crate::secure::Credential;
@@ -23,9 +23,9 @@ const TIMEOUT: Duration = Duration::from_secs(120);
 /// When a simulation stops, whoever is still waiting.
 const HORIZON: Duration = Duration::from_secs(600);
 
-pub(super) fn application(rank: usize, ranks: usize, server: usize) -> Application {
+pub(super) fn registration(rank: usize, ranks: usize, server: usize) -> Registration {
     let grace = Duration::from_secs(20);
-    Application {
+    Registration {
         terms: Terms { rank, ranks, timeout: TIMEOUT, grace, ..Terms::default() },
         address: Address((rank as u128).to_le_bytes()),
         network: None,
@@ -38,19 +38,19 @@ pub(super) fn application(rank: usize, ranks: usize, server: usize) -> Applicati
 
 /// With 8 ranks a server.
 fn member(rank: usize) -> Member {
-    application(rank, rank + 1, rank / 8).member()
+    registration(rank, rank + 1, rank / 8).member()
 }
 
-/// The ranks are nodes 0 and up. The host is the node after them, in rank 0's process.
+/// The ranks are nodes 0 and up. The root is the node after them, in rank 0's process.
 pub(super) struct Job {
     net: Net,
-    guests: Vec<Guest>,
-    host: Host,
+    peers: Vec<Peer>,
+    root: Root,
 }
 
 /// What becomes of a rank that is about to hear a message.
-pub(super) enum LinkState {
-    Lives,
+pub(super) enum Fault {
+    None,
     Dies,
     Freezes,
     /// It hears this one instead.
@@ -62,63 +62,67 @@ impl Job {
     pub fn new(ranks: usize, per_server: usize) -> Self {
         let servers = (0..ranks).map(|rank| rank / per_server).chain([0]);
         let net = Net::new(servers.collect());
-        let guest = |rank| {
-            let door = match rank < per_server {
-                true => Door::Near(Address((ranks as u128).to_le_bytes())),
-                false => Door::Far(net.address(ranks)),
+        let peer = |rank| {
+            let contact = match rank < per_server {
+                true => Contact::Unix(Address((ranks as u128).to_le_bytes())),
+                false => Contact::Tcp(net.address(ranks)),
             };
-            Guest::new(
-                application(rank, ranks, rank / per_server),
-                Search::new(vec![door], true, None),
+            Peer::new(
+                registration(rank, ranks, rank / per_server),
+                Search::new(vec![contact], true, None),
             )
         };
-        let meeting = Meeting::new([7; 32], TIMEOUT);
-        let host = Host::new(meeting, Process::default(), Some(member(0)), [9; 16], None);
-        Self { guests: (0..ranks).map(guest).collect(), host, net }
+        let registry = Registry::new([7; 32], TIMEOUT);
+        let root = Root::new(registry, Process::default(), Some(member(0)), [9; 16], None);
+        Self { peers: (0..ranks).map(peer).collect(), root, net }
     }
 
-    pub fn run(&mut self, mut state: impl FnMut(usize, &Message) -> LinkState) {
+    pub fn run(&mut self, mut state: impl FnMut(usize, &Message) -> Fault) {
         while let Some((node, mut event)) = self.net.next().filter(|_| self.net.now < HORIZON) {
             let state = match &mut event {
-                Some(Event::Heard(_, message)) => match state(node, message) {
-                    LinkState::Mishears(other) => {
+                Some(Event::Received(_, message)) => match state(node, message) {
+                    Fault::Mishears(other) => {
                         *message = other;
-                        LinkState::Lives
+                        Fault::None
                     }
                     state => state,
                 },
-                _ => LinkState::Lives,
+                _ => Fault::None,
             };
-            match (state, self.guests.get_mut(node)) {
-                (LinkState::Dies, _) => self.net.end(node),
-                (LinkState::Freezes, _) => self.net.freeze(node),
-                (_, Some(guest)) => step(guest, event, self.net.node(node)),
-                (_, None) => step(&mut self.host, event, self.net.node(node)),
+            match (state, self.peers.get_mut(node)) {
+                (Fault::Dies, _) => self.net.end(node),
+                (Fault::Freezes, _) => self.net.freeze(node),
+                (_, Some(peer)) => step(peer, event, self.net.node(node)),
+                (_, None) => step(&mut self.root, event, self.net.node(node)),
             }
         }
     }
 
     pub fn have_all_ranks_ended(&self) -> bool {
-        self.net.nodes[..self.guests.len()].iter().all(|node| node.is_stopped)
+        self.net.nodes[..self.peers.len()].iter().all(|node| node.is_stopped)
     }
 
     pub fn verdicts(self) -> Vec<Result<PackedRoster, Refusal>> {
-        self.guests.into_iter().map(Guest::into_verdict).collect()
+        self.peers.into_iter().map(Peer::into_verdict).collect()
     }
 }
 
-fn step(party: &mut impl Party, event: Option<Event>, mut node: Node<'_>) {
+fn step(machine: &mut impl StateMachine, event: Option<Event>, mut node: Node<'_>) {
     let now = node.now();
     if let Some(event) = event {
-        party.handle(event, now, &mut node);
+        machine.handle(event, now, &mut node);
     }
-    let mut next = party.advance(now, &mut node);
+    let mut next = machine.advance(now, &mut node);
     while next.is_some()
-        && party.has_room()
+        && machine.has_room()
         && let Some(event) = node.accept()
     {
-        party.handle(event, now, &mut node);
-        next = party.advance(now, &mut node);
+        machine.handle(event, now, &mut node);
+        next = machine.advance(now, &mut node);
+    }
+    if next.is_none() {
+        node.stop_accepting();
+        machine.finish(&mut node);
     }
     node.sleep_until(next);
 }

@@ -1,6 +1,5 @@
 use super::*;
 use crate::bootstrap::message::Report;
-use crate::bootstrap::party::Wires;
 use crate::bootstrap::{ANSWER_TIME, FANOUT, Roster};
 
 /// Deep enough for ranks that have both a parent and children.
@@ -12,11 +11,11 @@ const LISTENERS: usize = 2;
 /// The most bytes that any process handles, once every rank has the right roster.
 fn busiest(ranks: usize) -> usize {
     let mut job = Job::new(ranks, 8);
-    job.run(|_, _| LinkState::Lives);
+    job.run(|_, _| Fault::None);
     let mut loads: Vec<_> =
-        job.net.nodes.iter().map(|it| (it.most_lines + LISTENERS, it.bytes)).collect();
-    let host = loads.pop().unwrap();
-    loads[0] = (loads[0].0 + host.0, loads[0].1 + host.1);
+        job.net.nodes.iter().map(|it| (it.most_conns + LISTENERS, it.bytes)).collect();
+    let root = loads.pop().unwrap();
+    loads[0] = (loads[0].0 + root.0, loads[0].1 + root.1);
     let sockets = loads.iter().map(|load| load.0).max().unwrap();
     let bytes = loads.iter().map(|load| load.1).max().unwrap();
     println!("{ranks} ranks: at most {sockets} sockets and {bytes} bytes in one process");
@@ -25,15 +24,15 @@ fn busiest(ranks: usize) -> usize {
     let network: Vec<_> = (0..ranks).map(|rank| job.net.address(rank)).collect();
     let verdicts = job.verdicts();
     let packed = verdicts[0].as_ref().unwrap();
-    assert!(verdicts.iter().all(|it| std::sync::Arc::ptr_eq(&it.as_ref().unwrap().0, &packed.0)));
-    let roster = Roster::unpack(packed, &KEY, &application(0, ranks, 0).terms).unwrap();
+    assert!(verdicts.iter().all(|it| std::sync::Arc::ptr_eq(it.as_ref().unwrap(), packed)));
+    let roster = Roster::unpack(packed, &KEY, &registration(0, ranks, 0).terms).unwrap();
     assert_eq!(roster.servers, Vec::from_iter((0..ranks as u32).map(|rank| rank / 8)));
     assert_eq!((roster.network, roster.ranks_on_machine), (network, 8));
     bytes
 }
 
 #[test]
-fn thirty_two_thousand_ranks_meet_with_few_sockets_and_linear_traffic() {
+fn thirty_two_thousand_ranks_join_with_few_sockets_and_linear_traffic() {
     let (small, large) = (busiest(4000), busiest(32_000));
     // Larger numbers take a little more room on the wire.
     assert!(large <= 8 * small * 11 / 10, "{small} bytes grew to {large}");
@@ -42,21 +41,21 @@ fn thirty_two_thousand_ranks_meet_with_few_sockets_and_linear_traffic() {
 #[test]
 fn one_server_stays_off_the_network() {
     let mut job = Job::new(THREE_LEVELS, THREE_LEVELS);
-    job.run(|_, _| LinkState::Lives);
-    assert!(job.net.nodes.iter().all(|node| !node.has_used_tcp && node.most_lines < 128));
+    job.run(|_, _| Fault::None);
+    assert!(job.net.nodes.iter().all(|node| !node.has_used_tcp && node.most_conns < 128));
     assert!(job.verdicts().iter().all(Result::is_ok));
 }
 
 /// Ranks at each level of both trees, with and without children.
 const VICTIMS: [usize; 6] = [1, 8, 39, 40, 41, THREE_LEVELS - 1];
 
-/// How long the meeting takes, and the other ranks' verdicts.
-fn meet_without(
+/// How long the bootstrap takes, and the other ranks' verdicts.
+fn run_without(
     victim: usize,
-    state: impl Fn(&Message) -> LinkState,
+    state: impl Fn(&Message) -> Fault,
 ) -> (Duration, Vec<Result<PackedRoster, Refusal>>) {
     let mut job = Job::new(THREE_LEVELS, 8);
-    job.run(|rank, message| if rank == victim { state(message) } else { LinkState::Lives });
+    job.run(|rank, message| if rank == victim { state(message) } else { Fault::None });
     let (time, mut verdicts) = (job.net.now, job.verdicts());
     drop(verdicts.remove(victim));
     (time, verdicts)
@@ -66,9 +65,9 @@ fn meet_without(
 fn the_roster_gets_past_a_rank_that_dies_as_it_arrives() {
     for victim in VICTIMS {
         let dies = |it: &Message| {
-            if matches!(it, Message::Verdict(_)) { LinkState::Dies } else { LinkState::Lives }
+            if matches!(it, Message::Verdict(_)) { Fault::Dies } else { Fault::None }
         };
-        let (time, verdicts) = meet_without(victim, dies);
+        let (time, verdicts) = run_without(victim, dies);
         assert!(time < ANSWER_TIME && verdicts.iter().all(Result::is_ok), "{victim}");
     }
 }
@@ -78,7 +77,7 @@ fn an_earlier_death_is_named_to_all_at_once() {
     let moments: [fn(&Message) -> bool; 2] = [|_| true, |it| matches!(it, Message::Listen(_))];
     for (victim, is_time) in VICTIMS.into_iter().flat_map(|victim| moments.map(|it| (victim, it))) {
         let (time, verdicts) =
-            meet_without(victim, |it| if is_time(it) { LinkState::Dies } else { LinkState::Lives });
+            run_without(victim, |it| if is_time(it) { Fault::Dies } else { Fault::None });
         assert!(time < ANSWER_TIME, "{victim}");
         verdicts.into_iter().for_each(|it| assert_eq!(it, Err(Refusal::Left(member(victim)))));
     }
@@ -87,61 +86,61 @@ fn an_earlier_death_is_named_to_all_at_once() {
 #[test]
 fn a_frozen_rank_is_named_by_all_and_without_those_below_it() {
     let freezes = |it: &Message| {
-        if matches!(it, Message::Listen(_)) { LinkState::Freezes } else { LinkState::Lives }
+        if matches!(it, Message::Listen(_)) { Fault::Freezes } else { Fault::None }
     };
     for victim in VICTIMS {
         let expected = Err(Refusal::Unresponsive(vec![member(victim)]));
-        meet_without(victim, freezes).1.into_iter().for_each(|it| assert_eq!(it, expected));
+        run_without(victim, freezes).1.into_iter().for_each(|it| assert_eq!(it, expected));
     }
 }
 
 #[test]
 fn ranks_that_a_frozen_one_keeps_from_the_roster_name_it() {
     let freezes = |it: &Message| {
-        if matches!(it, Message::Verdict(_)) { LinkState::Freezes } else { LinkState::Lives }
+        if matches!(it, Message::Verdict(_)) { Fault::Freezes } else { Fault::None }
     };
-    let refusals: Vec<_> = meet_without(8, freezes).1.into_iter().filter_map(Result::err).collect();
+    let refusals: Vec<_> = run_without(8, freezes).1.into_iter().filter_map(Result::err).collect();
     assert!(refusals.len() > FANOUT, "there must be two levels below it");
     refusals.into_iter().for_each(|it| assert_eq!(it, Refusal::Unresponsive(vec![member(8)])));
 }
 
 #[test]
-fn a_frozen_host_is_named_by_all() {
+fn a_frozen_root_is_named_by_all() {
     let mut job = Job::new(THREE_LEVELS, 8);
     job.run(|node, message| match message {
-        Message::Report(Report::Listening { .. }) if node == THREE_LEVELS => LinkState::Freezes,
-        _ => LinkState::Lives,
+        Message::Report(Report::Listening { .. }) if node == THREE_LEVELS => Fault::Freezes,
+        _ => Fault::None,
     });
     let expected = Err(Refusal::Unresponsive(vec![member(0)]));
     job.verdicts().into_iter().for_each(|it| assert_eq!(it, expected));
 }
 
 #[test]
-fn a_rank_that_the_host_has_not_admitted_cannot_wait_at_another() {
+fn a_rank_that_the_root_has_not_admitted_cannot_wait_at_another() {
     let mut job = Job::new(16, 8);
     job.net.end(15);
     let mut intruder = None;
     while let Some((node, event)) = job.net.next() {
-        assert!(!matches!(event, Some(Event::Heard(line, _)) if Some(line) == intruder));
-        if node == 14 && matches!(event, Some(Event::Heard(_, Message::Stay))) {
-            let door = Door::Far(job.net.address(8));
-            let line = *intruder.insert(job.net.node(node).dial(door));
-            job.net.node(node).send(line, &Message::Attach { rank: 15, pass: [0; 16] });
+        assert!(!matches!(event, Some(Event::Received(conn, _)) if Some(conn) == intruder));
+        if node == 14 && matches!(event, Some(Event::Received(_, Message::Stay))) {
+            let contact = Contact::Tcp(job.net.address(8));
+            let conn = *intruder.insert(job.net.node(node).dial(contact));
+            job.net.node(node).send(conn, &Message::Attach { rank: 15, cookie: [0; 16] });
         }
-        match job.guests.get_mut(node) {
-            Some(guest) => step(guest, event, job.net.node(node)),
-            None => step(&mut job.host, event, job.net.node(node)),
+        match job.peers.get_mut(node) {
+            Some(peer) => step(peer, event, job.net.node(node)),
+            None => step(&mut job.root, event, job.net.node(node)),
         }
     }
     assert!(intruder.is_some());
 }
 
 #[test]
-fn the_hosts_death_reaches_every_rank() {
+fn the_roots_death_reaches_every_rank() {
     let mut job = Job::new(THREE_LEVELS, 8);
     job.run(|node, message| match message {
-        Message::Report(Report::Listening { .. }) if node == THREE_LEVELS => LinkState::Dies,
-        _ => LinkState::Lives,
+        Message::Report(Report::Listening { .. }) if node == THREE_LEVELS => Fault::Dies,
+        _ => Fault::None,
     });
     assert!(job.net.now < ANSWER_TIME);
     job.verdicts().into_iter().for_each(|it| assert_eq!(it, Err(Refusal::Left(member(0)))));
@@ -151,7 +150,7 @@ fn the_hosts_death_reaches_every_rank() {
 fn a_rank_that_never_starts_is_named_to_all() {
     let mut job = Job::new(THREE_LEVELS, 8);
     job.net.end(777);
-    job.run(|_, _| LinkState::Lives);
+    job.run(|_, _| Fault::None);
     let mut verdicts = job.verdicts();
     drop(verdicts.remove(777));
     let missing = Err(Refusal::Missing { ranks: vec![777], timeout: TIMEOUT, turned_away: None });

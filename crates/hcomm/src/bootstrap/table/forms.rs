@@ -13,12 +13,12 @@ const FOREIGN: [(&str, &str); 3] = [
     ("decode_device_list", "vllm-ascend's table"),
 ];
 
-/// The name travels with each rank's application, which is bounded.
+/// The name travels with each rank's registration, which is bounded.
 const MAX_SUPER_POD_BYTES: usize = 1024;
 
 /// What a table says about one rank.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
-pub(super) struct Seat {
+pub(super) struct RankEntry {
     /// An index into [`Listing::servers`], whose order means nothing.
     #[serde(skip)]
     pub server: usize,
@@ -27,7 +27,7 @@ pub(super) struct Seat {
     addresses: [String; 3],
 }
 
-impl Seat {
+impl RankEntry {
     pub fn host_port(&self) -> Option<u16> {
         self.addresses[2].parse().ok().filter(|&port| port > 0)
     }
@@ -39,13 +39,13 @@ pub(super) struct Listing<'a> {
     /// Each server's index, by name.
     indices: HashMap<String, usize>,
     /// In the file's order, each with its `rank_id`.
-    seats: Vec<(Option<Node<'a>>, Seat)>,
-    /// Each pod's part of `seats`.
+    entries: Vec<(Option<Node<'a>>, RankEntry)>,
+    /// Each pod's part of `entries`.
     pods: HashMap<String, (Node<'a>, Range<usize>)>,
 }
 
-/// The seats in rank order, and each pod's ranks.
-pub(super) type Seating = (Vec<Seat>, HashMap<String, Vec<usize>>);
+/// The entries in rank order, and each pod's ranks.
+pub(super) type Ranking = (Vec<RankEntry>, HashMap<String, Vec<usize>>);
 
 impl<'a> Listing<'a> {
     pub fn read(table: &Object<'a>) -> Result<Self, Flaw> {
@@ -86,7 +86,7 @@ impl<'a> Listing<'a> {
             }
             for device in server.required("device")?.objects()? {
                 let device = device?;
-                self.seats.push((Some(device.required("rank_id")?), seat(&device, index)?));
+                self.entries.push((Some(device.required("rank_id")?), rank_entry(&device, index)?));
             }
         }
         table.optional("super_pod_list")?.map_or(Ok(()), |pods| self.add_super_pods(pods))
@@ -137,21 +137,21 @@ impl<'a> Listing<'a> {
 
     fn add_instance(&mut self, instance: &Object<'a>) -> Result<(), Flaw> {
         let server = self.add_server(instance)?;
-        let (pod, first) = (instance.optional("pod_name")?, self.seats.len());
+        let (pod, first) = (instance.optional("pod_name")?, self.entries.len());
         let rank = match pod {
             Some(_) => instance.optional("rank_id")?,
             None => Some(instance.required("rank_id")?),
         };
         let devices = instance.required("devices")?;
         for device in devices.objects()? {
-            if rank.is_some() && self.seats.len() > first {
+            if rank.is_some() && self.entries.len() > first {
                 return Err(devices.flaw("an instance with a rank_id must have just one device"));
             }
-            self.seats.push((rank, seat(&device?, server)?));
+            self.entries.push((rank, rank_entry(&device?, server)?));
         }
         if let Some(pod) = pod
             && let Some((other, _)) =
-                self.pods.insert(pod.string()?, (pod, first..self.seats.len()))
+                self.pods.insert(pod.string()?, (pod, first..self.entries.len()))
         {
             return Err(repeated(pod, other, "give each pod its own name"));
         }
@@ -159,11 +159,11 @@ impl<'a> Listing<'a> {
     }
 
     /// Checks that the ranks count from 0. Those of pods without a `rank_id` are in file order.
-    pub fn seating(&self) -> Result<Seating, Flaw> {
-        let count = self.seats.len();
+    pub fn ranking(&self) -> Result<Ranking, Flaw> {
+        let count = self.entries.len();
         let (mut ranks, mut holders) = (Vec::new(), vec![None; count]);
         let mut beyond = None;
-        for (index, (id, _)) in self.seats.iter().enumerate() {
+        for (index, (id, _)) in self.entries.iter().enumerate() {
             let rank = id.map_or(Ok(index), |id| id.number().map(|rank| rank as usize))?;
             match holders.get_mut(rank).map(|holder| holder.replace(index)) {
                 Some(None) => {}
@@ -177,14 +177,14 @@ impl<'a> Listing<'a> {
             let last = count - 1;
             return Err(id.flaw(format!("rank {missing} is missing, so number them 0 to {last}")));
         }
-        let seats = holders.into_iter().flatten().map(|index| self.seats[index].1.clone());
+        let entries = holders.into_iter().flatten().map(|index| self.entries[index].1.clone());
         let pods =
             self.pods.iter().map(|(name, (_, own))| (name.clone(), ranks[own.clone()].into()));
-        Ok((seats.collect(), pods.collect()))
+        Ok((entries.collect(), pods.collect()))
     }
 
     fn clash(&self, first: usize, second: usize) -> Flaw {
-        match (self.seats[first].0, self.seats[second].0) {
+        match (self.entries[first].0, self.entries[second].0) {
             (Some(first), Some(second)) => repeated(second, first, "give each rank its own"),
             (one, other) => one.or(other).map_or_else(Flaw::new, |id| {
                 id.flaw("a pod has that rank by its position, so give all or none a rank_id")
@@ -201,9 +201,9 @@ fn check_status(status: Node<'_>) -> Result<(), Flaw> {
     }
 }
 
-fn seat(device: &Object<'_>, server: usize) -> Result<Seat, Flaw> {
+fn rank_entry(device: &Object<'_>, server: usize) -> Result<RankEntry, Flaw> {
     let text = |name| device.optional(name)?.map_or(Ok(String::new()), |node| node.string());
-    Ok(Seat {
+    Ok(RankEntry {
         server,
         device: device.required("device_id")?.number()?,
         addresses: [text("device_ip")?, text("device_port")?, text("host_port")?],

@@ -3,9 +3,10 @@
 //! A value stays text until it is asked for, so each byte is parsed once for each level above it.
 
 use std::fmt::{self, Display};
+use std::io;
 
-use serde::Deserialize;
-use serde::de::{Deserializer, MapAccess, SeqAccess, Visitor};
+use serde::de::{Deserializer, MapAccess, Visitor};
+use serde_json::Serializer;
 use serde_json::value::RawValue;
 
 /// What is wrong with a table, and where.
@@ -22,7 +23,10 @@ pub(super) struct Node<'a> {
 
 impl<'a> Node<'a> {
     pub fn root(document: &'a str) -> Result<Self, Flaw> {
-        serde_json::from_str::<Shallow>(document).map_err(|error| {
+        // This keeps to `serde_json`'s limit on depth, which `IgnoredAny` and `RawValue` escape.
+        let mut parser = serde_json::Deserializer::from_str(document);
+        let parsed = serde_transcode::transcode(&mut parser, &mut Serializer::new(io::sink()));
+        parsed.and_then(|()| parser.end()).map_err(|error| {
             let advice = match error.to_string().starts_with("recursion") {
                 true => "it is nested too deeply to be a rank table",
                 false => "it must be whole, plain JSON, without comments or trailing commas",
@@ -124,43 +128,5 @@ impl<'a> Visitor<'a> for Fields {
 
     fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<Self::Value, A::Error> {
         std::iter::from_fn(|| map.next_entry().transpose()).collect()
-    }
-}
-
-/// Any value within `serde_json`'s limit on depth, which `IgnoredAny` and `RawValue` escape.
-struct Shallow;
-
-impl<'a> Deserialize<'a> for Shallow {
-    fn deserialize<D: Deserializer<'a>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(Self)
-    }
-}
-
-macro_rules! accept {
-    ($($method:ident($($value:ty)?)),*) => {$(
-        fn $method<E>(self $(, _: $value)?) -> Result<Self, E> {
-            Ok(self)
-        }
-    )*};
-}
-
-impl<'a> Visitor<'a> for Shallow {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("JSON")
-    }
-
-    accept!(visit_unit(), visit_bool(bool), visit_str(&str));
-    accept!(visit_u64(u64), visit_i64(i64), visit_f64(f64));
-
-    fn visit_seq<A: SeqAccess<'a>>(self, mut list: A) -> Result<Self, A::Error> {
-        while list.next_element::<Self>()?.is_some() {}
-        Ok(self)
-    }
-
-    fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<Self, A::Error> {
-        while map.next_entry::<Self, Self>()?.is_some() {}
-        Ok(self)
     }
 }

@@ -12,23 +12,23 @@ use std::path::Path;
 
 use sha2::{Digest, Sha256};
 
-use self::forms::{Listing, Seat};
+use self::forms::{Listing, RankEntry};
 use self::json::{Flaw, Node};
 use super::Refusal;
-use super::root::Root;
+use super::root_server::RootServer;
 
 const MAX_BYTES: u64 = 64 << 20;
 
 /// A checked table.
 #[derive(Clone, Debug)]
 pub struct Table {
-    seats: Vec<Seat>,
+    entries: Vec<RankEntry>,
     /// The ranks of each `pod_name`. These pods are containers, not super pods.
     pods: HashMap<String, Vec<usize>>,
     /// Each server's super pod, if it is in one.
     super_pods: Vec<Option<String>>,
     /// Where the table puts rank 0, if it has several servers.
-    root: Option<Root>,
+    root: Option<RootServer>,
     /// A hash that is the same however the file is laid out.
     pub(super) meaning: String,
 }
@@ -72,40 +72,43 @@ impl Table {
             return Err(Fault::Unsupported(version.flaw(advice)));
         }
         let listing = Listing::read(&table)?;
-        let (seats, pods) = listing.seating()?;
-        let names: Vec<_> = seats.iter().map(|seat| &listing.servers[seat.server].name).collect();
-        let meaning = Sha256::digest(postcard::to_stdvec(&(names, &seats)).unwrap_or_default());
-        let root = seats.first().filter(|_| listing.servers.len() > 1);
-        let root =
-            root.map(|seat| Root { port: seat.host_port(), ..listing.servers[seat.server].root() });
+        let (entries, pods) = listing.ranking()?;
+        let names: Vec<_> =
+            entries.iter().map(|entry| &listing.servers[entry.server].name).collect();
+        let meaning = Sha256::digest(postcard::to_stdvec(&(names, &entries)).unwrap_or_default());
+        let root = entries.first().filter(|_| listing.servers.len() > 1);
+        let root = root.map(|entry| RootServer {
+            port: entry.host_port(),
+            ..listing.servers[entry.server].root()
+        });
         let super_pods = listing.servers.into_iter().map(|server| server.super_pod).collect();
-        Ok(Self { seats, pods, super_pods, root, meaning: format!("{meaning:x}") })
+        Ok(Self { entries, pods, super_pods, root, meaning: format!("{meaning:x}") })
     }
 
-    /// Where its ranks meet. If the table gives no address, `master` goes before a mere name.
-    pub(super) fn root(&self, master: Option<Root>) -> Option<Root> {
+    /// Where its root is. If the table gives no address, `master` goes before a mere name.
+    pub(super) fn root(&self, master: Option<RootServer>) -> Option<RootServer> {
         let root = self.root.clone()?;
         let has_address = root.hosts.iter().any(|host| host.parse::<IpAddr>().is_ok());
         Some(
             master
                 .filter(|_| !has_address)
-                .map_or(root.clone(), |it| Root { port: root.port, ..it }),
+                .map_or(root.clone(), |it| RootServer { port: root.port, ..it }),
         )
     }
 
     /// The `super_pod_id` of a rank's server.
     pub(super) fn super_pod(&self, rank: usize) -> Option<&str> {
-        self.super_pods[self.seats.get(rank)?.server].as_deref()
+        self.super_pods[self.entries.get(rank)?.server].as_deref()
     }
 
     /// The number of ranks, at least 1.
     pub fn ranks(&self) -> usize {
-        self.seats.len()
+        self.entries.len()
     }
 
     /// A rank's `device_id`.
     pub fn device(&self, rank: usize) -> Option<u32> {
-        self.seats.get(rank).map(|seat| seat.device)
+        self.entries.get(rank).map(|entry| entry.device)
     }
 
     /// The ranks of the pod with this name, in the order of its devices.

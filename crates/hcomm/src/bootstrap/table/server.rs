@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use super::json::{Flaw, Node, Object};
-use crate::bootstrap::root::Root;
+use crate::bootstrap::root_server::RootServer;
 
 pub(super) struct Server<'a> {
     pub name: String,
@@ -23,7 +23,7 @@ impl<'a> Server<'a> {
     }
 
     /// The first usable address, or else the first thing that may be a host's name.
-    pub fn root(&self) -> Root {
+    pub fn root(&self) -> RootServer {
         let is_address = |text: &str| {
             text.parse().is_ok_and(|ip: IpAddr| !ip.is_unspecified() && !ip.is_loopback())
         };
@@ -40,14 +40,14 @@ impl<'a> Server<'a> {
         let advice = "give rank 0's server a host_ip";
         match found {
             Some((node, host)) if is_address(&host) => {
-                Root::at(&host, node.flaw("that is rank 0's server in the rank table"))
+                RootServer::at(&host, node.flaw("that is rank 0's server in the rank table"))
             }
             Some((node, host)) => {
-                Root::at(&host, node.flaw(format!("if that name does not resolve, {advice}")))
+                RootServer::at(&host, node.flaw(format!("if that name does not resolve, {advice}")))
             }
-            None => Root {
+            None => RootServer {
                 origin: self.id.flaw(format!("that is no usable address, so {advice}")),
-                ..Root::default()
+                ..RootServer::default()
             },
         }
     }

@@ -4,8 +4,8 @@ use std::collections::{BTreeSet, VecDeque};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use crate::bootstrap::message::{Door, Message};
-use crate::bootstrap::party::{Event, Line, Miss, Route, Wires};
+use crate::bootstrap::io::{CloseReason, ConnId, Event, Io, Route};
+use crate::bootstrap::message::{Contact, Message};
 
 const DELAY: Duration = Duration::from_micros(100);
 
@@ -16,24 +16,24 @@ const HANDSHAKE_BYTES: usize = 128;
 pub(super) struct Net {
     pub now: Duration,
     pub nodes: Vec<State>,
-    /// The node at each end of each connection. Line `n` leads to line `n ^ 1`.
+    /// The node at each end of each connection. End `n` leads to end `n ^ 1`.
     ends: Vec<usize>,
     /// What has been sent to each end that is still to be accepted.
     early: Vec<Option<Vec<Event>>>,
-    in_flight: VecDeque<(Duration, Line, Event)>,
+    in_flight: VecDeque<(Duration, ConnId, Event)>,
     alarms: BTreeSet<(Duration, usize)>,
 }
 
 #[derive(Default)]
 pub(super) struct State {
     server: usize,
-    lines: BTreeSet<Line>,
-    backlog: VecDeque<(Line, Option<Route>)>,
+    conns: BTreeSet<ConnId>,
+    backlog: VecDeque<(ConnId, Option<Route>)>,
     alarm: Duration,
     is_deaf: bool,
     pub is_stopped: bool,
     pub has_used_tcp: bool,
-    pub most_lines: usize,
+    pub most_conns: usize,
     /// Sent and received.
     pub bytes: usize,
 }
@@ -66,12 +66,12 @@ impl Net {
                 self.now = self.now.max(time);
                 return Some((node, None));
             }
-            let (time, line, event) = self.in_flight.pop_front()?;
-            let node = self.ends[line as usize];
+            let (time, conn, event) = self.in_flight.pop_front()?;
+            let node = self.ends[conn as usize];
             self.now = self.now.max(time);
-            if let Some(early) = &mut self.early[line as usize] {
+            if let Some(early) = &mut self.early[conn as usize] {
                 early.push(event);
-            } else if self.nodes[node].lines.contains(&line) && !self.nodes[node].is_stopped {
+            } else if self.nodes[node].conns.contains(&conn) && !self.nodes[node].is_stopped {
                 return Some((node, Some(event)));
             }
         }
@@ -85,19 +85,19 @@ impl Net {
     pub fn end(&mut self, node: usize) {
         self.freeze(node);
         self.node(node).stop_accepting();
-        for line in self.nodes[node].lines.clone() {
-            self.node(node).close(line);
+        for conn in self.nodes[node].conns.clone() {
+            self.node(node).close(conn);
         }
     }
 
-    fn post(&mut self, line: Line, event: Event) {
-        self.in_flight.push_back((self.now + DELAY, line, event));
+    fn post(&mut self, conn: ConnId, event: Event) {
+        self.in_flight.push_back((self.now + DELAY, conn, event));
     }
 
-    fn hold(&mut self, node: usize, line: Line) {
+    fn hold(&mut self, node: usize, conn: ConnId) {
         let state = &mut self.nodes[node];
-        state.lines.insert(line);
-        state.most_lines = state.most_lines.max(state.lines.len());
+        state.conns.insert(conn);
+        state.most_conns = state.most_conns.max(state.conns.len());
         state.bytes += HANDSHAKE_BYTES;
     }
 
@@ -120,14 +120,14 @@ impl Node<'_> {
     }
 
     pub fn accept(&mut self) -> Option<Event> {
-        let (line, route) = self.net.nodes[self.node].backlog.pop_front()?;
-        self.net.hold(self.node, line);
+        let (conn, route) = self.net.nodes[self.node].backlog.pop_front()?;
+        self.net.hold(self.node, conn);
         let back = route.map(|route| Route { local: route.remote, remote: route.local });
-        self.net.post(line ^ 1, Event::Opened(line ^ 1, back));
-        for event in self.net.early[line as usize].take().unwrap().into_iter().rev() {
-            self.net.in_flight.push_front((self.net.now, line, event));
+        self.net.post(conn ^ 1, Event::Opened(conn ^ 1, back));
+        for event in self.net.early[conn as usize].take().unwrap().into_iter().rev() {
+            self.net.in_flight.push_front((self.net.now, conn, event));
         }
-        Some(Event::Accepted(line, super::KEY.name, route))
+        Some(Event::Accepted(conn, super::KEY.name, route))
     }
 
     pub fn sleep_until(self, time: Option<Duration>) {
@@ -138,12 +138,12 @@ impl Node<'_> {
     }
 }
 
-impl Wires for Node<'_> {
-    fn dial(&mut self, door: Door) -> Line {
-        let (line, net) = (self.net.ends.len() as Line, &mut *self.net);
-        let (peer, route) = match door {
-            Door::Near(address) => (u128::from_le_bytes(address.0) as usize, None),
-            Door::Far(at) => (
+impl Io for Node<'_> {
+    fn dial(&mut self, contact: Contact) -> ConnId {
+        let (conn, net) = (self.net.ends.len() as ConnId, &mut *self.net);
+        let (peer, route) = match contact {
+            Contact::Unix(address) => (u128::from_le_bytes(address.0) as usize, None),
+            Contact::Tcp(at) => (
                 at.port().into(),
                 Some(Route { local: at.ip(), remote: net.address(self.node).ip() }),
             ),
@@ -154,35 +154,35 @@ impl Wires for Node<'_> {
         net.nodes[self.node].has_used_tcp |= route.is_some();
         net.ends.extend([self.node, if is_there { peer } else { self.node }]);
         net.early.extend([None, Some(Vec::new())]);
-        net.hold(self.node, line);
+        net.hold(self.node, conn);
         if !is_there {
-            net.post(line, Event::Closed(line, Miss::Absent));
+            net.post(conn, Event::Closed(conn, CloseReason::Absent));
         } else {
-            net.nodes[peer].backlog.push_back((line ^ 1, route));
+            net.nodes[peer].backlog.push_back((conn ^ 1, route));
             if !net.nodes[peer].is_stopped {
                 net.set_alarm(peer, net.now);
             }
         }
-        line
+        conn
     }
 
-    fn send(&mut self, line: Line, message: &Message) {
-        if !self.net.nodes[self.node].lines.contains(&line) {
+    fn send(&mut self, conn: ConnId, message: &Message) {
+        if !self.net.nodes[self.node].conns.contains(&conn) {
             return;
         }
         let bytes = match message {
-            Message::Verdict(Ok(roster)) => roster.0.len(),
+            Message::Verdict(Ok(roster)) => roster.len(),
             _ => postcard::to_stdvec(message).unwrap().len(),
         };
-        for node in [self.node, self.net.ends[line as usize ^ 1]] {
+        for node in [self.node, self.net.ends[conn as usize ^ 1]] {
             self.net.nodes[node].bytes += bytes;
         }
-        self.net.post(line ^ 1, Event::Heard(line ^ 1, message.clone()));
+        self.net.post(conn ^ 1, Event::Received(conn ^ 1, message.clone()));
     }
 
-    fn close(&mut self, line: Line) {
-        if self.net.nodes[self.node].lines.remove(&line) {
-            self.net.post(line ^ 1, Event::Closed(line ^ 1, Miss::Dropped));
+    fn close(&mut self, conn: ConnId) {
+        if self.net.nodes[self.node].conns.remove(&conn) {
+            self.net.post(conn ^ 1, Event::Closed(conn ^ 1, CloseReason::Dropped));
         }
     }
 
@@ -193,8 +193,8 @@ impl Wires for Node<'_> {
 
     fn stop_accepting(&mut self) {
         self.net.nodes[self.node].is_deaf = true;
-        for (line, _) in std::mem::take(&mut self.net.nodes[self.node].backlog) {
-            self.net.post(line ^ 1, Event::Closed(line ^ 1, Miss::Dropped));
+        for (conn, _) in std::mem::take(&mut self.net.nodes[self.node].backlog) {
+            self.net.post(conn ^ 1, Event::Closed(conn ^ 1, CloseReason::Dropped));
         }
     }
 }
