@@ -13,6 +13,7 @@ use crate::array::{Access, Arrays};
 use crate::config::Config;
 use crate::error::exception;
 use crate::graph::Graph;
+use crate::logging;
 use crate::member::Member;
 use crate::request::Request;
 use crate::tracks::Route;
@@ -28,6 +29,7 @@ type Object<'a, 'py> = &'a Bound<'py, PyAny>;
 /// This process must live until all have joined.
 #[pyfunction]
 pub fn root_info(py: Python<'_>) -> PyResult<Vec<u8>> {
+    logging::follow_configuration(py)?;
     Ok(py.detach(RootInfo::new).map_err(exception)?.to_bytes().into())
 }
 
@@ -56,6 +58,7 @@ impl Communicator {
         config: Option<&Config>,
     ) -> PyResult<Self> {
         let root = RootInfo::from_bytes(root_info).map_err(exception)?;
+        logging::follow_configuration(py)?;
         let config = Config::or_default(config);
         let join = move || hccl::Communicator::with_config(&root, rank, size, &config);
         waiting::elsewhere(py, join)?.map(Self::of).map_err(exception)
@@ -66,6 +69,7 @@ impl Communicator {
     #[staticmethod]
     #[pyo3(signature = (config=None))]
     fn from_env(py: Python<'_>, config: Option<&Config>) -> PyResult<Self> {
+        logging::follow_configuration(py)?;
         let config = Config::or_default(config);
         let join = move || hccl::Communicator::from_env_with_config(&config);
         waiting::elsewhere(py, join)?.map(Self::of).map_err(exception)
@@ -132,7 +136,8 @@ impl Communicator {
         self.collective(data.py(), arrays, wait, |world, data| world.broadcast(data, root))
     }
 
-    /// Fills `out` with all ranks' `data`, in rank order. `counts` gives their lengths, if they differ.
+    /// Fills `out` with all ranks' `data`, in rank order. `counts` gives their lengths, if they
+    /// differ.
     #[pyo3(signature = (data, out, *, counts=None, wait=true))]
     fn all_gather(
         &self,
@@ -185,8 +190,8 @@ impl Communicator {
         self.collective(data.py(), arrays, wait, |world, data| world.scatter(data, root))
     }
 
-    /// Sends block `j` of rank `i`'s `data` to block `i` of rank `j`'s `out`. If the blocks' lengths
-    /// differ, every rank gives both lists of counts.
+    /// Sends block `j` of rank `i`'s `data` to block `i` of rank `j`'s `out`. If the blocks'
+    /// lengths differ, every rank gives both lists of counts.
     #[pyo3(signature = (data, out, *, send_counts=None, recv_counts=None, wait=true))]
     fn all_to_all(
         &self,
@@ -274,7 +279,9 @@ impl Communicator {
     /// Waits for this rank's collectives, and ends its use of the communicator. Unfinished sends
     /// and receives fail. To the others, this rank has exited.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        self.member.close(py)
+        let closed = self.member.close(py);
+        logging::flush(py);
+        closed
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {

@@ -6,6 +6,7 @@ mod config;
 mod endings;
 mod error;
 mod graph;
+mod logging;
 mod member;
 mod program;
 mod request;

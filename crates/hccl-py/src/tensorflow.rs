@@ -7,7 +7,7 @@ use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use crate::waiting;
+use crate::{logging, waiting};
 
 pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("TF_MOST_FUSED_BYTES", hccl_tensorflow::MOST_FUSED_BYTES)?;
@@ -34,6 +34,7 @@ fn detached<T: Send>(
     py: Python<'_>,
     call: impl FnOnce() -> hccl_tensorflow::Result<T> + Send,
 ) -> PyResult<T> {
+    logging::follow_configuration(py)?;
     py.detach(call).map_err(|error| match error.code {
         Code::InvalidArgument => PyValueError::new_err(error.to_string()),
         _ => PyRuntimeError::new_err(error.to_string()),

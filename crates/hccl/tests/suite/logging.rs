@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
+use std::sync::Mutex;
 
 use hccl::Reduction::Sum;
 use hccl::{Config, ErrorKind};
@@ -68,6 +69,33 @@ fn the_log_can_go_to_standard_output() {
         make_a_call(rank);
         assert_lines(rank, &fs::read_to_string(path).unwrap(), &[CALL]);
         assert_eq!(rank.log(), "");
+    });
+}
+
+#[test]
+fn a_programs_logger_gets_the_levels_that_it_takes_and_the_rest_is_printed() {
+    struct Logger(Mutex<String>);
+
+    impl log::Log for Logger {
+        fn enabled(&self, metadata: &log::Metadata<'_>) -> bool {
+            metadata.level() == log::Level::Info
+        }
+
+        fn log(&self, record: &log::Record<'_>) {
+            *self.0.lock().unwrap() += &format!("{}: {}\n", record.target(), record.args());
+        }
+
+        fn flush(&self) {}
+    }
+
+    static LOGGER: Logger = Logger(Mutex::new(String::new()));
+    Job::processes(2).run(|rank| {
+        set_variable("ASCEND_GLOBAL_LOG_LEVEL", 0);
+        log::set_logger(&LOGGER).unwrap();
+        log::set_max_level(log::LevelFilter::Trace);
+        make_a_call(rank);
+        assert_lines(rank, &LOGGER.0.lock().unwrap(), &[OPENED, ALGORITHM, CLOSED]);
+        assert_lines(rank, &rank.log(), &[TASKS, CALL]);
     });
 }
 
