@@ -62,3 +62,16 @@ def test_every_way_of_importing_is_seen():
         fn f() -> crate::i::J {} // crate::remark
     """
     assert list(names_from_root(code_of(code), 2)) == ["a", "E", "f", "h", "i"]
+
+
+def test_only_sys_calls_linux():
+    source = ROOT / "crates/hcomm/src"
+    callers = {
+        str(file.relative_to(source))
+        for file in source.rglob("*.rs")
+        if not {"sys", "tests"}.intersection(file.relative_to(source).with_suffix("").parts)
+        and re.search(r'\b(libc|rustix|socket2|mio|if_addrs)::|"/proc', code_of(file.read_text()))
+    }
+    # The links' own calls are still to move.
+    links = ("link/", "shm/view.rs", "tcp/", "roce/")
+    assert not [file for file in callers if not file.startswith(links)]
