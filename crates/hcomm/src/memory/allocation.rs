@@ -15,11 +15,22 @@ pub struct Allocation {
 }
 
 impl Allocation {
-    /// Allocates `len` bytes, aligned for any element type.
+    /// Allocates `len` bytes, aligned for any element type. It may read the cgroup's files, to
+    /// refuse what would pass a container's limit.
     pub fn new(len: usize) -> Result<Self> {
+        Self::take(len, true)
+    }
+
+    /// As [`new`](Self::new), but it reads no file and, like `malloc`, ignores the cgroup. For the
+    /// library's own small buffers, which it may need under the engine's lock.
+    pub fn unchecked(len: usize) -> Result<Self> {
+        Self::take(len, false)
+    }
+
+    fn take(len: usize, asks_cgroup: bool) -> Result<Self> {
         let heap = Heap::get()?;
         snapshot::handle_forks();
-        Ok(Self { heap, range: heap.take(len)?, len })
+        Ok(Self { heap, range: heap.take(len, asks_cgroup)?, len })
     }
 
     /// The first byte.
@@ -46,7 +57,8 @@ impl Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         if self.heap.maker.is_this_process() {
-            // SAFETY: `take` gave this range for this length, and this is its last use.
+            // SAFETY: `Heap::take` gave this range for this length. Whoever follows `as_ptr` keeps
+            // `self` alive, so nothing uses it any more.
             unsafe { self.heap.give(self.range.clone(), self.len) };
         }
     }
@@ -67,7 +79,7 @@ mod tests {
         let mut index = 0;
         blocks.retain(|_| (index += 1, index % 4 == 0).1);
         for block in &blocks {
-            // SAFETY: as above.
+            // SAFETY: the block is this long, and this test alone has it.
             assert_eq!(unsafe { std::slice::from_raw_parts(block.as_ptr(), 3000) }, [9; 3000]);
         }
     }
@@ -87,9 +99,9 @@ mod tests {
     #[test]
     fn more_than_the_machine_has_is_refused() {
         for len in [1 << 50, usize::MAX] {
-            assert!(
-                matches!(*Allocation::new(len).err().unwrap(), Error::OutOfMemory(n) if n == len)
-            );
+            for refused in [Allocation::new(len), Allocation::unchecked(len)] {
+                assert!(matches!(*refused.err().unwrap(), Error::OutOfMemory(n) if n == len));
+            }
         }
     }
 }

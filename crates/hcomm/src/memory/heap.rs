@@ -70,7 +70,7 @@ impl Heap {
     /// This process's heap, if it has made one.
     #[inline(always)]
     pub(super) fn existing() -> Option<&'static Self> {
-        // SAFETY: heaps are never freed.
+        // SAFETY: only `get` sets `NEWEST`, to a heap that it has leaked.
         unsafe { NEWEST.load(Acquire).as_ref() }.filter(|heap| heap.maker.is_this_process())
     }
 
@@ -96,13 +96,19 @@ impl Heap {
         })
     }
 
-    /// Takes a padded range of zeroes for `len` bytes.
-    pub(super) fn take(&self, len: usize) -> Result<Range<usize>> {
-        let mut space = self.space();
+    /// Takes a padded range of zeroes for `len` bytes. To ask the cgroup, it may read files.
+    pub(super) fn take(&self, len: usize, asks_cgroup: bool) -> Result<Range<usize>> {
+        let (mut space, mut room) = (self.space(), None);
+        if asks_cgroup && space.allocated.saturating_add(len) > space.approved {
+            // Without the lock, which a thread that frees under the engine's may need.
+            drop(space);
+            room = Some(Room::in_cgroup());
+            space = self.space();
+        }
         if len > self.capacity - space.allocated {
             return Err(Error::OutOfMemory(len).into());
         }
-        self.ask_cgroup(&mut space, len)?;
+        room.map_or(Ok(()), |room| self.approve(&mut space, len, room))?;
         let align = if len >= HUGE_PAGE { HUGE_PAGE } else { ALIGNMENT };
         let padded = len.max(1).next_multiple_of(align);
         let start = space.free.take(padded, align).ok_or(Error::OutOfMemory(len))?;
@@ -117,11 +123,8 @@ impl Heap {
     }
 
     /// Linux charges a page when it is first touched, and can then only kill the process.
-    fn ask_cgroup(&self, space: &mut Space, len: usize) -> Result<()> {
-        if space.allocated + len <= space.approved {
-            return Ok(());
-        }
-        let room = self.room_in_cgroup(space).map_or(usize::MAX, Room::with_swap);
+    fn approve(&self, space: &mut Space, len: usize, cgroup: Option<Room>) -> Result<()> {
+        let room = cgroup.map_or(usize::MAX, |room| room.less(self.untouched(space)).with_swap());
         let Some(spare) = room.checked_sub(len) else {
             let reason = format!(
                 "{len} bytes are needed, but the cgroup's memory limit leaves {room}; \
@@ -134,12 +137,8 @@ impl Heap {
         Ok(())
     }
 
-    /// What the cgroup's limits leave once every allocation has been touched, if it has limits.
-    pub(super) fn room_in_cgroup(&self, space: &Space) -> Option<Room> {
-        Some(Room::in_cgroup()?.less(self.untouched(space)))
-    }
-
-    fn untouched(&self, space: &Space) -> usize {
+    /// The bytes of allocations that the cgroup has yet to be charged for.
+    pub(super) fn untouched(&self, space: &Space) -> usize {
         space.allocated.saturating_sub(self.segment.committed())
     }
 
@@ -178,7 +177,7 @@ impl Heap {
     /// before it uses them for anything else, and before it frees those bytes.
     pub(super) unsafe fn alias(&self, address: *mut u8, offset: usize, len: usize) -> Result<()> {
         let mut space = self.space();
-        // SAFETY: the caller's.
+        // SAFETY: the caller has given up the addresses that this replaces.
         unsafe { self.segment.map_over(address, offset, len, Access::Write)? };
         space.aliases.insert(address.expose_provenance(), offset..offset + len);
         self.reserved.set(address.addr(), len, |distance| Page::Mapped(offset + distance));

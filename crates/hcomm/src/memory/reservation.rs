@@ -68,7 +68,8 @@ impl Reservation {
     pub fn vacate(&mut self, offset: usize) -> bool {
         let Some((len, _allocation)) = self.placed.remove(&offset) else { return false };
         self.heap.forget_alias(self.space.start().wrapping_add(offset), len);
-        // SAFETY: `place` checked the range, and only raw pointers lead into it.
+        // SAFETY: `place` checked that the range is aligned and in `space`. No reference leads into
+        // it, and whoever has a raw pointer promises to stop using it before vacating.
         unsafe { self.space.clear(offset, len) };
         true
     }

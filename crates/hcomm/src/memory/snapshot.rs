@@ -111,7 +111,8 @@ impl Fork {
         let whole = heap.segment.len();
         let len = space.free.end_of_taken(whole).next_multiple_of(HUGE_PAGE).min(whole);
         let spare = || {
-            let rooms = [Room::in_machine(), heap.room_in_cgroup(&space)];
+            let cgroup = Room::in_cgroup().map(|room| room.less(heap.untouched(&space)));
+            let rooms = [Room::in_machine(), cgroup];
             rooms.into_iter().flatten().map(Room::with_swap).min().unwrap_or(usize::MAX)
         };
         let kept = parent.shadow.take();

@@ -63,7 +63,8 @@ impl Window {
     /// Locks it for `rank`, or tells which rank holds it. That may be any number.
     pub fn try_lock(&self, rank: usize) -> Result<Locked<'_>, usize> {
         assert!(!self.is_far);
-        // SAFETY: the word is mapped for as long as `self` lives, aligned, and outside the data.
+        // SAFETY: `map` mapped the word, `self` keeps it so, and `lock_offset` aligns it and puts
+        // it past the data. Every process reaches it only here, as an atomic.
         let word = unsafe { AtomicUsize::from_ptr(self.start().add(lock_offset(self.len)).cast()) };
         match word.compare_exchange(0, rank + 1, Ordering::Acquire, Ordering::Relaxed) {
             Ok(_) => Ok(Locked(word)),
