@@ -6,7 +6,8 @@ use std::ptr::NonNull;
 
 use crate::failure::{Result, invalid, null, require};
 
-/// Checks `bytes` at the argument `name` against the end of their allocation, if the runtime made it.
+/// Checks `bytes` at the argument `name` against the end of their allocation, if the runtime made
+/// it.
 #[inline]
 pub fn check_bounds(name: &str, start: *const c_void, bytes: usize) -> Result {
     hcomm::check_bounds(start.cast(), bytes).map_err(|room| match room {
@@ -31,7 +32,8 @@ impl<T> In<T> {
     }
 
     pub fn get(&self, name: &str) -> Result<&T> {
-        // SAFETY: a pointer that is not null leads to at least one element.
+        // SAFETY: only a C caller makes an `In`, and its header promises an element unless it is
+        // null.
         Ok(&unsafe { self.array(name, 1) }?[0])
     }
 
@@ -41,13 +43,19 @@ impl<T> In<T> {
         if len == 0 {
             return Ok(&[]);
         }
+        let start = self.start_of(name, len)?;
+        // SAFETY: the caller vouches for `len` elements, which nobody writes during the call.
+        // `start_of` gives a pointer that is aligned and not null.
+        Ok(unsafe { std::slice::from_raw_parts(start, len) })
+    }
+
+    /// The checked address of `len` elements, for memory that a peer may be writing.
+    pub fn start_of(&self, name: &str, len: usize) -> Result<*const T> {
         if self.is_null() {
             return Err(null(name));
         }
         require!(self.0.is_aligned(), "{name} must be aligned to {} bytes", align_of::<T>());
-        check_bounds(name, self.0.cast(), len.saturating_mul(size_of::<T>()))?;
-        // SAFETY: the caller's, and the checks above.
-        Ok(unsafe { std::slice::from_raw_parts(self.0, len) })
+        check_bounds(name, self.0.cast(), len.saturating_mul(size_of::<T>())).map(|()| self.0)
     }
 }
 
@@ -55,10 +63,10 @@ impl In<u8> {
     /// A C string's bytes. With its terminator, it must fit in `room`.
     pub fn text(&self, name: &str, room: usize) -> Result<&[u8]> {
         self.get(name)?;
-        // SAFETY: a string is readable up to its terminator, where this stops.
+        // SAFETY: the C caller passes a string, and this stops at its terminator or after `room`.
         let len = unsafe { libc::strnlen(self.0.cast::<c_char>(), room) };
         require!(len < room, "{name} has no terminator in its first {room} bytes; shorten it");
-        // SAFETY: these bytes have just been read.
+        // SAFETY: `strnlen` found that the string has these bytes.
         unsafe { self.array(name, len) }
     }
 }
@@ -99,14 +107,14 @@ impl<T> Target<T> {
     /// # Safety
     /// The header has the caller put a `T` there.
     pub unsafe fn get(&self) -> T {
-        // SAFETY: the caller's.
+        // SAFETY: the caller vouches that the C caller put a `T` there, and it may be unaligned.
         unsafe { self.0.read_unaligned() }
     }
 
     /// # Safety
     /// The header promises an array of more than `index` elements.
     pub unsafe fn element(&self, index: usize) -> Self {
-        // SAFETY: the caller's.
+        // SAFETY: the caller vouches that the array has this element.
         Self(unsafe { self.0.add(index) })
     }
 }

@@ -22,7 +22,7 @@ struct Callback {
     argument: *mut c_void,
 }
 
-// SAFETY: the header says that a callback runs on another thread.
+// SAFETY: the C caller hands the argument over for use on another thread, as the header says.
 unsafe impl Send for Callback {}
 
 /// A callback whose turn has come, waiting for its subscriber.

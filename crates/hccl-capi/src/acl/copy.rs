@@ -34,7 +34,7 @@ pub unsafe extern "C" fn aclrtMemcpy(
     acl_call("aclrtMemcpy", || {
         capture::check_synchronous_write()?;
         if has_work(count, ("destMax", room), &[("dst", into), ("src", from)])? {
-            // SAFETY: the header's contract gives both buffers `count` bytes.
+            // SAFETY: the C caller gives both buffers `count` bytes.
             unsafe { into.cast::<u8>().copy_from(from.cast(), count) };
         }
         Ok(())
@@ -53,7 +53,7 @@ pub unsafe extern "C" fn aclrtMemcpyAsync(
     acl_call("aclrtMemcpyAsync", || {
         let stream = stream::get(stream)?;
         if has_work(count, ("destMax", room), &[("dst", into), ("src", from)])? {
-            // SAFETY: the header's contract gives both buffers `count` bytes while it is queued.
+            // SAFETY: the C caller gives both buffers `count` bytes while it is queued.
             unsafe { stream.copy_raw(from.cast(), into.cast(), count) }?;
         }
         Ok(())
@@ -70,7 +70,7 @@ pub unsafe extern "C" fn aclrtMemset(
     acl_call("aclrtMemset", || {
         capture::check_synchronous_write()?;
         if has_work(count, ("maxCount", room), &[("devPtr", into)])? {
-            // SAFETY: the header's contract gives the buffer `count` bytes.
+            // SAFETY: the C caller gives the buffer `count` bytes.
             unsafe { into.cast::<u8>().write_bytes(value as u8, count) };
         }
         Ok(())
@@ -88,7 +88,7 @@ pub unsafe extern "C" fn aclrtMemsetAsync(
     acl_call("aclrtMemsetAsync", || {
         let stream = stream::get(stream)?;
         if has_work(count, ("maxCount", room), &[("devPtr", into)])? {
-            // SAFETY: the header's contract gives the buffer `count` bytes while it is queued.
+            // SAFETY: the C caller gives the buffer `count` bytes while it is queued.
             unsafe { stream.fill_raw(into.cast(), value as u8, count) }?;
         }
         Ok(())

@@ -45,7 +45,7 @@ pub unsafe extern "C" fn aclprofInit(path: In<u8>, length: usize) -> c_int {
     const PATH_MAX: usize = libc::PATH_MAX as usize;
     acl_call("aclprofInit", || {
         require!(length < PATH_MAX, "length is {length}; a path has fewer than {PATH_MAX} bytes");
-        // SAFETY: the header's contract gives the path `length` bytes.
+        // SAFETY: the C caller gives the path `length` bytes.
         let path = unsafe { path.array("profilerResultPath", length) }?;
         // Some callers count the terminator.
         let path = path.split(|&byte| byte == 0).next().unwrap_or_default();
@@ -78,7 +78,7 @@ pub unsafe extern "C" fn aclprofCreateConfig(
     _data_types: u64,
 ) -> Handle {
     let config = guarded("aclprofCreateConfig", || {
-        // SAFETY: the header's contract gives the list `deviceNums` entries.
+        // SAFETY: the C caller gives the list `deviceNums` entries.
         for &id in unsafe { devices.array("deviceIdList", device_count as usize) }? {
             device::checked("an entry of deviceIdList", id)?;
         }

@@ -24,7 +24,8 @@ pub(super) unsafe fn queue(
     hccl_call(function, || {
         let (comm, stream) = (COMMUNICATORS.get(comm)?, stream::get(stream)?);
         let (count, element) = (count as usize, data_type("dataType", element)?);
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps the buffers valid, and as long as this call needs them, until
+        // the stream has passed it.
         call(&comm, unsafe {
             Operands::raw(input.cast(), output.cast(), count, element, Some(&stream))
         })
@@ -41,7 +42,7 @@ pub unsafe extern "C" fn HcclAllReduce(
     comm: Handle,
     stream: Handle,
 ) -> c_int {
-    // SAFETY: the header's contract.
+    // SAFETY: the C caller keeps the buffers valid for these counts while the call is queued.
     unsafe {
         queue("HcclAllReduce", (input, output, count, element), (comm, stream), |comm, data| {
             Ok(comm.all_reduce(data, reduction(op)?)?)
@@ -58,7 +59,7 @@ pub unsafe extern "C" fn HcclBroadcast(
     comm: Handle,
     stream: Handle,
 ) -> c_int {
-    // SAFETY: the header's contract.
+    // SAFETY: the C caller keeps the buffers valid for these counts while the call is queued.
     unsafe {
         queue("HcclBroadcast", (buffer, buffer, count, element), (comm, stream), |comm, data| {
             Ok(comm.broadcast(data, root as usize)?)
@@ -75,7 +76,7 @@ pub unsafe extern "C" fn HcclAllGather(
     comm: Handle,
     stream: Handle,
 ) -> c_int {
-    // SAFETY: the header's contract.
+    // SAFETY: the C caller keeps the buffers valid for these counts while the call is queued.
     unsafe {
         queue("HcclAllGather", (input, output, count, element), (comm, stream), |comm, data| {
             Ok(comm.all_gather(data)?)
@@ -93,7 +94,7 @@ pub unsafe extern "C" fn HcclReduceScatter(
     comm: Handle,
     stream: Handle,
 ) -> c_int {
-    // SAFETY: the header's contract.
+    // SAFETY: the C caller keeps the buffers valid for these counts while the call is queued.
     unsafe {
         queue("HcclReduceScatter", (input, output, count, element), (comm, stream), |comm, data| {
             Ok(comm.reduce_scatter(data, reduction(op)?)?)
@@ -112,7 +113,7 @@ pub unsafe extern "C" fn HcclReduce(
     comm: Handle,
     stream: Handle,
 ) -> c_int {
-    // SAFETY: the header's contract.
+    // SAFETY: the C caller keeps the buffers valid for these counts while the call is queued.
     unsafe {
         queue("HcclReduce", (input, output, count, element), (comm, stream), |comm, data| {
             Ok(comm.reduce(data, reduction(op)?, root as usize)?)
@@ -130,7 +131,7 @@ pub unsafe extern "C" fn HcclScatter(
     comm: Handle,
     stream: Handle,
 ) -> c_int {
-    // SAFETY: the header's contract.
+    // SAFETY: the C caller keeps the buffers valid for these counts while the call is queued.
     unsafe {
         queue("HcclScatter", (input, output, count, element), (comm, stream), |comm, data| {
             Ok(comm.scatter(data, root as usize)?)
@@ -155,7 +156,7 @@ pub unsafe extern "C" fn HcclAlltoAll(
             true => (count as usize, data_type("sendType", element)?),
             false => (block_bytes((count, element), (recv_count, recv_element))?, DataType::U8),
         };
-        // SAFETY: the header's contract.
+        // SAFETY: the C caller keeps the buffers valid for these counts while the call is queued.
         let data =
             unsafe { Operands::raw(input.cast(), output.cast(), count, element, Some(&stream)) };
         Ok(comm.all_to_all(data)?)

@@ -119,7 +119,7 @@ pub unsafe extern "C" fn HcclCommWorkingDevNicSet(
     hccl_call("HcclCommWorkingDevNicSet", || {
         let (size, count) = (COMMUNICATORS.get(comm)?.size(), count as usize);
         require!(count <= size, "nRanks is {count}, but the communicator has {size} ranks");
-        // SAFETY: the header's contract gives both arrays `nRanks` entries.
+        // SAFETY: the C caller gives both arrays `nRanks` entries.
         let (ranks, _) =
             unsafe { (ranks.array("ranks", count)?, use_backup.array("useBackup", count)?) };
         for &rank in ranks {

@@ -1,9 +1,9 @@
 //! Communicators' names, which are unique on each device.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::sync::{Arc, Mutex, Weak};
 
 use hcomm::sys::fork::PerProcess;
+use hcomm::wire::hash_of;
 
 use crate::acl::device::Device;
 use crate::failure::{Result, require};
@@ -13,14 +13,18 @@ use crate::lock;
 pub const NAME_BYTES: usize = 128;
 
 /// What a communicator was made from, as a hash that all its ranks share.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Origin {
     RankTable(u64),
     Other(u64),
 }
 
-pub fn hash(value: impl Hash) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
+impl Origin {
+    /// That of a communicator which is made from this one's with these numbers.
+    pub fn derive(self, numbers: &[usize]) -> Self {
+        let (Self::RankTable(parent) | Self::Other(parent)) = self;
+        Self::Other(hash_of(&(parent, numbers)))
+    }
 }
 
 /// One rank of one communicator, on its device.
@@ -40,7 +44,8 @@ pub struct Identity {
 static IDENTITIES: PerProcess<Mutex<Vec<Weak<Identity>>>> = PerProcess::new(Mutex::default);
 
 impl Identity {
-    /// Takes the `given` name, or if that is empty, `stem` and `ending` made unique and short enough.
+    /// Takes the `given` name, or if that is empty, `stem` and `ending` made unique and short
+    /// enough.
     pub fn claim(seat: Seat, given: &[u8], (stem, ending): (&[u8], &str)) -> Result<Arc<Self>> {
         let Seat { device, origin, rank } = seat;
         let mut identities = lock(&IDENTITIES);

@@ -6,11 +6,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use hccl::{Communicator, Config, Joining, RankTable, RootInfo};
+use hcomm::sys::machine;
+use hcomm::wire::hash_of;
 
 use super::communicator::{COMMUNICATORS, Member};
 use super::config::Options;
 use super::group;
-use super::identity::{Identity, Origin, Seat, hash};
+use super::identity::{Identity, Origin, Seat};
 use crate::acl::device::Device;
 use crate::acl::{context, device};
 use crate::failure::{self, Code, Failure, Result, hccl_call, require};
@@ -94,7 +96,8 @@ fn from_root_info(
 ) -> Result {
     let (comm, root) = (comm.target("comm")?, RootInfo::from_bytes(root.get("rootInfo")?)?);
     let (rank, ranks) = (rank as usize, ranks as usize);
-    let prepare = || newcomer(hash(root.to_bytes()), (context::device()?, rank), options?, comm);
+    let prepare =
+        || newcomer(hash_of(&root.to_bytes()[..]), (context::device()?, rank), options?, comm);
     join(
         prepare(),
         |config| Communicator::with_config(&root, rank, ranks, config),
@@ -116,7 +119,8 @@ fn from_rank_table(path: In<u8>, rank: u32, options: Result<Options>, comm: Out<
             Some(device) => device as Device,
             None => context::device()?,
         };
-        let seat = Seat { device, origin: Origin::RankTable(hash(file)), rank };
+        let seat =
+            Seat { device, origin: Origin::RankTable(hash_of(file.as_os_str().as_bytes())), rank };
         Newcomer::new(seat, options?, (b"hccl_world_group", ""), comm)
     };
     join(
@@ -187,7 +191,7 @@ pub unsafe extern "C" fn HcclCommInitAll(
             (1..=most).contains(&count),
             "ndev is {count}; pass 1 to {most}, or raise HCCL_DEVICE_COUNT"
         );
-        // SAFETY: the header's contract gives `devices` `ndev` entries.
+        // SAFETY: the C caller gives `devices` `ndev` entries.
         let (ids, comms) = (unsafe { devices.array("devices", count) }?, comms.target("comms")?);
         let mut devices = Vec::new();
         for &id in ids {
@@ -196,9 +200,9 @@ pub unsafe extern "C" fn HcclCommInitAll(
             devices.push(device);
         }
 
-        let id = hash((std::process::id(), std::time::Instant::now()));
+        let id = hash_of(&(std::process::id(), machine::now()));
         let newcomers = devices.into_iter().enumerate().map(|(rank, device)| {
-            // SAFETY: the header's contract gives `comms` an entry for each device.
+            // SAFETY: the C caller gives `comms` an entry for each device.
             let comm = unsafe { comms.element(rank) };
             newcomer(id, (device, rank), Options::of_process(), comm)
         });
@@ -223,7 +227,7 @@ pub unsafe extern "C" fn HcclCreateSubCommConfig(
         let (count, rank, size, own) =
             (count as usize, rank as usize, parent.size(), parent.rank());
         require!((1..=size).contains(&count), "rankNum is {count}; pass 1 to the parent's {size}");
-        // SAFETY: the header's contract gives `rankIds` `rankNum` entries.
+        // SAFETY: the C caller gives `rankIds` `rankNum` entries.
         let ranks = unsafe { ranks.array("rankIds", count) }?;
         let ranks: Vec<_> = ranks.iter().map(|&rank| rank as usize).collect();
         require!(
@@ -234,7 +238,7 @@ pub unsafe extern "C" fn HcclCreateSubCommConfig(
         let options = Options::inherited(parent.window_gibibytes);
         let options = if config.is_null() { options } else { options.with(&config)? };
         let Identity { seat: Seat { device, origin, .. }, name } = &*parent.identity;
-        let seat = Seat { device: *device, origin: Origin::Other(hash((origin, &ranks))), rank };
+        let seat = Seat { device: *device, origin: origin.derive(&ranks), rank };
         let newcomer = Newcomer::new(seat, options, (name, &format!("_sub_{id}")), comm)?;
         let communicator = parent.subset(&ranks, &newcomer.config())?;
         newcomer.admit(communicator)

@@ -31,7 +31,7 @@ impl Item {
         const RECV: c_int = 1;
         let Self { direction, buffer, count, element, peer } = *self;
         let element = data_type("an item's dataType", element)?;
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps `count` elements at `buffer` until the stream has passed this.
         let data = unsafe { Operands::raw(buffer, buffer, count as usize, element, Some(stream)) };
         match direction {
             SEND => Ok(Transfer::send(data, peer as usize)),
@@ -50,7 +50,7 @@ pub unsafe extern "C" fn HcclSend(
     comm: Handle,
     stream: Handle,
 ) -> c_int {
-    // SAFETY: the header's contract.
+    // SAFETY: the C caller keeps the buffers valid for these counts while the call is queued.
     unsafe {
         queue("HcclSend", (buffer, buffer, count, element), (comm, stream), |comm, data| {
             Ok(comm.send(data, destination as usize)?)
@@ -67,7 +67,7 @@ pub unsafe extern "C" fn HcclRecv(
     comm: Handle,
     stream: Handle,
 ) -> c_int {
-    // SAFETY: the header's contract.
+    // SAFETY: the C caller keeps the buffers valid for these counts while the call is queued.
     unsafe {
         queue("HcclRecv", (buffer, buffer, count, element), (comm, stream), |comm, data| {
             Ok(comm.recv(data, source as usize)?)
@@ -85,7 +85,7 @@ pub unsafe extern "C" fn HcclBatchSendRecv(
     hccl_call("HcclBatchSendRecv", || {
         let (comm, stream) = (COMMUNICATORS.get(comm)?, stream::get(stream)?);
         let mut transfers = SmallVec::<[_; 16]>::new();
-        // SAFETY: the header's contract gives `itemNum` items, each with its buffer.
+        // SAFETY: the C caller gives `itemNum` items, each with its buffer.
         unsafe {
             for item in items.array("sendRecvInfo", count as usize)? {
                 transfers.push(item.transfer(&stream)?);

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use super::communicator::COMMUNICATORS;
 use super::config::Options;
-use super::identity::{Identity, Origin, Seat, hash};
+use super::identity::{Identity, Seat};
 use super::init::Newcomer;
 use crate::failure::{hccl_call, require};
 use crate::handles::Handle;
@@ -25,7 +25,7 @@ pub unsafe extern "C" fn HcclRsCommGetLostRanks(
         let (ranks, count) = (ranks.target("ranks")?, count.target("count")?);
         let lost = COMMUNICATORS.get(comm)?.lost_ranks();
         for (index, &rank) in lost.iter().enumerate() {
-            // SAFETY: the header's contract gives `ranks` an entry for each of the ranks.
+            // SAFETY: the C caller gives `ranks` an entry for each of the ranks.
             unsafe { ranks.element(index) }.set(rank as u32);
         }
         count.set(lost.len() as u32);
@@ -44,13 +44,13 @@ pub unsafe extern "C" fn HcclRsCommShrink(
         let (parent, shrunk) = (COMMUNICATORS.get(comm)?, shrunk.target("newComm")?);
         let (count, size) = (count as usize, parent.size());
         require!(count <= size, "count is {count}, but the communicator has {size} ranks");
-        // SAFETY: the header's contract gives `excluded` `count` entries.
+        // SAFETY: the C caller gives `excluded` `count` entries.
         let excluded = unsafe { excluded.array("excluded", count) }?;
         let excluded: Vec<_> = excluded.iter().map(|&rank| rank as usize).collect();
         let communicator = parent.shrink(&excluded)?;
 
         let Identity { seat: Seat { device, origin, .. }, name } = &*parent.identity;
-        let origin = Origin::Other(hash((origin, communicator.size())));
+        let origin = origin.derive(&[communicator.size()]);
         let seat = Seat { device: *device, origin, rank: communicator.rank() };
         let options = Options::inherited(parent.window_gibibytes);
         Newcomer::new(seat, options, (name, "_shrunk"), shrunk)?.admit(communicator)

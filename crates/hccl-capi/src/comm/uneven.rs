@@ -55,7 +55,8 @@ pub unsafe extern "C" fn HcclAllGatherV(
     comm: Handle,
     stream: Handle,
 ) -> c_int {
-    // SAFETY: the header's contract, which gives both arrays an entry for each rank.
+    // SAFETY: the C caller gives both arrays an entry for each rank, and keeps the buffers valid
+    // for those until the stream is past this.
     unsafe {
         queue("HcclAllGatherV", (input, output, count, element), (comm, stream), |comm, data| {
             let counts = counts.array("recvCounts", comm.size())?;
@@ -78,7 +79,8 @@ pub unsafe extern "C" fn HcclReduceScatterV(
     stream: Handle,
 ) -> c_int {
     let buffers = (input, output, count, element);
-    // SAFETY: the header's contract, which gives both arrays an entry for each rank.
+    // SAFETY: the C caller gives both arrays an entry for each rank, and keeps the buffers valid
+    // for those until the stream is past this.
     unsafe {
         queue("HcclReduceScatterV", buffers, (comm, stream), |comm, data| {
             let counts = counts.array("sendCounts", comm.size())?;
@@ -104,7 +106,7 @@ pub unsafe extern "C" fn HcclAlltoAllV(
     hccl_call("HcclAlltoAllV", || {
         let (comm, stream) = (COMMUNICATORS.get(comm)?, stream::get(stream)?);
         let Units { element, per_sent, per_received } = Units::new(send_element, recv_element)?;
-        // SAFETY: the header's contract gives each array an entry for each rank.
+        // SAFETY: the C caller gives each array an entry for each rank.
         let read = |name, array, factor| unsafe {
             Counts::array(array, name, comm.size()).map(|counts| scaled(counts, factor))
         };
@@ -112,7 +114,7 @@ pub unsafe extern "C" fn HcclAlltoAllV(
         let send_displacements = read("sdispls", &send_displacements, per_sent)?;
         let recv_counts = read("recvCounts", &recv_counts, per_received)?;
         let recv_displacements = read("rdispls", &recv_displacements, per_received)?;
-        // SAFETY: the header's contract.
+        // SAFETY: the C caller keeps the buffers valid for these counts while the call is queued.
         let data = unsafe { Operands::raw(input.cast(), output.cast(), 0, element, Some(&stream)) };
         Ok(comm.all_to_all_v(
             data,
@@ -135,9 +137,9 @@ pub unsafe extern "C" fn HcclAlltoAllVC(
     hccl_call("HcclAlltoAllVC", || {
         let (comm, stream) = (COMMUNICATORS.get(comm)?, stream::get(stream)?);
         let Units { element, per_sent, .. } = Units::new(send_element, recv_element)?;
-        // SAFETY: the header's contract gives the matrix an entry for each pair of ranks.
+        // SAFETY: the C caller gives the matrix an entry for each pair of ranks.
         let matrix = unsafe { matrix.array("sendCountMatrix", comm.size() * comm.size()) }?;
-        // SAFETY: the header's contract.
+        // SAFETY: the C caller keeps the buffers valid for these counts while the call is queued.
         let data = unsafe { Operands::raw(input.cast(), output.cast(), 0, element, Some(&stream)) };
         Ok(comm.all_to_all_vc(data, &scaled(matrix, per_sent))?)
     })

@@ -59,7 +59,7 @@ pub unsafe extern "C" fn HcclChannelDescInit(
     hccl_call("HcclChannelDescInit", || {
         let descriptions = descriptions.target("channelDesc")?;
         for index in 0..count as usize {
-            // SAFETY: the header's contract gives room for `descNum` of them.
+            // SAFETY: the C caller gives room for `descNum` of them.
             unsafe { descriptions.element(index) }.set(ChannelDescription::default());
         }
         Ok(())
@@ -81,7 +81,7 @@ pub unsafe extern "C" fn HcclChannelAcquire(
             (1..=MOST_AT_ONCE).contains(&count),
             "channelNum is {count}; ask for 1 to {MOST_AT_ONCE}"
         );
-        // SAFETY: the header's contract gives `channelNum` descriptions.
+        // SAFETY: the C caller gives `channelNum` descriptions.
         let descriptions = unsafe { descriptions.array("channelDescs", count as usize) }?;
         descriptions.iter().try_for_each(check)?;
 
@@ -100,7 +100,7 @@ pub unsafe extern "C" fn HcclChannelAcquire(
         for (index, description) in descriptions.iter().enumerate() {
             let channel = known()[&key(description)];
             CHANNELS.get(channel)?.ask_for(description.notifies);
-            // SAFETY: the header's contract gives room for `channelNum` handles.
+            // SAFETY: the C caller gives room for `channelNum` handles.
             unsafe { channels.element(index) }.set(channel);
         }
         Ok(())

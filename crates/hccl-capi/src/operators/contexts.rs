@@ -73,10 +73,11 @@ pub unsafe extern "C" fn HcclEngineCtxCopy(
             offset.checked_add(size).is_some_and(|end| end <= room),
             "size is {size} and dstCtxOffset {offset}, but the context has {room} bytes"
         );
-        // SAFETY: the header's contract gives the source `size` bytes, and the target was checked.
-        unsafe {
-            let source = source.array("srcCtx", size as usize)?.as_ptr();
-            block.as_ptr().add(offset as usize).copy_from(source, size as usize);
+        if size > 0 {
+            let source = source.start_of("srcCtx", size as usize)?;
+            // SAFETY: the C caller gives the source `size` bytes, and the check above keeps the
+            // target within `block`. They may overlap.
+            unsafe { block.as_ptr().add(offset as usize).copy_from(source, size as usize) };
         }
         Ok(())
     })

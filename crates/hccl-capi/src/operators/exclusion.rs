@@ -32,7 +32,7 @@ impl Exclusion {
 /// Its own handle, so that a waiter does not keep the communicator from being destroyed.
 fn find(name: &In<u8>) -> Result<(Arc<Exclusion>, State)> {
     let exclusion = COMMUNICATORS.get(named("commId", name)?)?.resources.exclusion.clone();
-    // SAFETY: the call touches no memory.
+    // SAFETY: POSIX lets any thread call it, and it takes no arguments.
     Ok((exclusion, State::HeldBy(unsafe { libc::pthread_self() })))
 }
 

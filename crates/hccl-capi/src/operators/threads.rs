@@ -60,7 +60,7 @@ pub unsafe extern "C" fn HcclThreadAcquire(
         for index in 0..count as usize {
             let thread = THREADS.insert(WithNotifies::none(Thread::new(&member)))?;
             free.push(thread);
-            // SAFETY: the header's contract gives room for `threadNum` handles.
+            // SAFETY: the C caller gives room for `threadNum` handles.
             unsafe { threads.element(index) }.set(with_notifies(thread, notifies)?);
         }
         Ok(())

@@ -19,7 +19,8 @@ pub struct Address(*const c_void);
 
 impl Address {
     fn span(self, count: u64, data_type: DataType) -> Span<'static> {
-        // SAFETY: the header's contract.
+        // SAFETY: only a C caller makes an `Address`, and it keeps `count` elements there until the
+        // transfer has run.
         unsafe { Span::raw(self.0.cast(), count as usize, data_type) }
     }
 
