@@ -1,4 +1,5 @@
-//! Turns one connection's bytes into messages, once both ends have proved that they hold the secret.
+//! Turns one connection's bytes into messages, once both ends have proved that they hold the
+//! secret.
 
 use std::sync::Arc;
 

@@ -71,7 +71,8 @@ fn spawn(serve: impl FnOnce() + Send + 'static) -> Result<()> {
     thread.map(drop).map_err(failed_to("start the root's thread"))
 }
 
-/// Runs one root on `sockets` of its own, with a thread that ends with it. `rank` is this process's.
+/// Runs one root on `sockets` of its own, with a thread that ends with it. `rank` is this
+/// process's.
 pub(super) fn start_alone(
     mut sockets: Sockets,
     timeout: Duration,
@@ -146,7 +147,8 @@ impl Listener {
         let mut roots =
             ActiveRoots { listener: self, active: HashMap::new(), conns: HashMap::new() };
         while let Err(error) = sockets.run(&mut roots) {
-            // A caller that cannot be accepted is known to want the only bootstrap, if there is one.
+            // A caller that cannot be accepted is known to want the only bootstrap, if there is
+            // one.
             let names = Vec::from_iter(lock(&self.bootstraps).keys.keys().take(2).copied());
             if let [name] = names[..] {
                 roots.activate(name);

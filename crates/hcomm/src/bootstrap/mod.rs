@@ -1,8 +1,8 @@
 //! How ranks find one another: each registers with a root, and the roster comes back down a tree.
 //!
-//! The root keeps the first few peers, and sends each later one to wait at an earlier one. So nobody
-//! holds many sockets, yet somebody sees every death at once. Those on the root's server and those
-//! on others form a tree each, which keeps a job on one server off the network.
+//! The root keeps the first few peers, and sends each later one to wait at an earlier one. So
+//! nobody holds many sockets, yet somebody sees every death at once. Those on the root's server and
+//! those on others form a tree each, which keeps a job on one server off the network.
 //!
 //! `root` and `peer` are state machines without sockets or clocks, and `sockets` runs them.
 //! `listener` is the thread that runs a process's roots.
@@ -143,8 +143,8 @@ pub(crate) fn join(
     Ok((roster, listener))
 }
 
-/// Fails the bootstrap for every rank with this `reason`, unless this one has already registered. It
-/// takes one descriptor, and at most about twice the `terms`' grace.
+/// Fails the bootstrap for every rank with this `reason`, unless this one has already registered.
+/// It takes one descriptor, and at most about twice the `terms`' grace.
 pub fn withdraw(handle: &Handle, terms: &Terms, reason: &str) {
     if terms.ranks > 1 && !terms.has_registered.load(Ordering::Relaxed) {
         let failure = Some(reason.chars().take(MAX_REASON).collect());

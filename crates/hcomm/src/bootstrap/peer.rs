@@ -131,7 +131,8 @@ impl Peer {
     fn receive(&mut self, from: ConnId, message: Message, now: Duration, io: &mut impl Io) {
         if self.pending.leave(from).is_some() {
             match message {
-                // Twice as many, since one that tries again may be seen before its old connection ends.
+                // Twice as many, since one that tries again may be seen before its old connection
+                // ends.
                 Message::Attach { rank, cookie }
                     if self.cookie == Some(cookie) && self.children.len() < 2 * FANOUT =>
                 {

@@ -32,7 +32,8 @@ impl Pending {
         self.unauthenticated.remove(&conn).map(|(_, route)| route)
     }
 
-    /// If there is no room, drops the oldest unauthenticated connection or returns when that is due.
+    /// If there is no room, drops the oldest unauthenticated connection or returns when that is
+    /// due.
     pub fn make_room(&mut self, now: Duration, io: &mut impl Io) -> Duration {
         match self.unauthenticated.first_key_value().filter(|_| !self.has_room()) {
             Some((_, (since, _))) if now < *since + SILENCE_LIMIT => *since + SILENCE_LIMIT,

@@ -21,7 +21,8 @@ use crate::sys::stream::{self, Stream, interfaces, is_exhaustion};
 const LOOKUP_INTERVAL: Duration = Duration::from_millis(10);
 
 /// How many accepted connections may have said nothing. The oldest makes way for the next at once,
-/// so no crowd of them delays a rank, which speaks as soon as it has connected, or else tries again.
+/// so no crowd of them delays a rank, which speaks as soon as it has connected, or else tries
+/// again.
 const MAX_SILENT: usize = 48;
 
 /// So that a flood of new connections does not starve the open ones.

@@ -32,7 +32,7 @@ impl Context {
             return Err(Error::NoSuchDevice { index, count });
         }
         let (mut device, mut handle) = (0, null_mut());
-        // SAFETY: both write only to a local.
+        // SAFETY: the driver checks the index, and both pointers lead to locals of the right types.
         unsafe {
             driver.check("find the GPU", (driver.cuDeviceGet)(&mut device, index as c_int))?;
             driver.check("open the GPU", (driver.cuDevicePrimaryCtxRetain)(&mut handle, device))?;
@@ -46,7 +46,7 @@ impl Context {
         if !maker.is_this_process() {
             return Err(Error::Forked);
         }
-        // SAFETY: the context is never released.
+        // SAFETY: `primary` retained the context, and nothing releases it.
         driver.check(action, unsafe { (driver.cuCtxPushCurrent_v2)(handle.0) })?;
         let result = call(driver);
         // SAFETY: it undoes the push, and writes only to a temporary.
@@ -59,7 +59,7 @@ impl Device {
     /// How many GPUs this process can see.
     pub fn count() -> Result<usize> {
         let (driver, mut count) = (Driver::get()?, 0);
-        // SAFETY: it writes only to a local.
+        // SAFETY: its one pointer leads to a local `int`.
         driver.check("count the GPUs", unsafe { (driver.cuDeviceGetCount)(&mut count) })?;
         Ok(count as usize)
     }
@@ -86,7 +86,7 @@ impl Device {
 
     /// Waits for all of its streams.
     pub fn synchronize(self) -> Result<()> {
-        // SAFETY: it has no conditions.
+        // SAFETY: it takes no arguments, and `call` makes a live context current.
         self.call("wait for the GPU", |cuda| unsafe { (cuda.cuCtxSynchronize)() })
     }
 
@@ -96,7 +96,7 @@ impl Device {
             return Ok(());
         }
         self.call("reach another GPU's memory, which needs peer access", |cuda| {
-            // SAFETY: the other context is never released.
+            // SAFETY: `Context::primary` retained the other context, and nothing releases it.
             match unsafe { (cuda.cuCtxEnablePeerAccess)(other.0.context.handle.0, 0) } {
                 ffi::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => ffi::CUDA_SUCCESS,
                 result => result,

@@ -23,7 +23,7 @@ macro_rules! declare {
 
         impl Driver {
             fn bind(file: &libloading::Library) -> std::result::Result<Self, libloading::Error> {
-                // SAFETY: the header gives the functions these types.
+                // SAFETY: the header gives the functions these types, as the test below checks.
                 unsafe { Ok(Self { $($function: *file.get(stringify!($function).as_bytes())?,)* }) }
             }
         }
@@ -115,7 +115,7 @@ pub struct Handle(pub *mut c_void);
 
 // SAFETY: only the driver follows a handle, and it takes calls from any thread.
 unsafe impl Send for Handle {}
-// SAFETY: as above.
+// SAFETY: a shared `Handle` gives out only a copy of the pointer, which may be sent.
 unsafe impl Sync for Handle {}
 
 impl Driver {
@@ -125,11 +125,12 @@ impl Driver {
     }
 
     fn load() -> Result<Self> {
-        // SAFETY: loading it has no conditions. It is leaked, so the bound functions stay valid.
+        // SAFETY: the driver's initialisers need nothing of us. It is leaked, so bound functions
+        // last.
         let file = unsafe { libloading::Library::new("libcuda.so.1") };
         let driver = file.and_then(|file| Self::bind(Box::leak(Box::new(file))));
         let driver = driver.map_err(|error| Error::Unavailable(error.to_string()))?;
-        // SAFETY: it has no conditions, and may be repeated.
+        // SAFETY: it takes no pointer, and CUDA lets any thread repeat it.
         let started = driver.check("start CUDA", unsafe { (driver.cuInit)(0) });
         started.map(|()| driver).map_err(|error| Error::Unavailable(error.to_string()))
     }

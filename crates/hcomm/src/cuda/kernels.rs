@@ -83,7 +83,7 @@ impl Stream {
     /// This device can reach `bytes` bytes at both addresses until the stream has passed here, and
     /// they do not overlap.
     pub unsafe fn copy(&self, into: Address, from: Address, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps both ranges reachable and apart, and the kernel touches no more.
         unsafe { self.launch(self.device().kernels().copy, Job::new(into, &[from], bytes)) }
     }
 
@@ -91,8 +91,8 @@ impl Stream {
     /// average of floats divides by `divisor`, and one of integers is the mean of the inputs.
     ///
     /// # Safety
-    /// As for [`copy`](Self::copy), except that `into` may equal an input. The addresses and `bytes`
-    /// are multiples of the type's size.
+    /// As for [`copy`](Self::copy), except that `into` may equal an input. The addresses and
+    /// `bytes` are multiples of the type's size.
     ///
     /// # Panics
     /// Unless there are 1 to [`MAX_INPUTS`] inputs, and the reduction applies to the type.
@@ -118,7 +118,8 @@ impl Stream {
             is_signed: matches!(data_type, I8 | I16 | I32 | I64).into(),
             ..Job::new(into, inputs, bytes)
         };
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps the ranges reachable and aligned, and the kernel is for this
+        // type.
         unsafe { self.launch(kernel, job) }
     }
 

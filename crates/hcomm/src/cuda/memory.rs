@@ -17,7 +17,7 @@ impl Memory {
     /// Allocates `bytes` bytes, with any contents.
     pub fn new(device: Device, bytes: usize) -> Result<Self> {
         let mut address = 0;
-        // SAFETY: it writes only to a local. The driver refuses a length of zero.
+        // SAFETY: its one pointer leads to a local. The driver would refuse a length of zero.
         device.call("allocate device memory", |cuda| unsafe {
             (cuda.cuMemAlloc_v2)(&mut address, bytes.max(1))
         })?;
@@ -104,7 +104,8 @@ impl Registered {
     /// They stay mapped and writable until this is dropped.
     pub unsafe fn new(device: Device, start: *mut u8, bytes: usize) -> Result<Self> {
         const ACTION: &str = "map host memory for the GPU";
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps the bytes mapped and writable until `drop` has unregistered
+        // them.
         device.call(ACTION, |cuda| unsafe {
             (cuda.cuMemHostRegister_v2)(start.cast(), bytes, ffi::CU_MEMHOSTREGISTER_DEVICEMAP)
         })?;

@@ -17,7 +17,7 @@ impl Stream {
     /// A stream that is independent of the device's default one.
     pub fn new(device: Device) -> Result<Self> {
         let mut handle = null_mut();
-        // SAFETY: it writes only to a local.
+        // SAFETY: its one pointer leads to a local.
         device.call("make a stream", |cuda| unsafe {
             (cuda.cuStreamCreate)(&mut handle, ffi::CU_STREAM_NON_BLOCKING)
         })?;
@@ -44,7 +44,7 @@ impl Stream {
 
     /// Waits for all that is queued.
     pub fn synchronize(&self) -> Result<()> {
-        // SAFETY: the stream is alive.
+        // SAFETY: `self` owns the stream, or the caller of `borrow` keeps it alive.
         self.device
             .call("finish a stream", |cuda| unsafe { (cuda.cuStreamSynchronize)(self.handle()) })
     }
@@ -52,7 +52,7 @@ impl Stream {
     /// Whether its work goes into a CUDA graph instead of running.
     pub fn is_capturing(&self) -> Result<bool> {
         let mut status = 0;
-        // SAFETY: the stream is alive, and the call writes only to a local.
+        // SAFETY: `self` keeps the stream alive, and the one pointer leads to a local.
         self.device.call("query a stream", |cuda| unsafe {
             (cuda.cuStreamIsCapturing)(self.handle(), &mut status)
         })?;
@@ -61,7 +61,7 @@ impl Stream {
 
     /// Makes `event`, which is of this device, stand for all that is queued so far.
     pub fn record(&self, event: &Event) -> Result<()> {
-        // SAFETY: both are alive.
+        // SAFETY: the two borrows keep the stream and the event alive.
         self.device.call("record an event", |cuda| unsafe {
             (cuda.cuEventRecord)(event.handle.0, self.handle())
         })
@@ -69,7 +69,7 @@ impl Stream {
 
     /// Holds later work until what `event` now stands for is over.
     pub fn wait(&self, event: &Event) -> Result<()> {
-        // SAFETY: both are alive, and the wait does not need the event afterwards.
+        // SAFETY: the two borrows keep both alive, and the wait does not need the event afterwards.
         self.device.call("wait for an event", |cuda| unsafe {
             (cuda.cuStreamWaitEvent)(self.handle(), event.handle.0, 0)
         })
@@ -81,7 +81,7 @@ impl Stream {
     /// `flag` is an atomic word that stays mapped for this device until the stream has passed here.
     pub unsafe fn write_value(&self, flag: Address, value: u32) -> Result<()> {
         let fenced = ffi::CU_STREAM_WRITE_VALUE_DEFAULT;
-        // SAFETY: the caller's.
+        // SAFETY: `self` keeps the stream alive, and the caller keeps the flag mapped.
         self.device.call("queue a signal", |cuda| unsafe {
             (cuda.cuStreamWriteValue32_v2)(self.handle(), flag, value, fenced)
         })
@@ -92,7 +92,7 @@ impl Stream {
     /// # Safety
     /// As for [`write_value`](Self::write_value).
     pub unsafe fn wait_for_value(&self, flag: Address, value: u32) -> Result<()> {
-        // SAFETY: the caller's.
+        // SAFETY: `self` keeps the stream alive, and the caller keeps the flag mapped.
         self.device.call("queue a wait", |cuda| unsafe {
             (cuda.cuStreamWaitValue32_v2)(self.handle(), flag, value, ffi::CU_STREAM_WAIT_VALUE_GEQ)
         })
@@ -123,7 +123,7 @@ impl Stream {
     /// The reverse of [`upload`](Self::upload).
     pub fn download(&self, memory: &Memory, offset: usize, bytes: &mut [u8]) -> Result<()> {
         let from = within(memory, offset, bytes.len());
-        // SAFETY: as in `upload`.
+        // SAFETY: `within` checked the range, and both stay borrowed until the stream has finished.
         self.device.call("copy from the GPU", |cuda| unsafe {
             (cuda.cuMemcpyDtoHAsync_v2)(bytes.as_mut_ptr().cast(), from, bytes.len(), self.handle())
         })?;
@@ -139,7 +139,7 @@ fn within(memory: &Memory, offset: usize, bytes: usize) -> Address {
 impl Drop for Stream {
     fn drop(&mut self) {
         if self.is_ours {
-            // SAFETY: this is its last use.
+            // SAFETY: `new` made the stream for `self` alone, and the driver finishes its work.
             let _ =
                 self.device.call("end", |cuda| unsafe { (cuda.cuStreamDestroy_v2)(self.handle()) });
         }
@@ -156,7 +156,7 @@ impl Event {
     /// An event for `device`'s streams to record. Any device's may wait for it.
     pub fn new(device: Device) -> Result<Self> {
         let mut handle = null_mut();
-        // SAFETY: it writes only to a local.
+        // SAFETY: its one pointer leads to a local.
         device.call("make an event", |cuda| unsafe {
             (cuda.cuEventCreate)(&mut handle, ffi::CU_EVENT_DISABLE_TIMING)
         })?;
@@ -165,7 +165,7 @@ impl Event {
 
     /// Waits until it is reached.
     pub fn synchronize(&self) -> Result<()> {
-        // SAFETY: the event is alive.
+        // SAFETY: `self` owns the event, and only `drop` destroys it.
         self.device
             .call("finish a stream", |cuda| unsafe { (cuda.cuEventSynchronize)(self.handle.0) })
     }
@@ -173,7 +173,7 @@ impl Event {
 
 impl Drop for Event {
     fn drop(&mut self) {
-        // SAFETY: this is its last use, and queued work does not need it.
+        // SAFETY: `self` alone owns the event, and queued work does not need it.
         let _ = self.device.call("end", |cuda| unsafe { (cuda.cuEventDestroy_v2)(self.handle.0) });
     }
 }

@@ -20,7 +20,7 @@ use super::walk::{BLOCK, CACHE_LINE, blocks, unaligned_head};
 #[inline]
 pub unsafe fn copy(dst: *mut u8, src: *const u8, bytes: usize, store: Store) {
     let isa = || if store == Store::Prefetched { Isa::light() } else { Isa::best() };
-    // SAFETY: the caller vouches for the buffers.
+    // SAFETY: the caller vouches that both have `bytes` bytes and lie apart, which each arm needs.
     unsafe {
         match unaligned_head(dst, bytes) {
             Some(_) if store == Store::Cached && moves_strings_fast() => {
@@ -60,7 +60,7 @@ pub unsafe fn copy_twice(
     src: *const u8,
     bytes: usize,
 ) {
-    // SAFETY: the caller vouches for the buffers.
+    // SAFETY: the caller vouches that all three have `bytes` bytes and lie apart.
     unsafe { Isa::best().copy(CopyJob { dst, src, bytes, store, twin: Some(twin) }) }
 }
 
@@ -80,7 +80,7 @@ impl CopyJob {
     pub unsafe fn run<V: Vector>(self) {
         let Self { dst, src, bytes, store, twin } = self;
         if let Some(twin) = twin {
-            // SAFETY: the caller's.
+            // SAFETY: the caller of `copy_twice` vouches for all three buffers, and `Isa` for `V`.
             return unsafe { run_twice::<V>([(dst, store), twin], src, bytes) };
         }
         let head = unaligned_head(dst, bytes).unwrap_or(bytes);
@@ -127,7 +127,8 @@ unsafe fn run_twice<V: Vector>(mut targets: [(*mut u8, Store); 2], src: *const u
     }
     let head = unaligned_head(targets[0].0, bytes).unwrap_or(bytes);
     let (blocks, tail) = blocks::<V>(head, bytes);
-    // SAFETY: as in `CopyJob::run`.
+    // SAFETY: the caller vouches for `bytes` at each pointer, and each step stays below that. The
+    // lines above let a target stream only if blocks start its cache lines, and it is fenced.
     unsafe {
         for at in blocks {
             let block = src.add(at).cast::<[V; BLOCK]>().read_unaligned();

@@ -31,7 +31,7 @@ impl<T: Scalar> Element for T {
 
     #[inline(always)]
     unsafe fn combine<V: Vector, O: Operator>(total: &mut V, next: V) {
-        // SAFETY: the caller vouches for the instruction set.
+        // SAFETY: the caller vouches that the processor has `V`'s instructions.
         *total = unsafe { total.combine::<T, O>(next) };
     }
 
@@ -42,7 +42,7 @@ impl<T: Scalar> Element for T {
 
     #[inline(always)]
     unsafe fn narrow<V: Vector>(total: V) -> V {
-        // SAFETY: the caller vouches for the instruction set.
+        // SAFETY: the caller vouches that the processor has `V`'s instructions.
         unsafe { total.canonical::<T>() }
     }
 }
@@ -60,13 +60,13 @@ impl<const BFLOAT: bool> Element for Half<BFLOAT> {
 
     #[inline(always)]
     unsafe fn widen<V: Vector>(vector: V) -> [V; 2] {
-        // SAFETY: the caller vouches for the instruction set.
+        // SAFETY: the caller vouches that the processor has `V`'s instructions.
         unsafe { if BFLOAT { vector.widen_bf16() } else { vector.widen_f16() } }
     }
 
     #[inline(always)]
     unsafe fn combine<V: Vector, O: Operator>(total: &mut [V; 2], next: V) {
-        // SAFETY: the caller vouches for the instruction set.
+        // SAFETY: the caller vouches that the processor has `V`'s instructions.
         unsafe {
             let next = Self::widen(next);
             *total = [total[0].combine::<f32, O>(next[0]), total[1].combine::<f32, O>(next[1])];
@@ -81,7 +81,7 @@ impl<const BFLOAT: bool> Element for Half<BFLOAT> {
 
     #[inline(always)]
     unsafe fn narrow<V: Vector>(total: [V; 2]) -> V {
-        // SAFETY: the caller vouches for the instruction set.
+        // SAFETY: the caller vouches that the processor has `V`'s instructions.
         unsafe { if BFLOAT { V::narrow_bf16(total) } else { V::narrow_f16(total) } }
     }
 }

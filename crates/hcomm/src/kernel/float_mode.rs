@@ -15,7 +15,7 @@ type Kernel<Job> = unsafe extern "C" fn(&Job);
 /// As for calling `kernel` on `job`.
 #[inline(always)]
 pub(super) unsafe fn call<Job>(kernel: Kernel<Job>, job: &Job) {
-    // SAFETY: the caller vouches for the call.
+    // SAFETY: the caller vouches that `kernel` may run on `job`, which is all that either arm does.
     unsafe { if current() == DEFAULT { kernel(job) } else { call_in(DEFAULT, kernel, job) } }
 }
 

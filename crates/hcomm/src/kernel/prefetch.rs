@@ -1,4 +1,4 @@
-//! Asking for cache lines before they are used. A prefetch changes nothing and never faults.
+//! Asking for cache lines before they are used.
 
 use std::arch::asm;
 
@@ -11,7 +11,8 @@ pub(super) const AHEAD: usize = 2048;
 #[inline(always)]
 pub(super) fn claim<V>(block: *const u8) {
     for line in lines::<V>(block) {
-        // SAFETY: it is a prefetch. Processors without this one ignore it.
+        // SAFETY: a prefetch of any address changes nothing and never faults. Processors without
+        // this one ignore it.
         unsafe {
             #[cfg(target_arch = "x86_64")]
             asm!("prefetchw [{}]", in(reg) line, options(readonly, nostack, preserves_flags));
@@ -25,7 +26,7 @@ pub(super) fn claim<V>(block: *const u8) {
 #[inline(always)]
 pub(super) fn fetch<V>(block: *const u8) {
     for line in lines::<V>(block) {
-        // SAFETY: it is a prefetch.
+        // SAFETY: a prefetch of any address changes nothing and never faults.
         unsafe {
             #[cfg(target_arch = "x86_64")]
             asm!("prefetcht0 [{}]", in(reg) line, options(readonly, nostack, preserves_flags));

@@ -1,4 +1,13 @@
 //! Processors that move memory best in a way of their own. Each is known by its features.
+//!
+//! | Processor | Found | So |
+//! |---|---|---|
+//! | any | An output larger than a rank's share of the last cache gains nothing from it. | Such outputs get streaming stores. |
+//! | any | 16-bit and streaming folds wait for their inputs. | They fetch them ahead. |
+//! | EPYC | Whether cached or streaming stores fill a slot faster depends on whether the two cores share a cache, which a virtual machine hides. Slots are as fast as `process_vm_readv` or faster in both cases, and need no permission. | A link uses whichever has lately been faster. |
+//! | Zen 5 | `rep movsb` beats both kinds of store. | Slots and other cached copies use it. |
+//! | Xeons from Skylake to Cooper Lake | They stream slowly, and their last cache is slow too. | Whatever outgrows L2 is prefetched instead. |
+//! | those with AVX-512 | Its units are slow to start. | Short folds, and those that wait for memory, use AVX2. |
 
 /// One core of a Xeon from Skylake to Cooper Lake streams at most about 6 GB/s. Those are the
 /// processors that have AVX-512 without VBMI.

@@ -83,7 +83,8 @@ impl Reducer {
         debug_assert!(bytes.is_multiple_of(self.data_type.size()));
         let divisor = ranks.unwrap_or(1);
         let job = FoldJob { out, inputs, start: 0, end: bytes, divisor, store: Store::Cached };
-        // SAFETY: the caller vouches for the buffers.
+        // SAFETY: the caller vouches for `bytes` at every pointer, and the job goes no further. The
+        // assertion gives it a first input.
         unsafe {
             match unaligned_head(out, bytes) {
                 Some(head) => self.run_aligned(&job, head, store),

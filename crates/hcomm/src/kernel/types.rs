@@ -2,77 +2,79 @@
 
 use std::fmt;
 
-/// The type of a buffer's elements.
-///
-/// Every type can be moved. All but [`I128`](Self::I128) and the 8-bit floats can also be reduced.
-#[non_exhaustive]
-#[repr(u8)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum DataType {
-    /// Signed 8-bit integer.
-    I8,
-    /// Unsigned 8-bit integer.
-    U8,
-    /// Signed 16-bit integer.
-    I16,
-    /// Unsigned 16-bit integer.
-    U16,
-    /// Signed 32-bit integer.
-    I32,
-    /// Unsigned 32-bit integer.
-    U32,
-    /// Signed 64-bit integer.
-    I64,
-    /// Unsigned 64-bit integer.
-    U64,
-    /// IEEE 754 half-precision float. Arithmetic on it is done in `f32`.
-    F16,
-    /// bfloat16, the upper half of an `f32`. Arithmetic on it is done in `f32`.
-    Bf16,
-    /// IEEE 754 single-precision float.
-    F32,
-    /// IEEE 754 double-precision float.
-    F64,
-    /// Signed 128-bit integer. It cannot be reduced.
-    I128,
-    /// HiFloat8, an 8-bit float of tapered precision. It cannot be reduced.
-    HiF8,
-    /// 8-bit float with 4 exponent bits and 3 mantissa bits. It cannot be reduced.
-    F8E4M3,
-    /// 8-bit float with 5 exponent bits and 2 mantissa bits. It cannot be reduced.
-    F8E5M2,
-    /// 8-bit power of two, used as a scale. It cannot be reduced.
-    F8E8M0,
-    /// The variant of `F8E4M3` with a bias of 8 and no negative zero. It cannot be reduced.
-    F8E4M3Fnuz,
-    /// The variant of `F8E5M2` with a bias of 16 and no negative zero. It cannot be reduced.
-    F8E5M2Fnuz,
+/// An enum with a list of its values, which display as the given names.
+macro_rules! named {
+    (
+        $(#[$doc:meta])*
+        pub enum $name:ident { $($(#[$each:meta])* $value:ident = $text:literal,)* }
+    ) => {
+        $(#[$doc])*
+        #[non_exhaustive]
+        #[repr(u8)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub enum $name { $($(#[$each])* $value,)* }
+
+        impl $name {
+            /// Every value, in the order of their discriminants.
+            pub const ALL: &[$name] = &[$(Self::$value),*];
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(match self { $(Self::$value => $text,)* })
+            }
+        }
+    };
+}
+
+named! {
+    /// The type of a buffer's elements.
+    ///
+    /// Every type can be moved. All but [`I128`](Self::I128) and the 8-bit floats can also be
+    /// reduced.
+    pub enum DataType {
+        /// Signed 8-bit integer.
+        I8 = "i8",
+        /// Unsigned 8-bit integer.
+        U8 = "u8",
+        /// Signed 16-bit integer.
+        I16 = "i16",
+        /// Unsigned 16-bit integer.
+        U16 = "u16",
+        /// Signed 32-bit integer.
+        I32 = "i32",
+        /// Unsigned 32-bit integer.
+        U32 = "u32",
+        /// Signed 64-bit integer.
+        I64 = "i64",
+        /// Unsigned 64-bit integer.
+        U64 = "u64",
+        /// IEEE 754 half-precision float. Arithmetic on it is done in `f32`.
+        F16 = "f16",
+        /// bfloat16, the upper half of an `f32`. Arithmetic on it is done in `f32`.
+        Bf16 = "bf16",
+        /// IEEE 754 single-precision float.
+        F32 = "f32",
+        /// IEEE 754 double-precision float.
+        F64 = "f64",
+        /// Signed 128-bit integer. It cannot be reduced.
+        I128 = "i128",
+        /// HiFloat8, an 8-bit float of tapered precision. It cannot be reduced.
+        HiF8 = "hif8",
+        /// 8-bit float with 4 exponent bits and 3 mantissa bits. It cannot be reduced.
+        F8E4M3 = "f8e4m3",
+        /// 8-bit float with 5 exponent bits and 2 mantissa bits. It cannot be reduced.
+        F8E5M2 = "f8e5m2",
+        /// 8-bit power of two, used as a scale. It cannot be reduced.
+        F8E8M0 = "f8e8m0",
+        /// The variant of `F8E4M3` with a bias of 8 and no negative zero. It cannot be reduced.
+        F8E4M3Fnuz = "f8e4m3fnuz",
+        /// The variant of `F8E5M2` with a bias of 16 and no negative zero. It cannot be reduced.
+        F8E5M2Fnuz = "f8e5m2fnuz",
+    }
 }
 
 impl DataType {
-    /// Every type, in the order of their discriminants.
-    pub const ALL: &[DataType] = &[
-        Self::I8,
-        Self::U8,
-        Self::I16,
-        Self::U16,
-        Self::I32,
-        Self::U32,
-        Self::I64,
-        Self::U64,
-        Self::F16,
-        Self::Bf16,
-        Self::F32,
-        Self::F64,
-        Self::I128,
-        Self::HiF8,
-        Self::F8E4M3,
-        Self::F8E5M2,
-        Self::F8E8M0,
-        Self::F8E4M3Fnuz,
-        Self::F8E5M2Fnuz,
-    ];
-
     /// The size of one element in bytes.
     #[inline]
     pub const fn size(self) -> usize {
@@ -87,72 +89,34 @@ impl DataType {
     }
 }
 
-impl fmt::Display for DataType {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::I8 => "i8",
-            Self::U8 => "u8",
-            Self::I16 => "i16",
-            Self::U16 => "u16",
-            Self::I32 => "i32",
-            Self::U32 => "u32",
-            Self::I64 => "i64",
-            Self::U64 => "u64",
-            Self::F16 => "f16",
-            Self::Bf16 => "bf16",
-            Self::F32 => "f32",
-            Self::F64 => "f64",
-            Self::I128 => "i128",
-            Self::HiF8 => "hif8",
-            Self::F8E4M3 => "f8e4m3",
-            Self::F8E5M2 => "f8e5m2",
-            Self::F8E8M0 => "f8e8m0",
-            Self::F8E4M3Fnuz => "f8e4m3fnuz",
-            Self::F8E5M2Fnuz => "f8e5m2fnuz",
-        })
+named! {
+    /// How the ranks' elements are combined into one.
+    ///
+    /// Integer sums and products wrap. Floats round to nearest even and keep subnormals, whatever
+    /// the calling thread's floating-point mode, and a result that is NaN is the positive quiet NaN
+    /// with no payload.
+    pub enum Reduction {
+        /// The sum.
+        Sum = "sum",
+        /// The product.
+        Product = "product",
+        /// The least element, or NaN if any is NaN. -0 is less than +0.
+        Min = "min",
+        /// The greatest element, or NaN if any is NaN. +0 is greater than -0.
+        Max = "max",
+        /// The sum divided by the number of ranks. For integers it is the true mean, truncated
+        /// toward zero, even if the sum would not fit their type.
+        Average = "average",
+        /// The bits that are set on every rank. For integers only.
+        And = "and",
+        /// The bits that are set on any rank. For integers only.
+        Or = "or",
+        /// The bits that are set on an odd number of ranks. For integers only.
+        Xor = "xor",
     }
 }
 
-/// How the ranks' elements are combined into one.
-///
-/// Integer sums and products wrap. Floats round to nearest even and keep subnormals, whatever the calling thread's
-/// floating-point mode, and a result that is NaN is the positive quiet NaN with no payload.
-#[non_exhaustive]
-#[repr(u8)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Reduction {
-    /// The sum.
-    Sum,
-    /// The product.
-    Product,
-    /// The least element, or NaN if any is NaN. -0 is less than +0.
-    Min,
-    /// The greatest element, or NaN if any is NaN. +0 is greater than -0.
-    Max,
-    /// The sum divided by the number of ranks. For integers it is the true mean, truncated toward
-    /// zero, even if the sum would not fit their type.
-    Average,
-    /// The bits that are set on every rank. For integers only.
-    And,
-    /// The bits that are set on any rank. For integers only.
-    Or,
-    /// The bits that are set on an odd number of ranks. For integers only.
-    Xor,
-}
-
 impl Reduction {
-    /// Every reduction, in the order of their discriminants.
-    pub const ALL: &[Reduction] = &[
-        Self::Sum,
-        Self::Product,
-        Self::Min,
-        Self::Max,
-        Self::Average,
-        Self::And,
-        Self::Or,
-        Self::Xor,
-    ];
-
     /// Whether elements of this type can be reduced in this way.
     #[inline]
     pub const fn applies_to(self, data_type: DataType) -> bool {
@@ -162,20 +126,5 @@ impl Reduction {
             F16 | Bf16 | F32 | F64 => !matches!(self, Self::And | Self::Or | Self::Xor),
             I128 | HiF8 | F8E4M3 | F8E5M2 | F8E8M0 | F8E4M3Fnuz | F8E5M2Fnuz => false,
         }
-    }
-}
-
-impl fmt::Display for Reduction {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Sum => "sum",
-            Self::Product => "product",
-            Self::Min => "min",
-            Self::Max => "max",
-            Self::Average => "average",
-            Self::And => "and",
-            Self::Or => "or",
-            Self::Xor => "xor",
-        })
     }
 }

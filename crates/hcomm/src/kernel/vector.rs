@@ -73,3 +73,25 @@ pub(super) unsafe trait Vector: Copy {
         self
     }
 }
+
+/// Implements [`Vector::fold`] and [`Vector::copy`], compiled with these target features.
+macro_rules! entry_points {
+    ($($features:literal)?) => {
+        $(#[target_feature(enable = $features)])?
+        unsafe extern "C" fn fold<E: crate::kernel::element::Element, O: Operator>(
+            job: &crate::kernel::fold::FoldJob,
+        ) {
+            // SAFETY: `Isa::of` gives this out only if the processor has the features, and the
+            // caller of `Reducer::fold` vouches for the buffers.
+            unsafe { job.run::<Self, E, O>() }
+        }
+
+        $(#[target_feature(enable = $features)])?
+        unsafe fn copy(job: crate::kernel::copy::CopyJob) {
+            // SAFETY: `Isa::of` gives this out only if the processor has the features, and the
+            // caller of `kernel::copy` vouches for the buffers.
+            unsafe { job.run::<Self>() }
+        }
+    };
+}
+pub(super) use entry_points;

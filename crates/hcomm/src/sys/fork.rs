@@ -102,8 +102,8 @@ pub(crate) fn on_fork(before: Handler, in_parent: Option<Handler>, in_child: Han
     unsafe { libc::pthread_atfork(Some(before), in_parent.map(|it| it as _), Some(in_child)) };
 }
 
-/// Runs a function on a new thread of that name, and tells whether there is one. A fork's handler cannot use
-/// `std::thread`, whose new thread takes a lock that the next child could inherit held.
+/// Runs a function on a new thread of that name, and tells whether there is one. A fork's handler
+/// cannot use `std::thread`, whose new thread takes a lock that the next child could inherit held.
 pub(crate) fn spawn_in_handler(task: &'static (&CStr, fn())) -> bool {
     extern "C" fn run(task: *mut c_void) -> *mut c_void {
         // SAFETY: `spawn_in_handler` passes a `'static` reference of this type.

@@ -96,7 +96,8 @@ impl Segment {
         access: Access,
     ) -> Result<()> {
         let flags = MapFlags::SHARED | MapFlags::FIXED | MapFlags::NORESERVE;
-        // SAFETY: the caller has given up what `FIXED` replaces, and the advice changes no contents.
+        // SAFETY: the caller has given up what `FIXED` replaces, and the advice changes no
+        // contents.
         unsafe {
             mm::mmap(start.cast(), len, access.protection(), flags, &self.file, offset as u64)
                 .map_err(failed_to("map shared memory"))?;
@@ -247,7 +248,8 @@ impl Mapping {
     /// As many bytes at `from` are the caller's, who neither uses nor unmaps them after a success.
     pub unsafe fn take_pages(&mut self, from: *mut u8) -> bool {
         let (from, len) = (from.cast(), self.len);
-        // SAFETY: the caller gives up the source, `self` owns the target, and `&mut` ends its borrows.
+        // SAFETY: the caller gives up the source, `self` owns the target, and `&mut` ends its
+        // borrows.
         unsafe { mm::mremap_fixed(from, len, len, MremapFlags::MAYMOVE, self.start) }.is_ok()
     }
 
@@ -269,7 +271,8 @@ impl Mapping {
     #[cold]
     fn grow(&mut self, len: usize) -> Result<()> {
         let place = Self::reserve(len, self.limit)?;
-        // SAFETY: both ranges are ours, and `reach` tells callers that old pointers die.
+        // SAFETY: `self` and `place` own the two ranges, and `reach` tells its callers that old
+        // pointers die.
         unsafe {
             mm::mremap_fixed(self.start, self.len, place.len, MremapFlags::MAYMOVE, place.start)
         }
@@ -298,7 +301,9 @@ impl Mapping {
         const MADV_POPULATE_READ: i32 = 22;
         const MADV_COLLAPSE: i32 = 25;
         let start = self.start.wrapping_byte_add(offset);
-        // SAFETY: neither advice changes contents. The kernel only collapses what is partly present.
+        // The kernel only collapses what is partly present.
+        // SAFETY: neither advice changes contents, and the kernel refuses addresses that are
+        // unmapped.
         unsafe {
             libc::madvise(start, 1, MADV_POPULATE_READ) == 0
                 && libc::madvise(start, HUGE_PAGE, MADV_COLLAPSE) == 0

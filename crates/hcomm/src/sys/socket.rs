@@ -56,27 +56,14 @@ pub(crate) fn is_this_user(socket: &impl AsFd) -> bool {
 pub(crate) struct Listener(Descriptor);
 
 impl Listener {
-    /// Listens at `address`, or returns `None` if another listener does.
-    fn bind(address: Address) -> Result<Option<Self>> {
+    /// Listens at a new address, which is too long to be taken or guessed.
+    pub fn bind_anywhere() -> Result<(Self, Address)> {
+        let address = Address(random()?);
         let bound = open().and_then(|socket| {
             net::bind(&socket, &address.resolve()?)?;
-            net::listen(&socket, i32::MAX)?;
-            Ok(socket)
+            net::listen(&socket, i32::MAX).map(|()| socket)
         });
-        match bound {
-            Err(Errno::ADDRINUSE) => Ok(None),
-            other => other.map(|socket| Some(Self(socket))).map_err(failed_to("listen for peers")),
-        }
-    }
-
-    /// Listens at a new address.
-    pub fn bind_anywhere() -> Result<(Self, Address)> {
-        loop {
-            let address = Address(random()?);
-            if let Some(listener) = Self::bind(address)? {
-                return Ok((listener, address));
-            }
-        }
+        Ok((Self(bound.map_err(failed_to("listen for peers"))?), address))
     }
 
     /// The next waiting connection. Other users are turned away.

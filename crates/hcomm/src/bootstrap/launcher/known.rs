@@ -110,7 +110,8 @@ const PMI: Launcher = Launcher {
 };
 
 /// Variables that show a job without describing it, each with the least value that does: halves of
-/// the pairs above, and those of launchers that we cannot read. A batch script has `SLURM_PROCID=0`.
+/// the pairs above, and those of launchers that we cannot read. A batch script has
+/// `SLURM_PROCID=0`.
 pub(super) const HINTS: [(&str, usize); 21] = [
     (HCCL_RUN.rank, 1),
     (HCCL_RUN.ranks, 2),

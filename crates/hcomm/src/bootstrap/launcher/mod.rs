@@ -200,9 +200,9 @@ fn on_launchers_server(name: &str) -> String {
     format!("without MASTER_ADDR, some rank must be on mpirun's own server, {name}")
 }
 
-/// MPICH tells its ranks nothing of `mpirun`, but the proxy at the other end of their descriptor has
-/// it among its arguments. PMI itself is no use: after one word of it the proxy kills the job unless
-/// the rank signs off, and signing off closes the descriptor to the program's own MPI.
+/// MPICH tells its ranks nothing of `mpirun`, but the proxy at the other end of their descriptor
+/// has it among its arguments. PMI itself is no use: after one word of it the proxy kills the job
+/// unless the rank signs off, and signing off closes the descriptor to the program's own MPI.
 fn mpich_launcher() -> Option<String> {
     let proxy = peer_of(std::env::var("PMI_FD").ok()?.parse().ok()?)?.pid;
     arguments(proxy).into_iter().skip_while(|argument| argument != MPICH_LAUNCHER).nth(1)

@@ -5,13 +5,10 @@ use std::arch::x86_64::*;
 use super::partial;
 use crate::kernel::DataType::*;
 use crate::kernel::Reduction::*;
-use crate::kernel::copy::CopyJob;
-use crate::kernel::element::Element;
-use crate::kernel::fold::FoldJob;
 use crate::kernel::scalar::{
     BF16_INFINITY, BF16_NAN, F16_INFINITY, F16_NAN, F32_NAN, F64_NAN, Operator, Scalar,
 };
-use crate::kernel::vector::Vector;
+use crate::kernel::vector::{Vector, entry_points};
 use crate::kernel::walk::BLOCK;
 
 pub(super) type Avx2 = __m256i;
@@ -22,22 +19,12 @@ unsafe impl Vector for Avx2 {
         is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")
     }
 
-    #[target_feature(enable = "avx2,f16c")]
-    unsafe extern "C" fn fold<E: Element, O: Operator>(job: &FoldJob) {
-        // SAFETY: the caller vouches for the job and the instruction set.
-        unsafe { job.run::<Self, E, O>() }
-    }
-
-    #[target_feature(enable = "avx2,f16c")]
-    unsafe fn copy(job: CopyJob) {
-        // SAFETY: the caller vouches for the job and the instruction set.
-        unsafe { job.run::<Self>() }
-    }
+    entry_points!("avx2,f16c");
 
     #[inline]
     #[target_feature(enable = "avx2,f16c")]
     unsafe fn load_partial(src: *const u8, bytes: usize) -> Self {
-        // SAFETY: both branches read within `bytes`.
+        // SAFETY: the caller vouches for `bytes` at `src`, and both branches read within them.
         unsafe {
             if bytes >= 16 {
                 _mm256_loadu2_m128i(src.add(bytes - 16).cast(), src.cast())
@@ -51,7 +38,7 @@ unsafe impl Vector for Avx2 {
     #[inline]
     #[target_feature(enable = "avx2,f16c")]
     unsafe fn store_partial(self, dst: *mut u8, bytes: usize) {
-        // SAFETY: both branches write within `bytes`.
+        // SAFETY: the caller vouches for `bytes` at `dst`, and both branches write within them.
         unsafe {
             if bytes >= 16 {
                 _mm256_storeu2_m128i(dst.add(bytes - 16).cast(), dst.cast(), self);

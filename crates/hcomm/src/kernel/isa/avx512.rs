@@ -4,13 +4,10 @@ use std::arch::x86_64::*;
 
 use crate::kernel::DataType::*;
 use crate::kernel::Reduction::*;
-use crate::kernel::copy::CopyJob;
-use crate::kernel::element::Element;
-use crate::kernel::fold::FoldJob;
 use crate::kernel::scalar::{
     BF16_INFINITY, BF16_NAN, F16_INFINITY, F16_NAN, F32_NAN, F64_NAN, Operator, Scalar,
 };
-use crate::kernel::vector::Vector;
+use crate::kernel::vector::{Vector, entry_points};
 use crate::kernel::walk::BLOCK;
 
 pub(super) type Avx512 = __m512i;
@@ -21,29 +18,19 @@ unsafe impl Vector for Avx512 {
         is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512dq")
     }
 
-    #[target_feature(enable = "avx512bw,avx512dq")]
-    unsafe extern "C" fn fold<E: Element, O: Operator>(job: &FoldJob) {
-        // SAFETY: the caller vouches for the job and the instruction set.
-        unsafe { job.run::<Self, E, O>() }
-    }
-
-    #[target_feature(enable = "avx512bw,avx512dq")]
-    unsafe fn copy(job: CopyJob) {
-        // SAFETY: the caller vouches for the job and the instruction set.
-        unsafe { job.run::<Self>() }
-    }
+    entry_points!("avx512bw,avx512dq");
 
     #[inline]
     #[target_feature(enable = "avx512bw,avx512dq")]
     unsafe fn load_partial(src: *const u8, bytes: usize) -> Self {
-        // SAFETY: the mask selects the first `bytes` bytes, and the others are not accessed.
+        // SAFETY: the caller vouches for `bytes` bytes, and the mask keeps all others untouched.
         unsafe { _mm512_maskz_loadu_epi8((1 << bytes) - 1, src.cast()) }
     }
 
     #[inline]
     #[target_feature(enable = "avx512bw,avx512dq")]
     unsafe fn store_partial(self, dst: *mut u8, bytes: usize) {
-        // SAFETY: the mask selects the first `bytes` bytes, and the others are not accessed.
+        // SAFETY: the caller vouches for `bytes` bytes, and the mask keeps all others untouched.
         unsafe { _mm512_mask_storeu_epi8(dst.cast(), (1 << bytes) - 1, self) }
     }
 

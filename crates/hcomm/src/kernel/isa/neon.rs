@@ -8,13 +8,10 @@ use std::sync::atomic::{self, Ordering};
 use super::partial;
 use crate::kernel::DataType::*;
 use crate::kernel::Reduction::*;
-use crate::kernel::copy::CopyJob;
-use crate::kernel::element::Element;
-use crate::kernel::fold::FoldJob;
 use crate::kernel::scalar::{
     BF16_INFINITY, BF16_NAN, F16_INFINITY, F16_NAN, F32_NAN, F64_NAN, Operator, Scalar,
 };
-use crate::kernel::vector::Vector;
+use crate::kernel::vector::{Vector, entry_points};
 use crate::kernel::walk::BLOCK;
 
 pub(super) type Neon = uint16x8_t;
@@ -25,22 +22,12 @@ unsafe impl Vector for Neon {
         std::arch::is_aarch64_feature_detected!("neon")
     }
 
-    #[target_feature(enable = "neon")]
-    unsafe extern "C" fn fold<E: Element, O: Operator>(job: &FoldJob) {
-        // SAFETY: the caller vouches for the job and the instruction set.
-        unsafe { job.run::<Self, E, O>() }
-    }
-
-    #[target_feature(enable = "neon")]
-    unsafe fn copy(job: CopyJob) {
-        // SAFETY: the caller vouches for the job and the instruction set.
-        unsafe { job.run::<Self>() }
-    }
+    entry_points!("neon");
 
     #[inline]
     #[target_feature(enable = "neon")]
     unsafe fn load_partial(src: *const u8, bytes: usize) -> Self {
-        // SAFETY: the caller vouches for the bytes.
+        // SAFETY: the caller vouches for `bytes` bytes, at least one and less than this vector.
         let [first, last] = unsafe { partial::load(src, bytes) };
         vcombine_u16(vcreate_u16(first), vcreate_u16(last))
     }
@@ -50,7 +37,7 @@ unsafe impl Vector for Neon {
     unsafe fn store_partial(self, dst: *mut u8, bytes: usize) {
         let words = vreinterpretq_u64_u16(self);
         let words = [vgetq_lane_u64::<0>(words), vgetq_lane_u64::<1>(words)];
-        // SAFETY: the caller vouches for the bytes.
+        // SAFETY: the caller vouches for `bytes` bytes, at least one and less than this vector.
         unsafe { partial::store(words, dst, bytes) }
     }
 

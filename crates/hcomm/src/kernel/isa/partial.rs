@@ -7,7 +7,7 @@
 /// `src` is readable for `bytes` bytes, at least one.
 #[inline(always)]
 pub(super) unsafe fn load(src: *const u8, bytes: usize) -> [u64; 2] {
-    // SAFETY: each arm's word is no longer than `bytes`.
+    // SAFETY: the caller vouches for `bytes` bytes, and each arm's word is no longer.
     unsafe {
         match bytes {
             8.. => load_ends::<u64>(src, bytes),
@@ -22,7 +22,7 @@ pub(super) unsafe fn load(src: *const u8, bytes: usize) -> [u64; 2] {
 /// `dst` is writable for `bytes` bytes, at least one.
 #[inline(always)]
 pub(super) unsafe fn store([first, last]: [u64; 2], dst: *mut u8, bytes: usize) {
-    // SAFETY: each arm's word is no longer than `bytes`.
+    // SAFETY: the caller vouches for `bytes` bytes, and each arm's word is no longer.
     unsafe {
         match bytes {
             8.. => store_ends(first, last, dst, bytes),

@@ -4,11 +4,8 @@ use bytemuck::cast;
 use half::{bf16, f16};
 
 use super::partial;
-use crate::kernel::copy::CopyJob;
-use crate::kernel::element::Element;
-use crate::kernel::fold::FoldJob;
 use crate::kernel::scalar::{BF16_NAN, F16_NAN, Operator, Scalar};
-use crate::kernel::vector::Vector;
+use crate::kernel::vector::{Vector, entry_points};
 use crate::kernel::walk::BLOCK;
 
 pub(super) type Portable = [u64; 2];
@@ -19,25 +16,17 @@ unsafe impl Vector for Portable {
         true
     }
 
-    unsafe extern "C" fn fold<E: Element, O: Operator>(job: &FoldJob) {
-        // SAFETY: the caller vouches for the job and the instruction set.
-        unsafe { job.run::<Self, E, O>() }
-    }
-
-    unsafe fn copy(job: CopyJob) {
-        // SAFETY: the caller vouches for the job and the instruction set.
-        unsafe { job.run::<Self>() }
-    }
+    entry_points!();
 
     #[inline(always)]
     unsafe fn load_partial(src: *const u8, bytes: usize) -> Self {
-        // SAFETY: the caller vouches for the bytes.
+        // SAFETY: the caller vouches for `bytes` bytes, at least one and less than this vector.
         unsafe { partial::load(src, bytes) }
     }
 
     #[inline(always)]
     unsafe fn store_partial(self, dst: *mut u8, bytes: usize) {
-        // SAFETY: the caller vouches for the bytes.
+        // SAFETY: the caller vouches for `bytes` bytes, at least one and less than this vector.
         unsafe { partial::store(self, dst, bytes) }
     }
 
