@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -5,6 +6,8 @@ import pytest
 os.environ.update(HCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
 # Before PyTorch is imported. A process that has used OpenMP's threads cannot fork ranks.
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
+# Tests read the ranks' standard error, and pytest's own handlers would take the lines from it.
+logging.getLogger("hccl").disabled = True
 
 
 @pytest.hookimpl(wrapper=True)
