@@ -27,7 +27,7 @@ impl Reservation {
     pub fn new(len: usize) -> Result<Self> {
         let len = len.clamp(1, isize::MAX as usize).next_multiple_of(Self::GRANULARITY);
         // The last page stays vacant, so that no buffer runs on into another reservation.
-        let (heap, space) = (Heap::get()?, Mapping::reserve(len + HUGE_PAGE, len)?);
+        let (heap, space) = (Heap::get()?, Mapping::reserve(len + HUGE_PAGE)?);
         heap.reserved.set(space.start().addr(), len + HUGE_PAGE, |_| Page::Vacant);
         Ok(Self { heap, space, len, placed: BTreeMap::new() })
     }

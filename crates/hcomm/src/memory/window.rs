@@ -40,7 +40,7 @@ impl Window {
 
     /// Addresses that stand for a window on another server, and must not be followed.
     pub fn far(len: usize) -> Result<Self> {
-        Ok(Self { mapping: Mapping::reserve(len + LOCK_BYTES, 0)?, len, is_far: true })
+        Ok(Self { mapping: Mapping::reserve(len + LOCK_BYTES)?, len, is_far: true })
     }
 
     pub fn start(&self) -> *mut u8 {

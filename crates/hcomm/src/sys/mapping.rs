@@ -76,11 +76,10 @@ impl Segment {
 
     /// Maps `len` bytes from `offset`, a multiple of the page size.
     pub fn map(&self, offset: usize, len: usize, access: Access) -> Result<Mapping> {
-        let limit = self.len.saturating_sub(offset);
-        if len > limit {
+        if len > self.len.saturating_sub(offset) {
             return Err(Error::OutOfMemory(len).into());
         }
-        let place = Mapping::reserve(len, limit)?;
+        let place = Mapping::reserve(len)?;
         // SAFETY: nothing refers to `place` yet.
         unsafe { self.map_over(place.start(), offset, len, access)? };
         Ok(place)
@@ -147,8 +146,6 @@ impl Access {
 pub(crate) struct Mapping {
     start: *mut c_void,
     len: usize,
-    /// The distance to the segment's end.
-    limit: usize,
 }
 
 // SAFETY: a mapping belongs to no thread, and hands out nothing but raw pointers.
@@ -158,7 +155,7 @@ unsafe impl Sync for Mapping {}
 
 impl Mapping {
     /// Inaccessible address space that starts on a huge page.
-    pub fn reserve(len: usize, limit: usize) -> Result<Self> {
+    pub fn reserve(len: usize) -> Result<Self> {
         let len = len.next_multiple_of(page_size());
         let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
         // SAFETY: without `FIXED`, the kernel picks unused addresses.
@@ -167,9 +164,9 @@ impl Mapping {
                 .map_err(failed_to("reserve address space"))?;
         let before = wide.addr().next_multiple_of(HUGE_PAGE) - wide.addr();
         let start = wide.wrapping_byte_add(before);
-        drop(Self { start: wide, len: before, limit });
-        drop(Self { start: start.wrapping_byte_add(len), len: HUGE_PAGE - before, limit });
-        Ok(Self { start, len, limit })
+        drop(Self { start: wide, len: before });
+        drop(Self { start: start.wrapping_byte_add(len), len: HUGE_PAGE - before });
+        Ok(Self { start, len })
     }
 
     /// `len` zeroes that a forked child inherits: shared with it, or else copied on write.
@@ -179,7 +176,7 @@ impl Mapping {
         // SAFETY: without `FIXED`, the kernel picks unused addresses.
         let start =
             unsafe { mm::mmap_anonymous(null_mut(), len, Access::Write.protection(), flags) };
-        Some(Self { start: start.ok()?, len, limit: 0 })
+        Some(Self { start: start.ok()?, len })
     }
 
     /// These addresses, inaccessible and for good, if nothing else has them.
@@ -187,8 +184,7 @@ impl Mapping {
         let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::FIXED_NOREPLACE;
         // SAFETY: with `FIXED_NOREPLACE`, the kernel leaves every existing mapping alone.
         let got = unsafe { mm::mmap_anonymous(start.cast(), len, ProtFlags::empty(), flags) };
-        (got == Ok(start.cast()))
-            .then(|| ManuallyDrop::new(Self { start: start.cast(), len, limit: 0 }))
+        (got == Ok(start.cast())).then(|| ManuallyDrop::new(Self { start: start.cast(), len }))
     }
 
     pub fn start(&self) -> *mut u8 {
@@ -253,26 +249,14 @@ impl Mapping {
         unsafe { mm::mremap_fixed(from, len, len, MremapFlags::MAYMOVE, self.start) }.is_ok()
     }
 
-    /// The address of `len` bytes at `offset`, or `None` past the segment's end. The mapping may
-    /// move to reach them, which ends the life of every earlier pointer into it.
-    #[inline]
-    pub fn reach(&mut self, offset: usize, len: usize) -> Result<Option<*mut u8>> {
-        match offset.checked_add(len) {
-            Some(end) if end <= self.limit => {
-                if end > self.len {
-                    self.grow(end.next_power_of_two().min(self.limit))?;
-                }
-                Ok(Some(self.start().wrapping_add(offset)))
-            }
-            _ => Ok(None),
+    /// Maps `len` bytes of a segment that has as many. The mapping may move, which ends the life of
+    /// every earlier pointer into it.
+    pub fn grow(&mut self, len: usize) -> Result<()> {
+        if len <= self.len {
+            return Ok(());
         }
-    }
-
-    #[cold]
-    fn grow(&mut self, len: usize) -> Result<()> {
-        let place = Self::reserve(len, self.limit)?;
-        // SAFETY: `self` and `place` own the two ranges, and `reach` tells its callers that old
-        // pointers die.
+        let place = Self::reserve(len)?;
+        // SAFETY: `self` and `place` own the two ranges, and `&mut` ends every borrow of the first.
         unsafe {
             mm::mremap_fixed(self.start, self.len, place.len, MremapFlags::MAYMOVE, place.start)
         }
@@ -351,12 +335,13 @@ pub(crate) unsafe fn copy_if_changed(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::sys::view::View;
 
     #[test]
     fn a_mapping_grows_to_the_segments_end_without_its_descriptor() {
         let segment = Segment::new("test", 1 << 30).unwrap();
-        let mut writer = segment.map(0, 1, Access::Write).unwrap();
-        let mut reader = segment.map(0, 1, Access::Read).unwrap();
+        let mut writer = View::new(&segment, 0, Access::Write).unwrap();
+        let mut reader = View::new(&segment, 0, Access::Read).unwrap();
         drop(segment);
         for offset in [0, 1 << 20, (1 << 30) - 1] {
             // SAFETY: `reach` has just mapped each byte, and no other thread has the segment.

@@ -47,9 +47,9 @@ impl View {
     #[cold]
     fn grow(&mut self, len: usize) -> Result<()> {
         if let Some(mapping) = Arc::get_mut(&mut self.mapping) {
-            mapping.reach(0, len)?;
+            mapping.grow(len)?;
         } else {
-            let twin = Mapping::reserve(len, self.limit)?;
+            let twin = Mapping::reserve(len)?;
             let (from, to) = (self.start().cast(), twin.start().cast());
             // SAFETY: with an old length of 0, Linux maps a shared mapping's pages a second time
             // and leaves the first alone. It replaces only `twin`, which nothing has used.
