@@ -65,13 +65,9 @@ def test_every_way_of_importing_is_seen():
 
 
 def test_only_sys_calls_linux():
+    """The names of error numbers, such as `libc::ENOSYS`, call nothing."""
     source = ROOT / "crates/hcomm/src"
-    callers = {
-        str(file.relative_to(source))
-        for file in source.rglob("*.rs")
-        if not {"sys", "tests"}.intersection(file.relative_to(source).with_suffix("").parts)
-        and re.search(r'\b(libc|rustix|socket2|mio|if_addrs)::|"/proc', code_of(file.read_text()))
-    }
-    # The links' own calls are still to move.
-    links = ("link/", "shm/view.rs", "tcp/", "roce/")
-    assert not [file for file in callers if not file.startswith(links)]
+    linux = re.compile(r'\b(libc::(?!E[A-Z]+\b)|(rustix|socket2|mio|if_addrs)::)|"/(proc|sys)\b')
+    for file in source.rglob("*.rs"):
+        if not {"sys", "tests"}.intersection(file.relative_to(source).with_suffix("").parts):
+            assert not linux.search(code_of(file.read_text())), file
