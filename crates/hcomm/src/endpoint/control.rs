@@ -11,7 +11,8 @@ use crate::memory::Segment;
 use crate::sys::poller::Ready;
 use crate::wire::MAX_CONTROL;
 
-const DEAFNESS: Duration = Duration::from_millis(250);
+/// How long no connection is accepted after an error.
+const ACCEPT_BACKOFF: Duration = Duration::from_millis(250);
 
 /// Connections that keep coming must not keep this thread from all else.
 const LONGEST_BACKLOG: usize = 4096;
@@ -66,11 +67,12 @@ impl Endpoint {
         self.offers.remove(&(rank, context))
     }
 
-    /// Handles what the poller found. After an error this endpoint takes no connections for a while.
+    /// Handles what the poller found. After an error this endpoint takes no connections for a
+    /// while.
     pub fn service(&mut self, ready: &Ready, notices: &mut Vec<Notice>) -> Result<()> {
         let result = self.try_service(ready, notices);
         if result.is_err() {
-            self.deaf_until = Some(Instant::now() + DEAFNESS);
+            self.listen_again_at = Some(Instant::now() + ACCEPT_BACKOFF);
             // A connection that cannot be accepted would end every wait at once.
             self.poller.forget(&self.local.listener);
             self.network.listener.iter().for_each(|listener| self.poller.forget(listener));
@@ -81,10 +83,10 @@ impl Endpoint {
     /// Does what has fallen due, and tells how soon to call this again.
     pub fn keep_time(&mut self) -> Result<Option<Duration>> {
         let now = Instant::now();
-        if self.deaf_until.take_if(|until| *until <= now).is_some() {
+        if self.listen_again_at.take_if(|until| *until <= now).is_some() {
             self.listen()?;
         }
-        let mut soonest = self.deaf_until;
+        let mut soonest = self.listen_again_at;
         for &rank in &self.linked {
             if let Some(Link::Net(link)) = &mut self.links[rank] {
                 soonest = soonest.into_iter().chain(link.keep_time(now, &self.network)?).min();

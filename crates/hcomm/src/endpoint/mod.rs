@@ -57,8 +57,8 @@ pub struct Endpoint {
     oversubscribed: bool,
     cache_share: CacheShare,
     poller: Arc<Poller>,
-    /// When to watch the listeners again.
-    deaf_until: Option<Instant>,
+    /// Set while the listeners are not watched.
+    listen_again_at: Option<Instant>,
     /// The first announcement for each context.
     announcements: FxHashMap<u64, Vec<u8>>,
     /// What peers have offered and nobody has taken yet, by peer and context.
@@ -97,7 +97,7 @@ impl Endpoint {
             cache_share: CacheShare::among(roster.ranks_on_machine.max(1)),
             roster,
             poller,
-            deaf_until: None,
+            listen_again_at: None,
             announcements: FxHashMap::default(),
             offers: FxHashMap::default(),
             workspace: transfer::Workspace::default(),
@@ -192,7 +192,8 @@ impl Endpoint {
         })
     }
 
-    /// Spins until `rank` sends something, and tells if it may have. Each look uses up one of `spins`.
+    /// Spins until `rank` sends something, and tells if it may have. Each look uses up one of
+    /// `spins`.
     #[inline(always)]
     pub fn watch(&self, rank: usize, spins: &mut usize) -> bool {
         while let Some(left) = spins.checked_sub(1) {

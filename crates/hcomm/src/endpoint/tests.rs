@@ -150,7 +150,8 @@ impl Pair {
             .try_for_each(|loan| self.until(|pair| pair.ends[1].reclaim(loan)))
     }
 
-    /// Checks that the message's bytes arrive, or that after an error none have. Odd steps may land.
+    /// Checks that the message's bytes arrive, or that after an error none have. Odd steps may
+    /// land.
     fn receive(&mut self, envelope: &Envelope, step: u32, len: usize) -> Result<()> {
         let (into, from) = ((self.buffer(&vec![0; len]), len), Target { rank: 1, step });
         let operand = if step % 2 == 1 { Operand::Copied(from) } else { Operand::Peer(from) };

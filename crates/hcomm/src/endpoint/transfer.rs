@@ -167,10 +167,10 @@ impl Endpoint {
             }
         };
         for Target { rank, step } in targets {
-            if let Link::Shm((link, local)) = self.link(rank)?
-                // SAFETY: the caller has found room, and names this link once.
-                && let Some(serial) = unsafe { link.lend((envelope, step), (offset, len), terms, local)? }
-            {
+            let Link::Shm((link, local)) = self.link(rank)? else { continue };
+            // SAFETY: the caller has found room, and names this link once.
+            let serial = unsafe { link.lend((envelope, step), (offset, len), terms, local)? };
+            if let Some(serial) = serial {
                 loans.push_back(Loan { rank, serial });
             }
         }

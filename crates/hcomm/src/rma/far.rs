@@ -210,7 +210,8 @@ unsafe fn lend(
     for offset in (0..transfer.len).step_by(MAX_MESSAGE) {
         let start = transfer.from.start.wrapping_add(offset).cast_const();
         let (to, len) = ([part(rank, offset)].into_iter(), MAX_MESSAGE.min(transfer.len - offset));
-        // SAFETY: the part lies in the source, which the caller keeps valid for as long as it is lent.
+        // SAFETY: the part lies in the source, which the caller keeps valid for as long as it is
+        // lent.
         unsafe {
             on.endpoint.send(on.context, envelope, to, (start, len), Delivery::MayLend, loans)?
         };

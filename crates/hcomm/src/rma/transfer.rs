@@ -59,9 +59,10 @@ impl Channels {
     /// `store` is for memory outside the windows.
     ///
     /// # Safety
-    /// Both places are of these channels and for `len` bytes, at most one is far, and they are equal
-    /// or apart. One outside the windows is valid until the transfer is over or the context closed.
-    /// A reduction fits its type, and `len` is whole elements. All that holds for the twin too.
+    /// Both places are of these channels and for `len` bytes, at most one is far, and they are
+    /// equal or apart. One outside the windows is valid until the transfer is over or the context
+    /// closed. A reduction fits its type, and `len` is whole elements. All that holds for the twin
+    /// too.
     pub unsafe fn transfer(
         &mut self,
         on: &mut Carrier<'_>,
@@ -113,8 +114,8 @@ impl Channels {
         })
     }
 
-    /// Has `write` do the part after the bytes that are `done`, given its offset, target and length.
-    /// Reductions into one window take turns, so that none loses another's work.
+    /// Has `write` do the part after the bytes that are `done`, given its offset, target and
+    /// length. Reductions into one window take turns, so that none loses another's work.
     pub(super) fn write_part(
         &self,
         on: &mut Carrier<'_>,

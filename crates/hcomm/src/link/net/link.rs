@@ -175,7 +175,7 @@ impl NetLink {
         }
     }
 
-    /// Ends a rest, has doubts settled, and tells when to call this again.
+    /// Ends a rest, wakes the poller at a deadline, and tells when to call this again.
     pub fn keep_time(&mut self, now: Instant, network: &Network) -> Result<Option<Instant>> {
         if self.resting_since.is_some_and(|since| since + REST <= now) {
             self.watch(network)?;
@@ -206,7 +206,7 @@ impl NetLink {
     /// Call it once the listener has been searched. No message has been on a connection that is
     /// dialled again.
     pub fn end_search(&mut self, network: &Network) -> Result<()> {
-        if self.tcp.dial_again()? {
+        if self.tcp.redial()? {
             self.channel.restart(FIRST);
             self.full_in = None;
             self.watch(network)?;
@@ -292,7 +292,7 @@ impl NetLink {
         if self.tcp.is_receiving() && self.empty_in != Some(network.burst) {
             let has_more = self.tcp.receive(&mut self.channel, sought, &mut network.shared);
             network.shared.moved |= !self.tcp.is_receiving();
-            self.empty_in = (!self.digest(has_more, network)?).then_some(network.burst);
+            self.empty_in = (!self.check_read(has_more, network)?).then_some(network.burst);
         }
         #[cfg(test)]
         if let Some(rail) = &mut self.simulated {
@@ -307,7 +307,7 @@ impl NetLink {
 
     /// Heeds the notes that a read has brought. If it was damaged, nothing more is read.
     #[inline]
-    pub(super) fn digest(&mut self, read: Result<bool>, network: &mut Network) -> Result<bool> {
+    pub(super) fn check_read(&mut self, read: Result<bool>, network: &mut Network) -> Result<bool> {
         if read.is_ok() && self.channel.notes.is_empty() {
             return read;
         }

@@ -105,8 +105,10 @@ impl Network {
     pub fn end_burst(&mut self) {
         (self.burst, self.is_in_use) = (self.burst + 1, !self.listed.is_empty());
         // Bytes that this thread took may have been a sleeper's.
-        let robbed_sleeper = std::mem::take(&mut self.shared.moved) && self.has_sleeper;
-        if std::mem::take(&mut self.needs_service) || robbed_sleeper || !self.shared.mail.is_empty()
+        let may_concern_sleeper = std::mem::take(&mut self.shared.moved) && self.has_sleeper;
+        if std::mem::take(&mut self.needs_service)
+            || may_concern_sleeper
+            || !self.shared.mail.is_empty()
         {
             self.has_sleeper = false;
             self.poller.wake();

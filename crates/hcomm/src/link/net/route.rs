@@ -99,7 +99,7 @@ impl NetLink {
         network.shared.moved |= self.rdma.as_mut().is_some_and(|rdma| rdma.poll());
         while let Some(rdma) = &mut self.rdma {
             let has_more = rdma.receive(&mut self.channel, None, &mut network.shared);
-            if !self.digest(has_more, network)? {
+            if !self.check_read(has_more, network)? {
                 break;
             }
         }

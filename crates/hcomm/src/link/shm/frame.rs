@@ -115,8 +115,8 @@ impl Frame {
         wanted: &Wanted<'_>,
     ) -> Option<*const u8> {
         let Wanted { envelope, step, len } = *wanted;
-        // SAFETY: the caller keeps `body` readable. Its fields are integers, valid with any bits, and
-        // are copied without a reference to them.
+        // SAFETY: the caller keeps `body` readable. Its fields are integers, valid with any bits,
+        // and are copied without a reference to them.
         unsafe {
             let matches = len <= INLINE_BYTES
                 && tag == (len as u32) << KIND_BITS | INLINE
@@ -133,8 +133,8 @@ impl Frame {
     #[inline]
     pub(super) unsafe fn read(tag: u32, body: *const Body) -> Option<Self> {
         let len = (tag >> KIND_BITS) as usize;
-        // SAFETY: the caller keeps `body` readable. Its fields are integers, valid with any bits, and
-        // are copied without a reference to them.
+        // SAFETY: the caller keeps `body` readable. Its fields are integers, valid with any bits,
+        // and are copied without a reference to them.
         unsafe {
             let payload = (&raw const (*body).payload).cast::<u8>();
             let place = match tag & ((1 << KIND_BITS) - 1) {

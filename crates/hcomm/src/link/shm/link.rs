@@ -67,8 +67,9 @@ pub(crate) struct ShmLink {
 
 fn half(mapping: &Mapping) -> &Half<Body> {
     const { assert!(size_of::<Half<Body>>() <= HALF_BYTES) };
-    // SAFETY: `new` and `attach` map `HALF_BYTES` from a page's start, and never grow that. A `Half`
-    // is only atomics and `UnsafeCell`s, valid with any bits, so the peer may write it meanwhile.
+    // SAFETY: `new` and `attach` map `HALF_BYTES` from a page's start, and never grow that. A
+    // `Half` is only atomics and `UnsafeCell`s, valid with any bits, so the peer may write it
+    // meanwhile.
     unsafe { &*mapping.start().cast() }
 }
 

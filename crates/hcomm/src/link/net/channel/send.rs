@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::frame::{CREDIT, Frame, charge};
-use super::writer::{Bytes, Parcel};
+use super::writer::{Bytes, Queued};
 use super::{Channel, FIRST, Payload, Pool, Shared, Stream};
 use crate::sys::span::Span;
 use crate::wire::{Fingerprint, Key};
@@ -154,11 +154,11 @@ impl Channel {
             held.remove(&serial);
             unsent.remove(&serial);
         }
-        for parcel in self.streams.iter_mut().flat_map(|Stream { writer, .. }| &mut writer.queue) {
-            if let (&Bytes::Lent(span), Some((_, key))) = (&parcel.bytes, parcel.message)
+        for queued in self.streams.iter_mut().flat_map(|Stream { writer, .. }| &mut writer.queue) {
+            if let (&Bytes::Lent(span), Some((_, key))) = (&queued.bytes, queued.message)
                 && key.context == context
             {
-                parcel.bytes = Bytes::Owned(pool.copy(span));
+                queued.bytes = Bytes::Owned(pool.copy(span));
             }
         }
     }
@@ -175,7 +175,7 @@ impl Channel {
     }
 
     fn queue(&mut self, stream: usize, frame: Frame, bytes: Bytes, message: Option<(u64, Key)>) {
-        let parcel = Parcel { header: frame.encode(), bytes, message };
-        self.streams[stream].writer.queue.push_back(parcel);
+        let header = frame.encode();
+        self.streams[stream].writer.queue.push_back(Queued { header, bytes, message });
     }
 }

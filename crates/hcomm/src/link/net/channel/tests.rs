@@ -6,7 +6,6 @@ use super::frame::{CREDIT, HEADER_BYTES, charge};
 use super::reader::READ_AHEAD;
 use super::*;
 use crate::link::net::rail::simulated::Simulated;
-use crate::sys::span::Span;
 use crate::wire::{Envelope, Key, MAX_MESSAGE, Wanted};
 
 const ENVELOPE: &Envelope =
@@ -17,6 +16,18 @@ fn bytes(step: usize, len: usize) -> &'static [u8] {
     static ALL: std::sync::LazyLock<Vec<u8>> =
         std::sync::LazyLock::new(|| (0..2 * MAX_MESSAGE).map(|at| (at % 251) as u8 + 1).collect());
     &ALL[step..step + len]
+}
+
+impl Channel {
+    /// Gives `peer` all that is queued in the first stream.
+    pub(crate) fn pass_to(&mut self, peer: &mut Self, peers: &mut Shared) {
+        self.write(FIRST, &mut Shared::default(), |spans| {
+            for mut span in spans.iter().copied() {
+                peer.read(FIRST, None, peers, |room| span.scatter(room)).unwrap();
+            }
+            spans.iter().map(|span| span.len()).sum()
+        });
+    }
 }
 
 struct End {
@@ -51,7 +62,8 @@ impl End {
     fn take(&mut self, sought: &Sought<'_>) -> bool {
         let Some(found) = self.channel.find(sought).unwrap() else { return false };
         let Wanted { step, len, .. } = sought.wanted;
-        // SAFETY: `find` keeps that many bytes readable until they are freed, and no rail is running.
+        // SAFETY: `find` keeps that many bytes readable until they are freed, and no rail is
+        // running.
         assert!(unsafe { std::slice::from_raw_parts(found, len) } == bytes(step as usize, len));
         let payload = self.channel.take_found().1.unwrap();
         self.channel.free(payload, &mut self.shared.pool);
@@ -120,6 +132,19 @@ fn after_a_reset_at_any_byte_just_the_messages_that_count_as_sent_have_come() {
 }
 
 #[test]
+fn lent_bytes_are_not_read_once_their_context_is_purged() {
+    let ([mut sender, mut receiver], mut lent) = (pair(0, usize::MAX), bytes(0, 100).to_vec());
+    // SAFETY: `lent` outlives the channel's use of it, and is next touched after the purge.
+    let span = unsafe { crate::sys::span::Span::new(lent.as_ptr(), lent.len()) };
+    let message = sender.channel.number(ENVELOPE.key, ENVELOPE.fingerprint, Bytes::Lent(span));
+    sender.channel.send(message);
+    sender.channel.purge(ENVELOPE.key.context, &mut sender.shared.pool);
+    lent.fill(0);
+    (0..100).for_each(|_| assert!(sender.turn(None) & receiver.turn(None)));
+    assert!(receiver.take(&sought(0, 100, None)));
+}
+
+#[test]
 fn a_context_that_the_peer_has_closed_awaits_no_confirmation() {
     let [mut sender, _] = pair(0, 0);
     sender.send(&[8]);
@@ -133,16 +158,7 @@ fn a_context_that_the_peer_has_closed_awaits_no_confirmation() {
 
 #[test]
 fn only_whole_packets_precede_trust_and_a_fall_back_loses_no_message() {
-    let (mut ours, [mut theirs, _]) = (Channel::new(1), pair(0, 0));
-    let (shared, mut wire) = (&mut Shared::default(), Vec::new());
-    let mut write = |channel: &mut Channel, shared: &mut Shared| {
-        channel.write(FIRST, shared, |spans| {
-            let (start, len) = (wire.len(), spans.iter().map(|span| span.len()).sum::<usize>());
-            wire.resize(start + len, 0);
-            let room = crate::sys::span::SpanMut::from(&mut wire[start..]);
-            spans.iter().fold(0, |at, &span| at + room.skip(at).copy_from(span))
-        });
-    };
+    let (mut ours, [mut theirs, _], shared) = (Channel::new(1), pair(0, 0), &mut Shared::default());
     [b"lost", b"kept"].into_iter().for_each(|packet| ours.post(packet, &mut shared.pool));
     let stream = ours.add_stream();
     let message = ours.number(ENVELOPE.key, ENVELOPE.fingerprint, Bytes::Lent(bytes(0, 8).into()));
@@ -151,13 +167,10 @@ fn only_whole_packets_precede_trust_and_a_fall_back_loses_no_message() {
     ours.restart(FIRST);
     assert!(!ours.has_output(stream));
     ours.trust();
-    write(&mut ours, shared);
+    ours.pass_to(&mut theirs.channel, shared);
     assert!(ours.has_output(stream) && !ours.is_sent(0));
     ours.fall_back();
-    write(&mut ours, shared);
+    ours.pass_to(&mut theirs.channel, shared);
     assert!(ours.is_sent(0));
-
-    let mut wire = Span::from(&wire[..]);
-    theirs.channel.read(FIRST, None, shared, |spans| wire.scatter(spans)).unwrap();
     assert!(shared.mail == [(1, b"kept".to_vec())] && theirs.take(&sought(0, 8, None)));
 }

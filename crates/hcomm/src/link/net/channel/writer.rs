@@ -36,7 +36,7 @@ impl Bytes {
     }
 }
 
-pub(super) struct Parcel {
+pub(super) struct Queued {
     pub header: [u8; HEADER_BYTES],
     pub bytes: Bytes,
     /// The serial number and the key of the message that it delivers.
@@ -45,8 +45,8 @@ pub(super) struct Parcel {
 
 pub(super) struct Writer {
     /// In the order of the wire.
-    pub queue: VecDeque<Parcel>,
-    /// Positions in the stream: where the first parcel starts, how far the rail has taken it, and
+    pub queue: VecDeque<Queued>,
+    /// Positions in the stream: where the first frame starts, how far the rail has taken it, and
     /// how far it would survive this process.
     front: u64,
     written: u64,
@@ -78,7 +78,7 @@ impl Writer {
         while has_room && !self.queue.is_empty() {
             let mut spans = [[Span::EMPTY; 2]; BATCH];
             let (mut skipped, mut offered) = ((self.written - self.front) as usize, 0);
-            for (pair, Parcel { header, bytes, .. }) in spans.iter_mut().zip(&self.queue) {
+            for (pair, Queued { header, bytes, .. }) in spans.iter_mut().zip(&self.queue) {
                 let payload = bytes.span().skip(skipped.saturating_sub(HEADER_BYTES));
                 *pair = [Span::from(&header[..]).skip(std::mem::take(&mut skipped)), payload];
                 offered += pair[0].len() + pair[1].len();
@@ -88,7 +88,7 @@ impl Writer {
             while let Some(first) = self.queue.front()
                 && let end = self.front + (HEADER_BYTES + first.bytes.span().len()) as u64
                 && end <= self.written
-                && let Some(Parcel { bytes, message, .. }) = self.queue.pop_front()
+                && let Some(Queued { bytes, message, .. }) = self.queue.pop_front()
             {
                 self.front = end;
                 match message {

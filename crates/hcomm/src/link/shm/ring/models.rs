@@ -69,7 +69,7 @@ fn messages_arrive_whole_and_in_order_though_both_ends_sleep() {
         for number in 0..MESSAGES {
             reader.sleep_until(|| ring.peek(&writer.half).is_some());
             let (tag, body) = ring.peek(&writer.half).unwrap();
-            // SAFETY: as above, for the reader.
+            // SAFETY: `peek` gives the reader this cell until `pop`; loom checks that claim.
             assert_eq!((tag, body.with(|body| unsafe { body.read() })), (number, 100 + number));
             ring.pop(&reader.half);
             writer.wake_if_needed(&mut ring);

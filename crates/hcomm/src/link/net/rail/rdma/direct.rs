@@ -251,8 +251,9 @@ impl Direct {
                 };
                 let (from, to) = (from.plus(transfer.posted), transfer.to.plus(transfer.posted));
                 let len = (bytes.len() - transfer.posted).min(self.adapter.device.max_message);
-                // SAFETY: the transfer owns its source, or it is lent until `revoke`. That and `renew`
-                // drop the pair first, and `note_completion` waits for the transfer's last write.
+                // SAFETY: the transfer owns its source, or it is lent until `revoke`. That and
+                // `renew` drop the pair first, and `note_completion` waits for the transfer's last
+                // write.
                 unsafe { pair.write(Write { id, from, to, len, immediate: None })? };
                 transfer.posted += len;
                 transfer.unfinished += 1;

@@ -111,7 +111,8 @@ impl Pipe {
         Ok((self.sent - before) as usize)
     }
 
-    /// Copies out bytes whose completion has been polled. The peer has no credit to write them again.
+    /// Copies out bytes whose completion has been polled. The peer has no credit to write them
+    /// again.
     pub fn read(&mut self, spans: &[SpanMut<'_>]) -> usize {
         let before = self.read;
         for mut room in spans.iter().copied() {

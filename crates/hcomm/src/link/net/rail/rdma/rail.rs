@@ -50,7 +50,8 @@ pub(crate) struct Rdma {
     pub direct: Direct,
     /// What is to go to the peer over TCP.
     notes: Vec<Note>,
-    /// When [`trouble`](Self::trouble) is next to be asked, and what that was at the last hand-over.
+    /// When [`trouble`](Self::trouble) is next to be asked, and what that was at the last
+    /// hand-over.
     pub deadline: Option<Instant>,
     known_deadline: Option<Instant>,
     /// Whether the poller would report its next completion.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::*;
-use crate::link::net::channel::{Bytes, Channel, FIRST, Shared, Sought};
+use crate::link::net::channel::{Bytes, Channel, Shared, Sought};
 use crate::link::net::rail::Rail;
 use crate::memory::Allocation;
 use crate::sys::span::Span;
@@ -34,13 +34,8 @@ fn run(ends: &mut [End; 2], mut is_done: impl FnMut(&mut [End; 2]) -> bool) {
     while !is_done(ends) {
         assert!(start.elapsed() < Duration::from_secs(60), "it hangs");
         ends.reverse();
-        let [(rdma, channel, shared), (_, other, others_shared)] = ends;
-        other.write(FIRST, others_shared, |spans| {
-            for mut span in spans.iter().copied() {
-                channel.read(FIRST, None, shared, |room| span.scatter(room)).unwrap();
-            }
-            spans.iter().map(|span| span.len()).sum()
-        });
+        let [(rdma, channel, shared), (_, other, _)] = ends;
+        other.pass_to(channel, shared);
         rdma.poll();
         rdma.receive(channel, None, shared).unwrap();
         for note in std::mem::take(&mut channel.notes) {

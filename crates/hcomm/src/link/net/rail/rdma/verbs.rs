@@ -168,7 +168,7 @@ pub(super) struct Registration {
 
 impl Registration {
     /// # Safety
-    /// The bytes lie in a writable [`Mapping`](crate::memory::Mapping), and are not freed first.
+    /// The bytes lie in a writable [`Mapping`], and are not freed first.
     pub unsafe fn new(device: &Arc<Device>, start: *mut u8, len: usize) -> Result<Self> {
         let (library, access) = (device.library, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
         // SAFETY: the caller keeps the bytes mapped, and `_device` the domain. `Owned::new` has
@@ -236,8 +236,8 @@ pub(super) struct Completions {
 impl Completions {
     pub fn new(device: &Arc<Device>, room: usize) -> Result<Self> {
         let (library, context) = (device.library, device.context.get());
-        // SAFETY: `device` keeps the context open, and the fields' order drops the channel after its
-        // descriptor and the queue.
+        // SAFETY: `device` keeps the context open, and the fields' order drops the channel after
+        // its descriptor and the queue.
         unsafe {
             let channel = (library.ibv_create_comp_channel)(context);
             let channel = Owned::new(channel, library.ibv_destroy_comp_channel, "make a channel")?;
@@ -251,7 +251,8 @@ impl Completions {
 
     /// Fills the start of `room`, and returns that.
     pub fn poll<'a>(&self, room: &'a mut [ibv_wc]) -> Result<&'a [ibv_wc]> {
-        // SAFETY: `self` owns the queue, and the verb writes at most the `room.len()` that it is told.
+        // SAFETY: `self` owns the queue, and the verb writes at most the `room.len()` that it is
+        // told.
         let poll =
             |poll: PollCq| unsafe { poll(self.queue.get(), room.len() as _, room.as_mut_ptr()) };
         let count = self.device.operations.poll_cq.map_or(-1, poll);
@@ -347,7 +348,8 @@ impl QueuePair {
                 qp_type: IBV_QPT_RC,
                 ..Default::default()
             };
-            // SAFETY: the pair keeps an `Arc` of `completions`, which owns the queue and the domain.
+            // SAFETY: the pair keeps an `Arc` of `completions`, which owns the queue and the
+            // domain.
             let pair = unsafe { (library.ibv_create_qp)(domain.get(), &mut wishes) };
             let pair = Owned::new(pair, library.ibv_destroy_qp, "make a queue pair")?;
             Ok((pair, wishes.cap.max_inline_data as usize))
@@ -478,8 +480,8 @@ impl QueuePair {
     }
 
     fn post<Request>(&self, verb: Option<Post<Request>>, request: &mut Request) -> Result<()> {
-        // SAFETY: `self` owns the pair, and the verb copies the request. Only a write's names memory,
-        // which the caller of `write` keeps readable.
+        // SAFETY: `self` owns the pair, and the verb copies the request. Only a write's names
+        // memory, which the caller of `write` keeps readable.
         let post = |post: Post<Request>| unsafe { post(self.pair.get(), request, &mut null_mut()) };
         check(verb.map_or(libc::ENOSYS, post), "post to a queue pair")
     }

@@ -77,8 +77,8 @@ impl Tcp {
 
     /// Call it once the listener has been [searched](Self::needs_search). Tells whether it dialled
     /// again, since our connection may only have been dropped before it was authenticated.
-    pub fn dial_again(&mut self) -> Result<bool> {
-        self.state.is_searched_for = self.has_peer_dialled || !self.state.allows_another_call();
+    pub fn redial(&mut self) -> Result<bool> {
+        self.state.is_searched_for = self.has_peer_dialled || !self.state.allows_redial();
         if self.state.is_searched_for { Ok(false) } else { self.connect().map(|()| true) }
     }
 

@@ -12,8 +12,8 @@ const GRACE: Duration = Duration::from_millis(400);
 /// ... unless it brings this much in that time, as from a peer that has exited behind a slow link.
 const STILL_FLOWING: u64 = 16 << 10;
 
-/// How often a peer that accepts our connection and drops it is called again.
-const MORE_CALLS: u32 = 8;
+/// How often a peer that accepts our connection and drops it is dialled again.
+const REDIALS: u32 = 8;
 
 #[derive(Default)]
 pub(crate) struct LinkState {
@@ -21,11 +21,11 @@ pub(crate) struct LinkState {
     pub obstacle: Option<io::Error>,
     pub is_reset: bool,
     is_refused: bool,
-    more_calls: u32,
+    redials: u32,
     /// Whether the listener has been searched for the peer's connection since ours ended.
     pub is_searched_for: bool,
     /// When to judge a link that only receives, and how much it had received when that was set.
-    doubt: Option<(Instant, u64)>,
+    grace: Option<(Instant, u64)>,
 }
 
 impl LinkState {
@@ -38,12 +38,9 @@ impl LinkState {
         }
     }
 
-    pub fn allows_another_call(&mut self) -> bool {
-        self.more_calls += 1;
-        self.more_calls <= MORE_CALLS
-            && !self.is_refused
-            && !self.is_reset
-            && self.obstacle.is_none()
+    pub fn allows_redial(&mut self) -> bool {
+        self.redials += 1;
+        self.redials <= REDIALS && !self.is_refused && !self.is_reset && self.obstacle.is_none()
     }
 
     pub fn note_incoming_end(&mut self, error: &io::Error) {
@@ -52,14 +49,14 @@ impl LinkState {
 
     /// When [`judge`](Self::judge) is next due.
     pub fn deadline(&self) -> Option<Instant> {
-        self.doubt.map(|(deadline, _)| deadline)
+        self.grace.map(|(deadline, _)| deadline)
     }
 
     /// Takes how much has been received in all, if the incoming connection is still open.
     pub fn judge(&mut self, received: Option<u64>, now: Instant) {
-        let is_open_case = self.is_searched_for && self.obstacle.is_none() && !self.is_reset;
-        self.doubt = received.filter(|_| is_open_case).and_then(|received| match self.doubt {
-            Some((deadline, _)) if now < deadline => self.doubt,
+        let is_undecided = self.is_searched_for && self.obstacle.is_none() && !self.is_reset;
+        self.grace = received.filter(|_| is_undecided).and_then(|received| match self.grace {
+            Some((deadline, _)) if now < deadline => self.grace,
             Some((_, before)) if received.saturating_sub(before) < STILL_FLOWING => {
                 self.is_reset = true;
                 None
@@ -73,7 +70,8 @@ impl LinkState {
 mod tests {
     use super::*;
 
-    /// The outgoing connection has ended, and the link is looked at with these totals, 300 ms apart.
+    /// The outgoing connection has ended, and the link is looked at with these totals, 300 ms
+    /// apart.
     fn is_reset_after(totals: &[Option<u64>]) -> bool {
         let (mut state, start) =
             (LinkState { is_searched_for: true, ..LinkState::default() }, Instant::now());
