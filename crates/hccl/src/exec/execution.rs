@@ -80,7 +80,8 @@ impl Execution {
             Kind::Call => self.run_on_host(group, turn),
             Kind::Search(..) => self.search(group, turn),
             Kind::Steps(steps) => {
-                let is_over = steps.advance(&mut self.cursor, group, turn, &mut self.awaited);
+                let left = (&mut self.awaited, &mut self.host.unlocked);
+                let is_over = steps.advance(&mut self.cursor, group, turn, left);
                 self.envelope = steps.envelope(self.cursor.tasks);
                 is_over
             }

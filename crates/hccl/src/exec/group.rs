@@ -42,6 +42,8 @@ pub(super) struct Resources {
     /// A peer that one of the threads is waiting for.
     pub awaited: Option<usize>,
     pub steps_begun: u32,
+    /// Steps may share buffers that nothing else orders, so no other runs meanwhile.
+    pub has_unlocked_step: bool,
     /// The last signal that a channel to each endpoint has been given.
     pub signals: FxHashMap<usize, u32>,
     pub contexts: FxHashMap<String, Buffer<u8>>,

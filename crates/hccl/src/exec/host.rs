@@ -18,7 +18,7 @@ use crate::call::Request;
 const _: () = assert!(LARGEST_PIECE <= MAX_MESSAGE && MAX_RANKS <= u16::MAX as usize);
 
 /// A shorter piece takes less time than giving up the lock and taking it again.
-pub(super) const UNLOCK_FROM: usize = 16 << 10;
+const UNLOCK_FROM: usize = 16 << 10;
 
 /// One poll's use of an endpoint.
 pub(super) struct Turn<'a> {
@@ -27,11 +27,18 @@ pub(super) struct Turn<'a> {
     /// How many more bytes may be moved before others get a turn.
     pub budget: usize,
     /// Whether long copies and reductions are left for when the lock is released.
-    pub unlocks: bool,
+    pub may_unlock: bool,
     /// Whether anything has been done.
     pub moved: bool,
     /// Whether something was put off that waits for no peer.
     pub has_more: bool,
+}
+
+impl Turn<'_> {
+    #[inline(always)]
+    pub fn unlocks(&self, bytes: usize) -> bool {
+        self.may_unlock && bytes >= UNLOCK_FROM
+    }
 }
 
 /// What a call keeps between turns.
@@ -56,14 +63,14 @@ pub(super) struct HostCall {
     before_stage: usize,
     before_chunk: [usize; WINDOW],
     /// While there is such work, the call does nothing else.
-    unlocked: Option<Unlocked>,
+    pub unlocked: Option<Unlocked>,
     fold: Fold,
     staging: Staging,
 }
 
 /// Work that needs no endpoint, and so no lock.
-#[derive(Clone, Copy)]
-enum Unlocked {
+pub(super) enum Unlocked {
+    Step(hcomm::rma::Part),
     Fold,
     Staging,
     Conversion { into: Block, from: Block, chunk: usize },
@@ -118,6 +125,8 @@ impl HostCall {
             // the job, and `Member::end` waits for that.
             Some(Unlocked::Staging) => unsafe { self.staging.fill() },
             Some(Unlocked::Conversion { into, from, chunk }) => self.convert(into, from, chunk),
+            // SAFETY: as for both of those.
+            Some(Unlocked::Step(ref part)) => unsafe { part.run() },
             None => {}
         }
     }
@@ -189,7 +198,7 @@ impl Backend for Host<'_, '_> {
             return Ok(false);
         }
         let targets = task.to.iter().map(|message| message.in_chunk(chunk));
-        let unlocks = self.unlocks(cost);
+        let unlocks = self.turn.unlocks(cost);
         let (HostCall { staging, loans, unlocked, .. }, endpoint) =
             (&mut *self.call, &mut *self.turn.endpoint);
         if unlocks && endpoint.start_send(staging, targets.clone(), payload, task.delivery)? {
@@ -223,7 +232,7 @@ impl Backend for Host<'_, '_> {
         if !self.affords(piece.len) {
             return Ok(false);
         }
-        let (into, unlocks) = ((piece.start, piece.len), self.unlocks(piece.len));
+        let (into, unlocks) = ((piece.start, piece.len), self.turn.unlocks(piece.len));
         if let Some(from) = self.call.mean.and_then(|_| task.converts()) {
             match unlocks {
                 true => {
@@ -306,11 +315,6 @@ impl Host<'_, '_> {
         let must_wait = bytes > self.turn.budget || self.call.has_unlocked_work();
         self.turn.has_more |= must_wait;
         !must_wait
-    }
-
-    #[inline(always)]
-    fn unlocks(&self, bytes: usize) -> bool {
-        self.turn.unlocks && bytes >= UNLOCK_FROM
     }
 
     /// Tells whether it is done.

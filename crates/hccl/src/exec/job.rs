@@ -62,7 +62,9 @@ impl Job {
     }
 
     pub fn relock(&mut self, state: &mut State) {
-        state.group(self.watch.group).unlocked_jobs -= 1;
+        let group = state.group(self.watch.group);
+        group.unlocked_jobs -= 1;
+        group.resources.has_unlocked_step &= !self.has_steps();
         for call in &mut self.calls[..self.live] {
             if let Err(error) = call.host.relock(&mut state.endpoint) {
                 self.watch.handle(error, state);
@@ -164,7 +166,7 @@ impl Job {
     #[inline(always)]
     fn attempt(&mut self, state: &mut State, effort: Effort, may_spin: bool) -> bool {
         // With one group, no other thread is likely to want the lock.
-        let unlocks = effort > Effort::Glance && state.groups.is_shared();
+        let may_unlock = effort > Effort::Glance && state.groups.is_shared();
         let State { endpoint, groups, .. } = state;
         let (group, may_spin) =
             (groups.get(self.watch.group), may_spin && !endpoint.is_oversubscribed());
@@ -172,7 +174,7 @@ impl Job {
             return false;
         }
         let budget = effort.budget();
-        let mut turn = Turn { endpoint, effort, budget, unlocks, moved: false, has_more: false };
+        let mut turn = Turn { endpoint, effort, budget, may_unlock, moved: false, has_more: false };
         let mut advance = || {
             if effort >= Effort::Thorough {
                 turn.endpoint.drain()?;

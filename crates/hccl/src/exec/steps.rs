@@ -11,7 +11,7 @@ use hcomm::{Context, Envelope, Key};
 use super::executor;
 use super::executor::{Backend, Cursor};
 use super::group::{Group, Resources};
-use super::host::Turn;
+use super::host::{Turn, Unlocked};
 use crate::base::Effort;
 use crate::call::lane::{CHANNEL_LANES, PAIRWISE};
 use crate::call::{Action, Step};
@@ -24,7 +24,7 @@ pub(super) struct Steps {
     context: u64,
     store: Store,
     /// How far the current step has got.
-    part: rma::Cursor,
+    progress: rma::Cursor,
     /// What replaces the job's timeout while the current step waits.
     pub timeout: Option<Duration>,
     pub is_waiting_for_peer: bool,
@@ -55,8 +55,8 @@ impl Steps {
             }
         }
         let stage = executor::Stage { tasks, awaits_loans: false, folds: Vec::new() };
-        let (part, timeout, is_waiting_for_peer) = Default::default();
-        Self { stage, context: group.id, store, part, timeout, is_waiting_for_peer }
+        let (progress, timeout, is_waiting_for_peer) = Default::default();
+        Self { stage, context: group.id, store, progress, timeout, is_waiting_for_peer }
     }
 
     /// What stands for a task in errors and in questions to peers.
@@ -74,16 +74,20 @@ impl Steps {
         cursor: &mut Cursor,
         group: &mut Group,
         turn: &mut Turn<'_>,
-        awaited: &mut Vec<usize>,
+        (awaited, unlocked): (&mut Vec<usize>, &mut Option<Unlocked>),
     ) -> hcomm::Result<bool> {
         let own = group.members[group.position.rank];
         let Group { health: Ok(context), resources, .. } = group else { return Ok(false) };
+        if resources.has_unlocked_step {
+            return Ok(false);
+        }
         // Sooner than the progress thread would, and on a core that is only waiting anyway.
         if let Some(channels) = &mut resources.channels {
             channels.serve(&mut Carrier { endpoint: turn.endpoint, context })?;
         }
-        let Self { stage, store, part, .. } = self;
-        let mut backend = Rma { turn, context, resources, store: *store, part, own, awaited: None };
+        let Self { stage, store, progress, .. } = self;
+        let mut backend =
+            Rma { turn, context, resources, store: *store, progress, unlocked, own, awaited: None };
         let is_over = cursor.run_stage(&mut backend, stage, None)?;
         let peer = backend.awaited.filter(|&it| it != own);
         let is_waiting = backend.awaited.is_some();
@@ -103,7 +107,8 @@ struct Rma<'a, 'e> {
     context: &'a Context,
     resources: &'a mut Resources,
     store: Store,
-    part: &'a mut rma::Cursor,
+    progress: &'a mut rma::Cursor,
+    unlocked: &'a mut Option<Unlocked>,
     /// This rank's endpoint. A wait for another thread is one for that.
     own: usize,
     awaited: Option<usize>,
@@ -115,7 +120,7 @@ impl Backend for Rma<'_, '_> {
     type Error = Box<hcomm::Error>;
 
     fn run(&mut self, task: &StepTask, _: usize) -> hcomm::Result<bool> {
-        while self.turn.budget > 0 {
+        while self.turn.budget > 0 && self.unlocked.is_none() {
             let advance = self.advance(task)?;
             let bytes = match advance {
                 Advance::Over(bytes) | Advance::Moved(bytes) => bytes,
@@ -124,6 +129,15 @@ impl Backend for Rma<'_, '_> {
                     return Ok(false);
                 }
             };
+            match self.progress.part.take() {
+                Some(part) if self.turn.unlocks(bytes) => {
+                    (*self.unlocked, self.resources.has_unlocked_step) =
+                        (Some(Unlocked::Step(part)), true);
+                }
+                // SAFETY: it has just been taken from the transfer that `advance` vouches for.
+                Some(part) => unsafe { part.run() },
+                None => {}
+            }
             self.turn.moved = true;
             self.turn.budget = self.turn.budget.saturating_sub(bytes.max(STEP_COST));
             if let Advance::Over(_) = advance {
@@ -134,6 +148,10 @@ impl Backend for Rma<'_, '_> {
         }
         self.turn.has_more = true;
         Ok(false)
+    }
+
+    fn before_folds(&mut self, _: &executor::StageOf<Self>, _: usize) -> hcomm::Result<bool> {
+        Ok(self.unlocked.is_none())
     }
 
     fn fold(&mut self, fold: &Infallible, _: usize) -> hcomm::Result<bool> {
@@ -151,9 +169,9 @@ impl Rma<'_, '_> {
             // and the job keeps its buffers alive. It does not end before the transfer is over,
             // unless a failure closes the context.
             Action::Transfer(ref transfer) => unsafe {
-                channels().transfer(on, (transfer, twin.as_ref()), self.store, self.part)?
+                channels().transfer(on, (transfer, twin.as_ref()), self.store, self.progress)?
             },
-            Action::Record(peer, signal) => channels().record(on, (peer, signal), self.part)?,
+            Action::Record(peer, signal) => channels().record(on, (peer, signal), self.progress)?,
             Action::Wait(peer, signal) => channels().wait(on, (peer, signal))?.into(),
             Action::Offer(peer) => channels().offer(on, peer)?.into(),
             Action::Attach(peer) => channels().attach(on, peer)?.into(),

@@ -8,7 +8,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::thread;
 use std::time::Duration;
 
-use hccl::{Communicator, Config, ErrorKind, Reduction};
+use hccl::primitives::{Span, Thread};
+use hccl::{Communicator, Config, DataType, ErrorKind, Reduction, Stream};
 
 use crate::harness::{Job, eventually};
 
@@ -45,7 +46,8 @@ fn while_held(
         Vec::from_iter(worlds.iter().map(|it| it.subset(&[0, 1], &Config::new()).unwrap()));
     let (input, mut output) = (vec![3; LEN], vec![0; LEN]);
     let trapped = if traps_input { input.as_ptr() } else { output.as_ptr() };
-    TRAP.store(trapped.addr().next_multiple_of(TRAP_BYTES), SeqCst);
+    // Past what a call may move as it is queued, and within the first half.
+    TRAP.store((trapped.addr() + (320 << 10)).next_multiple_of(TRAP_BYTES), SeqCst);
     // SAFETY: this process is the test's own, and the handler only sleeps and calls `mprotect`.
     unsafe { libc::signal(libc::SIGSEGV, hold as *const () as usize) };
     protect(libc::PROT_NONE);
@@ -71,8 +73,22 @@ fn a_subset_works_while_another_is_in_the_middle_of_a_copy_or_a_reduction() {
             _ => world.recv(output, 0),
         };
         let swap: Call = |world, input, output| world.all_to_all((input, output));
-        let cases =
-            [(SUM, false, 8), (mean, true, 4), (mean, false, 4), (send, true, 0), (swap, false, 3)];
+        let step: Call = |world, input, output| {
+            // SAFETY: both slices are borrowed until the stream has been synchronized.
+            let [from, into] = [input.as_ptr(), output.as_mut_ptr()]
+                .map(|start| unsafe { Span::raw(start.cast(), LEN, DataType::I32) });
+            let stream = Stream::new();
+            Thread::on_stream(world, &stream).reduce(from, into, Reduction::Sum)?;
+            stream.synchronize()
+        };
+        let cases = [
+            (SUM, false, 8),
+            (mean, true, 4),
+            (mean, false, 4),
+            (send, true, 0),
+            (swap, false, 3),
+            (step, false, 3),
+        ];
         for (call, traps_input, expected) in cases {
             let output = while_held((call, traps_input), |_, worlds| {
                 thread::scope(|scope| {

@@ -19,6 +19,6 @@ pub(crate) use pins::{Keys, Pin};
 pub use reservation::Reservation;
 pub use snapshot::snapshot_under_way;
 pub use uses::{check_bounds, note_use};
-pub(crate) use window::Window;
+pub(crate) use window::{Locked, Window};
 
 pub(crate) use crate::sys::mapping::{Access, Mapping, Segment};

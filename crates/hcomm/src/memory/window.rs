@@ -2,6 +2,7 @@
 //!
 //! It is a segment of its own, so that a write that comes after its owner has let go hits nothing.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::error::Result;
@@ -14,14 +15,15 @@ const LOCK_BYTES: usize = 64;
 const HUGE_START: usize = 4 * HUGE_PAGE;
 
 /// A rank's registered memory, as this process sees it.
+#[derive(Clone)]
 pub(crate) struct Window {
-    mapping: Mapping,
+    mapping: Arc<Mapping>,
     len: usize,
     is_far: bool,
 }
 
 /// The right to reduce into a window.
-pub(crate) struct Locked<'a>(&'a AtomicUsize);
+pub(crate) struct Locked(Window);
 
 impl Window {
     /// `len` zeroes, and the segment by which peers map them.
@@ -35,12 +37,12 @@ impl Window {
 
     pub fn map(segment: &Segment, len: usize) -> Result<Self> {
         let mapping = segment.map(0, lock_offset(len) + LOCK_BYTES, Access::Write)?;
-        Ok(Self { mapping, len, is_far: false })
+        Ok(Self { mapping: mapping.into(), len, is_far: false })
     }
 
     /// Addresses that stand for a window on another server, and must not be followed.
     pub fn far(len: usize) -> Result<Self> {
-        Ok(Self { mapping: Mapping::reserve(len + LOCK_BYTES)?, len, is_far: true })
+        Ok(Self { mapping: Mapping::reserve(len + LOCK_BYTES)?.into(), len, is_far: true })
     }
 
     pub fn start(&self) -> *mut u8 {
@@ -61,21 +63,24 @@ impl Window {
     }
 
     /// Locks it for `rank`, or tells which rank holds it. That may be any number.
-    pub fn try_lock(&self, rank: usize) -> Result<Locked<'_>, usize> {
-        assert!(!self.is_far);
-        // SAFETY: `map` mapped the word, `self` keeps it so, and `lock_offset` aligns it and puts
-        // it past the data. Every process reaches it only here, as an atomic.
-        let word = unsafe { AtomicUsize::from_ptr(self.start().add(lock_offset(self.len)).cast()) };
-        match word.compare_exchange(0, rank + 1, Ordering::Acquire, Ordering::Relaxed) {
-            Ok(_) => Ok(Locked(word)),
+    pub fn try_lock(&self, rank: usize) -> Result<Locked, usize> {
+        match self.lock_word().compare_exchange(0, rank + 1, Ordering::Acquire, Ordering::Relaxed) {
+            Ok(_) => Ok(Locked(self.clone())),
             Err(holder) => Err(holder - 1),
         }
     }
+
+    fn lock_word(&self) -> &AtomicUsize {
+        assert!(!self.is_far);
+        // SAFETY: `map` gave `self.mapping` this aligned word after the data, and all ranks use it
+        // only as an atomic.
+        unsafe { AtomicUsize::from_ptr(self.start().add(lock_offset(self.len)).cast()) }
+    }
 }
 
-impl Drop for Locked<'_> {
+impl Drop for Locked {
     fn drop(&mut self) {
-        self.0.store(0, Ordering::Release);
+        self.0.lock_word().store(0, Ordering::Release);
     }
 }
 

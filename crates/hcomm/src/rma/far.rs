@@ -180,8 +180,8 @@ impl Channels {
         store: Store,
         done: &mut usize,
     ) -> Result<Advance> {
-        self.write_part(on, transfer, done, |on, offset, into, len| {
-            let (_, store) = transfer.target(offset, store);
+        self.write_part(on, transfer, done, |on, offset, len, _turn| {
+            let (into, store) = transfer.target(offset, store);
             let reduction = transfer.reducer().map(|reducer| (reducer, None));
             let operands = (reduction.map(|_| Operand::Local(into)).into_iter())
                 .chain([Operand::Peer(part(rank, offset))]);

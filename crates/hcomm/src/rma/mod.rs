@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use rustc_hash::FxHashMap;
 
-pub use transfer::{Transfer, TransferEnd};
+pub use transfer::{Part, Transfer, TransferEnd};
 
 use self::far::Traffic;
 use self::signals::Counts;
@@ -50,6 +50,8 @@ pub struct Cursor {
     sent: Option<u32>,
     done: usize,
     loans: VecDeque<Loan>,
+    /// What the last attempt has left for the caller to run.
+    pub part: Option<Part>,
 }
 
 /// What came of one attempt.

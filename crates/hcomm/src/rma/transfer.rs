@@ -3,6 +3,7 @@
 use super::{Advance, Carrier, Channels, Cursor};
 use crate::error::{Error, Result};
 use crate::kernel::{self, DataType, Reducer, Reduction, Store};
+use crate::memory::Locked;
 use crate::{MAX_MESSAGE, Outcome};
 
 /// One end of a transfer, from [`Channels::locate`].
@@ -25,8 +26,8 @@ pub struct Transfer {
     pub reduction: Option<(DataType, Reduction)>,
 }
 
-// SAFETY: only `Channels::transfer` follows its pointers, and the caller of that keeps the memory
-// valid on whichever thread.
+// SAFETY: only `Channels::transfer` and `Part::run` follow its pointers, and their callers keep the
+// memory valid on whichever thread.
 unsafe impl Send for Transfer {}
 
 impl Transfer {
@@ -54,9 +55,44 @@ impl Transfer {
     }
 }
 
+/// A part of a transfer within this server. Running it needs no endpoint.
+pub struct Part {
+    transfer: Transfer,
+    twin: Option<Transfer>,
+    offset: usize,
+    len: usize,
+    store: Store,
+    _turn: Option<Locked>,
+}
+
+impl Part {
+    /// Copies or reduces.
+    ///
+    /// # Safety
+    /// It is called once, and the memory is still as [`Channels::transfer`] was promised.
+    pub unsafe fn run(&self) {
+        let Self { ref transfer, ref twin, offset, len, store, .. } = *self;
+        let from = transfer.from.start.wrapping_add(offset).cast_const();
+        let target @ (into, its_store) = transfer.target(offset, store);
+        // SAFETY: the caller keeps both places valid, and equal or apart. Twins' targets are apart
+        // too: `has_twin` has checked that only one is in a window.
+        unsafe {
+            match (transfer.reducer(), twin) {
+                (Some(reducer), _) => reducer.fold(into, &[into, from], len, None, store),
+                (None, Some(twin)) => {
+                    kernel::copy_twice([target, twin.target(offset, store)], from, len)
+                }
+                (None, None) if from == into => {}
+                (None, None) => kernel::copy(into, from, len, its_store),
+            }
+        }
+    }
+}
+
 impl Channels {
     /// Does the next part of a transfer, and of its [twin](Transfer::has_twin) if it is given one.
-    /// `store` is for memory outside the windows.
+    /// `store` is for memory outside the windows. Within this server, that only leaves the part in
+    /// the `cursor`, for the caller to run.
     ///
     /// # Safety
     /// Both places are of these channels and for `len` bytes, at most one is far, and they are
@@ -77,7 +113,13 @@ impl Channels {
                 _ if len == 0 => Advance::Over(0),
                 (Some(peer), _) => self.read_far(on, peer, transfer, store, cursor)?,
                 (_, Some(peer)) => self.write_far(on, peer, transfer, cursor)?,
-                (None, None) => self.transfer_near(on, (transfer, twin), store, cursor)?,
+                (None, None) => {
+                    self.write_part(on, transfer, &mut cursor.done, |_, offset, len, _turn| {
+                        let (transfer, twin) = (*transfer, twin.copied());
+                        cursor.part = Some(Part { transfer, twin, offset, len, store, _turn });
+                        Ok(Outcome::Done)
+                    })?
+                }
             }
         };
         if let Advance::Over(_) = advance {
@@ -86,53 +128,23 @@ impl Channels {
         Ok(advance)
     }
 
-    /// # Safety
-    /// As for [`transfer`](Self::transfer). Neither place is far.
-    unsafe fn transfer_near(
-        &self,
-        on: &mut Carrier<'_>,
-        (transfer, twin): (&Transfer, Option<&Transfer>),
-        store: Store,
-        cursor: &mut Cursor,
-    ) -> Result<Advance> {
-        self.write_part(on, transfer, &mut cursor.done, |_, offset, into, len| {
-            let from = transfer.from.start.wrapping_add(offset).cast_const();
-            // SAFETY: the caller keeps both places valid, and equal or apart. Twins' targets are
-            // apart too: `has_twin` has checked that only one is in a window.
-            unsafe {
-                match (transfer.reducer(), twin) {
-                    (Some(reducer), _) => reducer.fold(into, &[into, from], len, None, store),
-                    (None, Some(twin)) => {
-                        let both = [transfer, twin].map(|it| it.target(offset, store));
-                        kernel::copy_twice(both, from, len)
-                    }
-                    (None, None) if from == into => {}
-                    (None, None) => kernel::copy(into, from, len, transfer.target(offset, store).1),
-                }
-            }
-            Ok(Outcome::Done)
-        })
-    }
-
-    /// Has `write` do the part after the bytes that are `done`, given its offset, target and
-    /// length. Reductions into one window take turns, so that none loses another's work.
+    /// Has `write` do the part after the bytes that are `done`, given its offset and length.
+    /// Reductions into one window take turns, so that none loses another's work: it gets that too.
     pub(super) fn write_part(
         &self,
         on: &mut Carrier<'_>,
         transfer: &Transfer,
         done: &mut usize,
-        write: impl FnOnce(&mut Carrier<'_>, usize, *mut u8, usize) -> Result<Outcome>,
+        write: impl FnOnce(&mut Carrier<'_>, usize, usize, Option<Locked>) -> Result<Outcome>,
     ) -> Result<Advance> {
-        let (into, len) =
-            (transfer.into.start.wrapping_add(*done), MAX_MESSAGE.min(transfer.len - *done));
+        let len = MAX_MESSAGE.min(transfer.len - *done);
         let shared = transfer.into.owner.filter(|_| transfer.reduction.is_some());
         let outcome = match shared.map(|owner| (owner, self.windows[&owner].try_lock(self.rank))) {
             Some((owner, Err(holder))) if holder >= on.endpoint.servers().len() => {
                 return Err(Error::Damaged(owner).into());
             }
             Some((_, Err(holder))) => on.endpoint.wait_for(holder)?,
-            // The binding holds the lock, if there is one, until the part is written.
-            _locked => write(on, *done, into, len)?,
+            turn => write(on, *done, len, turn.and_then(|(_, turn)| turn.ok()))?,
         };
         if let Outcome::Waiting(rank) = outcome {
             return Ok(Advance::Waiting(rank));

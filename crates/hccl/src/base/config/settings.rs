@@ -79,7 +79,7 @@ impl Config {
         let sound = |name: &str| {
             let value = self.variables.get(name).cloned().or_else(|| environment(name))?;
             let alone = Variables::read(|other| (other == name).then(|| value.clone()));
-            // The allow-list may be the fault, and a meeting that is bound to fail needs none.
+            // The allow-list may be the fault, and a bootstrap that is bound to fail needs none.
             (alone.is_ok() && name != "HCCL_WHITELIST_DISABLE").then_some(value)
         };
         Self { connect_timeout: self.connect_timeout, ..Self::new() }.settle_in(sound)

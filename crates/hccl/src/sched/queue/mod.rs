@@ -131,7 +131,8 @@ impl Queue {
         let begin = |engine: &mut Engine, _| {
             engine.begin_steps(member.group, steps, output_bytes).map(Some)
         };
-        // SAFETY: one member's steps touch memory only under its runtime's lock.
+        // SAFETY: one member's steps touch memory under its runtime's lock, or else while
+        // `Resources::has_unlocked_step` keeps the others out.
         unsafe { as_cohort_of((&raw const *member).cast(), || self.push_job(member, uses, begin)) }
     }
 
