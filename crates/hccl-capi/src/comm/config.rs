@@ -140,7 +140,7 @@ struct Fields<'a>(&'a [u8]);
 
 impl<'a> Fields<'a> {
     fn of(config: &'a In<u8>) -> Result<Self> {
-        // SAFETY: the struct of every release starts with these bytes.
+        // SAFETY: the C caller passes an `HcclCommConfig`, which in every release starts with these.
         let header = Self(unsafe { config.array("config", HEADER_BYTES) }?);
         let size = header.at(0).map_or(0, usize::from_ne_bytes);
         require!(

@@ -34,7 +34,8 @@ static SINK: PerProcess<Lock<Option<Sink>>> = PerProcess::new(Lock::default);
 pub fn start(folder: impl AsRef<Path>) -> Result<()> {
     static FLUSHES_AT_EXIT: AtomicBool = AtomicBool::new(false);
     extern "C" fn at_exit() {
-        flush();
+        // A logger may need thread-local values, which are gone by now.
+        SINK.lock().as_mut().map_or(Ok(()), Sink::flush).unwrap_or_else(log::print);
     }
     stop()?;
     let folder = folder.as_ref();

@@ -50,7 +50,7 @@ impl State {
             self.endpoint.service(ready, &mut notices).and_then(|()| self.endpoint.drain());
         for notice in notices {
             match notice {
-                Notice::Letter { from, bytes } => self.read_control(from, &bytes),
+                Notice::Control { from, bytes } => self.read_control(from, &bytes),
                 Notice::Announcement(context) => self.heed_announcement(context),
                 Notice::Exit(endpoint) => self.note_exit(endpoint),
                 Notice::Reset(endpoint) => self.note_reset(endpoint),

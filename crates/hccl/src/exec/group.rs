@@ -42,7 +42,7 @@ pub(super) struct Resources {
     /// A peer that one of the threads is waiting for.
     pub awaited: Option<usize>,
     pub steps_begun: u32,
-    /// Steps may share buffers that nothing else orders, so no other runs meanwhile.
+    /// Steps may share buffers that nothing else orders, so no other transfer runs meanwhile.
     pub has_unlocked_step: bool,
     /// The last signal that a channel to each endpoint has been given.
     pub signals: FxHashMap<usize, u32>,

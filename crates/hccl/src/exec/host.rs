@@ -70,10 +70,15 @@ pub(super) struct HostCall {
 
 /// Work that needs no endpoint, and so no lock.
 pub(super) enum Unlocked {
-    Step(hcomm::rma::Part),
+    /// It is dropped once it has run, since it may hold a window's lock.
+    Step(Option<hcomm::rma::Part>),
     Fold,
     Staging,
-    Conversion { into: Block, from: Block, chunk: usize },
+    Conversion {
+        into: Block,
+        from: Block,
+        chunk: usize,
+    },
 }
 
 impl HostCall {
@@ -125,8 +130,10 @@ impl HostCall {
             // the job, and `Member::end` waits for that.
             Some(Unlocked::Staging) => unsafe { self.staging.fill() },
             Some(Unlocked::Conversion { into, from, chunk }) => self.convert(into, from, chunk),
-            // SAFETY: as for both of those.
-            Some(Unlocked::Step(ref part)) => unsafe { part.run() },
+            Some(Unlocked::Step(ref mut part)) => {
+                // SAFETY: it is taken, so it runs once. Its job cannot end while its poller holds it.
+                part.take().into_iter().for_each(|part| unsafe { part.run() })
+            }
             None => {}
         }
     }

@@ -165,8 +165,10 @@ impl Job {
     /// Advances every call, and tells whether any moved or could have.
     #[inline(always)]
     fn attempt(&mut self, state: &mut State, effort: Effort, may_spin: bool) -> bool {
-        // With one group, no other thread is likely to want the lock.
-        let may_unlock = effort > Effort::Glance && state.groups.is_shared();
+        // With one group, no other thread is likely to want the lock. A job that is about to fail
+        // would stage the same send for ever, and take that for progress.
+        let may_unlock =
+            effort > Effort::Glance && state.groups.is_shared() && !self.watch.is_failing();
         let State { endpoint, groups, .. } = state;
         let (group, may_spin) =
             (groups.get(self.watch.group), may_spin && !endpoint.is_oversubscribed());

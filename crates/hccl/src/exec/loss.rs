@@ -7,7 +7,7 @@ use super::group::{Group, Lineage};
 use super::state::{GroupId, State};
 use crate::base::{Error, ErrorKind, Nap, Progress, Result};
 use crate::call::Signature;
-use crate::health::{MAX_EXCLUDED, Setback};
+use crate::health::{MAX_EXCLUDED, ShrinkError};
 
 /// An attempt to go on without some of a group's ranks.
 pub(crate) struct Shrink {
@@ -51,7 +51,7 @@ impl State {
         self.group(shrink.parent).is_shrinking = polled.is_err();
         match polled {
             Ok(Ok(context)) => Progress::Done(self.open_shrunk(context, shrink)),
-            Ok(Err(setback)) => Progress::Done(Err(self.explain(shrink.parent, setback))),
+            Ok(Err(failure)) => Progress::Done(Err(self.explain(shrink.parent, failure))),
             Err(longest) => Progress::Sleep(Nap { news: self.news.clone(), seen, longest }),
         }
     }
@@ -153,7 +153,7 @@ impl State {
     }
 
     /// The error for a failed shrink. The ranks that it names count as lost from now on.
-    fn explain(&mut self, id: GroupId, setback: Setback) -> Error {
+    fn explain(&mut self, id: GroupId, failure: ShrinkError) -> Error {
         let group = self.groups.get(id);
         let ranks = |group: &Group, endpoints: &[usize]| -> Vec<usize> {
             endpoints.iter().filter_map(|&endpoint| group.rank_of(endpoint)).collect()
@@ -166,22 +166,22 @@ impl State {
             known.take(8).map(with_host).collect::<Vec<_>>().join(", ") + more
         };
         let advice = "exclude the same ranks everywhere, these too, and try again";
-        let (kind, message, endpoints) = match &setback {
-            Setback::Gone(gone) => {
+        let (kind, message, endpoints) = match &failure {
+            ShrinkError::Gone(gone) => {
                 (ErrorKind::PeerLost, format!("gone: {}; {advice}", list(gone)), &gone[..])
             }
-            Setback::Missing(missing) => {
+            ShrinkError::Missing(missing) => {
                 let timeout = group.settings.connect_timeout.length;
                 let message = format!("missing after {timeout:?}: {}; {advice}", list(missing));
                 (ErrorKind::Timeout, message, &missing[..])
             }
-            Setback::Excluded { by, endpoints } => {
+            ShrinkError::Excluded { by, endpoints } => {
                 let is_us = endpoints.contains(&self.node.endpoint);
                 let advice = if is_us { "the others go on without this rank" } else { advice };
                 let message = format!("{} excludes {}; {advice}", group.name(*by), list(endpoints));
                 (ErrorKind::Mismatch, message, &endpoints[..])
             }
-            Setback::NoQuorum(others) => {
+            ShrinkError::NoQuorum(others) => {
                 let message = format!(
                     "too few ranks are left, and the excluded may be going on without them: {}; \
                      let this rank exit, and restart the job if those have stopped too",
@@ -191,7 +191,7 @@ impl State {
                 group.lost.insert(group.position.rank);
                 return Error::new(ErrorKind::Aborted, message).blaming(ranks(group, others));
             }
-            Setback::Aborted { by } => {
+            ShrinkError::Aborted { by } => {
                 let message = format!("{} aborted or closed the communicator", group.name(*by));
                 return Error::new(ErrorKind::Aborted, message).blaming(group.rank_of(*by));
             }

@@ -77,10 +77,9 @@ impl Steps {
         (awaited, unlocked): (&mut Vec<usize>, &mut Option<Unlocked>),
     ) -> hcomm::Result<bool> {
         let own = group.members[group.position.rank];
+        // The progress thread copies for peers on other servers, and only the lock keeps it out.
+        turn.may_unlock &= group.is_local;
         let Group { health: Ok(context), resources, .. } = group else { return Ok(false) };
-        if resources.has_unlocked_step {
-            return Ok(false);
-        }
         // Sooner than the progress thread would, and on a core that is only waiting anyway.
         if let Some(channels) = &mut resources.channels {
             channels.serve(&mut Carrier { endpoint: turn.endpoint, context })?;
@@ -121,6 +120,11 @@ impl Backend for Rma<'_, '_> {
 
     fn run(&mut self, task: &StepTask, _: usize) -> hcomm::Result<bool> {
         while self.turn.budget > 0 && self.unlocked.is_none() {
+            if self.resources.has_unlocked_step && matches!(task.step.action, Action::Transfer(_)) {
+                // Nothing would wake it, so it yields instead of sleeping.
+                self.turn.has_more |= self.turn.effort == Effort::BeforeSleep;
+                return Ok(false);
+            }
             let advance = self.advance(task)?;
             let bytes = match advance {
                 Advance::Over(bytes) | Advance::Moved(bytes) => bytes,
@@ -132,7 +136,7 @@ impl Backend for Rma<'_, '_> {
             match self.progress.part.take() {
                 Some(part) if self.turn.unlocks(bytes) => {
                     (*self.unlocked, self.resources.has_unlocked_step) =
-                        (Some(Unlocked::Step(part)), true);
+                        (Some(Unlocked::Step(Some(part))), true);
                 }
                 // SAFETY: it has just been taken from the transfer that `advance` vouches for.
                 Some(part) => unsafe { part.run() },

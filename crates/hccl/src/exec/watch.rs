@@ -93,6 +93,10 @@ impl Watch {
         Self { group, issuer: Thread::current(), ..Self::default() }
     }
 
+    pub(super) fn is_failing(&self) -> bool {
+        self.failing.is_some()
+    }
+
     /// Deals with the error of an attempt.
     #[cold]
     pub(super) fn handle(&mut self, error: Box<hcomm::Error>, state: &mut State) {

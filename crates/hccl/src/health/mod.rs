@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use blame::{Blame, Cause, Node, WaitEdge};
 pub(crate) use exits::Exits;
-pub(crate) use shrink::{MAX_EXCLUDED, Setback, Shrinks};
+pub(crate) use shrink::{MAX_EXCLUDED, ShrinkError, Shrinks};
 pub(crate) use stopwatch::Stopwatch;
 pub(crate) use wait::Wait;
 pub(crate) use warnings::Warnings;

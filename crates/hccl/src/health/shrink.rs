@@ -26,10 +26,10 @@ const PROBES: usize = 64;
 const CALL_EVERY: Duration = Duration::from_millis(100);
 
 /// The new communicator's context.
-type Outcome = Result<u64, Setback>;
+type Outcome = Result<u64, ShrinkError>;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Setback {
+pub(crate) enum ShrinkError {
     Gone(Vec<usize>),
     /// They had not joined in time.
     Missing(Vec<usize>),
@@ -137,9 +137,9 @@ impl Shrinks {
         excluded.sort_unstable();
         let endpoints = beyond(&state.excluded, &excluded);
         let refusal = match state.left_behind_by {
-            Some(by) => Some(Setback::Excluded { by, endpoints: vec![self.endpoint] }),
+            Some(by) => Some(ShrinkError::Excluded { by, endpoints: vec![self.endpoint] }),
             None if endpoints.is_empty() => None,
-            None => Some(Setback::Excluded { by: self.endpoint, endpoints }),
+            None => Some(ShrinkError::Excluded { by: self.endpoint, endpoints }),
         };
         if let Some(refusal) = refusal {
             state.outcome = Some(Err(refusal));
@@ -201,7 +201,7 @@ impl Shrinks {
 
     pub fn abort(&mut self, lineage: u64, out: &mut Outbox) {
         if let Some(state) = self.lineages.get_mut(&lineage) {
-            state.end(lineage, Err(Setback::Aborted { by: self.endpoint }), out);
+            state.end(lineage, Err(ShrinkError::Aborted { by: self.endpoint }), out);
         }
     }
 
@@ -239,7 +239,7 @@ impl Shrinks {
                 state.left_behind_by = Some(by);
                 leave_behind(lineage, (by, &excluded), gone.neighbours().iter(), out);
                 let endpoints = vec![self.endpoint];
-                state.end(lineage, Err(Setback::Excluded { by, endpoints }), out);
+                state.end(lineage, Err(ShrinkError::Excluded { by, endpoints }), out);
             }
             Body::Outcome(..) | Body::Missed(..) | Body::LeftBehind { .. } => {}
         }
@@ -263,7 +263,10 @@ impl Lineage {
         let ours = attempt.map_or(&self.excluded, |attempt| &attempt.excluded);
         let endpoints = beyond(ours, excluded);
         if !endpoints.is_empty() {
-            return Some((0, Body::Outcome(ticket, Err(Setback::Excluded { by: us, endpoints }))));
+            return Some((
+                0,
+                Body::Outcome(ticket, Err(ShrinkError::Excluded { by: us, endpoints })),
+            ));
         }
         let missed = self.basis.filter(|&context| self.is_settled && basis != Some(context))?;
         Some((0, Body::Missed(ticket, missed)))
@@ -279,7 +282,7 @@ impl Lineage {
         let Some(attempt) = self.attempt.as_mut().filter(|it| it.has_quorum) else { return };
         let (endpoints, waited) = (beyond(excluded, &attempt.excluded), attempt.waited);
         if !endpoints.is_empty() {
-            self.end(lineage, Err(Setback::Excluded { by: from, endpoints }), out);
+            self.end(lineage, Err(ShrinkError::Excluded { by: from, endpoints }), out);
         } else if let Some(neighbour) = attempt.neighbour(from) {
             if neighbour.ticket.replace(ticket) != Some(ticket) {
                 neighbour.told = None;
@@ -314,7 +317,7 @@ impl Attempt {
         electorates: &mut Vec<Vec<usize>>,
         gone: &Exits,
         out: &mut Outbox,
-    ) -> Option<Setback> {
+    ) -> Option<ShrinkError> {
         if self.has_quorum {
             return None;
         }
@@ -329,7 +332,7 @@ impl Attempt {
         let is_rival = |it: &usize| self.excluded.binary_search(it).is_ok() && !gone.contains(*it);
         let rivals = electorate.iter().copied().filter(is_rival);
         if self.waited >= SILENCE {
-            return Some(Setback::NoQuorum(rivals.take(MOST_NAMED).collect()));
+            return Some(ShrinkError::NoQuorum(rivals.take(MOST_NAMED).collect()));
         }
         if self.waited >= self.next_call {
             self.next_call = self.waited + CALL_EVERY;
@@ -342,7 +345,7 @@ impl Attempt {
         let exited = self.survivors.iter().copied().filter(|&it| gone.contains(it));
         let (exited, missing) = (Vec::from_iter(exited.take(MOST_NAMED)), self.missing(us));
         if !exited.is_empty() {
-            Some(Err(Setback::Gone(exited)))
+            Some(Err(ShrinkError::Gone(exited)))
         } else if !self.has_quorum {
             None
         } else if missing.is_empty() {
@@ -350,7 +353,7 @@ impl Attempt {
             let context = || Ok(hash_of(&("shrunk", lineage, us, self.ticket)));
             (self.survivors.first() == Some(&us)).then(context)
         } else {
-            (self.waited >= self.timeout).then_some(Err(Setback::Missing(missing)))
+            (self.waited >= self.timeout).then_some(Err(ShrinkError::Missing(missing)))
         }
     }
 

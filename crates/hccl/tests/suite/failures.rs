@@ -61,6 +61,23 @@ fn a_rank_that_exits_before_its_first_call_is_named_on_every_rank() {
     }
 }
 
+/// With a subset open, a long send is staged outside the lock before it finds its peer gone.
+#[test]
+fn a_long_send_to_a_rank_that_has_exited_fails_beside_a_subset() {
+    Job::processes(2).losing(1).run(|rank| {
+        let world = rank.join();
+        let _subset = world.subset(&[0, 1], &Config::new()).unwrap();
+        if rank.index == 1 {
+            // SAFETY: it only ends the process.
+            unsafe { libc::_exit(0) }
+        }
+        eventually("the exit", || world.lost_ranks() == [1]);
+        // A few may be accepted, as they would be by a peer that was alive.
+        let sends = (0..1000).try_for_each(|_| world.send(&vec![0_u8; 1 << 20], 1));
+        assert_blames(sends, ErrorKind::PeerLost, 1);
+    });
+}
+
 #[test]
 fn a_death_reaches_ranks_that_wait_for_it_only_through_others() {
     Job::processes(6).losing(0).run(|rank| {

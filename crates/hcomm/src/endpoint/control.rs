@@ -1,4 +1,4 @@
-//! What travels over an endpoint's sockets: link set-up, wake-ups, letters and announcements.
+//! What travels over an endpoint's sockets: link set-up, wake-ups, control messages and announcements.
 
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
@@ -20,7 +20,7 @@ const LONGEST_BACKLOG: usize = 4096;
 impl Endpoint {
     /// Sends a few bytes to `rank`'s progress thread. They are lost if it has stopped reading.
     pub fn post(&mut self, rank: usize, bytes: Vec<u8>) {
-        self.tell(rank, &Packet::Letter(bytes));
+        self.tell(rank, &Packet::Control(bytes));
     }
 
     /// Tells every rank something about a context, unless something has been said already.
@@ -102,7 +102,7 @@ impl Endpoint {
 
     fn heed(&mut self, from: usize, packet: Packet, notices: &mut Vec<Notice>) {
         match packet {
-            Packet::Letter(bytes) => notices.push(Notice::Letter { from, bytes }),
+            Packet::Control(bytes) => notices.push(Notice::Control { from, bytes }),
             Packet::Announcement { context, bytes } => {
                 self.announce(context, bytes);
                 notices.push(Notice::Announcement(context));

@@ -60,7 +60,8 @@ pub struct Staging {
     pub(super) copies: Vec<Payload>,
 }
 
-// SAFETY: the caller of `fill` and `finish_send` keeps the source valid for its own thread.
+// SAFETY: the caller of `fill` and `finish_send` keeps the source valid for its own thread, and
+// a reserved slot holds its mapping.
 unsafe impl Send for Staging {}
 
 impl Staging {

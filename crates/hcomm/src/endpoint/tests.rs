@@ -38,7 +38,7 @@ on_every_link! {
     a_message_of_another_call_yields_no_data,
     a_completed_send_survives_an_exit_which_fails_the_rest,
     a_closed_context_holds_up_no_other,
-    letters_and_announcements_arrive,
+    messages_and_announcements_arrive,
     two_contexts_interleave_their_phases,
 }
 
@@ -223,11 +223,11 @@ fn a_closed_context_holds_up_no_other(pair: &mut Pair) {
     pair.receive(&envelope(0), 1, MAX_MESSAGE).and_then(|()| pair.complete()).unwrap();
 }
 
-fn letters_and_announcements_arrive(pair: &mut Pair) {
+fn messages_and_announcements_arrive(pair: &mut Pair) {
     pair.ends[1].post(0, vec![1]);
     [2, 3].into_iter().for_each(|byte| pair.ends[1].announce(7, vec![byte]));
     pair.await_notice(|notice| matches!(notice, Notice::Announcement(7)));
-    assert!(matches!(&pair.notices[0], Notice::Letter { from: 1, bytes } if bytes == &[1]));
+    assert!(matches!(&pair.notices[0], Notice::Control { from: 1, bytes } if bytes == &[1]));
     assert_eq!(pair.ends[0].announcement(7), Some(&[2][..]));
 }
 

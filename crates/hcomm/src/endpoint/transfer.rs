@@ -90,7 +90,7 @@ impl Endpoint {
         delivery: Delivery,
         loans: &mut VecDeque<Loan>,
     ) -> Result<Outcome> {
-        // SAFETY: the caller promises the same of the bytes and the targets.
+        // SAFETY: the caller keeps the bytes readable and lent ones unchanged, and names no rank twice.
         unsafe { self.send_staged(context, envelope, targets, (payload, delivery), None, loans) }
     }
 
@@ -127,12 +127,12 @@ impl Endpoint {
             }
         } else {
             let filled = staging.as_mut().and_then(|staging| staging.slot.take());
-            // SAFETY: the loop above found room, and the caller answers for the rest.
+            // SAFETY: the loop above found room, and the caller keeps lent bytes unchanged.
             unsafe { self.lend(context, envelope, targets.clone(), source, filled, loans)? };
         }
         // The network takes any message at once, so it goes last.
         if has_remote {
-            // SAFETY: the caller answers for the bytes, on the terms of `send`.
+            // SAFETY: the caller keeps the bytes unchanged until the loans that this adds are back.
             unsafe { self.send_remote(envelope, targets, source, staging, loans)? };
         }
         Ok(Outcome::Done)

@@ -19,7 +19,7 @@ pub(crate) enum Packet {
         rank: usize,
     },
     Wake,
-    Letter(Vec<u8>),
+    Control(Vec<u8>),
     Announcement {
         context: u64,
         bytes: Vec<u8>,

@@ -3,7 +3,7 @@
 /// Something that a peer has told this endpoint's user.
 pub enum Notice {
     /// From [`Endpoint::post`](crate::Endpoint::post).
-    Letter {
+    Control {
         /// The sender.
         from: usize,
         /// What it says.

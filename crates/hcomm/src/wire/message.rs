@@ -3,10 +3,10 @@
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
-/// The most bytes in a letter or an announcement, with its wrapping.
+/// The most bytes in a control message or an announcement, with its wrapping.
 pub(crate) const MAX_CONTROL: usize = 16 << 10;
 
-/// The most bytes in one message. Longer data is sent in slices.
+/// The most bytes in one message. Longer data is sent in pieces.
 pub const MAX_MESSAGE: usize = 256 << 10;
 
 /// Describes the call that a message belongs to. This crate only compares it.

@@ -44,7 +44,7 @@ struct Flag {
 struct Page {
     counters: [[[Flag; MAX_RANKS]; MAX_RANKS]; 2],
     /// One more than the first rank whose signals no longer mean anything.
-    spoiler: AtomicUsize,
+    failed_rank: AtomicUsize,
 }
 
 pub(crate) struct Flags {
@@ -113,11 +113,11 @@ impl Flags {
 
     /// Warns all ranks that their streams may pass their waits and yet read nonsense.
     pub fn spoil(&self, rank: usize) {
-        let _ = self.page().spoiler.compare_exchange(0, rank + 1, SeqCst, SeqCst);
+        let _ = self.page().failed_rank.compare_exchange(0, rank + 1, SeqCst, SeqCst);
     }
 
-    pub fn spoiler(&self) -> Option<usize> {
-        let rank = self.page().spoiler.load(SeqCst).checked_sub(1)?;
+    pub fn failed_rank(&self) -> Option<usize> {
+        let rank = self.page().failed_rank.load(SeqCst).checked_sub(1)?;
         Some(rank.min(self.ranks - 1))
     }
 

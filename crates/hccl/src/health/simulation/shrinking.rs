@@ -2,7 +2,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::{MILLISECOND, Network, SECOND};
-use crate::health::{Exits, Message, Outbox, Setback, Shrinks};
+use crate::health::{Exits, Message, Outbox, ShrinkError, Shrinks};
 
 const LINEAGE: u64 = 0;
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -25,7 +25,7 @@ struct Rank {
     shrinks: Shrinks,
     exits: Exits,
     excluded: BTreeSet<usize>,
-    setbacks: Vec<Setback>,
+    failures: Vec<ShrinkError>,
 }
 
 /// Ranks that exclude whomever an error names, and try again.
@@ -46,7 +46,7 @@ impl Job {
             shrinks: Shrinks::new(index),
             exits: Exits::new(index, size),
             excluded: BTreeSet::new(),
-            setbacks: Vec::new(),
+            failures: Vec::new(),
         };
         let (disowned, far_side, delayed) = Default::default();
         Self { ranks: (0..size).map(rank).collect(), network, disowned, far_side, delayed }
@@ -140,7 +140,7 @@ impl Job {
             Phase::Shrinking => self.act(index, |rank, out| {
                 match rank.shrinks.poll(LINEAGE, now, &rank.exits, out) {
                     Ok(Ok(context)) => rank.phase = Phase::Working(context, now),
-                    Ok(Err(setback)) => rank.suffer(index, setback, now),
+                    Ok(Err(failure)) => rank.suffer(index, failure, now),
                     Err(_) => {}
                 }
             }),
@@ -168,9 +168,9 @@ impl Job {
         let mut contexts = BTreeSet::new();
         for (index, rank) in self.ranks.iter().enumerate().filter(|(it, _)| !lost.contains(it)) {
             let Phase::Working(context, _) = rank.phase else {
-                panic!("seed {seed}: rank {index} is {:?} after {:?}", rank.phase, rank.setbacks)
+                panic!("seed {seed}: rank {index} is {:?} after {:?}", rank.phase, rank.failures)
             };
-            assert_eq!(&rank.excluded, lost, "seed {seed}, rank {index}: {:?}", rank.setbacks);
+            assert_eq!(&rank.excluded, lost, "seed {seed}, rank {index}: {:?}", rank.failures);
             contexts.insert(context);
         }
         assert!(contexts.len() == 1 && contexts.is_disjoint(&self.disowned), "seed {seed}");
@@ -178,19 +178,19 @@ impl Job {
 }
 
 impl Rank {
-    fn suffer(&mut self, index: usize, setback: Setback, now: Duration) {
-        if let Setback::Gone(named) | Setback::Missing(named) = &setback {
+    fn suffer(&mut self, index: usize, failure: ShrinkError, now: Duration) {
+        if let ShrinkError::Gone(named) | ShrinkError::Missing(named) = &failure {
             self.excluded.extend(named);
         }
-        if let Setback::Excluded { endpoints, .. } = &setback {
+        if let ShrinkError::Excluded { endpoints, .. } = &failure {
             self.excluded.extend(endpoints);
         }
-        self.phase = match setback {
-            Setback::NoQuorum(_) => Phase::Outvoted,
+        self.phase = match failure {
+            ShrinkError::NoQuorum(_) => Phase::Outvoted,
             _ if self.excluded.contains(&index) => Phase::LeftBehind,
             _ => Phase::Failing(now),
         };
-        self.setbacks.push(setback);
+        self.failures.push(failure);
     }
 }
 
@@ -306,7 +306,7 @@ fn every_rank_names_just_those_that_are_missing() {
     job.ranks[299].phase = Phase::Failing(2 * TIMEOUT);
     job.run_for(3 * TIMEOUT);
     job.assert_regrouped(&BTreeSet::from([40, 299]));
-    assert!(job.ranks[..40].iter().all(|it| it.setbacks == [Setback::Missing(vec![40, 299])]));
+    assert!(job.ranks[..40].iter().all(|it| it.failures == [ShrinkError::Missing(vec![40, 299])]));
     assert_eq!(job.ranks[299].phase, Phase::LeftBehind);
 }
 

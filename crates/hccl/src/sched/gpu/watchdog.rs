@@ -59,8 +59,8 @@ impl GpuRank {
     /// Fails the communicator if a wait for `peer` has become hopeless, and returns its failure.
     pub fn judge(&self, wait: &mut PeerWait, peer: usize, call: &Label) -> Result<()> {
         let state = &mut self.runtime.lock().state;
-        match self.peers.flags.spoiler() {
-            Some(spoiler) => wait.note_gone(state, self.group, spoiler),
+        match self.peers.flags.failed_rank() {
+            Some(failed_rank) => wait.note_gone(state, self.group, failed_rank),
             None => wait.judge(state, self.group, peer, call.name()),
         }
     }
@@ -69,8 +69,8 @@ impl GpuRank {
     pub fn conclude(&self, finished: &Result<()>) -> Result<()> {
         finished.clone().inspect_err(|error| self.fail(error))?;
         let mut wait = PeerWait::new();
-        while let Some(spoiler) = self.peers.flags.spoiler() {
-            wait.note_gone(&mut self.runtime.lock().state, self.group, spoiler)?;
+        while let Some(failed_rank) = self.peers.flags.failed_rank() {
+            wait.note_gone(&mut self.runtime.lock().state, self.group, failed_rank)?;
             thread::sleep(TICK);
         }
         Ok(())

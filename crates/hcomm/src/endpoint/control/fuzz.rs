@@ -17,7 +17,7 @@ fn a_packet_brings_at_most_one_notice_and_no_more_bytes_than_it_had() {
         endpoint.heed(0, packet, &mut notices);
         let carried = match &notices[..] {
             [] => 0,
-            [Notice::Letter { bytes, .. }] => bytes.len(),
+            [Notice::Control { bytes, .. }] => bytes.len(),
             [Notice::Announcement(context)] => endpoint.announcement(*context).unwrap().len(),
             _ => usize::MAX,
         };

@@ -248,7 +248,9 @@ impl ShmLink {
                 self.unkeep(key);
             }
             None => {
-                if let Ok(Some(Frame::Message { place: Location::Inline(cell), .. })) = self.peek()
+                if lent.is_none()
+                    && let Ok(Some(Frame::Message { place: Location::Inline(cell), .. })) =
+                        self.peek()
                 {
                     inline = self.copy_out(cell, len);
                     let stale = sources.iter_mut().filter(|source| **source == cell);
