@@ -1,7 +1,7 @@
 //! Seats any number of ranks on a hypercube.
 //!
 //! The cube is the largest that the ranks can fill. To make room for those left over, each of the
-//! first corners holds two adjacent ranks: a host, which acts for both, and its guest.
+//! first corners holds two adjacent ranks: a primary, which acts for both, and its extra.
 
 use std::ops::Range;
 
@@ -10,8 +10,8 @@ use super::Seat;
 /// What a rank does at its corner.
 pub(super) enum Role {
     Alone,
-    Host { guest: usize },
-    Guest { host: usize },
+    Primary { extra: usize },
+    Extra { primary: usize },
 }
 
 /// An exchange along one dimension, between two halves of a sub-cube.
@@ -27,21 +27,21 @@ pub(super) struct Edge {
 #[derive(Clone, Copy)]
 pub(super) struct Cube {
     pub corners: usize,
-    guests: usize,
+    extras: usize,
     rank: usize,
 }
 
 impl Cube {
     pub fn new(me: Seat) -> Self {
         let corners = 1 << me.ranks.ilog2();
-        Self { corners, guests: me.ranks - corners, rank: me.rank }
+        Self { corners, extras: me.ranks - corners, rank: me.rank }
     }
 
     pub fn role(self) -> Role {
         match self.rank {
-            rank if rank >= 2 * self.guests => Role::Alone,
-            rank if rank % 2 == 0 => Role::Host { guest: rank + 1 },
-            rank => Role::Guest { host: rank - 1 },
+            rank if rank >= 2 * self.extras => Role::Alone,
+            rank if rank % 2 == 0 => Role::Primary { extra: rank + 1 },
+            rank => Role::Extra { primary: rank - 1 },
         }
     }
 
@@ -56,7 +56,7 @@ impl Cube {
     }
 
     fn edges(self, first_block: impl Fn(usize) -> usize) -> Vec<Edge> {
-        let here = self.rank - self.guests.min(self.rank.div_ceil(2));
+        let here = self.rank - self.extras.min(self.rank.div_ceil(2));
         let edge = |dimension: u32| {
             let distance = 1_usize << dimension;
             let half = |corner: usize| {
@@ -70,6 +70,6 @@ impl Cube {
     }
 
     fn rank_at(self, corner: usize) -> usize {
-        corner + corner.min(self.guests)
+        corner + corner.min(self.extras)
     }
 }

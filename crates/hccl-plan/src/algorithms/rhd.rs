@@ -1,8 +1,8 @@
 //! Recursive halving and doubling: one exchange along each dimension of a hypercube. Needs two
 //! ranks or more.
 //!
-//! When the number of ranks is not a power of two, each guest of the [`Cube`] first folds its data
-//! into its host, and gets its result back at the end.
+//! When the number of ranks is not a power of two, each extra of the [`Cube`] first folds its data
+//! into its primary, and gets its result back at the end.
 
 use super::cube::{Cube, Edge, Role};
 use super::{Cut, Seat, cut_into, shares, tree, whole};
@@ -71,9 +71,9 @@ fn halve(
         if step + 1 < edges.len() {
             return round.reduce(partials.blocks(ours.clone()), add(ours.clone()));
         }
-        let (own, guests) = (ours.start..ours.start + 1, ours.start + 1..ours.end);
+        let (own, extras) = (ours.start..ours.start + 1, ours.start + 1..ours.end);
         let round = round.fold(into.blocks(own.clone()), add(own), true);
-        round.fold(partials.blocks(guests.clone()), add(guests), true)
+        round.fold(partials.blocks(extras.clone()), add(extras), true)
     })
 }
 
@@ -85,7 +85,7 @@ fn double(edges: &[Edge], from: Buffer) -> impl Iterator<Item = Round> {
     })
 }
 
-/// Extends to the guests an all-reduce `among_corners`, which is told where its data starts.
+/// Extends to the extras an all-reduce `among_corners`, which is told where its data starts.
 fn all_reduce<Rounds: Iterator<Item = Round>>(
     me: Seat,
     blocks: usize,
@@ -94,13 +94,13 @@ fn all_reduce<Rounds: Iterator<Item = Round>>(
     let (input, output) = (Input.blocks(0..blocks), Output.blocks(0..blocks));
     let rounds = match Cube::new(me).role() {
         Role::Alone => among_corners(Input).collect(),
-        Role::Guest { host } => {
-            vec![Round::new().send(host, input), Round::new().recv(host, output)]
+        Role::Extra { primary } => {
+            vec![Round::new().send(primary, input), Round::new().recv(primary, output)]
         }
-        Role::Host { guest } => between(
-            Round::new().reduce(output, pair(me, input, guest)),
+        Role::Primary { extra } => between(
+            Round::new().reduce(output, pair(me, input, extra)),
             among_corners(Output),
-            Round::new().send(guest, output),
+            Round::new().send(extra, output),
         ),
     };
     cut_into(blocks, rounds)
@@ -111,13 +111,13 @@ fn reduce_scatter(me: Seat, partials: Buffer, into: Buffer) -> Vec<Round> {
     let (edges, input) = (cube.edges_by_rank(), Input.blocks(0..me.ranks));
     match cube.role() {
         Role::Alone => halve(me, &edges, Input, partials, into).collect(),
-        Role::Guest { host } => {
-            vec![Round::new().send(host, input), Round::new().recv(host, into.block(me.rank))]
+        Role::Extra { primary } => {
+            vec![Round::new().send(primary, input), Round::new().recv(primary, into.block(me.rank))]
         }
-        Role::Host { guest } => between(
-            Round::new().reduce(partials.blocks(0..me.ranks), pair(me, input, guest)),
+        Role::Primary { extra } => between(
+            Round::new().reduce(partials.blocks(0..me.ranks), pair(me, input, extra)),
             halve(me, &edges, partials, partials, into),
-            Round::new().send(guest, partials.block(guest)),
+            Round::new().send(extra, partials.block(extra)),
         ),
     }
 }
@@ -127,14 +127,14 @@ fn all_gather(me: Seat, from: Buffer) -> Vec<Round> {
     let (edges, own) = (cube.edges_by_rank(), from.block(me.rank));
     match cube.role() {
         Role::Alone => double(&edges, from).collect(),
-        Role::Guest { host } => vec![
-            Round::new().keep(own).send(host, own),
-            Round::new().recv_each(me.outputs_but(me.rank).map(|blocks| (host, blocks))),
+        Role::Extra { primary } => vec![
+            Round::new().keep(own).send(primary, own),
+            Round::new().recv_each(me.outputs_but(me.rank).map(|blocks| (primary, blocks))),
         ],
-        Role::Host { guest } => between(
-            Round::new().keep(own).recv(guest, Output.block(guest)),
+        Role::Primary { extra } => between(
+            Round::new().keep(own).recv(extra, Output.block(extra)),
             double(&edges, Output),
-            Round::new().send_each(me.outputs_but(guest).map(|blocks| (guest, blocks))),
+            Round::new().send_each(me.outputs_but(extra).map(|blocks| (extra, blocks))),
         ),
     }
 }

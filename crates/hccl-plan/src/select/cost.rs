@@ -59,7 +59,7 @@ impl Traffic {
     /// The traffic that takes as long as this does among `servers` that each send these `messages`
     /// in a round. They reach each link in random order, and so leave it idle for a number of
     /// messages' times that grows as a random walk does. With two servers, there is only one order.
-    fn crowded(self, load: Load, servers: usize, messages: f64) -> Self {
+    fn with_contention(self, load: Load, servers: usize, messages: f64) -> Self {
         let disorder =
             if load.is_incast { (servers - 2) as f64 / (servers - 1) as f64 } else { 0.0 };
         Self { per_link: self.per_link * (1.0 + (2.0 * disorder / messages).sqrt()), ..self }
@@ -85,7 +85,8 @@ impl Call<'_> {
             // One server has no partner in each round.
             traffic.per_link *= servers as f64 / (servers - 1) as f64;
         }
-        let traffic = traffic.crowded(load, servers, (neighbours * (ranks - neighbours)) as f64);
+        let traffic =
+            traffic.with_contention(load, servers, (neighbours * (ranks - neighbours)) as f64);
         let network = self.time(load, self.links.network, traffic);
         match topology.pods() {
             1 => network,
@@ -132,7 +133,7 @@ impl Call<'_> {
                 if level == Level::Row { self.blocks / fewest_ranks } else { self.blocks };
             let mut traffic = Traffic { per_rank, per_link: self.blocks };
             if level == Level::Row {
-                traffic = traffic.crowded(load, seats, fewest_ranks * (seats - 1) as f64);
+                traffic = traffic.with_contention(load, seats, fewest_ranks * (seats - 1) as f64);
             }
             below += ways * self.time(load, link, traffic);
         }
@@ -157,7 +158,8 @@ impl Call<'_> {
         let per_server = Traffic { per_link: traffic.per_link / servers, ..traffic };
         let rows = self.tiers.rows();
         let messages = per_server.per_link / per_server.per_rank * (rows - 1) as f64;
-        let network = self.time(load, self.links.network, per_server.crowded(load, rows, messages));
+        let network =
+            self.time(load, self.links.network, per_server.with_contention(load, rows, messages));
         match self.tiers.topology.pods() {
             1 => network,
             _ => network.max(self.time(load, self.links.pod, traffic)),

@@ -26,7 +26,7 @@ impl Load {
         let share = others / seats as f64;
         let depth = f64::from(seats.next_power_of_two().ilog2());
         let dimensions = f64::from(seats.ilog2());
-        let guests = if seats.is_power_of_two() { 0.0 } else { 1.0 };
+        let extras = if seats.is_power_of_two() { 0.0 } else { 1.0 };
         let is_incast = match algorithm {
             Mesh => true,
             Pairwise => is_whole || collective.root().is_some(),
@@ -41,7 +41,7 @@ impl Load {
         let spread = match algorithm {
             Mesh => exchange(1.0, share),
             Ring | Pipeline | Pairwise => exchange(others, share),
-            Rhd => exchange(dimensions + 2.0 * guests, share + guests),
+            Rhd => exchange(dimensions + 2.0 * extras, share + extras),
             Nhr | Nb | Ahc => exchange(depth, share),
             Star => exchange(2.0, others + share),
         };
@@ -65,12 +65,12 @@ impl Load {
             }
             (Broadcast { .. } | Reduce { .. }, _) => one_way(depth, depth, 0.0),
 
-            (_, Rhd) if !is_whole => exchange(2.0 * (dimensions + guests), 2.0 * spread.volume),
+            (_, Rhd) if !is_whole => exchange(2.0 * (dimensions + extras), 2.0 * spread.volume),
             _ if !is_whole => exchange(2.0 * spread.steps, 2.0 * spread.volume),
             (_, Mesh | Pairwise) => exchange(1.0, others),
             (_, Star) => exchange(2.0, 2.0 * others),
             (_, Ring | Pipeline) => exchange(2.0 * others, 2.0 * others),
-            (_, Rhd) => exchange(dimensions + 2.0 * guests, dimensions + 2.0 * guests),
+            (_, Rhd) => exchange(dimensions + 2.0 * extras, dimensions + 2.0 * extras),
             (_, Nhr | Nb | Ahc) => exchange(2.0 * depth, 2.0 * depth),
         }
     }

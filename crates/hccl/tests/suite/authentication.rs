@@ -1,4 +1,4 @@
-//! Whoever does not belong to a job can neither join its meeting nor hold it up.
+//! Whoever does not belong to a job can neither join its bootstrap nor hold it up.
 
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpStream};
@@ -16,7 +16,7 @@ use crate::bootstrap::assert_connected;
 use crate::harness::{Job, Random, Rank, assert_error, eventually, set_variable};
 use crate::networks::listeners;
 
-/// Each job has servers of its own, so the root has the first port and the only meeting.
+/// Each job has servers of its own, so the root has the first port and the only bootstrap.
 fn root_port() -> SocketAddr {
     SocketAddr::new(ipv4(0), 60_000)
 }

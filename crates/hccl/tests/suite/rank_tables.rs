@@ -1,4 +1,4 @@
-//! Reading rank tables, and meeting by them.
+//! Reading rank tables, and joining by them.
 
 use std::fs::{self, File};
 use std::path::PathBuf;

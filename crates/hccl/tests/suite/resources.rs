@@ -155,7 +155,7 @@ fn unused_root_infos_share_a_thread_and_two_descriptors() {
             roots.extend(make(count));
             assert_eq!(handles()[..2], [before[0] + 2, before[1] + 1]);
         }
-        // Two meetings at once, each of which waits while the other is served.
+        // Two bootstraps at once, each of which waits while the other is served.
         let roots = [roots[0], roots[999]].map(|bytes| RootInfo::from_bytes(&bytes).unwrap());
         let joining = [(0, 0), (1, 0), (1, 1), (0, 1)]
             .map(|(root, rank)| hccl::Joining::start(&roots[root], rank, 2, &Config::new()));

@@ -254,26 +254,26 @@ impl Endpoint {
     }
 
     /// Says that the `len` bytes at `into` are to be copied from the `next` message and those after
-    /// it, whose steps are `stride` apart and which have `slice` bytes but for the last. Over RDMA,
+    /// it, whose steps are `stride` apart and which have `piece` bytes but for the last. Over RDMA,
     /// the peer may then write them there itself. Each is still to be [folded](Self::fold).
     ///
     /// # Safety
-    /// The bytes are writable, and nothing else uses a slice until its fold is done or the context
-    /// is closed. One of the two happens for every slice.
+    /// The bytes are writable, and nothing else uses a piece until its fold is done or the context
+    /// is closed. One of the two happens for every piece.
     #[inline(never)]
     pub unsafe fn expect(
         &mut self,
         envelope: &Envelope,
         (next, stride): (Target, u32),
         (into, len): (*mut u8, usize),
-        slice: usize,
+        piece: usize,
     ) -> Result<()> {
         if self.network.adapter.is_ok()
             && let Link::Net((link, network)) = self.link(next.rank)?
         {
             let (first, fingerprint) = (envelope.key_at(next.step), envelope.fingerprint);
-            let destination = Destination { first, stride, fingerprint, slice, len };
-            // SAFETY: the caller leaves each slice to the peer until its fold or the context's end.
+            let destination = Destination { first, stride, fingerprint, piece, len };
+            // SAFETY: the caller leaves each piece to the peer until its fold or the context's end.
             unsafe { link.expect(destination, into, network) };
         }
         Ok(())

@@ -46,7 +46,7 @@ impl NetLink {
         network: &mut Network,
     ) {
         if self.rdma.as_ref().is_some_and(|rdma| rdma.is_open()) {
-            // SAFETY: the caller leaves the memory to the peer until each slice is folded or the
+            // SAFETY: the caller leaves the memory to the peer until each piece is folded or the
             // context is closed, which `take` and `purge` pass on as `finish` and `revoke`.
             self.with_rdma(network, |rdma| unsafe { rdma.direct.grant(destination, start) });
         }

@@ -1,6 +1,6 @@
 //! Writing messages straight to their destination.
 //!
-//! A receiver grants a block's place ahead of time. The sender writes there each slice that it has
+//! A receiver grants a block's place ahead of time. The sender writes there each piece that it has
 //! not yet sent through the pipe, and says so through the pipe once that has been acknowledged.
 //!
 //! Only this queue pair ever touches users' memory. So a call that fails takes its memory back by
@@ -37,14 +37,14 @@ pub(super) enum Step {
     Warn(String),
 }
 
-/// A block that comes in slices, of which each is a message.
+/// A block that comes in pieces, of which each is a message.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Destination {
     pub first: Key,
     /// How much each message's step exceeds the one before.
     pub stride: u32,
     pub fingerprint: Fingerprint,
-    pub slice: usize,
+    pub piece: usize,
     pub len: usize,
 }
 
@@ -52,19 +52,19 @@ impl Destination {
     /// The offset and length of the message with this key, if it is one of them.
     fn part(&self, key: Key) -> Option<(usize, usize)> {
         let steps = key.step.checked_sub(self.first.step)?;
-        let offset = (steps.checked_div(self.stride)? as usize).checked_mul(self.slice)?;
+        let offset = (steps.checked_div(self.stride)? as usize).checked_mul(self.piece)?;
         let is_ours = Key { step: self.first.step, ..key } == self.first
             && steps.is_multiple_of(self.stride)
             && offset < self.len;
-        is_ours.then(|| (offset, self.slice.min(self.len - offset)))
+        is_ours.then(|| (offset, self.piece.min(self.len - offset)))
     }
 
     /// As much as one grant can cover. In a very long call steps wrap around, and those of a
     /// sender that is ahead must not pass for earlier ones.
     fn first_stretch(self) -> Self {
         let steps = (u32::MAX - self.first.step).min(u32::MAX / 4);
-        let slices = (steps / self.stride) as usize + 1;
-        Self { len: self.len.min(slices.saturating_mul(self.slice)), ..self }
+        let pieces = (steps / self.stride) as usize + 1;
+        Self { len: self.len.min(pieces.saturating_mul(self.piece)), ..self }
     }
 
     fn ends_with(&self, key: Key) -> bool {
@@ -305,7 +305,7 @@ mod tests {
     fn a_destination_has_a_part_for_its_own_messages_only() {
         let at = |step| Key { context: 1, lane: 2, sequence: 3, step };
         let block =
-            Destination { first: at(21), stride: 16, fingerprint: [0; 2], slice: 100, len: 250 };
+            Destination { first: at(21), stride: 16, fingerprint: [0; 2], piece: 100, len: 250 };
         assert_eq!(
             [21, 37, 53].map(|step| block.part(at(step))),
             [(0, 100), (100, 100), (200, 50)].map(Some)
@@ -317,6 +317,6 @@ mod tests {
         assert_eq!(Destination { first: at(u32::MAX - 20), ..block }.first_stretch().len, 200);
         assert_eq!(Destination { len: 1 << 40, ..block }.first_stretch().len, 100 << 26);
         assert_eq!(Destination { stride: 0, ..block }.part(at(21)), None);
-        assert_eq!(Destination { slice: usize::MAX, ..block }.part(at(53)), None);
+        assert_eq!(Destination { piece: usize::MAX, ..block }.part(at(53)), None);
     }
 }

@@ -73,7 +73,7 @@ fn messages_past_the_devices_limit_are_split() {
     let envelope = &Envelope::default();
     for (step, is_direct) in [(0, false), (1, true)] {
         let (before, first) = (packets_sent(&adapter), envelope.key_at(step));
-        let whole = Destination { first, stride: 1, fingerprint: [0; 2], slice: len, len };
+        let whole = Destination { first, stride: 1, fingerprint: [0; 2], piece: len, len };
         let sought = Sought { wanted: Wanted { envelope, step, len }, destination: None };
         let (mut is_sent, mut found) = (false, None);
         run(&mut ends, |[(sender, output, shared), (receiver, input, _)]| {
