@@ -14,7 +14,7 @@ pub mod log;
 mod memory;
 pub mod overlay;
 pub mod rma;
-pub mod secure;
+mod secure;
 pub mod status_page;
 pub mod sys;
 pub mod wire;

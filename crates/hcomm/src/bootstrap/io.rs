@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use super::message::{Contact, Message};
-use crate::secure::Name;
+use crate::secure::{CloseReason, Name};
 
 /// A connection. Numbers grow, and are not reused.
 pub(super) type ConnId = u64;
@@ -29,23 +29,6 @@ pub(super) enum Event {
     Closed(ConnId, CloseReason),
     /// Somebody who knows the bootstrap's name has another secret or protocol.
     Rejected(Option<Route>, CloseReason),
-}
-
-/// Why a connection ended, or never opened.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub(super) enum CloseReason {
-    #[error("nobody of this job listens")]
-    Absent,
-    #[error("the connection was dropped")]
-    Dropped,
-    #[error("no answer")]
-    Silent,
-    #[error("{0}")]
-    Unreachable(String),
-    #[error("it holds another secret, so give every rank the same HCCL_TOKEN")]
-    WrongSecret,
-    #[error("it speaks protocol {0}, so use the same version of hccl on every rank")]
-    Protocol(u16),
 }
 
 /// What the logic can do. Nothing blocks, and a connection that has ended is ignored.

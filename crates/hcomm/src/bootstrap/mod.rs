@@ -7,7 +7,6 @@
 //! `root` and `peer` are state machines without sockets or clocks, and `sockets` runs them.
 //! `listener` is the thread that runs a process's roots.
 
-mod channel;
 #[cfg(test)]
 mod fuzz;
 mod handle;

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use super::Refusal;
-use super::io::{CloseReason, ConnId, Io};
+use super::io::{ConnId, Io};
 use super::message::Contact;
+use crate::secure::CloseReason;
 
 /// A better contact's head start. It wins if it works, and costs this much if it is a dead end.
 const HEAD_START: Duration = Duration::from_millis(20);

@@ -7,12 +7,11 @@ use std::os::fd::AsFd;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use super::channel::{Channel, Directory, Input, directory_of};
-use super::io::{CloseReason, ConnId, Event, Io, Route, StateMachine};
+use super::io::{ConnId, Event, Io, Route, StateMachine};
 use super::message::{Contact, Message};
 use super::{ANSWER_TIME, Network, Refusal};
 use crate::error::{Error, Result, failed_to};
-use crate::secure::{Credential, Step};
+use crate::secure::{Channel, CloseReason, Credential, Directory, Input};
 use crate::sys::machine::random;
 use crate::sys::socket::{Address, is_this_user};
 use crate::sys::stream::{self, Stream, interfaces, is_exhaustion};
@@ -158,7 +157,7 @@ impl Sockets {
         let accepted = accepted.map_err(failed_to("accept a peer's connection"));
         match accepted.and_then(|socket| Ok((socket, random()?))) {
             Ok((socket, nonce)) => {
-                let directory = self.directory.clone().unwrap_or_else(|| directory_of(self.key));
+                let directory = self.directory.clone().unwrap_or_else(|| self.key.directory());
                 let channel = Channel::accepting(directory, nonce);
                 let route = route_of(&socket);
                 if route.map_or_else(|| is_this_user(&socket), |route| self.is_open_to(route)) {
@@ -195,8 +194,7 @@ impl Sockets {
 
     /// Drops the oldest connection that has said nothing, if there are more than `most`.
     fn drop_a_silent(&mut self, most: usize) -> bool {
-        let silent =
-            || self.connections.iter().filter(|(_, it)| it.channel.handshake.awaits_hello());
+        let silent = || self.connections.iter().filter(|(_, it)| it.channel.awaits_hello());
         let oldest = silent().next().map(|(&conn, _)| conn).filter(|_| silent().count() > most);
         oldest.and_then(|conn| self.connections.remove(&conn)).is_some()
     }
@@ -286,11 +284,9 @@ impl Connection {
         while let Some(input) = self.channel.receive()? {
             self.due = None;
             events.push_back(match input {
-                Input::Handshake(Step::Named(name)) => Event::Accepted(conn, name, self.route),
-                Input::Handshake(Step::ListenerProved) => {
-                    Event::Opened(conn, route_of(&self.socket))
-                }
-                Input::Handshake(Step::DiallerProved) => continue,
+                Input::Named(name) => Event::Accepted(conn, name, self.route),
+                Input::ListenerProved => Event::Opened(conn, route_of(&self.socket)),
+                Input::DiallerProved => continue,
                 Input::Message(message) => Event::Received(conn, message),
             });
         }

@@ -4,6 +4,6 @@ mod handshake;
 mod secret;
 mod unauthenticated;
 
-pub use handshake::{Failure, Handshake, LINK_PROOF_BYTES, Nonce, Step, check_link, prove_link};
-pub use secret::{Credential, Name, Secret};
+pub(crate) use handshake::{Channel, CloseReason, Input, LINK_PROOF_BYTES, check_link, prove_link};
+pub(crate) use secret::{Credential, Directory, Name, Secret};
 pub(crate) use unauthenticated::Unauthenticated;

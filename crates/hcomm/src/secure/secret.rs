@@ -1,5 +1,7 @@
 //! What the ranks of a job share, and never send.
 
+use std::sync::Arc;
+
 use hmac::{Hmac, Mac};
 use serde::{Deserialize, Serialize};
 use sha2::Sha256;
@@ -10,15 +12,22 @@ pub type Secret = [u8; 32];
 /// Tells a listener which secret a dialler means. It is sent openly.
 pub type Name = [u8; 16];
 
+/// Finds a secret by its name.
+pub type Directory = Arc<dyn Fn(&Name) -> Option<Secret> + Send + Sync>;
+
 /// A secret, with its name.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[allow(missing_docs)]
 pub struct Credential {
     pub name: Name,
     pub secret: Secret,
 }
 
 impl Credential {
+    /// A directory with nothing else in it.
+    pub fn directory(self) -> Directory {
+        Arc::new(move |name| (*name == self.name).then_some(self.secret))
+    }
+
     /// The links' secret, which only holders of this one can work out from the `salt`.
     pub fn derive(&self, salt: &Secret) -> Secret {
         mac(&self.secret, &[b"links", salt]).finalize().into_bytes().into()

@@ -4,8 +4,9 @@ use std::collections::{BTreeSet, VecDeque};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use crate::bootstrap::io::{CloseReason, ConnId, Event, Io, Route};
+use crate::bootstrap::io::{ConnId, Event, Io, Route};
 use crate::bootstrap::message::{Contact, Message};
+use crate::secure::CloseReason;
 
 const DELAY: Duration = Duration::from_micros(100);
 
