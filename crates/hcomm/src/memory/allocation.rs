@@ -10,7 +10,7 @@ use crate::error::Result;
 pub struct Allocation {
     heap: &'static Heap,
     /// Its offsets in the heap, with padding.
-    range: Range<usize>,
+    pub(super) range: Range<usize>,
     len: usize,
 }
 
@@ -18,19 +18,9 @@ impl Allocation {
     /// Allocates `len` bytes, aligned for any element type. It may read the cgroup's files, to
     /// refuse what would pass a container's limit.
     pub fn new(len: usize) -> Result<Self> {
-        Self::take(len, true)
-    }
-
-    /// As [`new`](Self::new), but it reads no file and, like `malloc`, ignores the cgroup. For the
-    /// library's own small buffers, which it may need under the engine's lock.
-    pub fn unchecked(len: usize) -> Result<Self> {
-        Self::take(len, false)
-    }
-
-    fn take(len: usize, asks_cgroup: bool) -> Result<Self> {
         let heap = Heap::get()?;
         snapshot::handle_forks();
-        Ok(Self { heap, range: heap.take(len, asks_cgroup)?, len })
+        Ok(Self { heap, range: heap.take(len)?, len })
     }
 
     /// The first byte.
@@ -43,14 +33,6 @@ impl Allocation {
     pub fn snapshot(&self) -> Option<u64> {
         let &(number, only_in) = self.heap.snapshot.get()?;
         only_in.is_none_or(|process| process.is_this_process()).then_some(number)
-    }
-
-    pub(super) fn offset(&self) -> usize {
-        self.range.start
-    }
-
-    pub(super) fn padded_len(&self) -> usize {
-        self.range.len()
     }
 }
 
@@ -99,9 +81,8 @@ mod tests {
     #[test]
     fn more_than_the_machine_has_is_refused() {
         for len in [1 << 50, usize::MAX] {
-            for refused in [Allocation::new(len), Allocation::unchecked(len)] {
-                assert!(matches!(*refused.err().unwrap(), Error::OutOfMemory(n) if n == len));
-            }
+            let refusal = Allocation::new(len).err().unwrap();
+            assert!(matches!(*refusal, Error::OutOfMemory(n) if n == len));
         }
     }
 }

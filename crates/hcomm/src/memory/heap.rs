@@ -97,9 +97,9 @@ impl Heap {
     }
 
     /// Takes a padded range of zeroes for `len` bytes. To ask the cgroup, it may read files.
-    pub(super) fn take(&self, len: usize, asks_cgroup: bool) -> Result<Range<usize>> {
+    pub(super) fn take(&self, len: usize) -> Result<Range<usize>> {
         let (mut space, mut room) = (self.space(), None);
-        if asks_cgroup && space.allocated.saturating_add(len) > space.approved {
+        if space.allocated.saturating_add(len) > space.approved {
             // Without the lock, which a thread that frees under the engine's may need.
             drop(space);
             room = Some(Room::in_cgroup());

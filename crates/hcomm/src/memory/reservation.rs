@@ -52,13 +52,14 @@ impl Reservation {
     ) -> Result<bool> {
         let end = offset.saturating_add(len);
         let fits = (offset | len).is_multiple_of(Self::GRANULARITY)
-            && (1..=allocation.padded_len()).contains(&len)
+            && (1..=allocation.range.len()).contains(&len)
             && end <= self.len
             && self.placed.range(..end).next_back().is_none_or(|(at, (n, _))| at + n <= offset);
         if fits {
+            let address = self.space.start().wrapping_add(offset);
             // SAFETY: the place is vacant and ours, and `placed` keeps the allocation until it is
             // vacated again.
-            unsafe { self.heap.alias(self.space.start().add(offset), allocation.offset(), len)? };
+            unsafe { self.heap.alias(address, allocation.range.start, len)? };
             self.placed.insert(offset, (len, allocation));
         }
         Ok(fits)

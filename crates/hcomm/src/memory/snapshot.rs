@@ -208,10 +208,10 @@ mod tests {
     #[test]
     fn no_page_is_made_huge_during_a_snapshot() {
         let (heap, block) = (Heap::get().unwrap(), Allocation::new(HUGE_PAGE).unwrap());
-        let before = heap.mapping.resident(block.offset());
+        let before = heap.mapping.resident(block.range.start);
         before_fork();
         note_use(block.as_ptr(), HUGE_PAGE);
         in_parent();
-        assert_eq!(heap.mapping.resident(block.offset()), before);
+        assert_eq!(heap.mapping.resident(block.range.start), before);
     }
 }
