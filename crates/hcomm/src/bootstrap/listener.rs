@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -21,6 +21,7 @@ use crate::error::{Result, failed_to};
 use crate::log::{self, Level};
 use crate::secure::{Credential, Name};
 use crate::sys::fork::PerProcess;
+use crate::sys::lock;
 use crate::sys::machine::random;
 
 /// How long to leave callers waiting after the descriptors have run out.
@@ -55,10 +56,6 @@ struct Bootstraps {
     /// Those that nobody has come to, each with the time at which it was made and that of its end.
     unused: HashMap<Name, (Root, Duration, Duration)>,
     ends: BTreeSet<(Duration, Name)>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn new_root(timeout: Duration, rank: Option<Member>, network: Option<&Network>) -> Result<Root> {

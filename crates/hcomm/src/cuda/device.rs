@@ -2,12 +2,13 @@
 
 use std::ffi::c_int;
 use std::ptr::null_mut;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use super::ffi::{self, CUresult, Driver, Handle};
 use super::kernels::Kernels;
 use super::{Address, Error, Result};
 use crate::sys::fork::{Maker, PerProcess};
+use crate::sys::lock;
 
 /// A GPU's primary context, which CUDA's runtime uses too. It stays open for the process's life.
 #[derive(Clone, Copy)]
@@ -68,7 +69,7 @@ impl Device {
     /// waiting for a peer.
     pub fn open(index: usize) -> Result<Self> {
         static OPENED: PerProcess<Mutex<Vec<Device>>> = PerProcess::new(Mutex::default);
-        let mut opened = OPENED.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut opened = lock(&OPENED);
         if let Some(&device) = opened.iter().find(|device| device.index() == index) {
             return Ok(device);
         }

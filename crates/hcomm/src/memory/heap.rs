@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::ptr::{self, null_mut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError, RwLock};
+use std::sync::{Mutex, OnceLock, RwLock};
 
 use super::block_ends::{ALIGNMENT, BlockEnds};
 use super::free_list::FreeList;
@@ -15,6 +15,7 @@ use super::reserved::{Page, Reserved};
 use crate::error::{Error, Result, failed_to};
 use crate::sys::fork::{Maker, PerProcess};
 use crate::sys::limits::{self, Room};
+use crate::sys::lock;
 use crate::sys::mapping::{Access, HUGE_PAGE, Mapping, Segment, page_size, sparse_table};
 
 /// The most that is allocated between two looks at the cgroup, each of which reads several files.
@@ -40,7 +41,7 @@ pub(crate) struct Heap {
     pub(super) snapshot: OnceLock<(u64, Option<Maker>)>,
     /// What the machine could hold, were it otherwise empty.
     capacity: usize,
-    space: Mutex<Space>,
+    pub(super) space: Mutex<Space>,
     pins: Mutex<Pins>,
 }
 
@@ -58,7 +59,7 @@ impl Heap {
     /// This process's heap.
     pub fn get() -> Result<&'static Self> {
         static MAKING: PerProcess<Mutex<()>> = PerProcess::new(Mutex::default);
-        let _turn = MAKING.lock().unwrap_or_else(PoisonError::into_inner);
+        let _turn = lock(&MAKING);
         if let Some(heap) = Self::existing() {
             return Ok(heap);
         }
@@ -98,12 +99,12 @@ impl Heap {
 
     /// Takes a padded range of zeroes for `len` bytes. To ask the cgroup, it may read files.
     pub(super) fn take(&self, len: usize) -> Result<Range<usize>> {
-        let (mut space, mut room) = (self.space(), None);
+        let (mut space, mut room) = (lock(&self.space), None);
         if space.allocated.saturating_add(len) > space.approved {
             // Without the lock, which a thread that frees under the engine's may need.
             drop(space);
             room = Some(Room::in_cgroup());
-            space = self.space();
+            space = lock(&self.space);
         }
         if len > self.capacity - space.allocated {
             return Err(Error::OutOfMemory(len).into());
@@ -117,7 +118,7 @@ impl Heap {
         let range = start..start + padded;
         self.ends.set(range.clone(), start + len);
         if padded >= PIN_FROM {
-            self.pins().add(&range);
+            lock(&self.pins).add(&range);
         }
         Ok(range)
     }
@@ -146,13 +147,13 @@ impl Heap {
     /// [`take`](Self::take) gave `range` for `len`, and nothing uses it any more.
     pub(super) unsafe fn give(&self, range: Range<usize>, len: usize) {
         if range.len() >= PIN_FROM {
-            self.pins().remove(&range);
+            lock(&self.pins).remove(&range);
         }
         self.ends.set(range.clone(), 0);
         for page in range.start.div_ceil(HUGE_PAGE)..range.end / HUGE_PAGE {
             self.uses[page].store(0, Relaxed);
         }
-        let mut space = self.space();
+        let mut space = lock(&self.space);
         space.allocated -= len;
         space.approved = space.approved.min(space.allocated + UNCHECKED);
         let free = space.free.give(range.clone());
@@ -176,7 +177,7 @@ impl Heap {
     /// The addresses are the caller's to replace. It calls [`forget_alias`](Self::forget_alias)
     /// before it uses them for anything else, and before it frees those bytes.
     pub(super) unsafe fn alias(&self, address: *mut u8, offset: usize, len: usize) -> Result<()> {
-        let mut space = self.space();
+        let mut space = lock(&self.space);
         // SAFETY: the caller has given up the addresses that this replaces.
         unsafe { self.segment.map_over(address, offset, len, Access::Write)? };
         space.aliases.insert(address.expose_provenance(), offset..offset + len);
@@ -187,7 +188,7 @@ impl Heap {
     pub(super) fn forget_alias(&self, address: *mut u8, len: usize) {
         if self.maker.is_this_process() {
             self.reserved.set(address.addr(), len, |_| Page::Vacant);
-            self.space().aliases.remove(&address.addr());
+            lock(&self.space).aliases.remove(&address.addr());
         }
     }
 
@@ -213,22 +214,14 @@ impl Heap {
         let at = |offset| self.mapping.start().wrapping_add(offset);
         let offset = self.locate(address, len)?;
         let make = |whole: Range<usize>| make(at(whole.start), whole.len());
-        Some((at(offset), self.pins().get(offset..offset + len, owner, make)?))
+        Some((at(offset), lock(&self.pins).get(offset..offset + len, owner, make)?))
     }
 
     /// Drops all of `owner`'s registrations.
     pub fn unpin(&self, owner: usize) {
         if self.maker.is_this_process() {
-            self.pins().forget_owner(owner);
+            lock(&self.pins).forget_owner(owner);
         }
-    }
-
-    pub(super) fn space(&self) -> MutexGuard<'_, Space> {
-        self.space.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn pins(&self) -> MutexGuard<'_, Pins> {
-        self.pins.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -237,6 +230,6 @@ impl Heap {
 pub fn free_and_total_memory() -> Option<(usize, usize)> {
     let machine = Room::in_machine()?;
     let room = Room::in_cgroup().map_or(machine, |cgroup| cgroup.min(machine));
-    let untouched = Heap::existing().map_or(0, |heap| heap.untouched(&heap.space()));
+    let untouched = Heap::existing().map_or(0, |heap| heap.untouched(&lock(&heap.space)));
     Some((room.less(untouched).free, room.total))
 }

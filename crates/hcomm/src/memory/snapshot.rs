@@ -19,6 +19,7 @@ use super::shadow::Shadow;
 use crate::log::{self, Level};
 use crate::sys::fork::{self, Descriptor, Maker, PerProcess};
 use crate::sys::limits::Room;
+use crate::sys::lock;
 use crate::sys::mapping::{Access, HUGE_PAGE, Mapping};
 use crate::sys::stream::is_readable;
 
@@ -72,10 +73,6 @@ pub(super) fn handle_forks() {
     }
 }
 
-fn parent() -> MutexGuard<'static, Parent> {
-    PARENT.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 extern "C" fn before_fork() {
     FORK.set(FORK.take().or_else(|| Heap::existing().map(Fork::begin).map(ManuallyDrop::new)));
 }
@@ -104,7 +101,7 @@ extern "C" fn in_child() {
 
 impl Fork {
     fn begin(heap: &'static Heap) -> Self {
-        let (mut parent, space) = (parent(), heap.space());
+        let (mut parent, space) = (lock(&PARENT), lock(&heap.space));
         let _no_collapse = heap.collapsing.write().unwrap_or_else(PoisonError::into_inner);
         parent.forks += 1;
         UNDER_WAY.store(parent.forks, SeqCst);
@@ -191,11 +188,11 @@ impl Parent {
 
 /// Frees the shadow when the last child has gone.
 fn watch() {
-    let mut state = parent();
+    let mut state = lock(&PARENT);
     while let Some(pipe) = state.children.pop() {
         drop(state);
         let _ = (&*pipe).read_exact(&mut [0]);
-        state = parent();
+        state = lock(&PARENT);
     }
     (state.shadow, state.is_watching) = (None, false);
 }

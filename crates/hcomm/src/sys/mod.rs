@@ -12,3 +12,10 @@ pub(crate) mod span;
 pub(crate) mod stream;
 pub(crate) mod tcp;
 pub(crate) mod view;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Ignores poisoning: a panic on one thread must not make every later call panic.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -6,7 +6,7 @@
 //! calls in each wait, and hides descriptors that a forked child must close.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 pub(crate) use mio::Interest;
@@ -16,6 +16,7 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::fork::Descriptor;
+use super::lock;
 use crate::error::{Result, failed_to};
 
 const WAKER: Token = Token(usize::MAX);
@@ -87,7 +88,7 @@ impl Poller {
     /// Sleeps until something is ready or a signal arrives, for at most `timeout`. One thread
     /// waits at a time.
     pub fn wait(&self, timeout: Option<Duration>) -> Ready {
-        let Queue(poll, events) = &mut **self.queue.lock().unwrap_or_else(PoisonError::into_inner);
+        let Queue(poll, events) = &mut **lock(&self.queue);
         let mut ready = Ready::default();
         for event in poll.poll(events, timeout).map(|()| events.iter()).into_iter().flatten() {
             match event.token() {

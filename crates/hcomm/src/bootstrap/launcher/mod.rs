@@ -6,7 +6,7 @@ mod known;
 mod tests;
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use sha2::{Digest, Sha256};
 
@@ -19,6 +19,7 @@ use super::{Handle, Refusal, Table, Terms};
 use crate::error::Result;
 use crate::secure::Credential;
 use crate::sys::fork::PerProcess;
+use crate::sys::lock;
 use crate::sys::process::{Ancestor, ancestors, arguments};
 use crate::sys::socket::peer_of;
 
@@ -123,7 +124,7 @@ impl Launch {
     }
 
     fn count_bootstrap(&self) -> u64 {
-        let mut bootstraps = BOOTSTRAPS.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut bootstraps = lock(&BOOTSTRAPS);
         let count = bootstraps.entry((self.job.clone(), self.rank)).or_default();
         *count += 1;
         *count
