@@ -1,6 +1,5 @@
 //! What the root and the ranks tell one another, once they have shown that they hold the secret.
 
-use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
@@ -72,9 +71,11 @@ impl Registration {
 }
 
 /// Where somebody listens.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, derive_more::Display)]
 pub(super) enum Contact {
+    #[display("on this server")]
     Unix(Address),
+    #[display("at {_0}")]
     Tcp(SocketAddr),
 }
 
@@ -83,15 +84,6 @@ pub(super) enum Contact {
 pub(super) fn unix_address(mut name: Name) -> Address {
     name[8..].copy_from_slice(&u64::from(process::user()).to_le_bytes());
     Address(name)
-}
-
-impl fmt::Display for Contact {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Unix(_) => f.write_str("on this server"),
-            Self::Tcp(address) => write!(f, "at {address}"),
-        }
-    }
 }
 
 /// A roster as it travels. Ranks pass it on before they unpack it.

@@ -6,7 +6,7 @@
 use std::ffi::{CStr, c_void};
 use std::marker::PhantomData;
 use std::mem::{ManuallyDrop, MaybeUninit};
-use std::ops::{Deref, DerefMut};
+use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::ptr::{self, null_mut};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -195,7 +195,10 @@ impl<T> Deref for PerProcess<T> {
 }
 
 /// A descriptor that the child of a `fork` closes at once, so that it ends with its maker.
+#[derive(derive_more::Deref, derive_more::DerefMut)]
 pub(crate) struct Descriptor<T: AsFd = OwnedFd> {
+    #[deref(forward)]
+    #[deref_mut(forward)]
     file: ManuallyDrop<T>,
     maker: Maker,
 }
@@ -208,21 +211,6 @@ impl<T: AsFd> From<T> for Descriptor<T> {
             word.fetch_or(1 << (number % 64), Relaxed);
         }
         Self { file: ManuallyDrop::new(file), maker: Maker::default() }
-    }
-}
-
-impl<T: AsFd> Deref for Descriptor<T> {
-    type Target = T;
-
-    #[inline]
-    fn deref(&self) -> &T {
-        &self.file
-    }
-}
-
-impl<T: AsFd> DerefMut for Descriptor<T> {
-    fn deref_mut(&mut self) -> &mut T {
-        &mut self.file
     }
 }
 

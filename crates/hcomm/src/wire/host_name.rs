@@ -1,11 +1,9 @@
 //! The name of a server.
 
-use std::fmt;
-
 use serde::{Deserialize, Serialize};
 
 /// What messages call a server. Whoever sent it, it is short and safe to print.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, derive_more::Display)]
 #[serde(from = "String")]
 pub struct HostName(String);
 
@@ -22,11 +20,5 @@ impl From<String> for HostName {
     fn from(name: String) -> Self {
         let printable = name.chars().map(|it| if it.is_ascii_graphic() { it } else { '?' });
         Self(printable.take(Self::MAX_BYTES).collect())
-    }
-}
-
-impl fmt::Display for HostName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
     }
 }

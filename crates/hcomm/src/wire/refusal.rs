@@ -1,6 +1,5 @@
 //! The ways in which a bootstrap fails.
 
-use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -11,17 +10,12 @@ use super::{HostName, PROTOCOL};
 pub(crate) const SHOWN: usize = 16;
 
 /// A rank, with the name of its server.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, derive_more::Display)]
+#[display("rank {rank} on {host}")]
 #[allow(missing_docs)]
 pub struct Member {
     pub rank: usize,
     pub host: HostName,
-}
-
-impl fmt::Display for Member {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "rank {} on {}", self.rank, self.host)
-    }
 }
 
 /// Why the bootstrap failed. Each message says what to do next.
