@@ -5,16 +5,10 @@ use std::time::Duration;
 
 use super::message::{Contact, Message};
 use crate::secure::{CloseReason, Name};
+use crate::sys::stream::Route;
 
 /// A connection. Numbers grow, and are not reused.
 pub(super) type ConnId = u64;
-
-/// The two ends of a TCP connection.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Route {
-    pub local: IpAddr,
-    pub remote: IpAddr,
-}
 
 #[derive(Debug)]
 pub(super) enum Event {

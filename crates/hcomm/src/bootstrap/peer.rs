@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use super::io::{ConnId, Event, Io, Route, StateMachine};
+use super::io::{ConnId, Event, Io, StateMachine};
 use super::message::{Contact, Cookie, Message, PackedRoster, Registration, Report};
 use super::pending::Pending;
 use super::search::Search;
 use super::{ANSWER_TIME, FANOUT, Member, Refusal};
 use crate::secure::CloseReason;
+use crate::sys::stream::Route;
 
 /// A busy parent may be slow to answer, or hang up on a rank that is slow to speak.
 const TRIES_AT_PARENT: u32 = 3;

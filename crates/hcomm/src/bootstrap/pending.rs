@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::io::{ConnId, Io, Route};
+use super::io::{ConnId, Io};
+use crate::sys::stream::Route;
 
 const CAPACITY: usize = 56;
 

@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use super::io::{ConnId, Event, Io, Route, StateMachine};
+use super::io::{ConnId, Event, Io, StateMachine};
 use super::message::{Contact, Cookie, Message, PackedRoster, Registration, Report};
 use super::pending::Pending;
 use super::place::{Place, Process};
 use super::registry::Registry;
 use super::{ANSWER_TIME, FANOUT, MAX_RANKS, Member, Refusal};
+use crate::sys::stream::Route;
 use crate::wire::SHOWN;
 
 /// How long a refusal is kept from this process once as many have registered as were expected.

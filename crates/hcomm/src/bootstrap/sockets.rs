@@ -7,14 +7,14 @@ use std::os::fd::AsFd;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use super::io::{ConnId, Event, Io, Route, StateMachine};
+use super::io::{ConnId, Event, Io, StateMachine};
 use super::message::{Contact, Message};
 use super::{ANSWER_TIME, Network, Refusal};
 use crate::error::{Error, Result, failed_to};
 use crate::secure::{Channel, CloseReason, Credential, Directory, Input};
 use crate::sys::machine::random;
 use crate::sys::socket::{Address, is_this_user};
-use crate::sys::stream::{self, Stream, interfaces, is_exhaustion};
+use crate::sys::stream::{self, Route, Stream, interfaces, is_exhaustion, route_of};
 
 /// How often to look for what a name has resolved to.
 const LOOKUP_INTERVAL: Duration = Duration::from_millis(10);
@@ -151,12 +151,15 @@ impl Sockets {
         if !self.listeners.is_empty() {
             self.listeners.rotate_left(1);
         }
-        let mut attempts = self.listeners.iter().chain(&self.link_listener).map(stream::accept);
+        let listeners = self.listeners.iter().chain(&self.link_listener);
+        let mut attempts = listeners.filter_map(|it| stream::accept(it).transpose());
         let accepted = attempts.find(|it| it.as_ref().err().is_none_or(is_exhaustion));
         let Some(accepted) = accepted else { return false };
         let accepted = accepted.map_err(failed_to("accept a peer's connection"));
         match accepted.and_then(|socket| Ok((socket, random()?))) {
             Ok((socket, nonce)) => {
+                // Fails only for a Unix socket, which has no delay.
+                let _ = socket.set_tcp_nodelay(true);
                 let directory = self.directory.clone().unwrap_or_else(|| self.key.directory());
                 let channel = Channel::accepting(directory, nonce);
                 let route = route_of(&socket);
@@ -316,10 +319,6 @@ impl Drop for Connection {
 
 fn unix_name(address: Address) -> String {
     format!("hccl-bootstrap-{:032x}", u128::from_be_bytes(address.0))
-}
-
-fn route_of(socket: &Stream) -> Option<Route> {
-    stream::ends_of(socket).map(|(local, remote)| Route { local, remote })
 }
 
 fn is_transient(error: &io::Error) -> bool {

@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 pub(crate) use socket2::Socket as Stream;
-use socket2::{Domain, SockAddr, Type};
+use socket2::{Domain, SockAddr, SockRef, Type};
 
 use super::socket::is_this_user;
 
-fn open(domain: Domain) -> io::Result<Stream> {
+pub(super) fn open(domain: Domain) -> io::Result<Stream> {
     Stream::new(domain, Type::STREAM.nonblocking(), None)
 }
 
@@ -36,13 +36,17 @@ pub(crate) fn listen_unix(name: &str) -> io::Result<Stream> {
 }
 
 /// Starts connecting, from `source` if this server has that address.
-pub(crate) fn connect_tcp(address: SocketAddr, source: Option<IpAddr>) -> io::Result<Stream> {
-    let socket = open(Domain::for_address(address))?;
-    socket.set_tcp_nodelay(true)?;
+pub(crate) fn connect_tcp(peer: SocketAddr, source: Option<IpAddr>) -> io::Result<Stream> {
+    let socket = open(Domain::for_address(peer))?;
     source.inspect(|&ip| _ = socket.bind(&SocketAddr::new(ip, 0).into()));
-    match socket.connect(&address.into()) {
+    start_connecting(&socket, peer).map(|()| socket)
+}
+
+pub(super) fn start_connecting(socket: &Stream, peer: SocketAddr) -> io::Result<()> {
+    socket.set_tcp_nodelay(true)?;
+    match socket.connect(&peer.into()) {
         Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
-        _ => Ok(socket),
+        _ => Ok(()),
     }
 }
 
@@ -53,12 +57,17 @@ pub(crate) fn connect_unix(name: &str) -> io::Result<Stream> {
     is_this_user(&socket).then_some(socket).ok_or(ErrorKind::ConnectionRefused.into())
 }
 
-pub(crate) fn accept(listener: &Stream) -> io::Result<Stream> {
-    let (socket, _) = listener.accept()?;
-    socket.set_nonblocking(true)?;
-    // Fails only for a Unix socket, which has no delay.
-    let _ = socket.set_tcp_nodelay(true);
-    Ok(socket)
+/// The next connection that is waiting at a listener that does not block.
+pub(crate) fn accept(listener: &impl AsFd) -> io::Result<Option<Stream>> {
+    loop {
+        match SockRef::from(listener).accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) {
+            Ok((socket, _)) => return Ok(Some(socket)),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
+            Err(error)
+                if matches!(error.raw_os_error(), Some(libc::EINTR | libc::ECONNABORTED)) => {}
+            Err(error) => return Err(error),
+        }
+    }
 }
 
 /// A closed connection gives an error, not `SIGPIPE`.
@@ -66,10 +75,17 @@ pub(crate) fn send(socket: &Stream, bytes: &[u8]) -> io::Result<usize> {
     socket.send_with_flags(bytes, libc::MSG_NOSIGNAL)
 }
 
-/// The addresses of this end and of the other, if the connection is by TCP.
-pub(crate) fn ends_of(socket: &Stream) -> Option<(IpAddr, IpAddr)> {
+/// The two ends of a TCP connection.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Route {
+    pub local: IpAddr,
+    pub remote: IpAddr,
+}
+
+/// `None` unless the connection is by TCP.
+pub(crate) fn route_of(socket: &Stream) -> Option<Route> {
     let ip = |address: io::Result<SockAddr>| Some(address.ok()?.as_socket()?.ip().to_canonical());
-    Some((ip(socket.local_addr())?, ip(socket.peer_addr())?))
+    Some(Route { local: ip(socket.local_addr())?, remote: ip(socket.peer_addr())? })
 }
 
 /// Waits until a source has input or has ended, or has room if its flag is set. Tells which are

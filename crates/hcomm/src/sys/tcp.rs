@@ -5,19 +5,18 @@ use std::mem::MaybeUninit;
 use std::net::{SocketAddr, TcpListener};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, Socket};
 
 use super::fork::Descriptor;
 use super::span::{Span, SpanMut};
+use super::stream;
 
 pub(crate) struct Connection(Descriptor<Socket>);
 
 impl Connection {
     /// A socket for a connection to `peer`.
     pub fn new(peer: SocketAddr) -> io::Result<Self> {
-        let socket = Socket::new(Domain::for_address(peer), Type::STREAM.nonblocking(), None)?;
-        let connection = Self(socket.into());
-        connection.0.set_tcp_nodelay(true)?;
+        let connection = Self(stream::open(Domain::for_address(peer))?.into());
         avoid_bbr(&connection.0);
         connection.keep_icmp_errors(peer, true);
         Ok(connection)
@@ -25,25 +24,12 @@ impl Connection {
 
     /// Starts connecting.
     pub fn connect(&self, peer: SocketAddr) -> io::Result<()> {
-        match self.0.connect(&peer.into()) {
-            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
-            _ => Ok(()),
-        }
+        stream::start_connecting(&self.0, peer)
     }
 
     /// The next connection that is waiting at a listener that does not block.
     pub fn accept(listener: &TcpListener) -> io::Result<Option<Self>> {
-        loop {
-            match listener.accept() {
-                Ok((stream, _)) => {
-                    let connection = Self(Socket::from(stream).into());
-                    return connection.0.set_nonblocking(true).map(|()| Some(connection));
-                }
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
-                Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
-                Err(error) => return Err(error),
-            }
-        }
+        Ok(stream::accept(listener)?.map(|socket| Self(socket.into())))
     }
 
     /// Tells how many bytes the kernel took, which is 0 if it has no room.
@@ -129,7 +115,7 @@ fn avoid_bbr(socket: &Socket) {
 #[test]
 fn only_bbr_is_replaced() {
     let after = |default: &str| {
-        let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        let socket = stream::open(Domain::IPV4).unwrap();
         socket.set_tcp_congestion(default.as_bytes()).ok()?;
         avoid_bbr(&socket);
         let name = String::from_utf8(socket.tcp_congestion().unwrap()).unwrap();

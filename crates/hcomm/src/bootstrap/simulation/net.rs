@@ -4,9 +4,10 @@ use std::collections::{BTreeSet, VecDeque};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use crate::bootstrap::io::{ConnId, Event, Io, Route};
+use crate::bootstrap::io::{ConnId, Event, Io};
 use crate::bootstrap::message::{Contact, Message};
 use crate::secure::CloseReason;
+use crate::sys::stream::Route;
 
 const DELAY: Duration = Duration::from_micros(100);
 
