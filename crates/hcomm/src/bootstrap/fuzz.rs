@@ -158,7 +158,7 @@ fn a_launchers_variables_give_a_possible_rank_or_name_the_fault() {
             let mut pairs = text.split(' ').filter_map(|pair| pair.split_once('='));
             pairs.find(|it| it.0 == name && !OUTWARD.contains(&name)).map(|it| it.1.to_owned())
         };
-        match Launch::read(variable, Vec::new) {
+        match Launch::read(&variable, Vec::new) {
             Ok(launch) => launch.inspect(|it| assert!(it.rank < it.ranks)).is_some(),
             Err(refusal) => {
                 assert!(asked.take().iter().any(|name| refusal.to_string().contains(name)));

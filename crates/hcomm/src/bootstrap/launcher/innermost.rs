@@ -2,16 +2,14 @@
 
 use std::cell::LazyCell;
 
-use super::known::{HCCL_RUN, HINTS, LAUNCHERS, Launcher, SRUN, TABLE, TORCHRUN};
+use super::known::{HCCL_RUN, HINTS, LAUNCHERS, Launcher, SRUN, TABLE, TORCHRUN, Variables};
 use crate::bootstrap::Refusal;
 use crate::sys::process::Ancestor;
 
-/// The launcher whose variables were set nearest to this process. `place` gives the rank and the
-/// number of ranks that a launcher's variables stand for.
+/// The launcher whose variables were set nearest to this process.
 pub(super) fn innermost(
-    variable: &impl Fn(&str) -> Option<String>,
+    variable: Variables<'_>,
     ancestors: impl FnOnce() -> Vec<Ancestor>,
-    place: impl Fn(&Launcher) -> Result<(usize, usize), Refusal>,
 ) -> Result<Option<&'static Launcher>, Refusal> {
     let ancestors = LazyCell::new(ancestors);
     // How many generations have had these values. One in between may not show its own.
@@ -51,13 +49,14 @@ pub(super) fn innermost(
     }
     // Programs copy a table's variables into PyTorch's, and only the table has the addresses.
     if is_set(&TABLE) && is_set(&TORCHRUN) && variable(TORCHRUN.job[0]).is_none() {
-        let is_same = place(&TABLE).is_ok_and(|table| place(&TORCHRUN) == Ok(table));
+        let is_same =
+            TABLE.place(variable).is_ok_and(|table| TORCHRUN.place(variable) == Ok(table));
         found.retain(|&it| *it != TORCHRUN || !is_same);
     }
     if found.len() > 1 {
         let youngest = found.iter().map(|it| age_of(it)).min().unwrap_or(0);
         found.retain(|it| age_of(it) == youngest);
-        found = break_tie(found, &ancestors[youngest..], variable, &place)?;
+        found = break_tie(found, &ancestors[youngest..], variable)?;
     }
     let launcher = found.first().copied();
     if launcher.is_none() && variable(TABLE.ranks).is_some_and(|path| !path.is_empty()) {
@@ -66,7 +65,7 @@ pub(super) fn innermost(
     if hints.is_empty() {
         return Ok(launcher);
     }
-    let is_alone = launcher.map_or(Ok((0, 1)), &place)?.1 == 1;
+    let is_alone = launcher.map_or(Ok((0, 1)), |it| it.place(variable))?.1 == 1;
     hints.retain(|hint| match (age(&[hint.name]), launcher.map(|it| (it, age_of(it)))) {
         // Open MPI's `MPI_Init` sets `PMIX_RANK` in a process that no launcher started.
         (0, _) if hint.value == 0 => false,
@@ -90,8 +89,7 @@ fn by_script(launcher: &Launcher) -> bool {
 fn break_tie(
     mut tied: Vec<&'static Launcher>,
     elders: &[Ancestor],
-    variable: &impl Fn(&str) -> Option<String>,
-    place: &impl Fn(&Launcher) -> Result<(usize, usize), Refusal>,
+    variable: Variables<'_>,
 ) -> Result<Vec<&'static Launcher>, Refusal> {
     if tied.contains(&&HCCL_RUN) {
         tied.retain(|&it| *it != TABLE);
@@ -104,7 +102,7 @@ fn break_tie(
     if tied.len() == 1 {
         return Ok(tied);
     }
-    let claims = tied.iter().map(|&it| Ok((it, place(it)?)));
+    let claims = tied.iter().map(|&it| Ok((it, it.place(variable)?)));
     let mut claims = claims.collect::<Result<Vec<_>, Refusal>>()?;
     // With firm evidence of a job, a job of one is somebody's default.
     let is_a_job = |&(_, (_, ranks)): &(_, (usize, usize))| ranks > 1;
@@ -131,7 +129,7 @@ struct Hint {
 }
 
 /// The hints that are set, and belong to none of the launchers that were `found`.
-fn hints(variable: &impl Fn(&str) -> Option<String>, found: &[&Launcher]) -> Vec<Hint> {
+fn hints(variable: Variables<'_>, found: &[&Launcher]) -> Vec<Hint> {
     let read = |(name, least)| {
         let value = variable(name)?.trim().parse().ok().filter(|&value| value >= least)?;
         let is_explained = found

@@ -1,5 +1,8 @@
 //! The variables that each launcher sets.
 
+/// Gives the value of a variable, if it is set.
+pub(super) type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
+
 #[derive(PartialEq)]
 pub(super) struct Launcher {
     pub rank: &'static str,

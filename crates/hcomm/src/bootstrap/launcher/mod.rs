@@ -11,7 +11,9 @@ use std::sync::Mutex;
 use sha2::{Digest, Sha256};
 
 use self::innermost::innermost;
-use self::known::{Launcher, MPICH_LAUNCHER, OPEN_MPI_LAUNCHER, RootSource, Spread, TABLE};
+use self::known::{
+    Launcher, MPICH_LAUNCHER, OPEN_MPI_LAUNCHER, RootSource, Spread, TABLE, Variables,
+};
 use super::handle::Role;
 use super::node_list::{first_slurm_node, open_mpi_addresses};
 use super::root_server::RootServer;
@@ -52,7 +54,7 @@ impl Launch {
             MPICH_LAUNCHER => mpich_launcher(),
             _ => std::env::var(name).ok(),
         };
-        Self::read(variable, ancestors)
+        Self::read(&variable, ancestors)
     }
 
     /// The place of `rank` in the job of all who hold this `table`.
@@ -69,20 +71,19 @@ impl Launch {
     }
 
     pub(super) fn read(
-        variable: impl Fn(&str) -> Option<String>,
+        variable: Variables<'_>,
         ancestors: impl FnOnce() -> Vec<Ancestor>,
     ) -> Result<Option<Self>, Refusal> {
-        let launcher = innermost(&variable, ancestors, |launcher| launcher.place(&variable))?;
-        let Some(launcher) = launcher else { return Ok(None) };
+        let Some(launcher) = innermost(variable, ancestors)? else { return Ok(None) };
         if *launcher == TABLE {
-            return read_table(&variable).map(|(table, rank)| Some(Self::in_table(&table, rank)));
+            return read_table(variable).map(|(table, rank)| Some(Self::in_table(&table, rank)));
         }
-        let (rank, ranks) = launcher.place(&variable)?;
-        let number = |name| number(&variable, name);
+        let (rank, ranks) = launcher.place(variable)?;
+        let number = |name| number(variable, name);
         let on_one_server = launcher.spread.iter().find_map(|spread| match *spread {
             Spread::LocalRanks(name) => Some(number(name).ok()? == ranks),
             Spread::Servers(name) => Some(number(name).ok()? == 1),
-            Spread::Master => Some(master(&variable)?.is_loopback()),
+            Spread::Master => Some(master(variable)?.is_loopback()),
         });
         let identify = |&name: &&str| match (name, variable(name).unwrap_or_default()) {
             // MPICH names no job, but every rank's descriptor leads to the same launcher process.
@@ -92,9 +93,9 @@ impl Launch {
         let (more, root, role) = match on_one_server == Some(false) && ranks > 1 {
             true => {
                 // Loopback leads to no other server, so it yields to what the launcher offers.
-                let master = master(&variable);
+                let master = master(variable);
                 let is_needed = master.as_ref().is_none_or(RootServer::is_loopback);
-                match (is_needed.then(|| launcher.root(rank, &variable)).flatten(), master) {
+                match (is_needed.then(|| launcher.root(rank, variable)).flatten(), master) {
                     (Some((root, role)), _) => (&[][..], Some(root), role),
                     (None, root @ Some(_)) => {
                         (&["MASTER_ADDR", "MASTER_PORT"][..], root, by_rank(rank))
@@ -133,7 +134,7 @@ impl Launch {
 
 impl Launcher {
     /// The rank, and the number of ranks.
-    fn place(&self, variable: &impl Fn(&str) -> Option<String>) -> Result<(usize, usize), Refusal> {
+    fn place(&self, variable: Variables<'_>) -> Result<(usize, usize), Refusal> {
         if *self == TABLE {
             return read_table(variable).map(|(table, rank)| (rank, table.ranks()));
         }
@@ -147,11 +148,7 @@ impl Launcher {
     }
 
     /// The server that it offers for the root of a job on several, and whether `rank` starts it.
-    fn root(
-        &self,
-        rank: usize,
-        variable: &impl Fn(&str) -> Option<String>,
-    ) -> Option<(RootServer, Role)> {
+    fn root(&self, rank: usize, variable: Variables<'_>) -> Option<(RootServer, Role)> {
         let is_first = |local_rank| variable(local_rank).as_deref() == Some("0");
         let if_first = |is_so| if is_so { Role::RootIfFirst } else { Role::Peer };
         match self.root_source.as_ref()? {
@@ -187,7 +184,7 @@ impl Launcher {
     }
 }
 
-fn number(variable: &impl Fn(&str) -> Option<String>, name: &str) -> Result<usize, Refusal> {
+fn number(variable: Variables<'_>, name: &str) -> Result<usize, Refusal> {
     let text = variable(name).unwrap_or_default();
     let advice = || format!("{name} is {text:?}; set it to a whole number");
     text.trim().parse().map_err(|_| Refusal::Launcher(advice()))
@@ -209,19 +206,19 @@ fn mpich_launcher() -> Option<String> {
     arguments(proxy).into_iter().skip_while(|argument| argument != MPICH_LAUNCHER).nth(1)
 }
 
-fn master(variable: &impl Fn(&str) -> Option<String>) -> Option<RootServer> {
+fn master(variable: Variables<'_>) -> Option<RootServer> {
     let host = variable("MASTER_ADDR").filter(|host| !host.trim().is_empty())?;
     Some(RootServer::at(&host, format!("MASTER_ADDR is {host:?}")))
 }
 
-fn read_table(variable: &impl Fn(&str) -> Option<String>) -> Result<(Table, usize), Refusal> {
+fn read_table(variable: Variables<'_>) -> Result<(Table, usize), Refusal> {
     let table = Table::read(variable(TABLE.ranks).unwrap_or_default().as_ref())?;
     let rank = rank_in(&table, variable).map_err(Refusal::Launcher)?;
     Ok((table, rank))
 }
 
 /// The rank that `RANK_ID` names, by number or by pod.
-fn rank_in(table: &Table, variable: impl Fn(&str) -> Option<String>) -> Result<usize, String> {
+fn rank_in(table: &Table, variable: Variables<'_>) -> Result<usize, String> {
     let ranks = table.ranks();
     if let Some(size) = variable("RANK_SIZE").filter(|size| size.trim().parse() != Ok(ranks)) {
         return Err(format!("RANK_SIZE is {size:?}; set it to the rank table's size, {ranks}"));

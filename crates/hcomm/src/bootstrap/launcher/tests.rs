@@ -20,7 +20,7 @@ fn read_below(line: &str) -> Result<Option<Launch>, Refusal> {
         let (program, is_prompt) = (words[0].into(), words.contains(&"$"));
         ancestors.insert(0, Ancestor { program, variables: shown, is_prompt });
     }
-    Launch::read(|name| variables.get(name).cloned(), || ancestors)
+    Launch::read(&|name| variables.get(name).cloned(), || ancestors)
 }
 
 #[track_caller]

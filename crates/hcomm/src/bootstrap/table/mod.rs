@@ -33,45 +33,26 @@ pub struct Table {
     pub(super) meaning: String,
 }
 
-enum Fault {
-    Wrong(Flaw),
-    Unsupported(Flaw),
-}
-
-impl Fault {
-    fn of(self, path: &Path) -> Refusal {
-        match self {
-            Self::Wrong(flaw) => Refusal::Table(format!("rank table {path:?}: {flaw}")),
-            Self::Unsupported(why) => Refusal::Unsupported(format!("rank table {path:?}: {why}")),
-        }
-    }
-}
-
-impl From<Flaw> for Fault {
-    fn from(flaw: Flaw) -> Self {
-        Self::Wrong(flaw)
-    }
-}
-
 impl Table {
     /// Reads and checks the file at `path`.
     pub fn read(path: &Path) -> Result<Self, Refusal> {
-        Self::from_bytes(path, &load(path).map_err(|flaw| Fault::Wrong(flaw).of(path))?)
+        Self::from_bytes(path, &load(path).map_err(|flaw| Refusal::Table(in_file(path, flaw)))?)
     }
 
     pub(super) fn from_bytes(path: &Path, bytes: &[u8]) -> Result<Self, Refusal> {
-        Self::parse(&encoding_rs::UTF_8.decode(bytes).0).map_err(|fault| fault.of(path))
-    }
-
-    fn parse(text: &str) -> Result<Self, Fault> {
-        let table = Node::root(text)?.object()?;
-        if let Some(version) = table.optional("version")?
-            && matches!(&*version.string()?, "2" | "2.0")
+        let wrong = |flaw| Refusal::Table(in_file(path, flaw));
+        let text = encoding_rs::UTF_8.decode(bytes).0;
+        let table = Node::root(&text).and_then(Node::object).map_err(wrong)?;
+        if let Some(version) = table.optional("version").map_err(wrong)?
+            && matches!(&*version.string().map_err(wrong)?, "2" | "2.0")
         {
             let advice = "version 2.0 is not supported, so write the table in 1.0 or 1.2";
-            return Err(Fault::Unsupported(version.flaw(advice)));
+            return Err(Refusal::Unsupported(in_file(path, version.flaw(advice))));
         }
-        let listing = Listing::read(&table)?;
+        Listing::read(&table).and_then(Self::from_listing).map_err(wrong)
+    }
+
+    fn from_listing(listing: Listing<'_>) -> Result<Self, Flaw> {
         let (entries, pods) = listing.ranking()?;
         let names: Vec<_> =
             entries.iter().map(|entry| &listing.servers[entry.server].name).collect();
@@ -89,11 +70,10 @@ impl Table {
     pub(super) fn root(&self, master: Option<RootServer>) -> Option<RootServer> {
         let root = self.root.clone()?;
         let has_address = root.hosts.iter().any(|host| host.parse::<IpAddr>().is_ok());
-        Some(
-            master
-                .filter(|_| !has_address)
-                .map_or(root.clone(), |it| RootServer { port: root.port, ..it }),
-        )
+        match master {
+            Some(master) if !has_address => Some(RootServer { port: root.port, ..master }),
+            _ => Some(root),
+        }
     }
 
     /// The `super_pod_id` of a rank's server.
@@ -115,6 +95,10 @@ impl Table {
     pub(super) fn pod(&self, name: &str) -> Option<&[usize]> {
         self.pods.get(name).map(Vec::as_slice)
     }
+}
+
+fn in_file(path: &Path, flaw: Flaw) -> String {
+    format!("rank table {path:?}: {flaw}")
 }
 
 /// Pipes have no length to ask for, so the limit is found by reading.

@@ -35,20 +35,14 @@ impl<'a> Server<'a> {
                     .all(|letter| letter.is_ascii_alphanumeric() || "-._".contains(letter))
         };
         let fields = || self.addresses.iter().filter_map(|node| Some((*node, node.string().ok()?)));
-        let found =
-            fields().find(|it| is_address(&it.1)).or_else(|| fields().find(|it| is_name(&it.1)));
         let advice = "give rank 0's server a host_ip";
-        match found {
-            Some((node, host)) if is_address(&host) => {
-                RootServer::at(&host, node.flaw("that is rank 0's server in the rank table"))
-            }
-            Some((node, host)) => {
-                RootServer::at(&host, node.flaw(format!("if that name does not resolve, {advice}")))
-            }
-            None => RootServer {
-                origin: self.id.flaw(format!("that is no usable address, so {advice}")),
-                ..RootServer::default()
-            },
+        if let Some((node, address)) = fields().find(|it| is_address(&it.1)) {
+            RootServer::at(&address, node.flaw("that is rank 0's server in the rank table"))
+        } else if let Some((node, name)) = fields().find(|it| is_name(&it.1)) {
+            RootServer::at(&name, node.flaw(format!("if that name does not resolve, {advice}")))
+        } else {
+            let origin = self.id.flaw(format!("that is no usable address, so {advice}"));
+            RootServer { origin, ..RootServer::default() }
         }
     }
 }
