@@ -5,6 +5,7 @@ use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::null_mut;
+use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags, SeekFrom};
@@ -249,20 +250,25 @@ impl Mapping {
         unsafe { mm::mremap_fixed(from, len, len, MremapFlags::MAYMOVE, self.start) }.is_ok()
     }
 
-    /// Maps `len` bytes of a segment that has as many. The mapping may move, which ends the life of
-    /// every earlier pointer into it.
-    pub fn grow(&mut self, len: usize) -> Result<()> {
+    /// Maps `len` bytes of a segment that has as many. Earlier pointers into it stay valid only for
+    /// as long as another `Arc` holds the old mapping.
+    pub fn grow(self: &mut Arc<Self>, len: usize) -> Result<()> {
         if len <= self.len {
             return Ok(());
         }
-        let place = Self::reserve(len)?;
-        // SAFETY: `self` and `place` own the two ranges, and `&mut` ends every borrow of the first.
+        let (place, moved) = (Self::reserve(len)?, Arc::get_mut(self).map_or(0, |old| old.len));
+        // SAFETY: it replaces only `place`, which nothing has used, and moves pages only if nobody
+        // else holds them. With an old length of 0, Linux maps a shared mapping's pages a second
+        // time and leaves the first alone.
         unsafe {
-            mm::mremap_fixed(self.start, self.len, place.len, MremapFlags::MAYMOVE, place.start)
+            mm::mremap_fixed(self.start, moved, place.len, MremapFlags::MAYMOVE, place.start)
         }
         .map_err(failed_to("map more shared memory"))?;
-        // The old addresses are no longer ours to unmap.
-        std::mem::forget(std::mem::replace(self, place));
+        if let Some(old) = Arc::get_mut(self) {
+            // Addresses that have moved are no longer ours to unmap.
+            old.len -= moved;
+        }
+        *self = Arc::new(place);
         Ok(())
     }
 
@@ -352,6 +358,20 @@ mod tests {
         }
         assert!(reader.reach(1 << 30, 1).unwrap().is_none());
         assert!(reader.reach(usize::MAX, 2).unwrap().is_none());
+    }
+
+    #[test]
+    fn a_hold_keeps_the_old_addresses_of_a_view_that_grows() {
+        let segment = Segment::new("test", 1 << 30).unwrap();
+        let mut view = View::new(&segment, 0, Access::Write).unwrap();
+        let (old, _hold) = (view.start(), view.hold());
+        let new = view.reach(0, 1 << 20).unwrap().unwrap();
+        assert_ne!(old, new);
+        // SAFETY: the hold and the view each keep one mapped, and no other thread has the segment.
+        unsafe {
+            old.write_volatile(7);
+            assert_eq!(new.read_volatile(), 7);
+        }
     }
 
     #[test]

@@ -2,10 +2,8 @@
 
 use std::sync::Arc;
 
-use rustix::mm::{MremapFlags, mremap_fixed};
-
 use super::mapping::{Access, Mapping, Segment};
-use crate::error::{Result, failed_to};
+use crate::error::Result;
 
 /// Keeps the addresses that a [`View`] has given so far valid.
 pub(crate) type Hold = Arc<Mapping>;
@@ -46,17 +44,7 @@ impl View {
 
     #[cold]
     fn grow(&mut self, len: usize) -> Result<()> {
-        if let Some(mapping) = Arc::get_mut(&mut self.mapping) {
-            mapping.grow(len)?;
-        } else {
-            let twin = Mapping::reserve(len)?;
-            let (from, to) = (self.start().cast(), twin.start().cast());
-            // SAFETY: with an old length of 0, Linux maps a shared mapping's pages a second time
-            // and leaves the first alone. It replaces only `twin`, which nothing has used.
-            unsafe { mremap_fixed(from, 0, len, MremapFlags::MAYMOVE, to) }
-                .map_err(failed_to("map more shared memory"))?;
-            self.mapping = Arc::new(twin);
-        }
+        self.mapping.grow(len)?;
         self.mapped = len;
         Ok(())
     }
