@@ -62,13 +62,6 @@ pub fn write(level: Level, message: impl Display) {
     }
 }
 
-/// As [`write`], if lines of this level are wanted.
-pub fn write_if_enabled(level: Level, message: impl Display) {
-    if enabled(level) {
-        write(level, message);
-    }
-}
-
 /// Prints one line, past any logger. It takes no lock, so a fork's handler may call it.
 pub fn print(line: impl Display) {
     process::print(&format!("hccl: {line}\n"), USES_STDOUT.load(Relaxed));

@@ -120,8 +120,10 @@ impl Listener {
             }
             // Settings that were copied from a cluster must not stop a job on one server.
             Some(Err(reason)) => {
-                let line = format_args!("this root info is good on this server only: {reason}");
-                log::write_if_enabled(Level::Warning, line);
+                if log::enabled(Level::Warning) {
+                    let line = format_args!("this root info is good on this server only: {reason}");
+                    log::write(Level::Warning, line);
+                }
                 return Self::find_or_open(open, place, None, key);
             }
             None => (0, Vec::new()),

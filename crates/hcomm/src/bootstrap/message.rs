@@ -39,7 +39,7 @@ pub(super) enum Message {
     /// Up the tree.
     Report(Report),
     /// Down the tree.
-    Verdict(Result<PackedRoster, Refusal>),
+    Verdict(Verdict),
     /// To the parent: this rank and all below it have the roster.
     Done,
 }
@@ -85,6 +85,9 @@ pub(super) fn unix_address(mut name: Name) -> Address {
     name[8..].copy_from_slice(&u64::from(process::user()).to_le_bytes());
     Address(name)
 }
+
+/// How a bootstrap ends.
+pub(super) type Verdict = Result<PackedRoster, Refusal>;
 
 /// A roster as it travels. Ranks pass it on before they unpack it.
 pub(super) type PackedRoster = Arc<[u8]>;

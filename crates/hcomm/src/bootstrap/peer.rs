@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::io::{ConnId, Event, Io, StateMachine};
-use super::message::{Contact, Cookie, Message, PackedRoster, Registration, Report};
+use super::message::{Contact, Cookie, Message, Registration, Report, Verdict};
 use super::pending::Pending;
 use super::search::Search;
 use super::{ANSWER_TIME, FANOUT, Member, Refusal};
@@ -30,7 +30,7 @@ pub(super) struct Peer {
     pending: Pending,
     /// The ranks that wait here, by connection.
     children: BTreeMap<ConnId, usize>,
-    verdict: Option<Result<PackedRoster, Refusal>>,
+    verdict: Option<Verdict>,
 }
 
 #[derive(Clone, Copy)]
@@ -80,7 +80,7 @@ impl Peer {
         }
     }
 
-    pub fn into_verdict(self) -> Result<PackedRoster, Refusal> {
+    pub fn into_verdict(self) -> Verdict {
         self.verdict.unwrap_or(Err(Refusal::Silent { timeout: self.registration.terms.timeout }))
     }
 
@@ -266,12 +266,7 @@ impl Peer {
     }
 
     /// The first verdict stands.
-    fn conclude(
-        &mut self,
-        verdict: Result<PackedRoster, Refusal>,
-        now: Duration,
-        io: &mut impl Io,
-    ) {
+    fn conclude(&mut self, verdict: Verdict, now: Duration, io: &mut impl Io) {
         if self.verdict.is_none() {
             if let Stage::Moving { conn, .. } = self.stage {
                 io.close(conn);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use super::message::{PackedRoster, Registration};
+use super::message::{Registration, Verdict};
 use super::{Member, Refusal, Roster, Terms};
 use crate::secure::Secret;
 
@@ -104,7 +104,7 @@ impl Registry {
     }
 
     /// The roster of a full bootstrap, whose ranks listen at `network`.
-    pub fn roster(&self, network: Vec<SocketAddr>) -> Result<PackedRoster, Refusal> {
+    pub fn roster(&self, network: Vec<SocketAddr>) -> Verdict {
         let all: Vec<_> = self.joined.values().collect();
         if let Some(rank) = network.iter().position(|at| at.ip().is_loopback())
             && let Some(other) =

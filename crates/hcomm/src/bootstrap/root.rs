@@ -110,13 +110,8 @@ impl Root {
                 let order = self.assign_parent(conn, route, &it);
                 self.registry.admit(*it, now);
                 if self.registry.refusal().is_none() {
-                    io.send(
-                        conn,
-                        &Message::Admitted {
-                            cookie: self.cookie,
-                            root_rank: self.root_rank.clone(),
-                        },
-                    );
+                    let (cookie, root_rank) = (self.cookie, self.root_rank.clone());
+                    io.send(conn, &Message::Admitted { cookie, root_rank });
                     io.send(conn, &order);
                 }
             }
@@ -150,10 +145,8 @@ impl Root {
         }
         let (rank, tree) = (registration.terms.rank, &mut self.trees[usize::from(route.is_some())]);
         let parent = (tree.len() / FANOUT).checked_sub(1).map(|index| tree[index]);
-        tree.push((
-            rank,
-            registration.network.map_or(Contact::Unix(registration.address), Contact::Tcp),
-        ));
+        let own = registration.network.map_or(Contact::Unix(registration.address), Contact::Tcp);
+        tree.push((rank, own));
         let Some((parent, contact)) = parent else { return Message::Stay };
         self.children.entry(parent).or_default().push(rank);
         // The connection stays open until the parent has taken over, so that no death goes unseen.

@@ -38,41 +38,31 @@ impl Search {
 
     pub fn add(&mut self, contacts: Vec<Contact>) {
         for contact in contacts {
-            if self.candidates.len() < MAX_CONTACTS
-                && self.candidates.iter().all(|candidate| candidate.contact != contact)
-            {
-                self.candidates.push(Candidate {
-                    contact,
-                    conn: None,
-                    not_before: Duration::ZERO,
-                    reason: None,
-                });
+            let is_new = self.candidates.iter().all(|it| it.contact != contact);
+            if is_new && self.candidates.len() < MAX_CONTACTS {
+                let not_before = Duration::ZERO;
+                self.candidates.push(Candidate { contact, conn: None, not_before, reason: None });
             }
         }
     }
 
     /// Dials a contact that is due, and returns when the next one is.
     pub fn dial(&mut self, now: Duration, io: &mut impl Io) -> Duration {
-        let idle = self.candidates.iter_mut().filter(|candidate| candidate.conn.is_none());
-        if let Some(candidate) = idle.min_by_key(|candidate| candidate.not_before)
+        let idle = self.candidates.iter_mut().filter(|it| it.conn.is_none());
+        if let Some(candidate) = idle.min_by_key(|it| it.not_before)
             && now >= candidate.not_before.max(self.next_dial)
         {
             candidate.conn = Some(io.dial(candidate.contact));
             self.next_dial = now + HEAD_START;
         }
-        let idle = self.candidates.iter().filter(|candidate| candidate.conn.is_none());
-        idle.map(|candidate| candidate.not_before.max(self.next_dial))
-            .min()
-            .unwrap_or(Duration::MAX)
+        let idle = self.candidates.iter().filter(|it| it.conn.is_none());
+        idle.map(|it| it.not_before.max(self.next_dial)).min().unwrap_or(Duration::MAX)
     }
 
     /// Closes all but the `winner`, and returns its contact.
     pub fn end(&mut self, winner: ConnId, io: &mut impl Io) -> Option<Contact> {
-        let contact =
-            self.candidates.iter().find(|candidate| candidate.conn == Some(winner))?.contact;
-        for candidate in
-            self.candidates.iter_mut().filter(|candidate| candidate.conn != Some(winner))
-        {
+        let contact = self.candidates.iter().find(|it| it.conn == Some(winner))?.contact;
+        for candidate in self.candidates.iter_mut().filter(|it| it.conn != Some(winner)) {
             candidate.conn.take().into_iter().for_each(|conn| io.close(conn));
         }
         Some(contact)
@@ -85,9 +75,7 @@ impl Search {
         reason: CloseReason,
         now: Duration,
     ) -> Result<(), Refusal> {
-        let Some(candidate) =
-            self.candidates.iter_mut().find(|candidate| candidate.conn == Some(conn))
-        else {
+        let Some(candidate) = self.candidates.iter_mut().find(|it| it.conn == Some(conn)) else {
             return Ok(());
         };
         if let CloseReason::Protocol(theirs) = reason {
@@ -104,11 +92,8 @@ impl Search {
             candidate.reason = Some(reason);
         }
         self.next_dial = now;
-        let reasons = || {
-            self.candidates
-                .iter()
-                .map(|candidate| candidate.reason.as_ref().filter(|_| candidate.conn.is_none()))
-        };
+        let reasons =
+            || self.candidates.iter().map(|it| it.reason.as_ref().filter(|_| it.conn.is_none()));
         let has_gone = reasons().any(|reason| reason == Some(&CloseReason::Absent))
             && reasons().all(|reason| {
                 matches!(reason, Some(CloseReason::Absent | CloseReason::Unreachable(_)))

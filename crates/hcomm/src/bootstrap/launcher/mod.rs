@@ -162,15 +162,13 @@ impl Launcher {
             root_source @ (RootSource::SlurmNode | RootSource::Pmi) => {
                 let node = first_slurm_node(&variable("SLURM_STEP_NODELIST")?);
                 // MPICH may hand every rank the `SLURMD_NODENAME` of its `mpirun`.
-                let role =
-                    match variable("SLURMD_NODENAME").filter(|_| *root_source != RootSource::Pmi) {
-                        Some(own) => if_first(own == node && is_first("SLURM_LOCALID")),
-                        None => by_rank(rank),
-                    };
-                Some((
-                    RootServer::at(&node, format!("SLURM_STEP_NODELIST starts with {node:?}")),
-                    role,
-                ))
+                let own = variable("SLURMD_NODENAME").filter(|_| *root_source != RootSource::Pmi);
+                let role = match own {
+                    Some(own) => if_first(own == node && is_first("SLURM_LOCALID")),
+                    None => by_rank(rank),
+                };
+                let origin = format!("SLURM_STEP_NODELIST starts with {node:?}");
+                Some((RootServer::at(&node, origin), role))
             }
             RootSource::OpenMpi => {
                 let contact = variable(OPEN_MPI_LAUNCHER)?;
