@@ -50,7 +50,7 @@ impl Context {
         // SAFETY: `primary` retained the context, and nothing releases it.
         driver.check(action, unsafe { (driver.cuCtxPushCurrent_v2)(handle.0) })?;
         let result = call(driver);
-        // SAFETY: it undoes the push, and writes only to a temporary.
+        // SAFETY: the push above succeeded on this thread, and the one pointer leads to a temporary.
         unsafe { (driver.cuCtxPopCurrent_v2)(&mut null_mut()) };
         driver.check(action, result)
     }
@@ -60,7 +60,7 @@ impl Device {
     /// How many GPUs this process can see.
     pub fn count() -> Result<usize> {
         let (driver, mut count) = (Driver::get()?, 0);
-        // SAFETY: its one pointer leads to a local `int`.
+        // SAFETY: `Driver::get` has started the driver, and the one pointer leads to a local `int`.
         driver.check("count the GPUs", unsafe { (driver.cuDeviceGetCount)(&mut count) })?;
         Ok(count as usize)
     }

@@ -84,7 +84,7 @@ impl Imported {
 
 impl Drop for Imported {
     fn drop(&mut self) {
-        // SAFETY: the mapping is this value's. Whoever queued work on it has waited for that.
+        // SAFETY: the mapping is this value's. `Stream`'s unsafe methods have callers keep it until work ends.
         let _ =
             self.device.call("unmap", |cuda| unsafe { (cuda.cuIpcCloseMemHandle)(self.address) });
     }
@@ -125,7 +125,7 @@ impl Registered {
 
 impl Drop for Registered {
     fn drop(&mut self) {
-        // SAFETY: it is still mapped. Whoever queued work on it has waited for that.
+        // SAFETY: it is still mapped. `Stream`'s unsafe methods have callers keep it until work ends.
         let _ =
             self.device.call("unpin", |cuda| unsafe { (cuda.cuMemHostUnregister)(self.start.0) });
     }

@@ -17,7 +17,7 @@ impl Stream {
     /// A stream that is independent of the device's default one.
     pub fn new(device: Device) -> Result<Self> {
         let mut handle = null_mut();
-        // SAFETY: its one pointer leads to a local.
+        // SAFETY: `call` makes a live context current, and the one pointer leads to a local.
         device.call("make a stream", |cuda| unsafe {
             (cuda.cuStreamCreate)(&mut handle, ffi::CU_STREAM_NON_BLOCKING)
         })?;
@@ -156,7 +156,7 @@ impl Event {
     /// An event for `device`'s streams to record. Any device's may wait for it.
     pub fn new(device: Device) -> Result<Self> {
         let mut handle = null_mut();
-        // SAFETY: its one pointer leads to a local.
+        // SAFETY: `call` makes a live context current, and the one pointer leads to a local.
         device.call("make an event", |cuda| unsafe {
             (cuda.cuEventCreate)(&mut handle, ffi::CU_EVENT_DISABLE_TIMING)
         })?;

@@ -29,7 +29,7 @@ pub(super) const DEFAULT: u32 = 0x1f80;
 pub(super) fn current() -> u32 {
     const STATUS_FLAGS: u32 = 0x3f;
     let mut mxcsr = 0u32;
-    // SAFETY: this writes only the four bytes of `mxcsr`.
+    // SAFETY: every x86-64 has this instruction, whose four bytes are those of the local.
     unsafe { asm!("stmxcsr [{}]", in(reg) &raw mut mxcsr, options(nostack, preserves_flags)) };
     mxcsr & !STATUS_FLAGS
 }

@@ -39,8 +39,8 @@ impl Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         if self.heap.maker.is_this_process() {
-            // SAFETY: `Heap::take` gave this range for this length. Whoever follows `as_ptr` keeps
-            // `self` alive, so nothing uses it any more.
+            // SAFETY: `Heap::take` gave this range for this length. The unsafe users of `as_ptr`
+            // keep `self` alive, as a queued job does with its buffers.
             unsafe { self.heap.give(self.range.clone(), self.len) };
         }
     }

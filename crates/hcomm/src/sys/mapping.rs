@@ -314,7 +314,8 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         if self.len > 0 {
-            // SAFETY: `self` owns the range. Whoever follows a pointer into it keeps `self` alive.
+            // SAFETY: `self` owns the range. It gives out only raw pointers, whose unsafe users
+            // must keep `self` alive.
             let _ = unsafe { mm::munmap(self.start, self.len) };
         }
     }

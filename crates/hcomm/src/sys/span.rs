@@ -57,7 +57,7 @@ impl SpanMut<'_> {
     /// Copies as much as both have room for, and tells how much that was.
     pub fn copy_from<const IS_WRITABLE: bool>(self, source: Span<'_, IS_WRITABLE>) -> usize {
         let len = self.len.min(source.len);
-        // SAFETY: whoever made the two spans keeps them mapped, and `len` is within both.
+        // SAFETY: the callers of their unsafe constructors keep both mapped, and `len` is within both.
         unsafe { self.start.copy_from(source.start, len) };
         len
     }

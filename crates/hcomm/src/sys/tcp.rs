@@ -34,8 +34,8 @@ impl Connection {
 
     /// Tells how many bytes the kernel took, which is 0 if it has no room.
     pub fn write(&self, spans: &[Span<'_>]) -> io::Result<usize> {
-        // SAFETY: zeroes are a valid header. `Span` has the layout of an `iovec`, and whoever made
-        // each keeps its bytes readable.
+        // SAFETY: zeroes are a valid header. `Span` has the layout of an `iovec`, and the caller of
+        // its unsafe constructor keeps its bytes readable.
         transferred(unsafe {
             let mut header: libc::msghdr = std::mem::zeroed();
             header.msg_iov = spans.as_ptr().cast_mut().cast();
@@ -46,7 +46,8 @@ impl Connection {
 
     /// Tells how many bytes had come, which may be 0. The end of the stream is an error.
     pub fn read(&self, spans: &[SpanMut<'_>]) -> io::Result<usize> {
-        // SAFETY: `Span` has the layout of an `iovec`, and whoever made each keeps it writable.
+        // SAFETY: `Span` has the layout of an `iovec`, and the caller of its unsafe constructor keeps
+        // it writable.
         let status = unsafe {
             match spans {
                 [span] => libc::recv(self.0.as_raw_fd(), span.start().cast(), span.len(), 0),

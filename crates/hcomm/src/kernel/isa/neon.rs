@@ -68,7 +68,7 @@ unsafe impl Vector for Neon {
     #[inline]
     #[target_feature(enable = "neon")]
     unsafe fn combine<T: Scalar, O: Operator>(self, other: Self) -> Self {
-        // SAFETY: every intrinsic here takes and returns 16-byte registers.
+        // SAFETY: the caller has found NEON, and `apply` gets only intrinsics of 16-byte registers.
         unsafe {
             match (O::REDUCTION, T::TYPE) {
                 (Sum, I8 | U8) => apply(vaddq_u8, self, other),
@@ -135,7 +135,7 @@ unsafe impl Vector for Neon {
     #[target_feature(enable = "neon")]
     unsafe fn widen_f16(self) -> [Self; 2] {
         let (low, high);
-        // SAFETY: this only converts between registers, with base NEON instructions.
+        // SAFETY: it touches no memory, and the caller has found NEON, which has these instructions.
         unsafe {
             asm!(
                 "fcvtl {low:v}.4s, {halves:v}.4h",
@@ -153,7 +153,7 @@ unsafe impl Vector for Neon {
     #[target_feature(enable = "neon")]
     unsafe fn narrow_f16([low, high]: [Self; 2]) -> Self {
         let halves;
-        // SAFETY: this only converts between registers, with base NEON instructions.
+        // SAFETY: it touches no memory, and the caller has found NEON, which has these instructions.
         unsafe {
             asm!(
                 "fcvtn {halves:v}.4h, {low:v}.4s",
