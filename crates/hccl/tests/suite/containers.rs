@@ -154,7 +154,7 @@ fn exiting_with_everything_open_is_clean() {
 fn running_out_of_descriptors_says_so_whenever_it_happens() {
     Job::processes(2).run(|rank| {
         let config = Config::new().connect_timeout(Duration::from_secs(2));
-        for spare in (0..).step_by(2) {
+        for spare in 0.. {
             let root = rank.root_info();
             rank.meet();
             let (mut hoard, before) = (Vec::new(), machine::limit(libc::RLIMIT_NOFILE, 200));

@@ -78,8 +78,9 @@ impl Handle {
                 sockets.admit_only_this_user();
                 match network::listen(None, terms.network.root_ports(root.port)) {
                     Ok((listener, _)) => sockets.listeners.push(listener),
+                    Err(error) if matches!(*error, Error::System { .. }) => return Err(error),
                     // The ranks of this server can still be told.
-                    Err(reason) => terms.failure = Some(reason),
+                    Err(reason) => terms.failure = Some(reason.to_string()),
                 }
             }
             let member = Member { rank: terms.rank, host: machine::host_name() };

@@ -5,6 +5,8 @@ use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
 
+use super::Refusal;
+use crate::error::failed_to;
 use crate::sys::stream::{Stream, interfaces, listen_tcp};
 
 /// How many ports a bootstrap without a root info may be at, and the first by default.
@@ -118,16 +120,17 @@ impl Network {
     pub(super) fn listen_for_links(
         &self,
         proven: Option<IpAddr>,
-    ) -> Result<(Stream, SocketAddr), String> {
-        let ip =
-            proven.map_or(Ok(Ipv4Addr::LOCALHOST.into()), |ip| self.advertised(ip, interfaces))?;
+    ) -> crate::Result<(Stream, SocketAddr)> {
+        let ip = proven
+            .map_or(Ok(Ipv4Addr::LOCALHOST.into()), |ip| self.advertised(ip, interfaces))
+            .map_err(Refusal::Network)?;
         // From the top, to leave the first ports to bootstraps.
         listen(Some(ip), self.own_ports().into_iter().rev())
     }
 
     /// The listener of a root info's maker, with its port and its addresses, best first.
-    pub(super) fn listen_as_maker(&self) -> Result<(Stream, u16, Vec<IpAddr>), String> {
-        let chosen = self.chosen(interfaces)?;
+    pub(super) fn listen_as_maker(&self) -> crate::Result<(Stream, u16, Vec<IpAddr>)> {
+        let chosen = self.chosen(interfaces).map_err(Refusal::Network)?;
         let (listener, address) = listen(chosen, self.own_ports())?;
         let ips = chosen.map_or_else(|| self.ranked(interfaces(), |_| true), |ip| vec![ip]);
         Ok((listener, address.port(), ips))
@@ -149,7 +152,7 @@ impl Network {
 pub(super) fn listen(
     ip: Option<IpAddr>,
     ports: impl IntoIterator<Item = u16>,
-) -> Result<(Stream, SocketAddr), String> {
+) -> crate::Result<(Stream, SocketAddr)> {
     let mut count = 0;
     for port in ports {
         let bind = |ip| listen_tcp(SocketAddr::new(ip, port));
@@ -163,9 +166,9 @@ pub(super) fn listen(
         match (bound, ip) {
             (Ok(listener), _) => return Ok(listener),
             (Err(error), Some(ip)) if error.kind() == ErrorKind::AddrNotAvailable => {
-                return Err(format!(
-                    "this server has no address {ip}; set HCCL_IF_IP to one of its own"
-                ));
+                let why =
+                    format!("this server has no address {ip}; set HCCL_IF_IP to one of its own");
+                return Err(Refusal::Network(why).into());
             }
             (Err(error), _)
                 if matches!(error.kind(), ErrorKind::AddrInUse | ErrorKind::PermissionDenied) =>
@@ -173,14 +176,13 @@ pub(super) fn listen(
                 count += 1
             }
             (Err(error), _) => {
-                return Err(crate::error::failed_to("listen on TCP")(error).to_string());
+                return Err(failed_to("listen on TCP")(error));
             }
         }
     }
-    Err(format!(
-        "none of the {count} ports to listen on is free; \
-         give more or others in HCCL_HOST_SOCKET_PORT_RANGE"
-    ))
+    let advice = "give more or others in HCCL_HOST_SOCKET_PORT_RANGE";
+    Err(Refusal::Network(format!("none of the {count} ports to listen on is free; {advice}"))
+        .into())
 }
 
 /// `^` inverts the list, and `=` asks for whole names instead of their beginnings.
@@ -243,6 +245,6 @@ mod tests {
         let loopback = Some(ip("127.0.0.1"));
         let (_holder, taken) = listen(loopback, [0]).unwrap();
         assert_ne!(listen(loopback, [taken.port(), 0]).unwrap().1, taken);
-        assert!(listen(loopback, [taken.port()]).unwrap_err().contains("PORT_RANGE"));
+        assert!(listen(loopback, [taken.port()]).unwrap_err().to_string().contains("PORT_RANGE"));
     }
 }

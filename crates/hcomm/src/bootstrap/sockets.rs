@@ -249,7 +249,13 @@ impl Io for Sockets {
     }
 
     fn listen(&mut self, ip: Option<IpAddr>) -> Result<SocketAddr, String> {
-        let (listener, address) = self.network.listen_for_links(ip)?;
+        let (listener, address) = self.network.listen_for_links(ip).map_err(|error| {
+            let reason = error.to_string();
+            if let Error::System { .. } = *error {
+                self.failure = Some(error);
+            }
+            reason
+        })?;
         self.link_listener = Some(listener);
         Ok(address)
     }
