@@ -83,9 +83,9 @@ impl Servers {
         Ok(made)
     }
 
-    /// Makes `command` start on a server, as its root.
+    /// Makes `command` start on a server, as its root. The servers share a home, for the key.
     pub fn place<'a>(&self, server: usize, command: &'a mut Command) -> &'a mut Command {
-        self.servers[server].place(command).unwrap()
+        self.servers[server].place(command.env("HOME", self.folder.path())).unwrap()
     }
 
     /// A process on a server, whose namespaces those on any other may enter.

@@ -37,11 +37,11 @@ impl RootInfo {
         Self::with_config(&Config::new())
     }
 
-    /// As [`new`](Self::new), with the connect timeout and the network's variables from `config`.
+    /// As [`new`](Self::new), with the connect timeout, `HCCL_TOKEN` and the network's variables from `config`.
     pub fn with_config(config: &Config) -> Result<Self> {
         let settings = config.settle()?;
         let network = (!settings.only_shm).then_some(&settings.network);
-        Handle::start_root(settings.connect_timeout.length, network)
+        Handle::start_root(settings.connect_timeout.length, network, &settings.token)
             .map(Self)
             .map_err(Error::from_hcomm)
     }

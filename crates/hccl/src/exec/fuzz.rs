@@ -15,7 +15,7 @@ use crate::health::{Wait, WaitEdge};
 
 /// Rank 0's engine, and rank 1's endpoint.
 fn pair() -> (State, Endpoint) {
-    let handle = Handle::start_root(Duration::MAX, None).unwrap();
+    let handle = Handle::start_root(Duration::MAX, None, "").unwrap();
     let join = |rank| {
         let terms = Terms { rank, ranks: 2, timeout: Duration::MAX, ..Terms::default() };
         Endpoint::join(&handle, &terms).unwrap()

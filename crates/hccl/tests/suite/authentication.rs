@@ -4,10 +4,11 @@ use std::io::{Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{self, UnixStream};
+use std::path::PathBuf;
 use std::time::Duration;
 use std::{fs, thread};
 
-use hccl::ErrorKind::{Mismatch, Timeout};
+use hccl::ErrorKind::{InvalidArgument, Mismatch, Timeout};
 use hccl::{Communicator, Config, RootInfo};
 use sha2::{Digest, Sha256};
 use test_servers::ipv4;
@@ -65,7 +66,7 @@ fn pester<T: Write>(mut stream: T, turn: usize) -> T {
 }
 
 #[test]
-fn a_crowd_of_strangers_neither_stalls_nor_ends_a_meeting() {
+fn a_crowd_of_strangers_neither_stalls_nor_ends_a_bootstrap() {
     const CROWD: usize = 400;
     Job::on_servers(&[0, 1, 0]).run(|rank| {
         let mut crowd: Vec<Box<dyn Write>> = Vec::new();
@@ -88,9 +89,9 @@ fn a_crowd_of_strangers_neither_stalls_nor_ends_a_meeting() {
 }
 
 #[test]
-fn a_wrong_token_is_turned_away_and_the_meeting_goes_on() {
+fn a_wrong_token_is_turned_away_and_the_bootstrap_goes_on() {
     Job::on_servers(&[0, 1, 0, 1, 0]).run(|rank| {
-        set_variable("HCCL_TOKEN", ["right", "right\r\n", "right", "wrong", ""][rank.index]);
+        set_variable("HCCL_TOKEN", ["right", "right\r\n", "right", "wrong", "other"][rank.index]);
         if rank.index > 2 {
             drop(dial_root());
             assert_error(join_across(rank, 1, &brief()), Timeout, &["same HCCL_TOKEN"]);
@@ -100,6 +101,77 @@ fn a_wrong_token_is_turned_away_and_the_meeting_goes_on() {
             [3, 4].into_iter().for_each(|stranger| rank.wait_until(stranger, "end"));
         }
         assert_connected(&join_across(rank, rank.index, &patient()).unwrap(), rank.index, 3);
+    });
+}
+
+/// Gives this rank a home that only the ranks of the same `name` share.
+fn move_home(rank: &Rank, name: &str) -> PathBuf {
+    fs::create_dir_all(rank.path(name)).unwrap();
+    set_variable("HOME", rank.path(name).display());
+    rank.path(name).join(".hccl_key")
+}
+
+#[test]
+fn knowing_the_jobs_identity_is_not_enough_to_join_but_a_copy_of_the_key_is() {
+    Job::on_servers(&[0, 1, 0, 1]).run(|rank| {
+        let key = move_home(rank, ["ours", "copy", "ours", "theirs"][rank.index]);
+        if rank.index == 3 {
+            let words = [key.to_str().unwrap(), "copy", "HCCL_TOKEN"];
+            return drop(assert_error(join_across(rank, 1, &patient()), InvalidArgument, &words));
+        }
+        if rank.index == 1 {
+            rank.wait_until(3, "end");
+            fs::copy(rank.path("ours").join(".hccl_key"), key).unwrap();
+        }
+        assert_connected(&join_across(rank, rank.index, &patient()).unwrap(), rank.index, 3);
+    });
+}
+
+#[test]
+fn a_job_with_a_token_or_on_loopback_makes_no_key() {
+    Job::on_servers(&[0, 0, 0]).run(|rank| {
+        let key = move_home(rank, "home");
+        join(rank, rank.index, 3, &patient()).unwrap();
+        join_across(rank, rank.index, &patient().variable("HCCL_TOKEN", "sesame")).unwrap();
+        assert!(!key.exists());
+    });
+}
+
+#[test]
+fn without_a_key_a_job_starts_on_one_server_only() {
+    Job::on_servers(&[0, 0, 0]).run(|rank| {
+        set_variable("HOME", "/nowhere");
+        assert_connected(&join_across(rank, rank.index, &patient()).unwrap(), rank.index, 3);
+    });
+    Job::on_servers(&[0, 1, 0]).run(|rank| {
+        set_variable("HOME", "/nowhere");
+        let kind = if rank.index == 1 { InvalidArgument } else { Timeout };
+        if rank.index == 2 {
+            eventually("the root", || {
+                fs::read_to_string("/proc/net/unix").unwrap().contains("@hccl-bootstrap-")
+            });
+            assert!(TcpStream::connect(root_port()).is_err(), "the root listens");
+        }
+        let config = if rank.index == 2 { brief() } else { patient() };
+        assert_error(
+            join_across(rank, rank.index, &config),
+            kind,
+            &["/nowhere/.hccl_key", "HCCL_TOKEN"],
+        );
+    });
+}
+
+#[test]
+fn a_root_info_is_not_enough_if_its_maker_has_a_token() {
+    Job::on_servers(&[0, 1, 1, 0]).run(|rank| {
+        set_variable("HCCL_TOKEN", ["right", "right", "", "wrong"][rank.index]);
+        let root = rank.root_info();
+        if rank.index > 1 {
+            let joined = Communicator::with_config(&root, 1, 2, &brief());
+            return drop(assert_error(joined, Timeout, &["same HCCL_TOKEN"]));
+        }
+        [2, 3].into_iter().for_each(|other| rank.wait_until(other, "end"));
+        assert_connected(&Communicator::new(&root, rank.index, 2).unwrap(), rank.index, 2);
     });
 }
 

@@ -157,7 +157,7 @@ fn a_tables_servers_may_all_be_this_one() {
 
 #[test]
 fn a_root_that_cannot_be_reached_is_named_by_field_and_line() {
-    Job::threads(1).run(|rank| {
+    Job::processes(1).run(|rank| {
         let config = Config::new().connect_timeout(Duration::from_millis(100));
         let joined = Communicator::from_rank_table(&two_servers(rank), 1, &config);
         assert_error(joined, Timeout, &["server_id at line 2", "\"0.0.0.0\"", "host_ip"]);

@@ -52,11 +52,17 @@ pub(super) enum Role {
 
 impl Handle {
     /// Starts a root in this process, which other servers can reach only if there is a `network`.
-    /// It gives up if nobody has joined after `timeout`.
-    pub fn start_root(timeout: Duration, network: Option<&Network>) -> Result<Self> {
-        let (key, mut maker) = listener::start(timeout, network)?;
+    /// It gives up if nobody has joined after `timeout`. Ranks need the handle
+    /// [with](Self::with_token) the same `token`, which is not among its bytes.
+    pub fn start_root(timeout: Duration, network: Option<&Network>, token: &str) -> Result<Self> {
+        let (key, mut maker) = listener::start(timeout, network, token)?;
         maker.addresses.truncate(MAX_ADDRESSES);
         Ok(Self { key, location: Location::Running(maker) })
+    }
+
+    /// What a rank joins with, if it was given this handle and has this `token`.
+    pub fn with_token(&self, token: &str) -> Self {
+        Self { key: self.key.with_token(token), location: self.location.clone() }
     }
 
     /// For a bootstrap whose key every rank works out for itself. One of them starts the root.
@@ -217,7 +223,7 @@ mod tests {
     fn root_on_loopback(allowed: Option<Vec<IpAddr>>) -> (Handle, SocketAddr) {
         let network =
             Network { ip: Some(Ipv4Addr::LOCALHOST.into()), allowed, ..Network::default() };
-        let mut handle = Handle::start_root(Duration::from_secs(120), Some(&network)).unwrap();
+        let mut handle = Handle::start_root(Duration::from_secs(120), Some(&network), "").unwrap();
         let Location::Running(maker) = &mut handle.location else { unreachable!() };
         maker.place.user ^= 1;
         let address = SocketAddr::new(maker.addresses[0], maker.port);
@@ -274,7 +280,7 @@ mod tests {
 
     #[test]
     fn a_root_is_found_after_its_servers_addresses_have_changed() {
-        let mut handle = Handle::start_root(Duration::from_secs(120), None).unwrap();
+        let mut handle = Handle::start_root(Duration::from_secs(120), None, "").unwrap();
         let Location::Running(maker) = &mut handle.location else { unreachable!() };
         maker.place.addresses[0] ^= 1;
         join(&handle, &registration(0, 1, 0).terms, Address([0; 16])).unwrap();

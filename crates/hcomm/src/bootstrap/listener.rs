@@ -87,7 +87,11 @@ pub(super) fn start_alone(
 }
 
 /// Starts the root of a root info, which ends if nobody has joined after `timeout`.
-pub(super) fn start(timeout: Duration, network: Option<&Network>) -> Result<(Credential, Maker)> {
+pub(super) fn start(
+    timeout: Duration,
+    network: Option<&Network>,
+    token: &str,
+) -> Result<(Credential, Maker)> {
     let mut key = Credential { name: random()?, secret: random()? };
     let (root, place) = (new_root(timeout, None, network)?, Place::here());
     let mut open = lock(&OPEN);
@@ -95,7 +99,7 @@ pub(super) fn start(timeout: Duration, network: Option<&Network>) -> Result<(Cre
     key.name[..8].copy_from_slice(&listener.key.name[..8]);
     let (mut bootstraps, made) = (lock(&listener.bootstraps), listener.start.elapsed());
     let end = made.saturating_add(timeout);
-    bootstraps.keys.insert(key.name, key);
+    bootstraps.keys.insert(key.name, key.with_token(token));
     bootstraps.unused.insert(key.name, (root, made, end));
     bootstraps.ends.insert((end, key.name));
     Ok((key, listener.maker.clone()))

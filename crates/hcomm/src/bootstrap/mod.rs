@@ -31,6 +31,7 @@ mod table;
 
 use std::collections::BTreeMap;
 use std::net::TcpListener;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -91,11 +92,26 @@ pub struct Terms {
     /// How it may use RDMA.
     #[serde(skip)]
     pub rdma: crate::roce::Settings,
+    /// What has become of the user's key.
+    #[serde(skip)]
+    pub key: KeyUse,
     /// Why it cannot take part after all.
     pub failure: Option<String>,
     /// Whether the root has heard from it.
     #[serde(skip)]
     pub has_registered: Arc<AtomicBool>,
+}
+
+/// Whether a job's secret comes from the user's key.
+#[derive(Clone, Debug, Default)]
+pub enum KeyUse {
+    /// It has another, or needs none.
+    #[default]
+    Unneeded,
+    /// It does, from this file.
+    File(PathBuf),
+    /// It should, but cannot for this reason. So no other server is admitted.
+    Missing(String),
 }
 
 impl Terms {

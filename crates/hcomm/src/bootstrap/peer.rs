@@ -8,7 +8,7 @@ use super::io::{ConnId, Event, Io, StateMachine};
 use super::message::{Contact, Cookie, Message, Registration, Report, Verdict};
 use super::pending::Pending;
 use super::search::Search;
-use super::{ANSWER_TIME, FANOUT, Member, Refusal};
+use super::{ANSWER_TIME, FANOUT, KeyUse, Member, Refusal};
 use crate::secure::CloseReason;
 use crate::sys::stream::Route;
 
@@ -217,7 +217,14 @@ impl Peer {
         }
         let rank = self.registration.terms.rank;
         let refusal = match (self.stage, &self.parent) {
-            (Stage::Searching, _) => self.search.fail(lost, reason, now).err(),
+            (Stage::Searching, _) => match (&self.registration.terms.key, reason) {
+                // Servers without a shared home have each made their own, and waiting will not help.
+                (KeyUse::File(path), CloseReason::WrongSecret) => Some(Refusal::Launcher(format!(
+                    "the root holds another secret than this server's key; copy {path:?} from the \
+                     root's server, or set HCCL_TOKEN to the same long random value on every rank"
+                ))),
+                (_, reason) => self.search.fail(lost, reason, now).err(),
+            },
             (Stage::Moving { root, contact, conn, tries }, Some(parent)) if lost == conn => {
                 if matches!(reason, CloseReason::Dropped | CloseReason::Silent)
                     && tries < TRIES_AT_PARENT

@@ -67,7 +67,7 @@ fn only<T: Clone>(item: T) -> impl Iterator<Item = T> + Clone {
 impl Pair {
     fn new(only_tcp: bool, usage: Usage) -> Self {
         let timeout = Duration::from_secs(60);
-        let handle = &Handle::start_root(timeout, None).unwrap();
+        let handle = &Handle::start_root(timeout, None, "").unwrap();
         let mut terms = Terms { ranks: 2, timeout, only_tcp, ..Terms::default() };
         (terms.rdma.usage, terms.network.ip) = (usage, Some([127, 0, 0, 1].into()));
         let mut ends = std::thread::scope(|scope| {

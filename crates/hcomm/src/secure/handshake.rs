@@ -115,7 +115,7 @@ pub(crate) enum CloseReason {
     Silent,
     #[error("{0}")]
     Unreachable(String),
-    #[error("it holds another secret, so give every rank the same HCCL_TOKEN")]
+    #[error("it holds another secret, so give every rank the same HCCL_TOKEN or ~/.hccl_key")]
     WrongSecret,
     #[error("it speaks protocol {0}, so use the same version of hccl on every rank")]
     Protocol(u16),

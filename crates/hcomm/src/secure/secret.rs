@@ -28,6 +28,13 @@ impl Credential {
         Arc::new(move |name| (*name == self.name).then_some(self.secret))
     }
 
+    /// One that also needs the user's `token`, unless that is empty.
+    pub fn with_token(self, token: &str) -> Self {
+        let secret =
+            mac(&self.secret, &[b"token", token.as_bytes()]).finalize().into_bytes().into();
+        if token.is_empty() { self } else { Self { secret, ..self } }
+    }
+
     /// The links' secret, which only holders of this one can work out from the `salt`.
     pub fn derive(&self, salt: &Secret) -> Secret {
         mac(&self.secret, &[b"links", salt]).finalize().into_bytes().into()

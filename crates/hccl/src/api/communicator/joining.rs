@@ -3,7 +3,7 @@
 use std::thread::JoinHandle;
 
 use hcomm::Endpoint;
-use hcomm::bootstrap::{self, Handle, Launch, MAX_RANKS, Refusal, Terms};
+use hcomm::bootstrap::{self, Handle, KeyUse, Launch, MAX_RANKS, Refusal, Terms};
 
 use super::Communicator;
 use crate::api::grouping::{Kind, admit};
@@ -29,7 +29,7 @@ impl Communicator {
         let (rank, ranks) = launch.as_ref().map_or((0, 1), |launch| (launch.rank, launch.ranks));
         let find_root = |terms: &mut Terms, token: &str| match launch {
             Some(launch) => launch.handle(terms, token),
-            None => Handle::start_root(terms.timeout, None),
+            None => Handle::start_root(terms.timeout, None, ""),
         };
         JoinRequest::new(Position { rank, ranks }, config, Manner::Blocking, find_root)?.join()
     }
@@ -47,7 +47,10 @@ impl Communicator {
         config: &Config,
     ) -> Result<Self> {
         let position = Position { rank, ranks };
-        JoinRequest::new(position, config, Manner::Blocking, |_, _| Ok(root.0.clone()))?.join()
+        JoinRequest::new(position, config, Manner::Blocking, |_, token| {
+            Ok(root.0.with_token(token))
+        })?
+        .join()
     }
 
     /// Joins as number `rank` of `table`, and waits for the others, which pass an equal table.
@@ -60,7 +63,8 @@ impl Communicator {
     /// Makes all `ranks` of a communicator in this process, in rank order.
     pub fn for_threads(ranks: usize, config: &Config) -> Result<Vec<Self>> {
         check_size(ranks)?;
-        let handle = Handle::start_root(config.settle()?.connect_timeout.length, None);
+        let Settings { connect_timeout, token, .. } = config.settle()?;
+        let handle = Handle::start_root(connect_timeout.length, None, &token);
         let root = RootInfo(handle.map_err(Error::from_hcomm)?);
         let joining = (0..ranks).map(|rank| Joining::start(&root, rank, ranks, config));
         joining.collect::<Result<Vec<_>>>()?.into_iter().map(Joining::wait).collect()
@@ -86,7 +90,10 @@ impl Joining {
     /// Starts [`Communicator::with_config`].
     pub fn start(root: &RootInfo, rank: usize, ranks: usize, config: &Config) -> Result<Self> {
         let position = Position { rank, ranks };
-        JoinRequest::new(position, config, Manner::Background, |_, _| Ok(root.0.clone()))?.start()
+        JoinRequest::new(position, config, Manner::Background, |_, token| {
+            Ok(root.0.with_token(token))
+        })?
+        .start()
     }
 
     /// Starts [`Communicator::from_rank_table`].
@@ -174,10 +181,12 @@ impl JoinRequest {
                 }
                 let is_missing = matches!(*error, hcomm::Error::Bootstrap(Refusal::Missing { .. }));
                 let (error, limit) = (Error::from_hcomm(error), settings.connect_timeout.name);
-                if is_missing {
-                    error.with_note(format_args!("to wait longer, raise {limit}"))
-                } else {
-                    error
+                match (is_missing, &self.terms.key) {
+                    (false, _) => error,
+                    (true, KeyUse::Missing(why)) => {
+                        error.with_note(format_args!("other servers are not admitted, since {why}"))
+                    }
+                    (true, _) => error.with_note(format_args!("to wait longer, raise {limit}")),
                 }
             })?;
             Member::start(endpoint, Position { rank, ranks }, self.config, settings)

@@ -39,7 +39,7 @@ pub(crate) struct Settings {
     pub network: Network,
     pub rdma: hcomm::roce::Settings,
     pub super_pod: Option<String>,
-    /// Part of the secret of a job that has no root info.
+    /// Part of the job's secret.
     pub token: String,
     pub agreed: Agreed,
     pub diagnostics: Diagnostics,

@@ -174,6 +174,7 @@ impl Running {
         command
             .args([test, "--exact", "--nocapture", "--include-ignored"])
             .env(ROLE, format!("{number} {index} {}", self.board.0.display()))
+            .env("HOME", &self.board.0)
             .stdin(Stdio::null())
             .stdout(Stdio::null())
             .stderr(log);

@@ -39,6 +39,8 @@ pub(super) enum Spread {
 }
 
 pub(super) const OPEN_MPI_LAUNCHER: &str = "OMPI_MCA_orte_hnp_uri";
+/// Random bits, which Open MPI 4 gives every rank of a job.
+pub(super) const OPEN_MPI_KEY: &str = "OMPI_MCA_orte_precondition_transports";
 /// Not a variable, but read like one: the `host:port` of MPICH's `mpirun`.
 pub(super) const MPICH_LAUNCHER: &str = "--control-port";
 
@@ -76,12 +78,7 @@ const OPEN_MPI: Launcher = Launcher {
     ranks: "OMPI_COMM_WORLD_SIZE",
     parents: &["mpirun", "mpiexec", "orte", "prte"],
     spread: &[Spread::LocalRanks("OMPI_COMM_WORLD_LOCAL_SIZE"), Spread::Master],
-    job: &[
-        "PMIX_NAMESPACE",
-        "OMPI_MCA_ess_base_jobid",
-        OPEN_MPI_LAUNCHER,
-        "OMPI_MCA_orte_precondition_transports",
-    ],
+    job: &["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", OPEN_MPI_LAUNCHER, OPEN_MPI_KEY],
     local_job: &["PMIX_SERVER_URI2"],
     root_source: Some(RootSource::OpenMpi),
 };

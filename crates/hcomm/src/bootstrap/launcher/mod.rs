@@ -12,14 +12,14 @@ use sha2::{Digest, Sha256};
 
 use self::innermost::innermost;
 use self::known::{
-    Launcher, MPICH_LAUNCHER, OPEN_MPI_LAUNCHER, RootSource, Spread, TABLE, Variables,
+    Launcher, MPICH_LAUNCHER, OPEN_MPI_KEY, OPEN_MPI_LAUNCHER, RootSource, Spread, TABLE, Variables,
 };
 use super::handle::Role;
 use super::node_list::{first_slurm_node, open_mpi_addresses};
 use super::root_server::RootServer;
-use super::{Handle, Refusal, Table, Terms};
+use super::{Handle, KeyUse, Refusal, Table, Terms};
 use crate::error::Result;
-use crate::secure::Credential;
+use crate::secure::{Credential, users_key};
 use crate::sys::fork::PerProcess;
 use crate::sys::lock;
 use crate::sys::process::{Ancestor, ancestors, arguments};
@@ -41,6 +41,8 @@ pub struct Launch {
     /// How many processes there are.
     pub ranks: usize,
     job: Vec<String>,
+    /// Whether that includes a random key.
+    is_job_secret: bool,
     /// Where the root is, if the job may span servers.
     root: Option<RootServer>,
     role: Role,
@@ -64,6 +66,7 @@ impl Launch {
             rank,
             ranks: table.ranks(),
             job: vec![table.meaning.clone()],
+            is_job_secret: false,
             root,
             role: by_rank(rank),
             super_pod: table.super_pod(rank).map(Into::into),
@@ -106,22 +109,36 @@ impl Launch {
             false => (launcher.local_job, None, by_rank(rank)),
         };
         let job = launcher.job.iter().chain(more).map(identify).collect();
-        Ok(Some(Self { rank, ranks, job, root, role, super_pod: None }))
+        let is_set = |name| variable(name).is_some_and(|it| !it.is_empty());
+        let is_job_secret = launcher.job.contains(&OPEN_MPI_KEY) && is_set(OPEN_MPI_KEY);
+        Ok(Some(Self { rank, ranks, job, is_job_secret, root, role, super_pod: None }))
     }
 
     /// The handle for this job's next communicator. One rank starts the root. A table's super pod
     /// replaces that of the `terms`.
     ///
-    /// Without a `token`, the secret is only as hard to guess as the launcher's variables.
+    /// Other servers are admitted only on a secret that cannot be guessed: the `token`, or else the
+    /// launcher's, or else the user's key.
     pub fn handle(&self, terms: &mut Terms, token: &str) -> Result<Handle> {
         terms.pod = self.super_pod.clone().or(terms.pod.take());
+        let (mut root, mut token) = (self.root.clone(), token.to_owned());
+        if let Some(server) = root.as_ref().filter(|_| token.is_empty() && !self.is_job_secret) {
+            match users_key() {
+                Ok((key, path)) => (token, terms.key) = (key, KeyUse::File(path)),
+                // All ranks may turn out to be here, and then need no secret.
+                Err(why) if self.role == Role::Root || server.is_here() => {
+                    (root, terms.key) = (None, KeyUse::Missing(why))
+                }
+                Err(why) => return Err(Refusal::Launcher(why).into()),
+            }
+        }
         let bootstrap = format!("{} {:?}", self.count_bootstrap(), self.job);
         let name = Sha256::digest(format!("name {bootstrap}"));
         let key = Credential {
             name: std::array::from_fn(|index| name[index]),
-            secret: Sha256::digest(format!("secret {bootstrap} {token}")).into(),
+            secret: Sha256::digest(format!("secret {bootstrap}")).into(),
         };
-        Handle::agreed(key, self.root.clone(), self.role, terms)
+        Handle::agreed(key.with_token(&token), root, self.role, terms)
     }
 
     fn count_bootstrap(&self) -> u64 {

@@ -5,7 +5,7 @@ use crate::bootstrap::{Handle, Terms};
 
 #[test]
 fn a_packet_brings_at_most_one_notice_and_no_more_bytes_than_it_had() {
-    let handle = Handle::start_root(Duration::MAX, None).unwrap();
+    let handle = Handle::start_root(Duration::MAX, None, "").unwrap();
     let terms = Terms { ranks: 1, timeout: Duration::MAX, ..Terms::default() };
     let mut endpoint = Endpoint::join(&handle, &terms).unwrap();
     // Each kind of packet, with small numbers in all its fields.
