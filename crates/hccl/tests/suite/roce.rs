@@ -6,6 +6,7 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use hccl::ErrorKind::{Aborted, PeerLost, Unsupported};
+use hccl::internal::StreamExt;
 use hccl::{Buffer, Communicator, Config, Stream};
 
 use crate::collectives::{check_every_algorithm, check_every_operation};
@@ -63,10 +64,11 @@ fn pass(rank: &Rank, world: &Communicator, into: &Buffer<u32>, send: impl FnOnce
     stream.synchronize().unwrap();
 }
 
-/// The first round opens the link, the second connects the pairs, and the third brings the grants.
+/// The first round opens the link, the next two connect the pairs, and the last brings the grants.
+/// This thread polls in each, since one in the background might not run before the round ends.
 fn let_grants_arrive(world: &Communicator, stream: &Stream) {
     for _ in 0..4 {
-        stream.is_idle();
+        stream.pending().wait_within(Duration::ZERO).unwrap();
         world.lane(99).barrier().unwrap();
     }
 }

@@ -103,6 +103,7 @@ TEST(a_table_of_two_servers_waits_for_the_other) {
         "{'status': 'completed', 'version': '1.0', 'server_list': ["
         "{'server_id': '127.0.0.1', 'device': [{'device_id': '0', 'rank_id': '0'}]},"
         "{'server_id': '127.0.0.2', 'device': [{'device_id': '0', 'rank_id': '1'}]}]}");
+    OK(setenv("HCCL_TOKEN", "sesame", 1));
     OK(setenv("HCCL_CONNECT_TIMEOUT", "1", 1));
     FAILS_WITH(HCCL_E_TIMEOUT, HcclCommInitClusterInfo(TABLE, 0, &comm), "rank 1 did not join");
     FAILS(HcclCommInitClusterInfo(TABLE, 0, &comm), "raise HCCL_CONNECT_TIMEOUT");
