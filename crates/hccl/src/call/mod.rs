@@ -282,6 +282,8 @@ pub(crate) fn extent(
 ) -> Result<usize> {
     let bytes = count.and_then(|count| count.checked_mul(size));
     match bytes.filter(|&bytes| bytes <= isize::MAX as usize) {
+        // Nothing that starts in the lower half of the addresses can wrap.
+        Some(bytes) if start.addr().cast_signed() > 0 => Ok(bytes),
         Some(1..) if start.is_null() => Err(null(name)),
         Some(bytes) if start.addr().checked_add(bytes).is_some() => Ok(bytes),
         _ => Err(too_large(name)),

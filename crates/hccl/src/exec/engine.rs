@@ -7,7 +7,6 @@ use hcomm::kernel::Store;
 use hcomm::log::Level;
 use hcomm::{Endpoint, Envelope, Loan};
 
-use super::chunks::{CACHE_LINE, Grid};
 use super::execution::Kind;
 use super::executor::{Backend, Cursor};
 use super::fast_path::{FastPath, SPINS};
@@ -60,15 +59,12 @@ impl Engine {
         let (true, [request]) = (group.health.is_ok() & group.is_local, requests) else {
             return self.begin_long(id, requests);
         };
-        let Some(index) = group.short_program(request) else {
+        let Some((index, [input, output])) = group.short_call(request) else {
             return self.begin_long(id, requests);
         };
 
         let envelope = &group.number(request);
-        group.note_start(envelope);
-        let blocks = group.programs[index].blocks;
-        let grid = |it| Grid::of(it, blocks, CACHE_LINE).expect("a short call is cut evenly");
-        let (input, output) = (grid(&request.input), grid(&request.output));
+        let (input, output) = (input.at(request.input.base), output.at(request.output.base));
         let mut span = None;
         if TRACED {
             let name = CallName(envelope, Some(request.pattern));
@@ -81,6 +77,7 @@ impl Engine {
             context: group.health.as_ref().map_err(Error::clone)?,
             reducer: request.reducer,
             meanwhile: Some(|| {
+                group.history.note_start(envelope);
                 page.start_call(envelope, Some(request.pattern));
                 waits.caller = Thread::current();
             }),

@@ -32,8 +32,26 @@ enum Choice {
 
 type ProgramKey = (Choice, Placement);
 
-/// All that decides a call's program and whether it is short, in words that compare quickly.
+/// All that decides a call's program and the lengths of its blocks, in words that compare quickly.
 type Shape = (Fingerprint, u64, bool);
+
+/// The index of a program, and its input and output as if at address 0.
+type ShortCall = (usize, [Grid; 2]);
+
+/// The calls that a rank has started last.
+pub(super) struct History {
+    /// A ring, whose length is a power of two.
+    calls: Box<[Envelope]>,
+    started: usize,
+}
+
+impl History {
+    #[inline(always)]
+    pub fn note_start(&mut self, call: &Envelope) {
+        self.calls[self.started & (self.calls.len() - 1)] = *call;
+        self.started += 1;
+    }
+}
 
 /// What a communicator keeps for custom operators.
 #[derive(Default)]
@@ -82,8 +100,8 @@ pub(super) struct Group {
     pub prompted: FxHashMap<usize, Duration>,
     pub idle_tracks: Vec<trace::Track>,
     pub resources: Resources,
-    /// The shape of the last call, and its program if it was short.
-    last_call: Option<(Shape, Option<usize>)>,
+    /// The shape of the last call, and how it ran if it was short.
+    last_call: Option<(Shape, Option<ShortCall>)>,
     selector: Selector,
     /// How many communicators have been made from each list of ranks.
     children: FxHashMap<Vec<usize>, u64>,
@@ -91,10 +109,8 @@ pub(super) struct Group {
     last_program: Option<(ProgramKey, usize)>,
     series: SeriesTable,
     pub settings_digest: u64,
-    /// A ring, whose length is a power of two.
-    history: Box<[Envelope]>,
+    pub history: History,
     pub numbered: usize,
-    started: usize,
 }
 
 impl Group {
@@ -131,9 +147,8 @@ impl Group {
             program_of: FxHashMap::default(),
             series: SeriesTable::default(),
             settings_digest: hash_of(&settings.agreed),
-            history: vec![Envelope::default(); remembered].into(),
+            history: History { calls: vec![Envelope::default(); remembered].into(), started: 0 },
             numbered: 0,
-            started: 0,
             settings,
         }
     }
@@ -147,35 +162,35 @@ impl Group {
         (hash_of(&("subset", self.id, *uses, ranks)), members)
     }
 
-    /// The index of the request's program, if the call is short enough for the fast path.
+    /// How to run the request, if it is short enough for the fast path.
     #[inline(always)]
-    pub fn short_program(&mut self, request: &Request<'_>) -> Option<usize> {
+    pub fn short_call(&mut self, request: &Request<'_>) -> Option<ShortCall> {
         let shape = (request.signature.fingerprint(0), request.pattern.code(), request.in_place);
         match self.last_call {
-            Some((last, program)) if last == shape => {
-                debug_assert_eq!(program, self.find_short_program(request));
-                program
+            Some((last, call)) if last == shape => {
+                debug_assert!(call == self.find_short_call(request));
+                call
             }
             _ => {
-                let program = self.find_short_program(request);
-                self.last_call.insert((shape, program)).1
+                let call = self.find_short_call(request);
+                self.last_call.insert((shape, call)).1
             }
         }
     }
 
     #[inline(never)]
-    fn find_short_program(&mut self, request: &Request<'_>) -> Option<usize> {
+    fn find_short_call(&mut self, request: &Request<'_>) -> Option<ShortCall> {
         if self.settings.diagnostics.logs_calls || request.pattern == Pattern::RecvAny {
             return None;
         }
         let index = self.program_for(request);
         let Program { blocks, ref stages, scratch_slots, .. } = self.programs[index];
-        let grid = |layout| Grid::of(layout, blocks, CACHE_LINE);
+        let grid = |layout| Some(Grid::of(layout, blocks, CACHE_LINE)?.at(std::ptr::null_mut()));
         let (input, output) = (grid(&request.input)?, grid(&request.output)?);
         let longest = input.unit.max(output.unit);
         let is_short = input.total.max(output.total) <= Effort::Glance.budget()
             && self.piece_length(request.pattern, longest) == longest;
-        (is_short && stages.len() == 1 && scratch_slots == 0).then_some(index)
+        (is_short && stages.len() == 1 && scratch_slots == 0).then_some((index, [input, output]))
     }
 
     /// The most of a block that one chunk has.
@@ -294,14 +309,8 @@ impl Group {
         envelope(self.id, self.settings_digest, request, series)
     }
 
-    #[inline(always)]
-    pub fn note_start(&mut self, call: &Envelope) {
-        self.history[self.started & (self.history.len() - 1)] = *call;
-        self.started += 1;
-    }
-
     pub fn has_queued_calls(&self) -> bool {
-        self.numbered > self.started
+        self.numbered > self.history.started
     }
 
     /// Whether this rank has not started the collective call with this key, as far as it can tell.
@@ -315,15 +324,14 @@ impl Group {
         let is_issued = sequence.wrapping_sub(series.calls) & !PAIRWISE >= PAIRWISE / 2;
         let is_recent = |sequence| self.recent_calls().any(|it| it.key == Key { sequence, ..key });
         let is_on_record =
-            self.started <= self.history.len() || is_recent(sequence.wrapping_sub(1));
+            self.history.started <= self.history.calls.len() || is_recent(sequence.wrapping_sub(1));
         !is_issued || self.has_queued_calls() && is_on_record && !is_recent(sequence)
     }
 
     /// The latest calls, the oldest first.
     pub fn recent_calls(&self) -> impl DoubleEndedIterator<Item = &Envelope> {
-        let room = self.history.len();
-        (self.started.saturating_sub(room)..self.started)
-            .map(move |call| &self.history[call % room])
+        let History { calls, started } = &self.history;
+        (started.saturating_sub(calls.len())..*started).map(|call| &calls[call % calls.len()])
     }
 
     /// This rank's collective with the same number as `theirs`, if it is a different one.

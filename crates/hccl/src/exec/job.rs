@@ -126,7 +126,7 @@ impl Job {
     fn start(&mut self, state: &mut State) {
         self.has_started = true;
         let group = state.groups.get(self.watch.group);
-        self.calls[..self.live].iter().for_each(|call| group.note_start(&call.envelope));
+        self.calls[..self.live].iter().for_each(|call| group.history.note_start(&call.envelope));
         let Some(call) = self.calls[..self.live].first_mut() else { return };
         state.page.start_call(&call.envelope, call.pattern);
         if trace::is_recording() {

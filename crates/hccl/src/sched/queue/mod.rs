@@ -113,10 +113,15 @@ impl Queue {
     pub fn push_calls(self: &Arc<Self>, member: &Member, requests: &[Request<'_>]) -> Result<()> {
         let uses = || requests.iter().flat_map(|request| request.storage).flatten();
         let uses = requests.iter().any(Request::has_storage).then(uses);
-        self.push_job(member, uses, |engine, is_first| match is_first {
-            true => engine.launch(member.group, requests),
-            false => engine.begin(member.group, requests).map(Some),
-        })
+        self.push_job(
+            member,
+            uses,
+            #[inline(always)]
+            |engine, is_first| match is_first {
+                true => engine.launch(member.group, requests),
+                false => engine.begin(member.group, requests).map(Some),
+            },
+        )
     }
 
     /// Queues `steps` as one job. It belongs to an operator that writes `output_bytes` in all.
@@ -150,15 +155,16 @@ impl Queue {
             Some(uses) => Some(open.claim(uses)?),
             None => None,
         };
-        let (ticket, is_first) = (open.next_ticket(), open.tasks.entries.is_empty());
+        let is_first = open.tasks.entries.is_empty();
         let mut engine = runtime.lock();
         let Some(mut job) = begin(&mut engine, is_first)? else {
             if let Some(mut claims) = claims {
-                claims.extend(self, ticket);
+                claims.extend(self, open.next_ticket());
             }
             self.finish(&mut open.tasks, Ok(()));
             return Ok(());
         };
+        let ticket = open.next_ticket();
         job.watch.timeout = open.timeout();
         if let Some(claims) = claims {
             claims.grant(self, ticket, &mut job.storage);
