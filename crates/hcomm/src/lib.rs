@@ -23,6 +23,7 @@ pub use endpoint::{Context, Delivery, Endpoint, Fold, Loan, Operand, Outcome, St
 pub use error::{Error, Result};
 pub use link::Notice;
 pub use link::net::rail::rdma as roce;
+pub use link::net::{Healing, Retry};
 pub use memory::{
     Allocation, Reservation, check_bounds, free_and_total_memory, note_use, snapshot_under_way,
 };

@@ -92,6 +92,9 @@ pub struct Terms {
     /// How it may use RDMA.
     #[serde(skip)]
     pub rdma: crate::roce::Settings,
+    /// What it does when a connection breaks.
+    #[serde(skip)]
+    pub healing: crate::Healing,
     /// What has become of the user's key.
     #[serde(skip)]
     pub key: KeyUse,

@@ -29,6 +29,8 @@ pub struct Network {
     pub ports: Vec<RangeInclusive<u16>>,
     /// The only addresses from which the root admits ranks of other servers.
     pub allowed: Option<Vec<IpAddr>>,
+    /// `HCCL_ENCRYPT=0`.
+    pub is_trusted: bool,
 }
 
 /// A version of IP.

@@ -35,6 +35,7 @@ pub(super) fn read(
             Some(text) => port_ranges(text).unwrap_or_default(),
             None => Vec::from_iter(base.map(|base| base..=base + (PORTS_FROM_BASE - 1))),
         },
+        is_trusted: variables.number("HCCL_ENCRYPT") == Some(0),
         allowed: is_restricted.then(|| allow_list(as_given("HCCL_WHITELIST_FILE"))).transpose()?,
     })
 }

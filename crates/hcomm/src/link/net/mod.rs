@@ -1,7 +1,10 @@
 //! The link between servers: a [channel], and the [rails](rail) that carry it.
 
 pub(crate) mod channel;
+mod healing;
 mod link;
+#[allow(dead_code)]
+pub(crate) mod paths;
 pub mod rail;
 mod route;
 
@@ -9,6 +12,7 @@ use std::net::{SocketAddr, TcpListener};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
+pub use self::healing::{Healing, Retry};
 pub(crate) use self::link::NetLink;
 use self::rail::rdma::{Adapter, Settings};
 use super::token;
