@@ -3,6 +3,7 @@
 //! The bridge has a namespace of its own, so no packet can leave. Names resolve only by a private
 //! `/etc/hosts`. Server `i` is called `server{i}`, and has [`ipv4(i)`](ipv4) on `eth0`.
 
+pub mod faults;
 mod namespaces;
 
 use std::fs::{self, File, Permissions};
@@ -20,12 +21,15 @@ use namespaces::Namespaces;
 /// As many as have an address in one `/24`.
 pub const MAX_SERVERS: usize = 254;
 
+/// Tells a process on a server the server's number, and a process in the switch's namespaces.
+const WHEREABOUTS: &str = "TEST_SERVER";
+
 /// The bytes that a [shaped](Servers::shape) link carries at once after a pause.
 pub const BURST: usize = 256 << 10;
 
 /// A server's address on `eth0`.
 pub fn ipv4(server: usize) -> IpAddr {
-    Ipv4Addr::new(192, 0, 2, server as u8 + 1).into()
+    ipv4_on(0, server)
 }
 
 /// A server's address on `eth0`, after [`Servers::add_ipv6`].
@@ -35,7 +39,16 @@ pub fn ipv6(server: usize) -> IpAddr {
 
 /// A server's address on `eth1`, after [`Servers::add_second_network`].
 pub fn second_ipv4(server: usize) -> IpAddr {
-    Ipv4Addr::new(198, 51, 100, server as u8 + 1).into()
+    ipv4_on(1, server)
+}
+
+fn ipv4_on(network: u8, server: usize) -> IpAddr {
+    let [a, b, c] = match network {
+        0 => [192, 0, 2],
+        1 => [198, 51, 100],
+        _ => [198, 18, network],
+    };
+    Ipv4Addr::new(a, b, c, server as u8 + 1).into()
 }
 
 /// Whether this machine can make servers. If not, it says that the calling test is skipped.
@@ -85,6 +98,7 @@ impl Servers {
 
     /// Makes `command` start on a server, as its root. The servers share a home, for the key.
     pub fn place<'a>(&self, server: usize, command: &'a mut Command) -> &'a mut Command {
+        command.env(WHEREABOUTS, format!("{server} {}", self.switch.holder()));
         self.servers[server].place(command.env("HOME", self.folder.path())).unwrap()
     }
 
@@ -107,14 +121,15 @@ impl Servers {
         }
     }
 
-    /// Limits what each server sends, and what it receives, to a `tc` rate such as `1gbit`.
-    pub fn shape(&self, rate: &str) -> io::Result<()> {
+    /// Limits what each server sends, and what it receives, on one network to a `tc` rate such as
+    /// `1gbit`.
+    pub fn shape(&self, network: u8, rate: &str) -> io::Result<()> {
         let limit = |device: &str| {
             format!("tc qdisc add dev {device} root tbf rate '{rate}' burst {BURST} latency 100ms")
         };
         for (index, server) in self.servers.iter().enumerate() {
-            server.run(&limit("eth0"))?;
-            self.switch.run(&limit(&format!("eth0-{index}")))?;
+            server.run(&limit(&format!("eth{network}")))?;
+            self.switch.run(&limit(&format!("eth{network}-{index}")))?;
         }
         Ok(())
     }
@@ -132,9 +147,16 @@ impl Servers {
 
     /// Joins the servers by a second bridge, on `eth1`.
     pub fn add_second_network(&self) {
-        self.wire("eth1").unwrap();
+        self.add_network(1);
+    }
+
+    /// Joins the servers by another bridge, on `eth{network}`. They start with network 0.
+    pub fn add_network(&self, network: u8) {
+        let name = format!("eth{network}");
+        self.wire(&name).unwrap();
         self.run_on_each(|server| {
-            format!("ip address add {}/24 dev eth1; ip link set eth1 up", second_ipv4(server))
+            let address = ipv4_on(network, server);
+            format!("ip address add {address}/24 dev {name}; ip link set {name} up")
         });
     }
 

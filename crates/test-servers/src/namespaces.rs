@@ -61,13 +61,23 @@ impl Namespaces {
 
     /// Runs a short shell script here, and returns its output.
     pub fn run(&self, script: &str) -> io::Result<String> {
-        let script = format!("PATH=$PATH:/usr/sbin:/sbin; {script}");
-        let mut shell = Command::new("timeout");
-        let output = self.place(shell.args(["60", "sh", "-ec", &script]))?.output()?;
-        match output.status.success() {
-            true => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
-            false => Err(complaint(&output.stderr)),
-        }
+        run(self.place(&mut shell(script))?)
+    }
+}
+
+/// A shell that stops at the first failure, and finds root's programs.
+pub fn shell(script: &str) -> Command {
+    let mut shell = Command::new("timeout");
+    shell.args(["60", "sh", "-ec", &format!("PATH=$PATH:/usr/sbin:/sbin; {script}")]);
+    shell
+}
+
+/// The command's output, or its complaint.
+pub fn run(command: &mut Command) -> io::Result<String> {
+    let output = command.output()?;
+    match output.status.success() {
+        true => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
+        false => Err(complaint(&output.stderr)),
     }
 }
 

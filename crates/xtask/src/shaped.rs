@@ -3,12 +3,14 @@
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use clap::builder::RangedU64ValueParser;
 use test_servers::{MAX_SERVERS, Servers};
 use xshell::{Shell, cmd};
 
 use crate::ranks;
+
+const NO_LIMIT: &str = "none";
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -18,9 +20,10 @@ pub struct Arguments {
     /// How many ranks to start on each
     #[arg(long, value_name = "M", value_parser = count_up_to(256))]
     ranks_per_server: usize,
-    /// Each server's speed in each direction, as `tc` spells it: 1gbit, 100mbit [default: no limit]
-    #[arg(long)]
-    rate: Option<String>,
+    /// Each server's speed in each direction, as `tc` spells it, or `none` for no limit. Several,
+    /// as in 1gbit,100mbit, make a network each
+    #[arg(long, value_delimiter = ',', default_value = NO_LIMIT)]
+    rate: Vec<String>,
     /// The Cargo profile to build with
     #[arg(long, value_name = "NAME", default_value = "release")]
     profile: String,
@@ -28,7 +31,7 @@ pub struct Arguments {
     #[arg(long, value_name = "SECONDS", default_value_t = 600)]
     timeout: u64,
     /// Instead of `hccl test`, time several calls and print the simulator's error for each
-    #[arg(long, requires = "rate")]
+    #[arg(long)]
     simulator_error: bool,
     /// Arguments for `hccl test --json`, or with `--simulator-error` the algorithms to force
     #[arg(last = true)]
@@ -42,16 +45,25 @@ fn count_up_to(most: usize) -> RangedU64ValueParser<usize> {
 pub fn run(shell: &Shell, arguments: &Arguments) -> Result<()> {
     let Arguments { servers: count, ranks_per_server, rate, profile, timeout, test, .. } =
         arguments;
-    let (build, file, first) = match rate.as_deref().filter(|_| arguments.simulator_error) {
-        Some(rate) => ("--example=simulator_error", "examples/simulator_error", vec![rate]),
-        None => ("--bin=hccl", "hccl", vec!["test", "--json"]),
+    let (build, file, first) = match &rate[..] {
+        _ if !arguments.simulator_error => ("--bin=hccl", "hccl", vec!["test", "--json"]),
+        [rate] if rate != NO_LIMIT => {
+            ("--example=simulator_error", "examples/simulator_error", vec![rate.as_str()])
+        }
+        _ => bail!("--simulator-error needs one --rate, such as 1gbit"),
     };
     cmd!(shell, "cargo build --locked --profile {profile} {build}").run()?;
     let program = xtask::built_with(shell, profile).join(file);
 
     let servers = Servers::make(*count).context("this needs user namespaces and iproute2")?;
-    if let Some(rate) = rate {
-        servers.shape(rate).with_context(|| format!("cannot shape the links to {rate:?}"))?;
+    for (network, rate) in (0..=u8::MAX).zip(rate) {
+        if network > 0 {
+            servers.add_network(network);
+        }
+        if rate != NO_LIMIT {
+            let shaped = servers.shape(network, rate);
+            shaped.with_context(|| format!("cannot shape the links to {rate:?}"))?;
+        }
     }
     let layout = Vec::from_iter((0..count * ranks_per_server).map(|it| it / ranks_per_server));
     let command = |_| {

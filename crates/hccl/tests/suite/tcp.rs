@@ -20,7 +20,7 @@ fn receive_pattern(world: &Communicator, key: usize, len: usize) {
 #[test]
 fn a_completed_send_survives_the_senders_exit() {
     for (bytes, is_received_later) in [(3 << 20, true), (12 << 20, false)] {
-        let job = Job::on_servers(&[0, 1]).after(|servers| servers.shape("200mbit").unwrap());
+        let job = Job::on_servers(&[0, 1]).after(|servers| servers.shape(0, "200mbit").unwrap());
         job.losing(0).run(move |rank| {
             let world = rank.join();
             if rank.index == 0 {
