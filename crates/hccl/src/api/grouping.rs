@@ -4,6 +4,8 @@ use std::cell::{Cell, RefCell};
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
+use scopeguard::ScopeGuard;
+
 use super::communicator::Communicator;
 use super::data::Target;
 use crate::DataType;
@@ -88,17 +90,10 @@ thread_local! {
 /// # Ok::<(), hccl::Error>(())
 /// ```
 pub fn group<T>(calls: impl FnOnce() -> Result<T>) -> Result<T> {
-    /// Leaves the group if `calls` panics.
-    struct Unwinding;
-    impl Drop for Unwinding {
-        fn drop(&mut self) {
-            drop(leave());
-        }
-    }
     group_start();
-    let unwinding = Unwinding;
+    let on_panic = scopeguard::guard((), |()| drop(leave()));
     let result = calls();
-    std::mem::forget(unwinding);
+    ScopeGuard::into_inner(on_panic);
     let ended = group_end();
     result.and_then(|value| ended.map(|()| value))
 }

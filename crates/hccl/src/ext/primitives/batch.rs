@@ -4,6 +4,8 @@ use std::cell::{Cell, RefCell};
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
+use scopeguard::ScopeGuard;
+
 use crate::api::Communicator;
 use crate::base::{Claims, Error, Result};
 use crate::call::Step;
@@ -32,16 +34,10 @@ thread_local! {
 /// output too large for the cache can go past it. And two copies of one source that stand side by
 /// side, into a window and elsewhere, take one pass.
 pub fn batch<T>(calls: impl FnOnce() -> Result<T>) -> Result<T> {
-    struct Abandoning;
-    impl Drop for Abandoning {
-        fn drop(&mut self) {
-            drop(leave());
-        }
-    }
     batch_start();
-    let abandoning = Abandoning;
+    let on_failure = scopeguard::guard((), |()| drop(leave()));
     let value = calls()?;
-    std::mem::forget(abandoning);
+    ScopeGuard::into_inner(on_failure);
     batch_end().map(|()| value)
 }
 
