@@ -37,6 +37,7 @@ impl Code {
     pub const EVENT_PENDING: Self = Self { hccl: 20, acl: 507_006 };
     pub const STILL_WAITING: Self = Self { hccl: 20, acl: 507_046 };
     pub const REMOTE: Self = Self { hccl: 21, acl: 507_000 };
+    pub const RETRY: Self = Self { hccl: 23, acl: 507_000 };
     pub const MEMORY: Self = Self { hccl: 24, acl: 207_001 };
 }
 
@@ -104,6 +105,7 @@ impl From<hccl::Error> for Failure {
             ErrorKind::Unsupported => (Code::UNSUPPORTED, Printed::Always),
             ErrorKind::Mismatch => (Code::ARGUMENT, Printed::Once),
             ErrorKind::PeerLost | ErrorKind::Aborted => (Code::REMOTE, Printed::Once),
+            ErrorKind::RetryFailed => (Code::RETRY, Printed::Once),
             ErrorKind::Timeout => (Code::TIMEOUT, Printed::Once),
             ErrorKind::OutOfMemory => (Code::MEMORY, Printed::Once),
             ErrorKind::System => (Code::SYSTEM, Printed::Once),

@@ -21,7 +21,7 @@ pub fn exception(error: hccl::Error) -> PyErr {
             return PyMemoryError::new_err(error.to_string());
         }
         ErrorKind::Mismatch => "mismatch",
-        ErrorKind::PeerLost => "peer_lost",
+        ErrorKind::PeerLost | ErrorKind::RetryFailed => "peer_lost",
         ErrorKind::Timeout => "timeout",
         ErrorKind::Aborted => "aborted",
         _ => "system",

@@ -34,6 +34,9 @@ pub enum ErrorKind {
     OutOfMemory,
     /// The operating system refused something.
     System,
+    /// As [`PeerLost`](Self::PeerLost), for a connection that could not be made again while
+    /// `HCCL_OP_RETRY_ENABLE` or `HCCL_OP_RETRY_PARAMS` is set.
+    RetryFailed,
 }
 
 /// A failure, with a message that says who, in what, and what to do next.

@@ -46,11 +46,7 @@ impl Communicator {
         ranks: usize,
         config: &Config,
     ) -> Result<Self> {
-        let position = Position { rank, ranks };
-        JoinRequest::new(position, config, Manner::Blocking, |_, token| {
-            Ok(root.0.with_token(token))
-        })?
-        .join()
+        JoinRequest::at_root(root, Position { rank, ranks }, config, Manner::Blocking)?.join()
     }
 
     /// Joins as number `rank` of `table`, and waits for the others, which pass an equal table.
@@ -89,11 +85,7 @@ pub struct Joining(JoinHandle<Result<Communicator>>, Maker);
 impl Joining {
     /// Starts [`Communicator::with_config`].
     pub fn start(root: &RootInfo, rank: usize, ranks: usize, config: &Config) -> Result<Self> {
-        let position = Position { rank, ranks };
-        JoinRequest::new(position, config, Manner::Background, |_, token| {
-            Ok(root.0.with_token(token))
-        })?
-        .start()
+        JoinRequest::at_root(root, Position { rank, ranks }, config, Manner::Background)?.start()
     }
 
     /// Starts [`Communicator::from_rank_table`].
@@ -154,6 +146,7 @@ impl JoinRequest {
                 pod: settings.super_pod.clone(),
                 network: settings.network.clone(),
                 rdma: settings.rdma.clone(),
+                healing: settings.healing,
                 ..Terms::default()
             };
             let handle = find_root(&mut terms, &settings.token)
@@ -162,6 +155,15 @@ impl JoinRequest {
             Ok(Self { handle, terms, config: config.clone(), settings: outcome })
         };
         prepare().map_err(|error: Error| error.met_by(rank, "joining"))
+    }
+
+    fn at_root(
+        root: &RootInfo,
+        position: Position,
+        config: &Config,
+        manner: Manner,
+    ) -> Result<Self> {
+        Self::new(position, config, manner, |_, token| Ok(root.0.with_token(token)))
     }
 
     fn in_table(table: &RankTable, rank: usize, config: &Config, manner: Manner) -> Result<Self> {

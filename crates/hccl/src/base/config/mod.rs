@@ -1,5 +1,6 @@
 //! Settings, from code and from the environment.
 
+mod healing;
 mod network;
 mod operator;
 mod preferences;

@@ -4,12 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hccl_plan::Policy;
+use hcomm::Healing;
 use hcomm::bootstrap::{Agreed, Network};
 use hcomm::log::{self, Level};
+use hcomm::roce::Usage;
 
 use super::operator::Part;
 use super::variables::{Variables, title};
-use super::{Config, network, preferences, rdma};
+use super::{Config, healing, network, preferences, rdma};
 use crate::base::error::{Error, Result};
 
 const DEFAULT_TIMEOUT: u64 = 1836;
@@ -38,6 +40,10 @@ pub(crate) struct Settings {
     pub only_shm: bool,
     pub network: Network,
     pub rdma: hcomm::roce::Settings,
+    pub healing: Healing,
+    /// Whether giving a link up is [`RetryFailed`](crate::ErrorKind::RetryFailed).
+    #[allow(dead_code)]
+    pub is_retry_set: bool,
     pub super_pod: Option<String>,
     /// Part of the job's secret.
     pub token: String,
@@ -79,8 +85,12 @@ impl Config {
         let sound = |name: &str| {
             let value = self.variables.get(name).cloned().or_else(|| environment(name))?;
             let alone = Variables::read(|other| (other == name).then(|| value.clone()));
-            // The allow-list may be the fault, and a bootstrap that is bound to fail needs none.
-            (alone.is_ok() && name != "HCCL_WHITELIST_DISABLE").then_some(value)
+            // These may be the fault, and a bootstrap that is bound to fail needs neither.
+            let is_suspect = matches!(
+                (name, value.trim()),
+                ("HCCL_WHITELIST_DISABLE", _) | ("HCCL_ENCRYPT", "1")
+            );
+            (alone.is_ok() && !is_suspect).then_some(value)
         };
         Self { connect_timeout: self.connect_timeout, ..Self::new() }.settle_in(sound)
     }
@@ -106,8 +116,9 @@ impl Config {
         let mut agreed = self.agreed.clone();
         agreed.insert(title("HCCL_DETERMINISTIC"), determinism.into());
         agreed.insert(title("HCCL_BUFFSIZE"), buffer.to_string());
-        agreed.extend(variables.text("HCCL_ALGO").map(|text| (title("HCCL_ALGO"), text.into())));
-        agreed.extend(variables.text("HCCL_LINK").map(|text| (title("HCCL_LINK"), text.into())));
+        for name in ["HCCL_ALGO", "HCCL_LINK", "HCCL_ENCRYPT"] {
+            agreed.extend(variables.text(name).map(|text| (title(name), text.into())));
+        }
         agreed.extend(self.algorithm.map(|forced| ("the algorithm".into(), forced.to_string())));
         if agreed.iter().map(|(name, value)| name.len() + value.len() + 4).sum::<usize>()
             > MAX_AGREED_BYTES
@@ -125,7 +136,16 @@ impl Config {
         let origin = |set: Option<Duration>, variable, setting| {
             if set.is_some() || self.variables.contains_key(variable) { setting } else { variable }
         };
-        let rdma = rdma::read(&variables, as_given);
+        let mut rdma = rdma::read(&variables, as_given);
+        if variables.number("HCCL_ENCRYPT") == Some(1) {
+            if variables.text("HCCL_LINK") == Some("roce") {
+                return Err(Error::invalid(
+                    "HCCL_ENCRYPT is 1 and HCCL_LINK is roce, but RDMA cannot be encrypted; \
+                     unset one of them",
+                ));
+            }
+            rdma.usage = Usage::Never;
+        }
         Ok(Settings {
             name: self.name.clone(),
             policy,
@@ -151,6 +171,8 @@ impl Config {
             only_shm: variables.text("HCCL_LINK") == Some("shm"),
             network: network::read(&variables, as_given)?,
             rdma,
+            healing: healing::read(&variables),
+            is_retry_set: healing::is_retry_set(&variables),
             super_pod: as_given("HCCL_LOGIC_SUPERPOD_ID")
                 .map(|name| name.trim().to_owned())
                 .filter(|name| !name.is_empty()),
@@ -214,6 +236,17 @@ mod tests {
         let parent = Config::new().strict(true).variable("HCCL_BUFFSIZE", 3).name("world");
         let child = settle(&Config::new().variable("HCCL_BUFFSIZE", 5).over(&parent), "", "");
         assert_eq!((child.policy.strict, child.buffer_bytes, child.name), (true, 5 << 20, None));
+    }
+
+    #[test]
+    fn asking_for_encryption_keeps_data_off_rdma() {
+        let usage = |value| settle(&Config::new(), "HCCL_ENCRYPT", value).rdma.usage;
+        assert!(matches!(["", "0"].map(usage), [Usage::IfPossible, Usage::IfPossible]));
+        assert!(matches!(usage("1"), Usage::Never));
+        let both = Config::new().variable("HCCL_ENCRYPT", 1).variable("HCCL_LINK", "roce");
+        let message = both.settle_in(|_| None).unwrap_err().to_string();
+        assert!(message.contains("HCCL_ENCRYPT is 1 and HCCL_LINK is roce"), "{message}");
+        assert!(both.settle_leniently().is_ok());
     }
 
     #[test]

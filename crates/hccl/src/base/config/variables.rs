@@ -40,6 +40,15 @@ const VARIABLES: &[(&str, Option<&str>, Syntax)] = &[
         ),
     ),
     ("HCCL_LINK", None, OneOf(&["shm", "tcp", "roce"])),
+    (
+        "HCCL_LINK_TIMEOUT",
+        None,
+        Form(
+            |text| text == "0" || is_in(text, 4..=i32::MAX as u64),
+            "a whole number of seconds from 4 to 2147483647, or to 0 for no limit",
+        ),
+    ),
+    ("HCCL_ENCRYPT", None, SWITCH),
     ("HCCL_IF_IP", None, Form(|text| text.parse::<IpAddr>().is_ok(), "one IPv4 or IPv6 address")),
     (
         "HCCL_SOCKET_IFNAME",
@@ -241,6 +250,9 @@ mod tests {
             ("HCCL_CONNECT_TIMEOUT", "1", "7201"),
             ("HCCL_BUFFSIZE", "200", "0"),
             ("HCCL_LINK", "RoCE", "udp"),
+            ("HCCL_LINK_TIMEOUT", "0", "3"),
+            ("HCCL_LINK_TIMEOUT", "4", "1m"),
+            ("HCCL_ENCRYPT", "1", "yes"),
             ("HCCL_RDMA_DEVICE", "mlx5_0:2", "mlx5_0:0"),
             ("HCCL_RDMA_MTU", "1024", "1500"),
             ("HCCL_ALGO", "level0:NA; level1:H-D_R;", "level0:ring"),

@@ -12,7 +12,7 @@ fn variables_are_settled_or_one_is_named() {
         "HCCL_IF_BASE_PORT=65520|HCCL_LOGIC_SUPERPOD_ID=west|HCCL_TOKEN=x|HCCL_RDMA_TC=132",
         "HCCL_OP_RETRY_ENABLE=L1:1, L2:0|HCCL_OP_RETRY_PARAMS=MaxCnt:1,HoldTime:5000",
         "HCCL_DFS_CONFIG=connection_fault_detection_time:20,stuck_detection:off",
-        "HCCL_DEBUG_CONFIG=^alg,task|HCCL_WHITELIST_DISABLE=1",
+        "HCCL_DEBUG_CONFIG=^alg,task|HCCL_WHITELIST_DISABLE=1|HCCL_ENCRYPT=1|HCCL_LINK_TIMEOUT=4",
     ];
     test_fuzz::fuzz(20_000, &samples, |bytes| {
         let text = String::from_utf8_lossy(bytes);
