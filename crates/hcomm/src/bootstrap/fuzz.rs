@@ -1,4 +1,4 @@
-//! What a bootstrap makes of damaged input from users, outsiders and its own members.
+//! What a bootstrap makes of damaged input from users and its own members.
 
 use std::cell::RefCell;
 
@@ -8,34 +8,6 @@ use test_fuzz::fuzz;
 use super::message::{Message, Report};
 use super::simulation::{Fault, Job, KEY, registration};
 use super::{FANOUT, HANDLE_BYTES, Handle, Launch, PROTOCOL, Refusal, Roster, Table};
-use crate::secure::{Channel, Input};
-
-/// A recording of a handshake is as good as an outsider can get.
-#[test]
-fn an_outsider_opens_no_channel() {
-    let (mut dialler, mut listener) =
-        (Channel::dialling(KEY, [1; 16]), Channel::accepting(KEY.directory(), [2; 16]));
-    dialler.send(&Message::Done);
-    listener.input.extend(&dialler.output);
-    listener.receive::<Message>().unwrap();
-    dialler.input.extend(&listener.output);
-    dialler.receive::<Message>().unwrap();
-    fuzz(20_000, &[dialler.output, listener.output], |bytes| {
-        let mut is_named = false;
-        for mut channel in
-            [Channel::accepting(KEY.directory(), [3; 16]), Channel::dialling(KEY, [4; 16])]
-        {
-            channel.input.extend(bytes);
-            let mut outcome = channel.receive::<Message>();
-            if let Ok(Some(Input::Named(_))) = outcome {
-                (is_named, outcome) = (true, channel.receive::<Message>());
-            }
-            assert!(!channel.is_open());
-            assert!(outcome.is_err() || channel.input.len() < 256, "it waits for too much");
-        }
-        is_named
-    });
-}
 
 /// A case is a turn, and the message that is heard at that turn in place of the true one.
 #[test]

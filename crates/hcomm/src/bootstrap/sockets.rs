@@ -11,7 +11,7 @@ use super::io::{ConnId, Event, Io, StateMachine};
 use super::message::{Contact, Message};
 use super::{ANSWER_TIME, Network, Refusal};
 use crate::error::{Error, Result, failed_to};
-use crate::secure::{Channel, CloseReason, Credential, Directory, Input};
+use crate::secure::{CloseReason, Credential, Directory, Input, Session};
 use crate::sys::machine::random;
 use crate::sys::socket::{Address, is_this_user};
 use crate::sys::stream::{self, Route, Stream, interfaces, is_exhaustion, route_of};
@@ -50,7 +50,7 @@ pub(super) struct Sockets {
 
 struct Connection {
     socket: Stream,
-    channel: Channel,
+    session: Session,
     /// For one that was accepted over TCP.
     route: Option<Route>,
     /// For one that was dialled, when it must be open.
@@ -102,7 +102,7 @@ impl Sockets {
         self.stop_accepting();
         machine.finish(self);
         let due = Instant::now() + ANSWER_TIME;
-        while self.connections.values().any(|it| it.channel.has_unsent()) && Instant::now() < due {
+        while self.connections.values().any(|it| it.session.has_unsent()) && Instant::now() < due {
             self.exchange(due - Instant::now(), false);
             self.events.clear();
         }
@@ -123,7 +123,7 @@ impl Sockets {
         }
         let listeners = self.listeners.iter().chain(&self.link_listener).filter(|_| is_accepting);
         let sources = (self.connections.values())
-            .map(|it| (it.socket.as_fd(), !it.channel.output.is_empty()))
+            .map(|it| (it.socket.as_fd(), !it.session.output.is_empty()))
             .chain(listeners.map(|it| (it.as_fd(), false)));
         let ready = stream::wait_for(sources, timeout).unwrap_or_else(|error| {
             self.failure = Some(failed_to("wait for peers")(error));
@@ -137,7 +137,7 @@ impl Sockets {
                 _ => Ok(()),
             };
             let Err(reason) = outcome else {
-                return !connection.is_closing || connection.channel.has_unsent();
+                return !connection.is_closing || connection.session.has_unsent();
             };
             self.events.push_back(Event::Closed(conn, reason));
             false
@@ -161,12 +161,12 @@ impl Sockets {
                 // Fails only for a Unix socket, which has no delay.
                 let _ = socket.set_tcp_nodelay(true);
                 let directory = self.directory.clone().unwrap_or_else(|| self.key.directory());
-                let channel = Channel::accepting(directory, nonce);
+                let session = Session::accepting(directory, nonce);
                 let route = route_of(&socket);
                 if route.map_or_else(|| is_this_user(&socket), |route| self.is_open_to(route)) {
                     self.last_conn += 1;
                     let connection =
-                        Connection { socket, channel, route, due: None, is_closing: false };
+                        Connection { socket, session, route, due: None, is_closing: false };
                     self.take_in(self.last_conn, connection);
                     self.drop_a_silent(MAX_SILENT);
                 }
@@ -197,9 +197,17 @@ impl Sockets {
 
     /// Drops the oldest connection that has said nothing, if there are more than `most`.
     fn drop_a_silent(&mut self, most: usize) -> bool {
-        let silent = || self.connections.iter().filter(|(_, it)| it.channel.awaits_hello());
+        let silent = || self.connections.iter().filter(|(_, it)| it.session.awaits_hello());
         let oldest = silent().next().map(|(&conn, _)| conn).filter(|_| silent().count() > most);
         oldest.and_then(|conn| self.connections.remove(&conn)).is_some()
+    }
+
+    /// Whether to encrypt a connection that this end has started to make.
+    fn encrypts(&self, contact: Contact, socket: &Stream) -> bool {
+        let Contact::Tcp(peer) = contact else { return false };
+        let source = socket.local_addr().ok().and_then(|it| it.as_socket());
+        !self.network.is_trusted
+            && source.is_none_or(|it| stream::leaves_machine(peer.ip(), it.ip()))
     }
 
     fn connect(&self, contact: Contact) -> io::Result<Stream> {
@@ -217,10 +225,10 @@ impl Io for Sockets {
         let conn = self.last_conn;
         match (self.connect(contact), random()) {
             (Ok(socket), Ok(nonce)) => {
-                let (channel, due) =
-                    (Channel::dialling(self.key, nonce), Some(Instant::now() + ANSWER_TIME));
+                let session = Session::dialling(self.key, nonce, self.encrypts(contact, &socket));
+                let due = Some(Instant::now() + ANSWER_TIME);
                 let connection =
-                    Connection { socket, channel, route: None, due, is_closing: false };
+                    Connection { socket, session, route: None, due, is_closing: false };
                 self.connections.insert(conn, connection);
             }
             (_, Err(error)) => self.failure = Some(error),
@@ -234,8 +242,8 @@ impl Io for Sockets {
 
     fn send(&mut self, conn: ConnId, message: &Message) {
         if let Some(connection) = self.connections.get_mut(&conn) {
-            connection.channel.send(message);
-            if connection.channel.is_open() {
+            connection.session.send(message);
+            if connection.session.is_open() {
                 connection.write();
             }
         }
@@ -243,7 +251,7 @@ impl Io for Sockets {
 
     fn close(&mut self, conn: ConnId) {
         match self.connections.get_mut(&conn) {
-            Some(it) if it.channel.is_open() && it.channel.has_unsent() => it.is_closing = true,
+            Some(it) if it.session.is_open() && it.session.has_unsent() => it.is_closing = true,
             _ => drop(self.connections.remove(&conn)),
         }
     }
@@ -286,11 +294,11 @@ impl Connection {
         let mut chunk = [0; 16 << 10];
         match (&self.socket).read(&mut chunk) {
             Ok(0) => return Err(CloseReason::Dropped),
-            Ok(count) => self.channel.input.extend(&chunk[..count]),
+            Ok(count) => self.session.input.extend(&chunk[..count]),
             Err(error) if is_transient(&error) => {}
             Err(error) => return Err(reason_of(&error)),
         }
-        while let Some(input) = self.channel.receive()? {
+        while let Some(input) = self.session.receive()? {
             self.due = None;
             events.push_back(match input {
                 Input::Named(name) => Event::Accepted(conn, name, self.route),
@@ -303,7 +311,7 @@ impl Connection {
     }
 
     fn write(&mut self) {
-        let output = &mut self.channel.output;
+        let output = &mut self.session.output;
         if output.is_empty() {
             return;
         }

@@ -1,28 +1,29 @@
-//! The handshake, and the channel that it opens: bytes in, bytes out.
+//! The handshake, and the session that it opens: bytes in, bytes out.
 //!
-//! Each end sends a proof: an HMAC of its role, its own nonce and the other end's. So a proof can
-//! be neither reflected nor used between other ends.
+//! | From | Says | And if the dialler encrypts |
+//! |---|---|---|
+//! | dialler | the secret's name, and a nonce | TLS's `ClientHello` |
+//! | listener | a nonce | TLS's answer |
+//! | dialler | its proof | TLS's `Finished` |
+//! | listener | its proof, which admits the dialler | |
 //!
-//! | Form | Nonces | Messages | For |
-//! |---|---|---|---|
-//! | [`Channel`] | random | hello, challenge with proof, proof | a secret that outlives a connection |
-//! | [`prove_link`] | the two ranks | the proofs alone | a link's first connection |
-//!
-//! A link cannot wait for a challenge, since what a rank sends must arrive even if it exits before
-//! its peer next runs. It needs none: its secret is [derived](Credential::derive) afresh for each
-//! endpoint, and a rank admits each peer only once. A link that admits a peer again must use the
-//! full form.
+//! A proof is an HMAC of the prover's role, the name, both nonces and a secret that TLS exports. So
+//! it can be neither reflected, replayed, nor passed on by somebody who runs TLS with each end, or
+//! with only one.
 
-use hmac::Mac;
+use hmac::{Hmac, Mac};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use sha2::Sha256;
 
+use super::record::Ciphers;
 use super::secret::{Credential, Directory, Name, Secret, mac};
+use super::tls::Tls;
 use crate::wire::{PROTOCOL, put_record, take_record};
 
-/// The longest records: from anybody, and once they have proved the secret, from a dialler and from
-/// a listener.
-const MAX_GREETING: usize = 128;
+/// The longest records: the first, the handshake's others, and then a dialler's and a listener's.
+const MAX_HELLO: usize = 128;
+pub(super) const MAX_GREETING: usize = 1024;
 const MAX_FROM_DIALLER: usize = 64 << 10;
 const MAX_FROM_LISTENER: usize = 8 << 20;
 
@@ -34,65 +35,106 @@ type Nonce = [u8; 16];
 
 type Proof = [u8; 32];
 
-/// The `ends` are the prover's nonce and then the checker's.
-fn prove(secret: &Secret, role: &[u8], ends: [&[u8]; 2]) -> Proof {
-    mac(secret, &[role, ends[0], ends[1]]).finalize().into_bytes().into()
-}
-
-/// In constant time.
-fn check(secret: &Secret, role: &[u8], ends: [&[u8]; 2], proof: &[u8]) -> Result<(), CloseReason> {
-    mac(secret, &[role, ends[0], ends[1]]).verify_slice(proof).or(Err(CloseReason::WrongSecret))
-}
-
 /// The first bytes that rank `from` sends to rank `to`, whichever dialled: its rank and its proof.
 pub fn prove_link(secret: &Secret, from: usize, to: usize) -> [u8; LINK_PROOF_BYTES] {
     let [from, to] = [from, to].map(|rank| (rank as u32).to_le_bytes());
-    let proof = prove(secret, b"rank", [&from, &to]);
+    let proof = mac(secret, &[b"rank", &from, &to]).finalize().into_bytes();
     std::array::from_fn(|at| if at < 4 { from[at] } else { proof[at - 4] })
 }
 
 /// Which of the job's `ranks` sent these `bytes` to rank `to`, if any did.
 pub fn check_link(secret: &Secret, bytes: &[u8], to: usize, ranks: usize) -> Option<usize> {
     let (from, proof) = bytes.split_first_chunk()?;
-    check(secret, b"rank", [from, &(to as u32).to_le_bytes()], proof).ok()?;
+    mac(secret, &[b"rank", from, &(to as u32).to_le_bytes()]).verify_slice(proof).ok()?;
     Some(u32::from_le_bytes(*from) as usize).filter(|&from| from < ranks)
 }
 
-/// The layout never changes, so that any two versions can tell that they differ.
+/// The layout of the first three never changes, so that any two versions can tell that they differ.
+/// A `flight` is TLS's, and empty without it.
 #[derive(Serialize, Deserialize)]
-enum Greeting {
-    Hello { protocol: u16, name: Name, nonce: Nonce },
+pub(super) enum Greeting {
+    Hello {
+        protocol: u16,
+        name: Name,
+        nonce: Nonce,
+    },
     UnknownName,
     OtherProtocol(u16),
-    Challenge { nonce: Nonce, proof: Proof },
-    Proof(Proof),
+    /// It follows `Hello` at once.
+    Offer {
+        flight: Vec<u8>,
+    },
+    Challenge {
+        nonce: Nonce,
+        flight: Vec<u8>,
+    },
+    Response {
+        proof: Proof,
+        flight: Vec<u8>,
+    },
+    Admission {
+        proof: Proof,
+    },
+    WrongSecret,
 }
 
 /// Turns one connection's bytes into messages, once both ends have proved that they hold the
 /// secret.
 #[derive(Default)]
-pub(crate) struct Channel {
-    nonce: Nonce,
+pub(crate) struct Session {
     state: State,
+    basis: Basis,
     /// Only a listener has one.
     directory: Option<Directory>,
+    ciphers: Option<Box<Ciphers>>,
     pub input: Vec<u8>,
     pub output: Vec<u8>,
-    /// What was sent before the channel opened.
+    /// What was sent before the session opened.
     held: Vec<u8>,
+    /// What has been decrypted, and is not a whole message yet.
+    opened: Vec<u8>,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 enum State {
-    #[default]
     AwaitingHello,
-    AwaitingChallenge(Secret),
-    /// With the dialler's nonce.
-    AwaitingProof(Secret, Nonce),
+    AwaitingOffer,
+    AwaitingChallenge(Option<Tls>),
+    AwaitingResponse(Option<Tls>),
+    AwaitingAdmission,
     Open,
+    #[default]
+    Failed,
 }
 
-/// What has come over a channel.
+/// What the proofs are made from, as far as it is known.
+#[derive(Default)]
+struct Basis {
+    credential: Credential,
+    diallers_nonce: Nonce,
+    listeners_nonce: Nonce,
+    /// From TLS.
+    binding: Option<Secret>,
+}
+
+impl Basis {
+    fn mac(&self, role: &[u8]) -> Hmac<Sha256> {
+        let Credential { name, secret } = &self.credential;
+        let binding = self.binding.as_slice().as_flattened();
+        mac(secret, &[role, name, &self.diallers_nonce, &self.listeners_nonce, binding])
+    }
+
+    fn prove(&self, role: &[u8]) -> Proof {
+        self.mac(role).finalize().into_bytes().into()
+    }
+
+    /// In constant time.
+    fn check(&self, role: &[u8], proof: &Proof) -> Result<(), CloseReason> {
+        self.mac(role).verify_slice(proof).or(Err(CloseReason::WrongSecret))
+    }
+}
+
+/// What has come over a session.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Input<M> {
     /// The dialler has named a secret that this listener holds, and has proved nothing yet.
@@ -121,15 +163,25 @@ pub(crate) enum CloseReason {
     Protocol(u16),
 }
 
-impl Channel {
-    pub fn dialling(Credential { name, secret }: Credential, nonce: Nonce) -> Self {
-        let mut output = Vec::new();
-        put_record(&mut output, &Greeting::Hello { protocol: PROTOCOL, name, nonce });
-        Self { nonce, state: State::AwaitingChallenge(secret), output, ..Self::default() }
+impl Session {
+    /// The dialler alone chooses whether the session `encrypts`.
+    pub fn dialling(credential: Credential, nonce: Nonce, encrypts: bool) -> Self {
+        let basis = Basis { credential, diallers_nonce: nonce, ..Basis::default() };
+        let mut session = Self { basis, ..Self::default() };
+        // TLS fails to start only for lack of random bytes. `receive` then reports the failure.
+        if let Ok(mut tls) = encrypts.then(Tls::dialling).transpose()
+            && let Ok(flight) = answer_flight(&mut tls, &[])
+        {
+            session.say(Greeting::Hello { protocol: PROTOCOL, name: credential.name, nonce });
+            session.say(Greeting::Offer { flight });
+            session.state = State::AwaitingChallenge(tls);
+        }
+        session
     }
 
     pub fn accepting(directory: Directory, nonce: Nonce) -> Self {
-        Self { nonce, directory: Some(directory), ..Self::default() }
+        let basis = Basis { listeners_nonce: nonce, ..Basis::default() };
+        Self { state: State::AwaitingHello, basis, directory: Some(directory), ..Self::default() }
     }
 
     /// Whether the other end has proved the secret.
@@ -137,9 +189,9 @@ impl Channel {
         matches!(self.state, State::Open)
     }
 
-    /// Whether this is a listener that has yet to hear a name.
+    /// Whether this is a listener that has yet to report a name.
     pub fn awaits_hello(&self) -> bool {
-        matches!(self.state, State::AwaitingHello)
+        matches!(self.state, State::AwaitingHello | State::AwaitingOffer)
     }
 
     /// Whether a message is still to be written.
@@ -148,149 +200,143 @@ impl Channel {
     }
 
     pub fn send(&mut self, message: &impl Serialize) {
-        put_record(if self.is_open() { &mut self.output } else { &mut self.held }, message);
+        put_record(&mut self.held, message);
+        self.release();
     }
 
-    /// The next thing in `input`, if it is whole. After an error, write the `output` and close.
+    /// The next thing in `input`, if it is whole. There may be `output` even if there is none.
+    /// After an error, write the `output` and close.
     pub fn receive<M: DeserializeOwned>(&mut self) -> Result<Option<Input<M>>, CloseReason> {
-        if !self.is_open() {
-            return self.take(MAX_GREETING)?.map(|greeting| self.answer(greeting)).transpose();
-        }
-        let limit = if self.directory.is_some() { MAX_FROM_DIALLER } else { MAX_FROM_LISTENER };
-        Ok(self.take(limit)?.map(Input::Message))
+        self.next().inspect_err(|_| self.state = State::Failed)
     }
 
-    fn take<T: DeserializeOwned>(&mut self, limit: usize) -> Result<Option<T>, CloseReason> {
-        take_record(&mut self.input, limit).or(Err(CloseReason::Dropped))
+    /// The keys of an open session that encrypts, for a caller that goes on with records of its
+    /// own. It must first take what is left in `input` and `output`.
+    #[allow(dead_code)]
+    pub fn into_ciphers(self) -> Option<Ciphers> {
+        let is_open = self.is_open();
+        self.ciphers.filter(|_| is_open).map(|ciphers| *ciphers)
+    }
+
+    fn next<M: DeserializeOwned>(&mut self) -> Result<Option<Input<M>>, CloseReason> {
+        loop {
+            let limit = match self.state {
+                State::Failed => return Err(CloseReason::Dropped),
+                State::Open => return Ok(self.next_message()?.map(Input::Message)),
+                State::AwaitingHello => MAX_HELLO,
+                _ => MAX_GREETING,
+            };
+            let Some(greeting) = take(&mut self.input, limit)? else { return Ok(None) };
+            if let Some(step) = self.answer(greeting)? {
+                self.release();
+                return Ok(Some(step));
+            }
+        }
+    }
+
+    fn next_message<M: DeserializeOwned>(&mut self) -> Result<Option<M>, CloseReason> {
+        let limit = if self.directory.is_some() { MAX_FROM_DIALLER } else { MAX_FROM_LISTENER };
+        let Some(ciphers) = &mut self.ciphers else { return take(&mut self.input, limit) };
+        loop {
+            if let Some(message) = take(&mut self.opened, limit)? {
+                return Ok(Some(message));
+            }
+            let opened = ciphers.receiving.open_onto(&mut self.opened, &mut self.input);
+            if !opened.or(Err(CloseReason::Dropped))? {
+                return Ok(None);
+            }
+        }
+    }
+
+    /// Moves what is held to the output, if the session is open.
+    fn release(&mut self) {
+        if self.is_open() {
+            let held = std::mem::take(&mut self.held);
+            match &mut self.ciphers {
+                Some(ciphers) => ciphers.sending.seal_onto(&mut self.output, &held),
+                None => self.output.extend(held),
+            }
+        }
+    }
+
+    fn say(&mut self, greeting: Greeting) {
+        put_record(&mut self.output, &greeting);
     }
 
     /// Takes the handshake one step on.
-    fn answer<M>(&mut self, greeting: Greeting) -> Result<Input<M>, CloseReason> {
-        let (ours, mut answer) = (self.nonce, |greeting| put_record(&mut self.output, &greeting));
-        let step = match (self.state, greeting) {
+    fn answer<M>(&mut self, greeting: Greeting) -> Result<Option<Input<M>>, CloseReason> {
+        let step;
+        (self.state, step) = match (std::mem::take(&mut self.state), greeting) {
             (State::AwaitingHello, Greeting::Hello { protocol, name, nonce }) => {
                 let Some(secret) = self.directory.as_ref().and_then(|find| find(&name)) else {
-                    answer(Greeting::UnknownName);
+                    self.say(Greeting::UnknownName);
                     return Err(CloseReason::Absent);
                 };
                 if protocol != PROTOCOL {
-                    answer(Greeting::OtherProtocol(PROTOCOL));
+                    self.say(Greeting::OtherProtocol(PROTOCOL));
                     return Err(CloseReason::Protocol(protocol));
                 }
-                let proof = prove(&secret, b"listener", [&ours, &nonce]);
-                answer(Greeting::Challenge { nonce: ours, proof });
-                self.state = State::AwaitingProof(secret, nonce);
-                return Ok(Input::Named(name));
+                self.basis.credential = Credential { name, secret };
+                self.basis.diallers_nonce = nonce;
+                (State::AwaitingOffer, None)
             }
-            (State::AwaitingChallenge(secret), Greeting::Challenge { nonce, proof }) => {
-                // A proof that is plainly wrong lets the listener, too, say why this failed.
-                check(&secret, b"listener", [&nonce, &ours], &proof)
-                    .inspect_err(|_| answer(Greeting::Proof([0; 32])))?;
-                answer(Greeting::Proof(prove(&secret, b"dialler", [&ours, &nonce])));
-                Input::ListenerProved
+            (State::AwaitingOffer, Greeting::Offer { flight }) => {
+                let tls = (!flight.is_empty()).then(Tls::accepting).transpose();
+                let mut tls = tls.or(Err(CloseReason::Dropped))?;
+                let flight = answer_flight(&mut tls, &flight)?;
+                if tls.is_some() && flight.is_empty() {
+                    return Err(CloseReason::Dropped);
+                }
+                self.say(Greeting::Challenge { nonce: self.basis.listeners_nonce, flight });
+                (State::AwaitingResponse(tls), Some(Input::Named(self.basis.credential.name)))
+            }
+            (State::AwaitingChallenge(tls), Greeting::Challenge { nonce, flight }) => {
+                self.basis.listeners_nonce = nonce;
+                let flight = self.finish(tls, &flight)?;
+                self.say(Greeting::Response { proof: self.basis.prove(b"dialler"), flight });
+                (State::AwaitingAdmission, None)
             }
             (State::AwaitingChallenge(_), Greeting::UnknownName) => Err(CloseReason::Absent)?,
             (State::AwaitingChallenge(_), Greeting::OtherProtocol(theirs)) => {
                 Err(CloseReason::Protocol(theirs))?
             }
-            (State::AwaitingProof(secret, theirs), Greeting::Proof(proof)) => {
-                check(&secret, b"dialler", [&theirs, &ours], &proof)?;
-                Input::DiallerProved
+            (State::AwaitingResponse(tls), Greeting::Response { proof, flight }) => {
+                self.finish(tls, &flight)?;
+                let checked = self.basis.check(b"dialler", &proof);
+                checked.inspect_err(|_| self.say(Greeting::WrongSecret))?;
+                self.say(Greeting::Admission { proof: self.basis.prove(b"listener") });
+                (State::Open, Some(Input::DiallerProved))
             }
+            (State::AwaitingAdmission, Greeting::Admission { proof }) => {
+                self.basis.check(b"listener", &proof)?;
+                (State::Open, Some(Input::ListenerProved))
+            }
+            (State::AwaitingAdmission, Greeting::WrongSecret) => Err(CloseReason::WrongSecret)?,
             // No version of this library sends it at this point.
             _ => Err(CloseReason::Dropped)?,
         };
-        self.state = State::Open;
-        self.output.append(&mut self.held);
         Ok(step)
+    }
+
+    /// Takes the other end's last flight, which must complete TLS's handshake, and gives the answer.
+    fn finish(&mut self, mut tls: Option<Tls>, flight: &[u8]) -> Result<Vec<u8>, CloseReason> {
+        let answer = answer_flight(&mut tls, flight)?;
+        if let Some(tls) = tls {
+            let exported = tls.export().ok_or(CloseReason::Dropped)?;
+            (self.basis.binding, self.ciphers) = (Some(exported.binding), Some(exported.ciphers));
+        }
+        Ok(answer)
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+fn answer_flight(tls: &mut Option<Tls>, flight: &[u8]) -> Result<Vec<u8>, CloseReason> {
+    let answer = match tls {
+        Some(tls) => tls.answer(flight),
+        None => flight.is_empty().then(Vec::new),
+    };
+    answer.ok_or(CloseReason::Dropped)
+}
 
-    const OURS: Credential = Credential { name: [3; 16], secret: [5; 32] };
-
-    type Heard = Result<Option<Input<char>>, CloseReason>;
-
-    /// With its first message.
-    fn dial(credential: Credential) -> (Channel, Vec<u8>) {
-        let mut dialler = Channel::dialling(credential, [1; 16]);
-        let hello = std::mem::take(&mut dialler.output);
-        (dialler, hello)
-    }
-
-    fn accept(nonce: u8) -> Channel {
-        Channel::accepting(OURS.directory(), [nonce; 16])
-    }
-
-    /// Hands over one byte at a time. Returns the last thing that `end` made of them, and its answer.
-    fn hand(end: &mut Channel, bytes: &[u8]) -> (Heard, Vec<u8>) {
-        let heard = bytes.iter().try_fold(None, |_, &byte| {
-            end.input.push(byte);
-            end.receive()
-        });
-        (heard, std::mem::take(&mut end.output))
-    }
-
-    #[test]
-    fn the_handshake_is_as_recorded() {
-        test_golden::postcard::<Greeting>("greeting");
-        let (mut dialler, hello) = dial(OURS);
-        let challenge = hand(&mut accept(2), &hello).1;
-        let proof = hand(&mut dialler, &challenge).1;
-        let (derived, link) = (OURS.derive(&[3; 32]).into(), prove_link(&[7; 32], 1, 2).into());
-        let labels = ["hello", "challenge", "proof", "the links' secret", "a link's proof"];
-        let samples = [hello, challenge, proof, derived, link];
-        test_golden::bytes("handshake", labels.into_iter().zip(samples));
-    }
-
-    #[test]
-    fn a_message_passes_only_between_holders_of_one_credential() {
-        for (credential, failure) in [
-            (OURS, None),
-            (Credential { secret: [9; 32], ..OURS }, Some(CloseReason::WrongSecret)),
-            (Credential { name: [9; 16], ..OURS }, Some(CloseReason::Absent)),
-        ] {
-            let ((mut dialler, hello), mut listener) = (dial(credential), accept(2));
-            dialler.send(&'x');
-            let (step, proof) = hand(&mut dialler, &hand(&mut listener, &hello).1);
-            assert_eq!(step.err(), failure);
-            let heard = hand(&mut listener, &proof).0;
-            assert_eq!(heard == Ok(Some(Input::Message('x'))), failure.is_none());
-            assert_eq!([dialler.is_open(), listener.is_open()], [failure.is_none(); 2]);
-        }
-    }
-
-    #[test]
-    fn a_recorded_proof_is_useless() {
-        let (mut dialler, hello) = dial(OURS);
-        let proof = hand(&mut dialler, &hand(&mut accept(2), &hello).1).1;
-        let later = &mut accept(3);
-        assert_eq!(hand(later, &[hello, proof].concat()).0, Err(CloseReason::WrongSecret));
-    }
-
-    #[test]
-    fn another_version_is_told_so() {
-        let mut hello = Vec::new();
-        put_record(&mut hello, &Greeting::Hello { protocol: 999, name: OURS.name, nonce: [1; 16] });
-        let (step, answer) = hand(&mut accept(2), &hello);
-        assert_eq!(step, Err(CloseReason::Protocol(999)));
-        assert_eq!(hand(&mut dial(OURS).0, &answer).0, Err(CloseReason::Protocol(PROTOCOL)));
-    }
-
-    #[test]
-    fn a_links_proof_is_good_for_one_direction_of_one_pair() {
-        let (secret, proof) = (&OURS.secret, prove_link(&OURS.secret, 1, 2));
-        assert_eq!([0, 1, 2].map(|to| check_link(secret, &proof, to, 3)), [None, None, Some(1)]);
-        assert_eq!(check_link(secret, &proof, 2, 1), None);
-        assert_eq!(check_link(&[9; 32], &proof, 2, 3), None);
-        for index in 0..LINK_PROOF_BYTES {
-            let mut damaged = proof;
-            damaged[index] ^= 1;
-            assert_eq!(check_link(secret, &damaged, 2, usize::MAX), None);
-            assert_eq!(check_link(secret, &proof[..index], 2, 3), None);
-        }
-    }
+fn take<T: DeserializeOwned>(bytes: &mut Vec<u8>, limit: usize) -> Result<Option<T>, CloseReason> {
+    take_record(bytes, limit).or(Err(CloseReason::Dropped))
 }

@@ -88,6 +88,13 @@ pub(crate) fn route_of(socket: &Stream) -> Option<Route> {
     Some(Route { local: ip(socket.local_addr())?, remote: ip(socket.peer_addr())? })
 }
 
+/// Whether a connection from this server's address `source` may cross a network. Unless a socket is
+/// bound, the kernel dials one of the server's own addresses from that same address.
+pub(crate) fn leaves_machine(peer: IpAddr, source: IpAddr) -> bool {
+    let peer = peer.to_canonical();
+    !peer.is_loopback() && peer != source.to_canonical()
+}
+
 /// Waits until a source has input or has ended, or has room if its flag is set. Tells which are
 /// ready. Unlike a [`Poller`](super::poller::Poller), it takes no descriptor.
 pub(crate) fn wait_for<'a>(
@@ -123,4 +130,11 @@ pub(crate) fn interfaces() -> Vec<(String, IpAddr)> {
     let all = if_addrs::get_if_addrs().unwrap_or_default().into_iter();
     let usable = all.filter(|it| !matches!(it.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local()));
     usable.map(|it| (it.name.clone(), it.ip())).collect()
+}
+
+#[test]
+fn only_loopback_and_the_own_address_stay_on_the_machine() {
+    let leaves = |peer: &str| leaves_machine(peer.parse().unwrap(), [192, 0, 2, 1].into());
+    assert!(["192.0.2.2", "2001:db8::1", "::ffff:192.0.2.2"].into_iter().all(leaves));
+    assert!(!["192.0.2.1", "::ffff:192.0.2.1", "127.0.0.2", "::1"].into_iter().any(leaves));
 }

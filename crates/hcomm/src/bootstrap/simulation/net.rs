@@ -12,7 +12,7 @@ use crate::sys::stream::Route;
 const DELAY: Duration = Duration::from_micros(100);
 
 /// Both ways together.
-const HANDSHAKE_BYTES: usize = 128;
+const HANDSHAKE_BYTES: usize = 800;
 
 #[derive(Default)]
 pub(super) struct Net {
