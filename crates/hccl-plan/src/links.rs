@@ -33,4 +33,11 @@ impl Links {
         network: LinkModel { bandwidth: 1.25e9, latency: 15e-6, overhead: 5e-6, burst: 0.0 },
         pod: LinkModel { bandwidth: 5e9, latency: 50e-6, overhead: 5e-6, burst: 0.0 },
     };
+
+    /// What it assumes if every rank has RDMA: 100 Gbit/s, and no kernel in a message's way.
+    pub const ASSUMED_RDMA: Self = Self {
+        network: LinkModel { bandwidth: 12.5e9, latency: 3e-6, overhead: 0.5e-6, burst: 0.0 },
+        pod: LinkModel { bandwidth: 50e9, latency: 10e-6, overhead: 0.5e-6, burst: 0.0 },
+        ..Self::ASSUMED
+    };
 }

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::{Range, RangeInclusive};
 
+use crate::links::Links;
+
 /// Ranks on servers, and servers in super pods.
 ///
 /// Pods are numbered in the order of their first ranks. So are servers, one pod after another.
@@ -18,6 +20,7 @@ pub struct Topology {
     server_sizes: RangeInclusive<usize>,
     pod_sizes: RangeInclusive<usize>,
     is_regular: bool,
+    has_rdma: bool,
 }
 
 impl Topology {
@@ -62,7 +65,26 @@ impl Topology {
         let is_regular = server_of.is_sorted()
             && server_sizes.start() == server_sizes.end()
             && pod_sizes.start() == pod_sizes.end();
-        Self { servers, pods, server_of, pod_of, server_sizes, pod_sizes, is_regular }
+        Self {
+            servers,
+            pods,
+            server_of,
+            pod_of,
+            server_sizes,
+            pod_sizes,
+            is_regular,
+            has_rdma: false,
+        }
+    }
+
+    /// Says whether RDMA joins the servers. All ranks must say the same, whatever links they get.
+    pub fn with_rdma(self, has_rdma: bool) -> Self {
+        Self { has_rdma, ..self }
+    }
+
+    /// The links that selection assumes.
+    pub fn links(&self) -> &'static Links {
+        if self.has_rdma { &Links::ASSUMED_RDMA } else { &Links::ASSUMED }
     }
 
     /// How many ranks there are.
@@ -129,6 +151,9 @@ impl fmt::Display for Topology {
         write!(f, "{ranks} rank{} on {servers} server{}", plural(ranks), plural(servers))?;
         if self.pods() > 1 {
             write!(f, " in {} super pods", self.pods())?;
+        }
+        if self.has_rdma && servers > 1 {
+            write!(f, " with RDMA")?;
         }
         Ok(())
     }

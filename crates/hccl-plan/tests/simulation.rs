@@ -111,12 +111,23 @@ fn a_mesh_is_slower_than_one_sender_at_a_time_and_is_not_chosen_for_large_data()
 
 #[test]
 fn the_choice_is_never_far_from_the_best() {
+    assert_choices_are_within(1.35, false);
+}
+
+/// The formulas are rougher where a link is faster than a rank can reduce.
+#[test]
+fn the_choice_for_rdma_is_never_far_from_the_best() {
+    assert_choices_are_within(1.4, true);
+}
+
+fn assert_choices_are_within(factor: f64, has_rdma: bool) {
     let pods = Topology::new((0..48).map(|rank| (rank / 4, rank / 16)));
     let unequal = Topology::new([0, 1, 1, 2, 2, 2, 2, 0, 1].map(|server| (server, 0)));
     let uniform =
         [(2, 1), (4, 2), (7, 4), (16, 1)].map(|(servers, size)| Topology::uniform(servers, size));
     let mut poor = Vec::new();
     for topology in uniform.into_iter().chain([pods, unequal]) {
+        let topology = topology.with_rdma(has_rdma);
         for collective in [
             AllReduce,
             AllGather,
@@ -127,21 +138,32 @@ fn the_choice_is_never_far_from_the_best() {
             Gather { root: 0 },
         ] {
             for bytes in [256, 64 << 10, MIB, 16 * MIB] {
-                let seconds =
-                    |forced| predict(collective, &topology, bytes, forced, &Links::ASSUMED).seconds;
+                let seconds = |forced| {
+                    predict(collective, &topology, bytes, forced, topology.links()).seconds
+                };
                 let best = Algorithm::ALL
                     .iter()
                     .map(|&forced| seconds(Some(forced)))
                     .fold(f64::MAX, f64::min);
                 let ratio = seconds(None) / best;
                 poor.extend(
-                    (ratio > 1.35)
+                    (ratio > factor)
                         .then(|| format!("{collective:?}, {topology}, {bytes} bytes: {ratio:.2}")),
                 );
             }
         }
     }
     assert!(poor.is_empty(), "{poor:#?}");
+}
+
+#[test]
+fn rdma_changes_the_choice_between_servers_only() {
+    let differs = |topology: Topology| {
+        let plan = |it: &Topology, bytes| select(AllReduce, it, bytes, &Policy::default());
+        let with_rdma = topology.clone().with_rdma(true);
+        (0..28).any(|log| plan(&topology, 1 << log) != plan(&with_rdma, 1 << log))
+    };
+    assert!(differs(Topology::uniform(8, 4)) && !differs(Topology::one_server(8)));
 }
 
 #[test]

@@ -149,7 +149,11 @@ impl Call<'_> {
             _ => 1.5,
         };
         let exposed = below * alone / self.tiers.rows() as f64;
-        exposed + self.top(traffic, 1.0).max(below - exposed)
+        // One rank reads for both, which shows if the network is the faster.
+        let Chunking { chunks, piece, .. } = self.chunking;
+        let ring_bytes = per_rank * self.top_load().volume * chunks as f64 * piece;
+        let reading = ring_bytes / self.links.memory.bandwidth;
+        exposed + self.top(traffic, 1.0).max(below - exposed + reading)
     }
 
     /// The top level, where `servers` of each row share its traffic.
@@ -188,7 +192,13 @@ impl Call<'_> {
         let directions = if load.lag.is_some() { 1.0 } else { 2.0 };
         let on_link = traffic.per_link * piece / link.bandwidth;
         let reading = piece / self.links.memory.bandwidth;
-        let on_rank = traffic.per_rank * (directions * link.overhead + reading);
+        // A broadcast's busiest seat only sends, and its receivers read side by side.
+        let is_sender = load.lag.is_some() && matches!(self.collective, Broadcast { .. });
+        let busy = match is_sender {
+            true => (piece / link.bandwidth).max(reading / load.volume.max(1.0)).min(reading),
+            false => reading,
+        };
+        let on_rank = traffic.per_rank * (directions * link.overhead + busy);
         let in_turn = traffic.per_rank * (piece / link.bandwidth + load.folding * reading);
         let per_volume = on_link.max(on_rank).max(in_turn);
         let waiting = load.steps * (link.latency + link.overhead);

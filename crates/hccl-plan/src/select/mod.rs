@@ -13,7 +13,6 @@ pub use cost::estimate;
 pub(crate) use one_server::MESH_MAX_RANKS;
 pub use policy::{Policy, Preference};
 
-use crate::links::Links;
 use crate::plan::Plan;
 use crate::schedule::Collective;
 use crate::topology::Topology;
@@ -67,7 +66,7 @@ fn ranking(
     policy: &Policy,
 ) -> Vec<(Plan, f64)> {
     let bytes = bytes.checked_ilog2().map_or(0, |log| 1 << log);
-    let priced = |plan| (plan, estimate(plan, collective, topology, bytes, &Links::ASSUMED));
+    let priced = |plan| (plan, estimate(plan, collective, topology, bytes, topology.links()));
     let mut ranking: Vec<_> =
         candidates(collective, topology, policy).into_iter().map(priced).collect();
     ranking.sort_by(|(_, a), (_, b)| a.total_cmp(b));

@@ -7,7 +7,7 @@ use hccl_plan::{Collective, Plan, Selector, Topology, reason};
 use hcomm::log::Level;
 use hcomm::rma::Channels;
 use hcomm::wire::{hash_of, hash_words};
-use hcomm::{Context, Envelope, Fingerprint, Key};
+use hcomm::{Context, Endpoint, Envelope, Fingerprint, Key};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::chunks::{CACHE_LINE, Grid};
@@ -358,7 +358,8 @@ fn envelope(context: u64, settings: u64, request: &Request<'_>, series: Series) 
     Envelope { key, fingerprint: request.signature.fingerprint(hash as u32) }
 }
 
-/// Where `members` are, given each endpoint's server and super pod.
-pub(super) fn topology_of(members: &[usize], servers: &[u32], pods: &[u32]) -> Topology {
-    Topology::new(members.iter().map(|&at| (servers[at], pods[at])))
+/// Where `members` are, and what joins them.
+pub(super) fn topology_of(members: &[usize], endpoint: &Endpoint) -> Topology {
+    let (servers, pods) = (endpoint.servers(), endpoint.pods());
+    Topology::new(members.iter().map(|&at| (servers[at], pods[at]))).with_rdma(endpoint.has_rdma())
 }

@@ -17,7 +17,7 @@ const HANDSHAKE: u32 = 0;
 
 impl State {
     pub fn topology(&mut self, id: GroupId) -> Topology {
-        topology_of(&self.groups.get(id).members, self.endpoint.servers(), self.endpoint.pods())
+        topology_of(&self.groups.get(id).members, &self.endpoint)
     }
 
     pub fn contexts(&mut self, id: GroupId) -> &mut FxHashMap<String, Buffer<u8>> {

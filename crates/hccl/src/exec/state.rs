@@ -96,7 +96,7 @@ impl State {
         settings: Settings,
     ) -> Result<GroupId> {
         let context = self.endpoint.open(id).map_err(Error::from_hcomm)?;
-        let topology = topology_of(&members, self.endpoint.servers(), self.endpoint.pods());
+        let topology = topology_of(&members, &self.endpoint);
         let slots = &mut self.groups.0;
         let index = slots.iter().position(Option::is_none).unwrap_or_else(|| {
             slots.push(None);

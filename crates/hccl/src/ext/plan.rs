@@ -168,7 +168,7 @@ pub struct Forecast {
 
 impl Forecast {
     /// Chooses as a communicator with `config` would, and makes every rank's schedule. `bytes` is
-    /// the longer of a rank's input and output.
+    /// the longer of a rank's input and output. The choice is RDMA's if `HCCL_LINK` is `roce`.
     pub fn new(
         cluster: &Cluster,
         collective: Collective,
@@ -176,7 +176,9 @@ impl Forecast {
         config: &Config,
         mut progress: impl FnMut(f64),
     ) -> Result<Self> {
-        let (topology, policy) = (cluster.topology()?, config.settle()?.policy);
+        let (topology, settings) = (cluster.topology()?, config.settle()?);
+        let topology = topology.with_rdma(settings.rdma.usage == hcomm::roce::Usage::Always);
+        let policy = settings.policy;
         Position { rank: 0, ranks: topology.ranks() }
             .check("root", collective.root().unwrap_or(0))?;
         let plan = select(collective, &topology, bytes, &policy);

@@ -86,6 +86,8 @@ pub struct Terms {
     pub only_shm: bool,
     /// The name of its super pod.
     pub pod: Option<String>,
+    /// Whether it has an RDMA port, and may use it.
+    pub has_rdma: bool,
     /// How it may use the network.
     #[serde(skip)]
     pub network: Network,

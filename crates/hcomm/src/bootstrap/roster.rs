@@ -27,6 +27,8 @@ pub(crate) struct Roster {
     pub pods: Vec<u32>,
     /// Where each rank takes TCP connections. Empty if there is one server.
     pub network: Vec<SocketAddr>,
+    /// Whether every rank has RDMA.
+    pub has_rdma: bool,
     /// Each rank's machine, which may hold several servers.
     machines: Vec<u32>,
     /// For each machine, a bit for each core.
@@ -111,6 +113,7 @@ impl Roster {
             servers,
             pods,
             network,
+            has_rdma: all.iter().all(|it| it.terms.has_rdma),
             machines,
             core_masks,
             host_names: firsts(hosts.into_iter().cloned(), &host_of_server),

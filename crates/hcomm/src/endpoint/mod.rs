@@ -138,6 +138,11 @@ impl Endpoint {
         &self.roster.pods
     }
 
+    /// Whether every rank had an RDMA port when it joined. All ranks get the same answer, for good.
+    pub fn has_rdma(&self) -> bool {
+        self.roster.has_rdma
+    }
+
     /// The RDMA device, port and GID that it offers to ranks on other servers, if any.
     pub fn rdma_port(&self) -> Option<String> {
         self.network.adapter.as_ref().ok().map(|adapter| adapter.port())

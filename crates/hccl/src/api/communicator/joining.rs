@@ -144,6 +144,7 @@ impl JoinRequest {
                 only_tcp: settings.only_tcp,
                 only_shm: settings.only_shm,
                 pod: settings.super_pod.clone(),
+                has_rdma: ranks > 1 && settings.rdma.is_usable(),
                 network: settings.network.clone(),
                 rdma: settings.rdma.clone(),
                 healing: settings.healing,

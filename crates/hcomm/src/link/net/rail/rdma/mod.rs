@@ -61,6 +61,11 @@ pub enum Usage {
 }
 
 impl Settings {
+    /// Whether RDMA is allowed, and a port of this machine fits.
+    pub fn is_usable(&self) -> bool {
+        self.usage != Usage::Never && self.obstacle().is_none()
+    }
+
     /// Why no port of this machine fits, if none does.
     pub fn obstacle(&self) -> Option<String> {
         ports::choose(SYSFS.as_ref(), self, None).and_then(|_| ffi::Library::get()).err()
