@@ -239,6 +239,30 @@ fn a_root_of_another_version_is_refused_at_once() {
 }
 
 #[test]
+fn a_bootstrap_is_encrypted_unless_the_dialler_trusts_the_network_and_a_mix_is_told_so() {
+    for settings in [["", ""], ["0", "0"], ["0", ""], ["", "0"]] {
+        Job::on_servers(&[0, 1]).run(move |rank| {
+            set_variable("HCCL_ENCRYPT", settings[rank.index]);
+            set_variable("MASTER_ADDR", "server0");
+            // The root takes the next port, which the other rank tries after this one.
+            let witness = std::net::TcpListener::bind((Ipv4Addr::UNSPECIFIED, 60_000)).unwrap();
+            rank.meet();
+            let joined = join(rank, rank.index, 2, &patient());
+            match settings[0] == settings[1] {
+                true => assert_connected(&joined.unwrap(), rank.index, 2),
+                false => drop(assert_error(joined, Mismatch, &["HCCL_ENCRYPT"])),
+            }
+            if rank.index == 0 {
+                let mut bytes = Vec::new();
+                witness.accept().unwrap().0.read_to_end(&mut bytes).unwrap();
+                // After the hello and the next record's header comes TLS's `ClientHello`, or nothing.
+                assert_eq!(bytes.get(45..47), settings[1].is_empty().then_some(&[22, 3][..]));
+            }
+        });
+    }
+}
+
+#[test]
 fn a_root_info_of_another_version_is_refused() {
     let config = Config::new().variable("HCCL_LINK", "shm");
     let mut bytes = RootInfo::with_config(&config).unwrap().to_bytes();

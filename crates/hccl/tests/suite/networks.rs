@@ -19,14 +19,20 @@ pub fn listeners() -> Vec<SocketAddr> {
     rows.map(|row| address(row).parse().unwrap()).collect()
 }
 
-/// Joins, checks that the job works, and returns where this rank listens.
-fn join_and_listen(rank: &Rank) -> SocketAddr {
+/// Joins, checks that the job works, and returns the `N` addresses at which this rank listens.
+fn join_and_listen_at<const N: usize>(rank: &Rank) -> [SocketAddr; N] {
     let (world, mut sums) = (rank.join(), vec![rank.index as u32; 100_000]);
     assert_eq!(world.servers(), LAYOUT);
     world.all_reduce(&mut sums, Reduction::Sum).unwrap();
     assert!(sums.iter().all(|&sum| sum == 10));
-    eventually("the root to stop listening", || listeners().len() == 1);
-    listeners()[0]
+    eventually("the root to stop listening", || listeners().len() == N);
+    let mut addresses = listeners();
+    addresses.sort();
+    addresses.try_into().unwrap()
+}
+
+fn join_and_listen(rank: &Rank) -> SocketAddr {
+    join_and_listen_at::<1>(rank)[0]
 }
 
 fn assert_uses(
@@ -54,7 +60,11 @@ fn a_first_address_that_swallows_packets_is_passed_over() {
             ip address add 203.0.113.2/32 dev a0";
         servers.run(0, script);
     };
-    assert_uses(ipv4, prepare, &[]);
+    Job::on_servers(LAYOUT).after(prepare).run(|rank| match LAYOUT[rank.index] {
+        // Its `a0` is still one of its spare addresses.
+        0 => assert_eq!(join_and_listen_at::<2>(rank)[0].ip(), ipv4(0)),
+        server => assert_eq!(join_and_listen(rank).ip(), ipv4(server)),
+    });
 }
 
 #[test]
@@ -81,7 +91,31 @@ fn hccl_socket_family_is_obeyed() {
 fn hccl_socket_ifname_is_obeyed() {
     assert_uses(second_ipv4, Servers::add_second_network, &[("HCCL_SOCKET_IFNAME", "=eth1")]);
     assert_uses(second_ipv4, Servers::add_second_network, &[("HCCL_SOCKET_IFNAME", "^eth0")]);
-    assert_uses(ipv4, Servers::add_second_network, &[("HCCL_SOCKET_IFNAME", "ib,eth")]);
+    assert_uses(ipv4, Servers::add_second_network, &[("HCCL_SOCKET_IFNAME", "ib,eth0")]);
+}
+
+#[test]
+fn a_rank_listens_on_every_network_that_it_may_use() {
+    let prepare = |servers: &Servers| (servers.add_second_network(), servers.add_docker0()).0;
+    for pattern in ["", "ib,eth"] {
+        Job::on_servers(LAYOUT).after(prepare).run(move |rank| {
+            set_variable("HCCL_SOCKET_IFNAME", pattern);
+            set_variable("HCCL_IF_BASE_PORT", 20_000);
+            let (server, addresses) = (LAYOUT[rank.index], join_and_listen_at(rank));
+            assert_eq!(addresses.map(|it| it.ip()), [ipv4(server), second_ipv4(server)]);
+            assert!(addresses.iter().all(|it| (20_000..20_016).contains(&it.port())));
+        });
+    }
+}
+
+#[test]
+fn a_job_on_one_machine_listens_only_on_loopback() {
+    Job::on_servers(&[0, 0]).after(Servers::add_second_network).run(|rank| {
+        set_variable("HCCL_LINK", "tcp");
+        let _world = rank.join();
+        eventually("the root to stop listening", || listeners().len() == 1);
+        assert!(listeners()[0].ip().is_loopback());
+    });
 }
 
 #[test]

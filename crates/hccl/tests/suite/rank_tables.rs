@@ -1,14 +1,19 @@
 //! Reading rank tables, and joining by them.
 
 use std::fs::{self, File};
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use hccl::ErrorKind::{InvalidArgument, Timeout, Unsupported};
 use hccl::{Communicator, Config, Joining, RankTable};
+use hcomm::Endpoint;
+use hcomm::bootstrap::{Launch, Table, Terms};
+use test_servers::{Servers, ipv4, second_ipv4};
 
 use crate::bootstrap::assert_connected;
 use crate::harness::{Job, Rank, assert_error, set_variable};
+use crate::networks::listeners;
 
 /// All say that ranks 0 to 2 have devices 4 to 6.
 const PLAIN: &str = include_str!("tables/v1.0.json");
@@ -228,5 +233,49 @@ fn variables_that_do_not_fit_the_table_are_named_unless_hccl_run_wins() {
         set_variable("HCCL_RANKS", 1);
         set_variable("HCCL_JOB", rank.job_name());
         assert_eq!(Communicator::from_env().unwrap().size(), 1);
+    });
+}
+
+/// The endpoint of a job on two servers, where the table gives both ranks this `backup`.
+fn join_with_backup(rank: &Rank, backup: IpAddr, allowed: Option<Vec<IpAddr>>) -> Endpoint {
+    let server = |index| {
+        let device =
+            format!(r#""device_id": 0, "rank_id": {index}, "backup_device_ip": "{backup}""#);
+        format!(r#"{{"server_id": "{}", "device": [{{{device}}}]}}"#, ipv4(index))
+    };
+    let servers = [0, 1].map(server).join(",");
+    let text =
+        format!(r#"{{"status": "completed", "version": "1.2", "server_list": [{servers}]}}"#);
+    let mut terms =
+        Terms { rank: rank.index, ranks: 2, timeout: Duration::MAX, ..Terms::default() };
+    terms.network.allowed = allowed;
+    let launch = Launch::in_table(&Table::read(&save(rank, &text)).unwrap(), rank.index);
+    let endpoint = Endpoint::join(&launch.handle(&mut terms, "token").unwrap(), &terms).unwrap();
+    rank.meet();
+    endpoint
+}
+
+#[test]
+fn a_backup_address_stands_by_if_its_ranks_server_has_it() {
+    Job::on_servers(&[0, 1]).after(Servers::add_second_network).run(|rank| {
+        let (own, peer) = (rank.index, 1 - rank.index);
+        let check = |endpoint: &Endpoint, standby: &[bool]| {
+            let lines = endpoint.paths(peer);
+            assert_eq!(Vec::from_iter(lines.iter().map(|it| it.ends_with("standby"))), standby);
+            for (network, (line, ip)) in lines.iter().zip([ipv4, second_ipv4]).enumerate() {
+                let ends = format!("eth{network} {} -> {}", ip(own), ip(peer));
+                assert!(line.starts_with(&ends), "{line}");
+            }
+            assert_eq!(listeners().len(), standby.len());
+            rank.meet();
+        };
+        let mut endpoint = join_with_backup(rank, second_ipv4(1), None);
+        check(&endpoint, &[false, true]);
+        assert!(endpoint.use_backup(1, true));
+        check(&endpoint, &[true, false]);
+        drop(endpoint);
+        check(&join_with_backup(rank, second_ipv4(9), None), &[false, false]);
+        let mains = Some(vec![ipv4(0), ipv4(1)]);
+        check(&join_with_backup(rank, second_ipv4(1), mains), &[false]);
     });
 }

@@ -6,8 +6,9 @@ use sha2::{Digest, Sha256};
 use test_fuzz::fuzz;
 
 use super::message::{Message, Report};
-use super::simulation::{Fault, Job, KEY, registration};
+use super::simulation::{Fault, Job, KEY, listeners, registration};
 use super::{FANOUT, HANDLE_BYTES, Handle, Launch, PROTOCOL, Refusal, Roster, Table};
+use crate::link::net::paths::MAX_PATHS;
 
 /// A case is a turn, and the message that is heard at that turn in place of the true one.
 #[test]
@@ -53,18 +54,21 @@ fn a_bootstrap_ends_whatever_one_message_says() {
 fn a_roster_that_unpacks_has_an_entry_for_every_rank() {
     let samples = [1, 3].map(|servers| {
         let all = [0, 1, 2, 3].map(|rank| registration(rank, 4, rank % servers));
-        let network = vec!["192.0.2.1:1".parse().unwrap(); if servers > 1 { 4 } else { 0 }];
+        let network = vec![listeners("192.0.2.1:1"); if servers > 1 { 4 } else { 0 }];
         Roster::pack(&all.each_ref(), network, [7; 32])
     });
     let mut terms = registration(2, 4, 0).terms;
     terms.network.allowed = Some(Vec::new());
     fuzz(20_000, &samples, |bytes| {
-        let Ok(roster) = Roster::unpack(bytes, &KEY, &terms) else { return false };
+        let Ok(mut roster) = Roster::unpack(bytes, &KEY, &terms) else { return false };
         assert_eq!([roster.addresses.len(), roster.servers.len(), roster.pods.len()], [4; 3]);
         assert!(roster.servers.iter().chain(&roster.pods).all(|&number| number < 4));
         assert!(roster.network.len() == 4 || roster.servers == [0; 4]);
         assert!((0..4).all(|rank| roster.host(rank).bytes().all(|it| it.is_ascii_graphic())));
         assert!(roster.check_allow_list(&terms).is_ok() || roster.servers != [0; 4]);
+        assert!((0..4).all(|rank| roster.spares.of(rank).len() < MAX_PATHS));
+        let paths = roster.take_paths(&terms);
+        assert!((0..4).all(|it| paths.is_remote(it) == (roster.servers[it] != roster.servers[2])));
         (1..=4).contains(&roster.ranks_on_machine) || panic!("{roster:?}")
     });
 }

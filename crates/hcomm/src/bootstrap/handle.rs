@@ -249,8 +249,9 @@ mod tests {
             let ranks: Vec<_> = (0..RANKS).map(start).collect();
             ranks.into_iter().map(|rank| rank.join().unwrap()).collect::<Vec<_>>()
         });
-        for (rank, (roster, listener)) in rosters.iter().enumerate() {
-            assert_eq!(roster.network[rank], listener.as_ref().unwrap().local_addr().unwrap());
+        for (rank, (roster, listeners)) in rosters.iter().enumerate() {
+            let addresses = Vec::from_iter(listeners.iter().map(|it| it.local_addr().unwrap()));
+            assert_eq!(addresses, [roster.network[rank]]);
             assert_eq!(
                 (roster.secret, &roster.network),
                 (rosters[0].0.secret, &rosters[0].0.network)
@@ -293,6 +294,6 @@ mod tests {
         let message = join(&handle, &terms, Address([0; 16])).unwrap_err().to_string();
         assert!(message.contains("add 127.0.0.1 to its HCCL_WHITELIST_FILE"), "{message}");
         handle.location = Location::Expected(None);
-        assert!(join(&handle, &terms, Address([0; 16])).unwrap().1.is_none());
+        assert!(join(&handle, &terms, Address([0; 16])).unwrap().1.is_empty());
     }
 }

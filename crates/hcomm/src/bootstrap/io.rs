@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use super::message::{Contact, Message};
+use crate::link::net::paths::Spare;
 use crate::secure::{CloseReason, Name};
 use crate::sys::stream::Route;
 
@@ -37,6 +38,9 @@ pub(super) trait Io {
 
     /// Opens the rank's TCP listener at `ip`, unless the user chose otherwise, or else on loopback.
     fn listen(&mut self, ip: Option<IpAddr>) -> Result<SocketAddr, String>;
+
+    /// Opens listeners at the rank's other addresses, as far as it can.
+    fn listen_at_spares(&mut self, main: SocketAddr, backup: Option<IpAddr>) -> Vec<Spare>;
 
     /// Closes the bootstrap's listeners, for good.
     fn stop_accepting(&mut self);

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::place::{Place, Process};
 use super::{Member, Refusal, Terms};
+use crate::link::net::paths::Spare;
 use crate::secure::Name;
 use crate::sys::process;
 use crate::sys::socket::Address;
@@ -33,9 +34,9 @@ pub(super) enum Message {
     Moved,
     /// To the root, from a rank whose parent has gone.
     Return { rank: usize, lost: usize },
-    /// Down the tree: all are here, and need TCP. The address is the one at which other servers
-    /// reached the root, if there are others.
-    Listen(Option<IpAddr>),
+    /// Down the tree: all are here, and need TCP. The `ip` is the one at which other servers
+    /// reached the root, if there are others. Spare addresses are of use only between machines.
+    Listen { ip: Option<IpAddr>, at_spares: bool },
     /// Up the tree.
     Report(Report),
     /// Down the tree.
@@ -47,9 +48,16 @@ pub(super) enum Message {
 /// News for the root, which ranks pass on unread.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Report {
-    Listening { rank: usize, at: SocketAddr },
+    Listening { rank: usize, at: Listeners },
     Lost { rank: usize },
     Fault(Refusal),
+}
+
+/// Where a rank takes its links' connections.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Listeners {
+    pub main: SocketAddr,
+    pub spares: Vec<Spare>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -27,10 +27,11 @@ mod search;
 #[cfg(test)]
 mod simulation;
 mod sockets;
+mod spares;
 mod table;
 
 use std::collections::BTreeMap;
-use std::net::TcpListener;
+use std::net::{IpAddr, TcpListener};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -91,6 +92,9 @@ pub struct Terms {
     /// How it may use the network.
     #[serde(skip)]
     pub network: Network,
+    /// Its rank table's `backup_device_ip`, which may be no address of this server.
+    #[serde(skip)]
+    pub backup: Option<IpAddr>,
     /// How it may use RDMA.
     #[serde(skip)]
     pub rdma: crate::roce::Settings,
@@ -145,13 +149,13 @@ impl Agreed {
     }
 }
 
-/// Applies to the root, and waits for its verdict. The listener is at the rank's own entry in
-/// [`Roster::network`], and does not block.
+/// Applies to the root, and waits for its verdict. A rank of a job on several servers gets
+/// listeners, which do not block: at its main address, and then at its spare ones.
 pub(crate) fn join(
     handle: &Handle,
     terms: &Terms,
     address: Address,
-) -> Result<(Roster, Option<TcpListener>)> {
+) -> Result<(Roster, Vec<TcpListener>)> {
     let mut sockets = Sockets::new(handle.key, terms.network.clone());
     if terms.ranks > FANOUT {
         sockets.listen_unix(address)?;
@@ -159,8 +163,9 @@ pub(crate) fn join(
     let packed = run_peer(handle, terms, address, &mut sockets)?;
     let roster = Roster::unpack(&packed, &handle.key, terms)?;
     roster.check_allow_list(terms)?;
-    let listener = sockets.link_listener.filter(|_| !roster.network.is_empty()).map(Into::into);
-    Ok((roster, listener))
+    let listeners = sockets.link_listener.into_iter().chain(sockets.spare_listeners);
+    let listeners = listeners.filter(|_| !roster.network.is_empty()).map(Into::into).collect();
+    Ok((roster, listeners))
 }
 
 /// Fails the bootstrap for every rank with this `reason`, unless this one has already registered.

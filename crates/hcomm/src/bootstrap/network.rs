@@ -13,8 +13,12 @@ use crate::sys::stream::{Stream, interfaces, listen_tcp};
 const ROOT_PORTS: usize = 16;
 const DEFAULT_PORT: u16 = 60_000;
 
-/// Interfaces of containers and virtual machines, which seldom lead to another server.
-const LOCAL_BRIDGES: [&str; 4] = ["docker", "br-", "virbr", "veth"];
+/// Interfaces of containers and virtual machines, which lead to no other server, or only through
+/// another interface.
+const LOCAL_BRIDGES: &[&str] = &[
+    "docker", "br-", "virbr", "veth", "podman", "lxcbr", "lxdbr", "cni", "flannel", "cali",
+    "cilium", "kube-", "tunl", "vxlan",
+];
 
 /// What the user has said about the network.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -42,7 +46,7 @@ pub enum Family {
 }
 
 impl Family {
-    fn of(ip: IpAddr) -> Self {
+    pub(super) fn of(ip: IpAddr) -> Self {
         if ip.is_ipv4() { Self::V4 } else { Self::V6 }
     }
 }
@@ -55,7 +59,7 @@ pub(super) fn lasting_addresses() -> BTreeSet<IpAddr> {
     interfaces().into_iter().filter(|(name, _)| !is_bridge(name)).map(|(_, ip)| ip).collect()
 }
 
-fn is_bridge(name: &str) -> bool {
+pub(super) fn is_bridge(name: &str) -> bool {
     LOCAL_BRIDGES.iter().any(|start| name.starts_with(start))
 }
 
@@ -145,7 +149,7 @@ impl Network {
         ranges.iter().cloned().flatten().take(ROOT_PORTS).collect()
     }
 
-    fn own_ports(&self) -> Vec<u16> {
+    pub(super) fn own_ports(&self) -> Vec<u16> {
         if self.ports.is_empty() { vec![0] } else { self.ports.iter().cloned().flatten().collect() }
     }
 }
@@ -188,7 +192,7 @@ pub(super) fn listen(
 }
 
 /// `^` inverts the list, and `=` asks for whole names instead of their beginnings.
-fn matches(pattern: &str, name: &str) -> bool {
+pub(super) fn matches(pattern: &str, name: &str) -> bool {
     let list = pattern.trim_start_matches('^');
     let mut items = list.trim_start_matches('=').split(',');
     let is_listed =

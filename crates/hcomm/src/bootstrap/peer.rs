@@ -5,10 +5,10 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::io::{ConnId, Event, Io, StateMachine};
-use super::message::{Contact, Cookie, Message, Registration, Report, Verdict};
+use super::message::{Contact, Cookie, Listeners, Message, Registration, Report, Verdict};
 use super::pending::Pending;
 use super::search::Search;
-use super::{ANSWER_TIME, FANOUT, KeyUse, Member, Refusal};
+use super::{ANSWER_TIME, FANOUT, KeyUse, Member, Refusal, Terms};
 use crate::secure::CloseReason;
 use crate::sys::stream::Route;
 
@@ -192,19 +192,25 @@ impl Peer {
             {
                 self.lose(from, CloseReason::Absent, now, io);
             }
-            (Stage::Waiting { .. }, Message::Listen(ip)) => self.listen(ip, io),
+            (Stage::Waiting { .. }, Message::Listen { ip, at_spares }) => {
+                self.listen(ip, at_spares, io)
+            }
             (_, Message::Verdict(verdict)) => self.conclude(verdict, now, io),
             _ => self.lose(from, CloseReason::Dropped, now, io),
         }
     }
 
-    fn listen(&mut self, ip: Option<IpAddr>, io: &mut impl Io) {
+    fn listen(&mut self, ip: Option<IpAddr>, at_spares: bool, io: &mut impl Io) {
         // Nobody gets the roster before all have answered, so no link is dropped as unknown.
         io.stop_accepting();
-        self.send_down(&Message::Listen(ip), io);
-        let rank = self.registration.terms.rank;
+        self.send_down(&Message::Listen { ip, at_spares }, io);
+        let Terms { rank, backup, .. } = self.registration.terms;
         match self.registration.network.map_or_else(|| io.listen(ip), Ok) {
-            Ok(at) => self.send_up(&Message::Report(Report::Listening { rank, at }), io),
+            Ok(main) => {
+                let spares = if at_spares { io.listen_at_spares(main, backup) } else { Vec::new() };
+                let at = Listeners { main, spares };
+                self.send_up(&Message::Report(Report::Listening { rank, at }), io)
+            }
             Err(reason) => self.fail(reason, io),
         }
     }

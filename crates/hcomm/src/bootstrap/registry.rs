@@ -1,10 +1,9 @@
 //! Who has registered with the root, and whether they fit together.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
 use std::time::Duration;
 
-use super::message::{Registration, Verdict};
+use super::message::{Listeners, Registration, Verdict};
 use super::{Member, Refusal, Roster, Terms};
 use crate::secure::Secret;
 
@@ -98,22 +97,28 @@ impl Registry {
         places.next().is_some_and(|first| places.any(|place| place != first))
     }
 
+    /// Whether some ranks have other interfaces than others. Two users of one machine do not.
+    pub fn spans_machines(&self) -> bool {
+        let mut places = self.joined.values().map(|it| it.place);
+        places.next().is_some_and(|first| places.any(|place| !place.shares_loopback_with(&first)))
+    }
+
     pub fn needs_tcp(&self) -> bool {
         self.spans_servers()
             || self.expected > 1 && self.joined.values().any(|it| it.terms.only_tcp)
     }
 
     /// The roster of a full bootstrap, whose ranks listen at `network`.
-    pub fn roster(&self, network: Vec<SocketAddr>) -> Verdict {
+    pub fn roster(&self, network: Vec<Listeners>) -> Verdict {
         let all: Vec<_> = self.joined.values().collect();
-        if let Some(rank) = network.iter().position(|at| at.ip().is_loopback())
+        if let Some(rank) = network.iter().position(|at| at.main.ip().is_loopback())
             && let Some(other) =
                 all.iter().position(|it| !it.place.shares_loopback_with(&all[rank].place))
         {
             return Err(Refusal::Network(format!(
                 "rank {rank} listens at {}, which rank {other} cannot reach from its server; \
                  choose another address with HCCL_IF_IP or HCCL_SOCKET_IFNAME",
-                network[rank].ip()
+                network[rank].main.ip()
             )));
         }
         Ok(Roster::pack(&all, network, self.salt))
@@ -134,7 +139,7 @@ fn compare(one: &Terms, other: &Terms) -> Option<Refusal> {
 mod tests {
     use super::*;
     use crate::bootstrap::Agreed;
-    use crate::bootstrap::simulation::{KEY, registration};
+    use crate::bootstrap::simulation::{KEY, listeners, registration};
 
     const SECOND: Duration = Duration::from_secs(1);
 
@@ -174,7 +179,7 @@ mod tests {
         (all[2].place.network_namespace, all[2].cores, all[1].cores) = (1, vec![9], vec![5]);
         (all[1].terms.pod, all[3].terms.pod) = (Some("west".into()), Some("ignored".into()));
         let (terms, registry) = (all[0].terms.clone(), registry_with(all));
-        let packed = registry.roster(vec!["192.0.2.1:1".parse().unwrap(); 4]).unwrap();
+        let packed = registry.roster(vec![listeners("192.0.2.1:1"); 4]).unwrap();
         let roster = Roster::unpack(&packed, &KEY, &terms).unwrap();
         assert_eq!((roster.servers, roster.pods), (vec![0, 1, 2, 0], vec![0, 1, 0, 0]));
         assert_eq!((roster.cores, roster.ranks_on_machine), (vec![0, 9], 3));
@@ -184,10 +189,20 @@ mod tests {
     }
 
     #[test]
+    fn two_users_of_one_machine_need_no_spare_addresses() {
+        let mut both = [0, 1].map(|rank| registration(rank, 2, 0));
+        both[1].place.user = 1;
+        let registry = registry_with(both.clone());
+        assert!(registry.spans_servers() && !registry.spans_machines());
+        both[1].place.network_namespace = 1;
+        assert!(registry_with(both).spans_machines());
+    }
+
+    #[test]
     fn clones_of_a_machine_share_neither_memory_nor_cores() {
         let mut all = [0, 1, 2].map(|rank| registration(rank, 3, 0));
         all[1].place.addresses = [1; 7];
-        let (terms, network) = (all[0].terms.clone(), vec!["192.0.2.1:1".parse().unwrap(); 3]);
+        let (terms, network) = (all[0].terms.clone(), vec![listeners("192.0.2.1:1"); 3]);
         let packed = registry_with(all).roster(network).unwrap();
         let roster = Roster::unpack(&packed, &KEY, &terms).unwrap();
         assert_eq!((roster.servers, roster.ranks_on_machine), (vec![0, 1, 0], 2));
@@ -201,7 +216,7 @@ mod tests {
                 registration.terms.only_tcp = only_tcp;
                 registration.host = ["west".into(), "a\n".repeat(99)][rank % 2].clone().into();
             }
-            let (terms, network) = (all[0].terms.clone(), vec!["192.0.2.1:1".parse().unwrap(); 4]);
+            let (terms, network) = (all[0].terms.clone(), vec![listeners("192.0.2.1:1"); 4]);
             let packed = registry_with(all).roster(network).unwrap();
             assert_eq!(packed.windows(4).filter(|it| it == b"west").count(), 1);
             let (roster, long) = (Roster::unpack(&packed, &KEY, &terms).unwrap(), "a?".repeat(32));
@@ -212,7 +227,7 @@ mod tests {
     #[test]
     fn two_servers_can_use_neither_loopback_nor_shared_memory() {
         let mut both = [0, 1].map(|rank| registration(rank, 2, rank));
-        let network = ["192.0.2.1:1", "[::1]:1"].map(|text| text.parse().unwrap());
+        let network = ["192.0.2.1:1", "[::1]:1"].map(listeners);
         let message = registry_with(both.clone()).roster(network.into()).unwrap_err().to_string();
         assert!(message.starts_with("rank 1 listens at ::1, which rank 0 cannot reach"));
         both.iter_mut().for_each(|registration| registration.terms.only_shm = true);

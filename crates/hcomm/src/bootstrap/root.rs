@@ -1,11 +1,11 @@
 //! The root's side of a bootstrap.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::time::Duration;
 
 use super::io::{ConnId, Event, Io, StateMachine};
-use super::message::{Contact, Cookie, Message, PackedRoster, Registration, Report};
+use super::message::{Contact, Cookie, Listeners, Message, PackedRoster, Registration, Report};
 use super::pending::Pending;
 use super::place::{Place, Process};
 use super::registry::Registry;
@@ -53,7 +53,7 @@ enum Stage {
     #[default]
     Gathering,
     /// Learning where the ranks take TCP connections.
-    Listening(BTreeMap<usize, SocketAddr>),
+    Listening(BTreeMap<usize, Listeners>),
     /// Waiting for the `awaited` to say that all below them have the roster.
     Spreading { roster: PackedRoster, awaited: BTreeSet<usize> },
 }
@@ -204,8 +204,8 @@ impl Root {
                 return self.give_up_on(is_late.then(|| movers.collect()));
             }
             Stage::Gathering if self.registry.needs_tcp() => {
-                let order =
-                    Message::Listen(self.reached_at.filter(|_| self.registry.spans_servers()));
+                let ip = self.reached_at.filter(|_| self.registry.spans_servers());
+                let order = Message::Listen { ip, at_spares: self.registry.spans_machines() };
                 self.ranks.keys().for_each(|&conn| io.send(conn, &order));
                 self.stage = Stage::Listening(BTreeMap::new());
                 return;
@@ -215,7 +215,7 @@ impl Root {
                 let silent = (0..self.registry.ranks()).filter(|rank| !network.contains_key(rank));
                 return self.give_up_on(is_late.then(|| silent.collect()));
             }
-            Stage::Listening(network) => network.values().copied().collect(),
+            Stage::Listening(network) => network.values().cloned().collect(),
         };
         match self.registry.roster(network) {
             Ok(roster) => {

@@ -2,12 +2,14 @@
 
 use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
+use std::mem::take;
 use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::message::{PackedRoster, Registration};
+use super::message::{Listeners, PackedRoster, Registration};
 use super::{Refusal, Terms};
+use crate::link::net::paths::{Paths, Spares};
 use crate::secure::{Credential, Secret};
 use crate::sys::socket::Address;
 use crate::wire::HostName;
@@ -25,8 +27,9 @@ pub(crate) struct Roster {
     pub servers: Vec<u32>,
     /// Each rank's super pod, numbered likewise. A server is in the pod of its first rank.
     pub pods: Vec<u32>,
-    /// Where each rank takes TCP connections. Empty if there is one server.
-    pub network: Vec<SocketAddr>,
+    /// Each rank's main address. Empty if there is one server.
+    pub(super) network: Vec<SocketAddr>,
+    pub(super) spares: Spares,
     /// Whether every rank has RDMA.
     pub has_rdma: bool,
     /// Each rank's machine, which may hold several servers.
@@ -56,6 +59,18 @@ impl Roster {
         self.host_names.get(*self.host_of_server.get(server as usize)? as usize)
     }
 
+    /// Hands over the ranks' addresses. This reads `/sys`, unless there is one server.
+    pub fn take_paths(&mut self, terms: &Terms) -> Paths {
+        let (mains, mut spares) = (take(&mut self.network), take(&mut self.spares));
+        let Some(main) = mains.get(terms.rank) else { return Paths::default() };
+        if let Some(allowed) = &terms.network.allowed {
+            let allowed: HashSet<_> = allowed.iter().collect();
+            spares.lists.iter_mut().for_each(|list| list.retain(|it| allowed.contains(&it.ip)));
+        }
+        let sources = terms.network.sources(main.ip(), spares.backup(terms.rank));
+        Paths::new(terms.rank, (mains, spares), &self.servers, sources)
+    }
+
     /// The root has applied its own list, but a rank's may be stricter.
     pub(super) fn check_allow_list(&self, terms: &Terms) -> Result<(), Refusal> {
         let (Some(allowed), Some(own)) = (&terms.network.allowed, self.network.get(terms.rank))
@@ -78,7 +93,7 @@ impl Roster {
     /// `all` is in rank order.
     pub(super) fn pack(
         all: &[&Registration],
-        network: Vec<SocketAddr>,
+        network: Vec<Listeners>,
         salt: Secret,
     ) -> PackedRoster {
         let servers =
@@ -107,12 +122,15 @@ impl Roster {
         }
         let hosts = firsts(all.iter().map(|it| &it.host), &servers);
         let host_of_server = number(hosts.iter());
+        let list_of_rank = number(network.iter().map(|it| &it.spares));
+        let lists = firsts(network.iter().map(|it| it.spares.clone()), &list_of_rank);
         let roster = Self {
             salt,
             addresses: all.iter().map(|it| it.address).collect(),
             servers,
             pods,
-            network,
+            network: network.iter().map(|it| it.main).collect(),
+            spares: Spares { lists, list_of_rank },
             has_rdma: all.iter().all(|it| it.terms.has_rdma),
             machines,
             core_masks,
@@ -172,4 +190,23 @@ fn firsts<T>(items: impl Iterator<Item = T>, numbers: &[u32]) -> Vec<T> {
 #[test]
 fn the_roster_is_as_recorded() {
     test_golden::postcard::<Roster>("roster");
+}
+
+#[test]
+fn the_largest_roster_fits_a_message() {
+    use super::MAX_RANKS;
+    use crate::link::net::paths::{MAX_PATHS, Spare};
+
+    let (all, network): (Vec<_>, _) = (0..MAX_RANKS)
+        .map(|rank| {
+            let mut it = super::simulation::registration(rank, MAX_RANKS, rank);
+            (it.host, it.cores) = (format!("{rank:064}").into(), vec![MAX_CORES as u16 - 1]);
+            it.terms.pod = Some(rank.to_string());
+            let ip = std::net::Ipv6Addr::from_bits(rank as u128).into();
+            let spares = vec![Spare { ip, port: Some(u16::MAX), is_backup: false }; MAX_PATHS - 1];
+            (it, Listeners { main: SocketAddr::new(ip, u16::MAX), spares })
+        })
+        .unzip();
+    let bytes = Roster::pack(&Vec::from_iter(&all), network, [0; 32]).len();
+    assert!(bytes + 16 < crate::secure::MAX_FROM_LISTENER, "{bytes}");
 }

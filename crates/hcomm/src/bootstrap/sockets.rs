@@ -11,6 +11,7 @@ use super::io::{ConnId, Event, Io, StateMachine};
 use super::message::{Contact, Message};
 use super::{ANSWER_TIME, Network, Refusal};
 use crate::error::{Error, Result, failed_to};
+use crate::link::net::paths::Spare;
 use crate::secure::{CloseReason, Credential, Directory, Input, Session};
 use crate::sys::machine::random;
 use crate::sys::socket::{Address, is_this_user};
@@ -37,6 +38,8 @@ pub(super) struct Sockets {
     pub listeners: Vec<Stream>,
     /// It serves the tree first, and the links afterwards.
     pub link_listener: Option<Stream>,
+    /// They serve only the links.
+    pub spare_listeners: Vec<Stream>,
     is_accepting: bool,
     /// This server's addresses, if its processes must come by the Unix socket.
     own_addresses: Option<Vec<IpAddr>>,
@@ -266,6 +269,13 @@ impl Io for Sockets {
         })?;
         self.link_listener = Some(listener);
         Ok(address)
+    }
+
+    fn listen_at_spares(&mut self, main: SocketAddr, backup: Option<IpAddr>) -> Vec<Spare> {
+        let spares;
+        (self.spare_listeners, spares) =
+            self.network.listen_at_spares(main, backup).into_iter().unzip();
+        spares
     }
 
     fn stop_accepting(&mut self) {

@@ -75,7 +75,7 @@ impl Endpoint {
             self.listen_again_at = Some(Instant::now() + ACCEPT_BACKOFF);
             // A connection that cannot be accepted would end every wait at once.
             self.poller.forget(&self.local.listener);
-            self.network.listener.iter().for_each(|listener| self.poller.forget(listener));
+            self.network.listeners.iter().for_each(|listener| self.poller.forget(listener));
         }
         result
     }
@@ -97,7 +97,7 @@ impl Endpoint {
 
     pub(super) fn listen(&self) -> Result<()> {
         self.poller.watch(&self.local.listener, token::LOCAL_LISTENER)?;
-        self.network.listener.iter().try_for_each(|it| self.poller.watch(it, token::LISTENER))
+        self.network.listeners.iter().try_for_each(|it| self.poller.watch(it, token::LISTENER))
     }
 
     fn heed(&mut self, from: usize, packet: Packet, notices: &mut Vec<Notice>) {
@@ -127,7 +127,7 @@ impl Endpoint {
                 },
             });
         }
-        if self.network.listener.is_some() {
+        if !self.network.listeners.is_empty() {
             self.write_remote();
             result = result.and(self.look_into_ends());
         }

@@ -4,6 +4,7 @@
 //! again later.
 
 mod control;
+mod paths;
 mod remote;
 mod split;
 #[cfg(all(test, not(loom)))]
@@ -81,12 +82,11 @@ impl Endpoint {
         {
             return Err(Error::NoRdma(why).into());
         }
-        let (mut roster, listener) = bootstrap::join(handle, terms, address)?;
+        let (mut roster, listeners) = bootstrap::join(handle, terms, address)?;
         (local.secret, local.addresses) = (roster.secret, std::mem::take(&mut roster.addresses));
         let mut network = Network::new(rank, ranks, roster.secret, poller.clone());
-        let addresses = std::mem::take(&mut roster.network);
-        if let Some(listener) = listener.filter(|_| addresses.len() == ranks) {
-            network.open(listener, (&addresses, &roster.servers), &terms.rdma)?;
+        if !listeners.is_empty() {
+            network.open(listeners, roster.take_paths(terms), &terms.rdma)?;
         }
         let mut endpoint = Self {
             links: std::iter::repeat_with(|| None).take(ranks).collect(),
@@ -181,7 +181,7 @@ impl Endpoint {
     pub fn close(&mut self, Context { id, lease }: Context) {
         self.local.outbox.revoke(lease);
         self.local.closed.insert(id);
-        self.network.shared.closed.extend(self.network.listener.as_ref().map(|_| id));
+        self.network.shared.closed.extend(self.network.listeners.first().map(|_| id));
         self.offers.retain(|&(_, offered_in), _| offered_in != id);
         self.for_each_link(|link| match link {
             Link::Shm((link, _)) => link.purge(id),

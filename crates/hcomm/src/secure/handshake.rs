@@ -25,7 +25,7 @@ use crate::wire::{PROTOCOL, put_record, take_record};
 const MAX_HELLO: usize = 128;
 pub(super) const MAX_GREETING: usize = 1024;
 const MAX_FROM_DIALLER: usize = 64 << 10;
-const MAX_FROM_LISTENER: usize = 8 << 20;
+pub const MAX_FROM_LISTENER: usize = 16 << 20;
 
 /// The length of [`prove_link`]'s result.
 pub const LINK_PROOF_BYTES: usize = 36;

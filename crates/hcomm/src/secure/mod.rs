@@ -13,6 +13,8 @@ mod tests;
 mod tls;
 mod unauthenticated;
 
+#[cfg(test)]
+pub(crate) use handshake::MAX_FROM_LISTENER;
 pub(crate) use handshake::{CloseReason, Input, LINK_PROOF_BYTES, Session, check_link, prove_link};
 pub(crate) use key_file::users_key;
 #[allow(unused_imports)]

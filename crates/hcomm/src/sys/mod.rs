@@ -1,6 +1,7 @@
 //! Every call to Linux, and every read of `/proc` and `/sys`.
 
 pub mod fork;
+pub(crate) mod interface;
 pub(crate) mod limits;
 pub mod machine;
 pub(crate) mod mapping;

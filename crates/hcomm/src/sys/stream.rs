@@ -9,6 +9,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 pub(crate) use socket2::Socket as Stream;
 use socket2::{Domain, SockAddr, SockRef, Type};
 
+use super::interface::Interface;
 use super::socket::is_this_user;
 
 pub(super) fn open(domain: Domain) -> io::Result<Stream> {
@@ -124,12 +125,9 @@ pub(crate) fn is_exhaustion(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS))
 }
 
-/// Each address of this server, with its interface's name. Link-local ones are left out, since
-/// they mean nothing without an interface.
+/// Each address of this server, with its interface's name.
 pub(crate) fn interfaces() -> Vec<(String, IpAddr)> {
-    let all = if_addrs::get_if_addrs().unwrap_or_default().into_iter();
-    let usable = all.filter(|it| !matches!(it.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local()));
-    usable.map(|it| (it.name.clone(), it.ip())).collect()
+    Interface::all().into_iter().map(|it| (it.name, it.ip)).collect()
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod known;
 mod tests;
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::sync::Mutex;
 
 use sha2::{Digest, Sha256};
@@ -47,6 +48,7 @@ pub struct Launch {
     root: Option<RootServer>,
     role: Role,
     super_pod: Option<String>,
+    backup: Option<IpAddr>,
 }
 
 impl Launch {
@@ -70,6 +72,7 @@ impl Launch {
             root,
             role: by_rank(rank),
             super_pod: table.super_pod(rank).map(Into::into),
+            backup: table.backup(rank),
         }
     }
 
@@ -111,16 +114,26 @@ impl Launch {
         let job = launcher.job.iter().chain(more).map(identify).collect();
         let is_set = |name| variable(name).is_some_and(|it| !it.is_empty());
         let is_job_secret = launcher.job.contains(&OPEN_MPI_KEY) && is_set(OPEN_MPI_KEY);
-        Ok(Some(Self { rank, ranks, job, is_job_secret, root, role, super_pod: None }))
+        Ok(Some(Self {
+            rank,
+            ranks,
+            job,
+            is_job_secret,
+            root,
+            role,
+            super_pod: None,
+            backup: None,
+        }))
     }
 
     /// The handle for this job's next communicator. One rank starts the root. A table's super pod
-    /// replaces that of the `terms`.
+    /// and backup address replace those of the `terms`.
     ///
     /// Other servers are admitted only on a secret that cannot be guessed: the `token`, or else the
     /// launcher's, or else the user's key.
     pub fn handle(&self, terms: &mut Terms, token: &str) -> Result<Handle> {
         terms.pod = self.super_pod.clone().or(terms.pod.take());
+        terms.backup = self.backup;
         let (mut root, mut token) = (self.root.clone(), token.to_owned());
         if let Some(server) = root.as_ref().filter(|_| token.is_empty() && !self.is_job_secret) {
             match users_key() {

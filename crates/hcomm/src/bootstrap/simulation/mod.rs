@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use self::net::{Net, Node};
 use super::io::{Event, Io, StateMachine};
-use super::message::{Contact, Message, PackedRoster, Registration};
+use super::message::{Contact, Listeners, Message, PackedRoster, Registration};
 use super::peer::Peer;
 use super::place::{Place, Process};
 use super::registry::Registry;
 use super::root::Root;
 use super::search::Search;
 use super::{Member, Refusal, Terms};
+use crate::link::net::paths::Spare;
 use crate::secure::Credential;
 use crate::sys::socket::Address;
 
@@ -34,6 +35,12 @@ pub(super) fn registration(rank: usize, ranks: usize, server: usize) -> Registra
         process: Process { namespace: 0, id: rank as u32 },
         cores: vec![0],
     }
+}
+
+/// With one spare address.
+pub(super) fn listeners(main: &str) -> Listeners {
+    let spare = Spare { ip: [198, 51, 100, 1].into(), port: None, is_backup: false };
+    Listeners { main: main.parse().unwrap(), spares: vec![spare] }
 }
 
 /// With 8 ranks a server.

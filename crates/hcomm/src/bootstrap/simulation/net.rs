@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use crate::bootstrap::io::{ConnId, Event, Io};
 use crate::bootstrap::message::{Contact, Message};
+use crate::link::net::paths::Spare;
 use crate::secure::CloseReason;
 use crate::sys::stream::Route;
 
@@ -53,6 +54,11 @@ impl Net {
     pub fn address(&self, node: usize) -> SocketAddr {
         let ip = Ipv4Addr::from(0xc612_0000 + self.nodes[node].server as u32);
         SocketAddr::new(ip.into(), node as u16)
+    }
+
+    pub fn spare(&self, node: usize) -> Spare {
+        let ip = Ipv4Addr::from(0xc613_0000 + self.nodes[node].server as u32).into();
+        Spare { ip, port: None, is_backup: false }
     }
 
     pub fn node(&mut self, node: usize) -> Node<'_> {
@@ -191,6 +197,11 @@ impl Io for Node<'_> {
     fn listen(&mut self, _: Option<IpAddr>) -> Result<SocketAddr, String> {
         self.net.nodes[self.node].has_used_tcp = true;
         Ok(self.net.address(self.node))
+    }
+
+    /// Each server has a second interface.
+    fn listen_at_spares(&mut self, _: SocketAddr, _: Option<IpAddr>) -> Vec<Spare> {
+        vec![self.net.spare(self.node)]
     }
 
     fn stop_accepting(&mut self) {

@@ -5,8 +5,8 @@ use crate::bootstrap::{ANSWER_TIME, FANOUT, Roster};
 /// Deep enough for ranks that have both a parent and children.
 const THREE_LEVELS: usize = 1200;
 
-/// A Unix listener and a TCP one.
-const LISTENERS: usize = 2;
+/// A Unix listener, and one at each of two addresses.
+const LISTENERS: usize = 3;
 
 /// The most bytes that any process handles, once every rank has the right roster.
 fn busiest(ranks: usize) -> usize {
@@ -22,11 +22,14 @@ fn busiest(ranks: usize) -> usize {
     assert!(sockets <= 256);
 
     let network: Vec<_> = (0..ranks).map(|rank| job.net.address(rank)).collect();
+    let spares: Vec<_> = (0..ranks).map(|rank| job.net.spare(rank)).collect();
     let verdicts = job.verdicts();
     let packed = verdicts[0].as_ref().unwrap();
     assert!(verdicts.iter().all(|it| std::sync::Arc::ptr_eq(it.as_ref().unwrap(), packed)));
     let roster = Roster::unpack(packed, &KEY, &registration(0, ranks, 0).terms).unwrap();
     assert_eq!(roster.servers, Vec::from_iter((0..ranks as u32).map(|rank| rank / 8)));
+    assert!((0..ranks).all(|rank| roster.spares.of(rank) == [spares[rank]]));
+    assert_eq!(roster.spares.lists.len(), ranks / 8);
     assert_eq!((roster.network, roster.ranks_on_machine), (network, 8));
     bytes
 }
@@ -74,7 +77,7 @@ fn the_roster_gets_past_a_rank_that_dies_as_it_arrives() {
 
 #[test]
 fn an_earlier_death_is_named_to_all_at_once() {
-    let moments: [fn(&Message) -> bool; 2] = [|_| true, |it| matches!(it, Message::Listen(_))];
+    let moments: [fn(&Message) -> bool; 2] = [|_| true, |it| matches!(it, Message::Listen { .. })];
     for (victim, is_time) in VICTIMS.into_iter().flat_map(|victim| moments.map(|it| (victim, it))) {
         let (time, verdicts) =
             run_without(victim, |it| if is_time(it) { Fault::Dies } else { Fault::None });
@@ -86,7 +89,7 @@ fn an_earlier_death_is_named_to_all_at_once() {
 #[test]
 fn a_frozen_rank_is_named_by_all_and_without_those_below_it() {
     let freezes = |it: &Message| {
-        if matches!(it, Message::Listen(_)) { Fault::Freezes } else { Fault::None }
+        if matches!(it, Message::Listen { .. }) { Fault::Freezes } else { Fault::None }
     };
     for victim in VICTIMS {
         let expected = Err(Refusal::Unresponsive(vec![member(victim)]));

@@ -1,6 +1,7 @@
 //! The forms of a rank table. Unknown keys are ignored, and so are counts: the lists are trusted.
 
 use std::collections::HashMap;
+use std::net::IpAddr;
 use std::ops::Range;
 
 use super::json::{Flaw, Node, Object};
@@ -25,6 +26,9 @@ pub(super) struct RankEntry {
     pub device: u32,
     /// `device_ip`, `device_port` and `host_port`. They tell apart the tables of two jobs.
     addresses: [String; 3],
+    /// `backup_device_ip`, if that is an address.
+    #[serde(skip)]
+    pub backup: Option<IpAddr>,
 }
 
 impl RankEntry {
@@ -207,6 +211,10 @@ fn rank_entry(device: &Object<'_>, server: usize) -> Result<RankEntry, Flaw> {
         server,
         device: device.required("device_id")?.number()?,
         addresses: [text("device_ip")?, text("device_port")?, text("host_port")?],
+        backup: text("backup_device_ip")
+            .ok()
+            .and_then(|it| it.trim().parse().ok())
+            .map(|ip: IpAddr| ip.to_canonical()),
     })
 }
 

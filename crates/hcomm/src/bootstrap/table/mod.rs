@@ -81,6 +81,11 @@ impl Table {
         self.super_pods[self.entries.get(rank)?.server].as_deref()
     }
 
+    /// A rank's `backup_device_ip`.
+    pub(super) fn backup(&self, rank: usize) -> Option<IpAddr> {
+        self.entries.get(rank)?.backup
+    }
+
     /// The number of ranks, at least 1.
     pub fn ranks(&self) -> usize {
         self.entries.len()

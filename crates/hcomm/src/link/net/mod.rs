@@ -14,6 +14,7 @@ use std::sync::Arc;
 
 pub use self::healing::{Healing, Retry};
 pub(crate) use self::link::NetLink;
+use self::paths::Paths;
 use self::rail::rdma::{Adapter, Settings};
 use super::token;
 use crate::error::{Result, failed_to};
@@ -35,9 +36,9 @@ impl AsFd for Accepted {
 pub(crate) struct Network {
     rank: usize,
     secret: Secret,
-    /// Where each rank on another server listens. It is empty if there is none.
-    addresses: Vec<Option<SocketAddr>>,
-    pub listener: Option<Descriptor<TcpListener>>,
+    ranks: usize,
+    pub paths: Paths,
+    pub listeners: Vec<Descriptor<TcpListener>>,
     pub unauthenticated: Unauthenticated<Accepted>,
     poller: Arc<Poller>,
     /// Or why this endpoint does not use RDMA.
@@ -61,8 +62,9 @@ impl Network {
         Self {
             rank,
             secret,
-            addresses: Vec::new(),
-            listener: None,
+            ranks,
+            paths: Paths::default(),
+            listeners: Vec::new(),
             unauthenticated: Unauthenticated::new(token::UNAUTHENTICATED, ranks),
             poller,
             adapter: Err(String::new()),
@@ -75,25 +77,22 @@ impl Network {
         }
     }
 
-    /// Reaches the ranks on other servers, given every rank's address and server.
+    /// Reaches the ranks on other servers.
     pub fn open(
         &mut self,
-        listener: TcpListener,
-        (addresses, servers): (&[SocketAddr], &[u32]),
+        listeners: Vec<TcpListener>,
+        paths: Paths,
         rdma: &Settings,
     ) -> Result<()> {
-        self.adapter = Adapter::open_if_able(rdma, self.rank, addresses[self.rank].ip())?;
-        listener.set_nonblocking(true).map_err(failed_to("listen for peers"))?;
-        self.listener = Some(listener.into());
-        let if_remote = |(&address, &server)| (server != servers[self.rank]).then_some(address);
-        self.addresses = addresses.iter().zip(servers).map(if_remote).collect();
+        self.adapter = Adapter::open_if_able(rdma, self.rank, paths.main(self.rank).ip())?;
+        (self.listeners, self.paths) = (listeners.into_iter().map(Into::into).collect(), paths);
         Ok(())
     }
 
     /// Where `rank` listens, if it is on another server.
     #[inline]
     pub fn address(&self, rank: usize) -> Option<SocketAddr> {
-        *self.addresses.get(rank)?
+        self.paths.is_remote(rank).then(|| self.paths.main(rank))
     }
 
     /// Notes that a link is being used, so that the end of the burst sees to it.
@@ -121,8 +120,8 @@ impl Network {
 
     /// The token of the next connection that was waiting at the listener.
     pub fn accept(&mut self) -> Result<Option<u64>> {
-        let next = self.listener.as_deref().map_or(Ok(None), Connection::accept);
-        let accepted = next.map_err(failed_to("accept a peer's connection"))?;
+        let next = self.listeners.iter().find_map(|it| Connection::accept(it).transpose());
+        let accepted = next.transpose().map_err(failed_to("accept a peer's connection"))?;
         let accepted = accepted.map(|connection| Accepted(connection, [0; LINK_PROOF_BYTES], 0));
         accepted.map(|it| self.unauthenticated.enter(it, &self.poller)).transpose()
     }
@@ -138,7 +137,7 @@ impl Network {
         }
         let Accepted(connection, greeting, filled) =
             self.unauthenticated.leave(token, &self.poller)?;
-        let rank = check_link(&self.secret, &greeting[..filled], self.rank, self.addresses.len())?;
+        let rank = check_link(&self.secret, &greeting[..filled], self.rank, self.ranks)?;
         Some((rank, connection))
     }
 }
