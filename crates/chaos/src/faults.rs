@@ -1,21 +1,35 @@
 //! What a victim does to itself.
 
+use std::ops::Range;
 use std::path::Path;
-use std::process::{self, Command};
-use std::time::SystemTime;
-use std::{fs, mem};
+use std::time::{Duration, SystemTime};
+use std::{process, thread};
 
+use fastrand::Rng;
 use hccl::Communicator;
+use test_servers::faults::{Connection, Nic};
 
-use crate::report::{self, CHILD, STRUCK};
-use crate::scenario::Fault;
+use crate::report::{self, CHILD, OVER, STRUCK};
+use crate::scenario::{Fault, Scenario};
 
 pub fn note_time(folder: &Path) {
     report::post(folder, STRUCK, &SystemTime::now());
 }
 
 /// For the faults that come at any point of a call. Call it on a thread of its own.
-pub fn strike(fault: &Fault, world: &Communicator, folder: &Path) {
+pub fn strike(scenario: &Scenario, world: &Communicator, folder: &Path) {
+    let Scenario { fault, networks, fails_silently, seed, .. } = scenario;
+    let fail = |networks: Range<u8>, length: Option<Duration>| {
+        let set = |is_broken: bool| match fails_silently {
+            true => networks.clone().for_each(|network| Nic(network).set_cut(is_broken)),
+            false => networks.clone().for_each(|network| Nic(network).set_up(!is_broken)),
+        };
+        set(true);
+        if let Some(length) = length {
+            thread::sleep(length);
+            set(false);
+        }
+    };
     if let Fault::Kill { leaves_child: true } = fault {
         report::post(folder, CHILD, &fork_an_idler());
     }
@@ -25,13 +39,26 @@ pub fn strike(fault: &Fault, world: &Communicator, folder: &Path) {
         Fault::Freeze => signal(process::id(), libc::SIGSTOP),
         Fault::Exit => process::exit(0),
         Fault::Abort => world.abort(),
-        Fault::Reset => reset_connections(),
-        Fault::Cut => {
-            let cut = Command::new("ip").args(["link", "set", "eth0", "down"]).status();
-            assert!(cut.unwrap().success());
+        Fault::Cut | Fault::LastingCut => fail(0..*networks, None),
+        Fault::Outage(length) => fail(0..*networks, Some(*length)),
+        Fault::NicFailure(network, length) => fail(*network..network + 1, *length),
+        Fault::Resets(pauses) => {
+            let mut random = Rng::with_seed(*seed);
+            for &pause in pauses {
+                thread::sleep(pause);
+                Connection::all().iter().filter(|_| random.u8(..3) > 0).for_each(Connection::reset);
+            }
+        }
+        // A connection that has yet to open is dialled again even so.
+        Fault::FinalReset => {
+            while world.check().is_ok() {
+                Connection::all().iter().for_each(Connection::reset);
+                thread::sleep(Duration::from_secs(5));
+            }
         }
         _ => unreachable!("{fault:?} comes between calls"),
     }
+    report::post(folder, OVER, &());
 }
 
 pub fn signal(process: u32, signal: i32) {
@@ -54,22 +81,5 @@ fn fork_an_idler() -> u32 {
             libc::_exit(0);
         }
         child.try_into().expect("fork fails")
-    }
-}
-
-/// Connecting a TCP socket to no address resets it, as a firewall would, and leaves it open.
-fn reset_connections() {
-    let names = fs::read_dir("/proc/self/fd").unwrap().flatten().map(|file| file.file_name());
-    for socket in names.filter_map(|name| name.to_str()?.parse().ok()).collect::<Vec<i32>>() {
-        // SAFETY: zeroes are the address of no family, and the calls are given its true size.
-        unsafe {
-            let [mut peer, nowhere] = [mem::zeroed::<libc::sockaddr>(); 2];
-            let mut len = size_of_val(&peer) as libc::socklen_t;
-            if libc::getpeername(socket, &mut peer, &mut len) == 0
-                && i32::from(peer.sa_family) != libc::AF_UNIX
-            {
-                libc::connect(socket, &nowhere, size_of_val(&nowhere) as libc::socklen_t);
-            }
-        }
     }
 }

@@ -48,14 +48,15 @@ fn check_ending(scenario: &Scenario, rank: usize, ending: &Ending) -> Result<()>
     let Scenario { size, victim, fault, .. } = scenario;
     match ending {
         Ending::Wrong { .. } => bail!("a wrong result"),
-        Ending::Finished => ensure!(matches!(fault, Fault::None | Fault::Late), "no error"),
+        Ending::Finished => ensure!(fault.is_harmless(), "no error"),
         // Any error will do: the others may have left, and it cannot know why.
         Ending::Failed { .. } if rank == *victim && fault.loses_victim() => {}
         Ending::Failed { error, lost, regrouped, .. } => {
             check_error(scenario, rank, error)?;
             ensure!(lost.contains(victim) || !fault.loses_victim(), "the victim is not lost");
             // Half of the ranks go on only with the first, or after its exit.
-            let is_outvoted = (*size, *victim) == (2, 0) && fault.needs_timeout();
+            let is_outvoted =
+                (*size, *victim) == (2, 0) && !matches!(fault, Fault::Kill { .. } | Fault::Exit);
             match regrouped {
                 Some(outcome) if is_outvoted => {
                     let is_refused =
@@ -75,10 +76,12 @@ fn check_error(scenario: &Scenario, rank: usize, error: &Failure) -> Result<()> 
     let has_victim = ranks.contains(&victim);
     let (kind, blames_rightly, words): (_, _, &[&str]) = match &scenario.fault {
         Fault::None | Fault::Late => bail!("an error without a fault"),
+        Fault::Outage(_) | Fault::NicFailure(..) | Fault::Resets(_) => bail!("no link has healed"),
         Fault::Kill { .. } | Fault::Exit => (ErrorKind::PeerLost, ranks == [victim], &["(host "]),
         Fault::Abort => (ErrorKind::Aborted, ranks == [victim], &[]),
         Fault::Freeze | Fault::Cut => (ErrorKind::Timeout, ranks == [victim], &["unresponsive"]),
-        Fault::Reset => (ErrorKind::PeerLost, has_victim && ranks.len() == 2, &["reset"]),
+        Fault::LastingCut => (ErrorKind::PeerLost, ranks == [victim], &["has not answered"]),
+        Fault::FinalReset => (ErrorKind::PeerLost, has_victim && ranks.len() == 2, &["reset"]),
         Fault::Mismatch(_) => (ErrorKind::Mismatch, has_victim && ranks.len() == 2, &[" but "]),
         Fault::Cycle(members) => {
             let is_whole =

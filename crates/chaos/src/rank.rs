@@ -4,11 +4,11 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 use std::{process, thread};
 
-use hccl::{Communicator, Config, Error, Result, RootInfo};
+use hccl::{Communicator, Config, Error, Reduction, Result, RootInfo};
 
 use crate::faults;
-use crate::report::{self, Ending, Failure, ROOT_INFO};
-use crate::scenario::{Fault, Links, STALL_WARNING, Scenario, TIMEOUT};
+use crate::report::{self, Ending, Failure, OVER, ROOT_INFO};
+use crate::scenario::{Fault, LONGEST_HEALING, Links, STALL_WARNING, Scenario, TIMEOUT};
 use crate::steps::Op;
 
 const NEVER: Duration = Duration::from_secs(3600);
@@ -50,14 +50,19 @@ impl Player<'_> {
         self.rank == self.scenario.victim
     }
 
+    /// Waits for all ranks, without the library.
+    fn meet(&self, event: &str) {
+        report::post(self.folder, &format!("{event}-{}", self.rank), &());
+        for other in 0..self.scenario.size {
+            report::wait_for(|| report::read::<()>(self.folder, &format!("{event}-{other}")));
+        }
+    }
+
     /// Joins for the `round`th time.
     fn join(&self, round: usize) -> Result<Communicator> {
         let Self { scenario, rank, folder } = *self;
         // All have started before any clock does.
-        report::post(folder, &format!("ready-{round}-{rank}"), &());
-        for other in 0..scenario.size {
-            report::wait_for(|| report::read::<()>(folder, &format!("ready-{round}-{other}")));
-        }
+        self.meet(&format!("ready-{round}"));
         let (fault, name) = (&scenario.fault, format!("{ROOT_INFO}-{round}"));
         if rank == 0 {
             report::post(folder, &name, &RootInfo::new()?.to_bytes().to_vec());
@@ -75,6 +80,17 @@ impl Player<'_> {
         }
         if scenario.links == Links::Loopback {
             config = config.variable("HCCL_LINK", "tcp").variable("HCCL_IF_IP", "127.0.0.1");
+        }
+        config = match fault {
+            Fault::FinalReset => config.variable("HCCL_OP_RETRY_ENABLE", "L1:0"),
+            // A short timeout also has a dead path noticed sooner.
+            Fault::LastingCut | Fault::NicFailure(_, None) => {
+                config.variable("HCCL_LINK_TIMEOUT", TIMEOUT.as_secs())
+            }
+            _ => config,
+        };
+        if fault.heals() {
+            config = config.stall_warning(LONGEST_HEALING);
         }
         let mut number = rank;
         match fault {
@@ -95,6 +111,7 @@ impl Player<'_> {
         };
         // A fault in the background may strike late, so the job goes round until it has.
         let rounds = if matches!(fault, Fault::None | Fault::Late) { 1 } else { usize::MAX };
+        let mut is_last_round = false;
         for (number, step) in std::iter::repeat_n(steps, rounds).flatten().enumerate() {
             let step = match fault {
                 _ if number != moment.0 => step,
@@ -107,8 +124,28 @@ impl Player<'_> {
             if let Some(index) = step.perform(world, number)? {
                 return Ok(Ending::Wrong { step: number, index });
             }
+            if fault.heals() && (number + 1) % steps.len() == 0 {
+                if is_last_round {
+                    break;
+                }
+                is_last_round = self.is_fault_over(world)?;
+            }
+        }
+        // What a rank has sent into a dead NIC is sent again only if it stays for some seconds.
+        if matches!(fault, Fault::NicFailure(_, None)) {
+            self.meet("finished");
         }
         Ok(Ending::Finished)
+    }
+
+    /// All ranks get the same answer.
+    fn is_fault_over(&self, world: &Communicator) -> Result<bool> {
+        let mut is_over = [u8::from(report::read::<()>(self.folder, OVER).is_some())];
+        if is_over == [0] && !matches!(self.scenario.fault, Fault::Resets(_)) {
+            // The job may be going on over its other NIC, and other jobs need the cores.
+            thread::sleep(Duration::from_millis(20));
+        }
+        world.all_reduce(&mut is_over, Reduction::Max).map(|()| is_over == [1])
     }
 
     fn misbehave(&self, world: &Communicator, second: &Communicator) -> Result<()> {
@@ -131,11 +168,11 @@ impl Player<'_> {
                 thread::sleep(STALL_WARNING / 4);
             }
             _ => {
-                let (fault, world, folder) = (fault.clone(), world.clone(), self.folder.to_owned());
-                let delay = *delay;
+                let (scenario, world) = (self.scenario.clone(), world.clone());
+                let (delay, folder) = (*delay, self.folder.to_owned());
                 thread::spawn(move || {
                     thread::sleep(delay);
-                    faults::strike(&fault, &world, &folder);
+                    faults::strike(&scenario, &world, &folder);
                 });
             }
         }

@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 
 /// Posted by the victim, with the time of the fault.
 pub const STRUCK: &str = "struck";
+/// Posted by the victim, when it has done all that it will to the network.
+pub const OVER: &str = "over";
 /// Posted by the victim, with the id of the child that outlives it.
 pub const CHILD: &str = "child";
 pub const ROOT_INFO: &str = "root-info";

@@ -10,12 +10,18 @@ use crate::steps::{Op, Step};
 /// For the faults that only a timeout reveals. The rest get none, so that it cannot hide a hang.
 pub const TIMEOUT: Duration = Duration::from_secs(4);
 pub const STALL_WARNING: Duration = Duration::from_secs(2);
+/// A job whose links heal never waits this long.
+pub const LONGEST_HEALING: Duration = Duration::from_secs(15);
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Scenario {
     pub seed: u64,
     pub size: usize,
     pub links: Links,
+    /// How many join the servers, if it has any.
+    pub networks: u8,
+    /// Whether a NIC fails at the switch, so that its server is not told.
+    pub fails_silently: bool,
     pub algorithm: Option<Algorithm>,
     pub steps: Vec<Step>,
     pub fault: Fault,
@@ -26,7 +32,7 @@ pub struct Scenario {
     pub regroups: bool,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Links {
     SharedMemory,
     Loopback,
@@ -43,8 +49,18 @@ pub enum Fault {
     Exit,
     Abort,
     Freeze,
+    /// The victim's server is cut off, and the call's timeout comes first.
     Cut,
-    Reset,
+    /// The same, but the link's timeout comes first.
+    LastingCut,
+    /// The victim's server is cut off for this long.
+    Outage(Duration),
+    /// One of the victim's two NICs fails, for a while or for good.
+    NicFailure(u8, Option<Duration>),
+    /// After each of these pauses, some of the victim's connections are reset.
+    Resets(Vec<Duration>),
+    /// All of them are, with retries off.
+    FinalReset,
     Late,
     /// What the victim does in place of the step.
     Mismatch(Step),
@@ -70,7 +86,19 @@ impl Fault {
     }
 
     pub fn loses_victim(&self) -> bool {
-        matches!(self, Self::Kill { .. } | Self::Exit | Self::Freeze | Self::Cut)
+        matches!(self, Self::Kill { .. } | Self::Exit | Self::Freeze | Self::Cut | Self::LastingCut)
+    }
+
+    pub fn heals(&self) -> bool {
+        matches!(self, Self::Outage(_) | Self::NicFailure(..) | Self::Resets(_))
+    }
+
+    pub fn is_harmless(&self) -> bool {
+        self.heals() || matches!(self, Self::None | Self::Late)
+    }
+
+    fn needs_servers(&self) -> bool {
+        matches!(self, Self::Cut | Self::LastingCut | Self::Outage(_) | Self::NicFailure(..))
     }
 }
 
@@ -86,15 +114,16 @@ impl Scenario {
         // So that no rank can get far ahead of the victim.
         steps.push(Step { op: Op::AllReduce, ..Step::random(random, size) });
 
+        let a_while = |random: &mut Rng| Duration::from_millis(random.u64(..700));
         // In turn, so that even a few runs have them all.
-        let fault = match seed % 17 {
+        let fault = match seed % 24 {
             0 => Fault::None,
-            1..=3 => Fault::Kill { leaves_child: seed % 17 == 3 },
+            1..=3 => Fault::Kill { leaves_child: seed % 24 == 3 },
             4 => Fault::Exit,
             5 => Fault::Abort,
             6 => Fault::Freeze,
             7 => Fault::Cut,
-            8 => Fault::Reset,
+            8 => Fault::FinalReset,
             9 => Fault::Late,
             10 | 11 => Fault::Mismatch(steps[moment.0].altered(random, size)),
             12 => {
@@ -105,18 +134,45 @@ impl Scenario {
             13 => Fault::Crossed { shares_links: random.bool() },
             14 => Fault::Absent,
             15 => Fault::Twice(other),
-            _ => Fault::BadSetting,
+            16 => Fault::BadSetting,
+            17 => Fault::LastingCut,
+            // Few are long enough for a link to give its connections up, since those take seconds.
+            18 if random.u8(..8) == 0 => Fault::Outage(Duration::from_secs(7)),
+            18 => Fault::Outage(a_while(random)),
+            19 | 20 => Fault::NicFailure(
+                random.u8(..2),
+                Some(a_while(random)).filter(|_| random.u8(..3) > 0),
+            ),
+            _ => {
+                let pauses = (0..random.u8(1..8)).map(|_| 20_000 >> random.u32(..8));
+                Fault::Resets(pauses.map(Duration::from_micros).collect())
+            }
         };
         // The victim has a server to itself, as a rank that shared a cut could not tell who is cut.
         let mut servers: Vec<_> = (0..size).map(|_| random.usize(1..=size / 3 + 1)).collect();
         (servers[victim], servers[other]) = (0, 1);
         let links = match (&fault, random.u8(..4)) {
-            (Fault::Cut, _) | (_, 0) => Links::Servers(servers),
-            (Fault::Reset, _) | (_, 1) => Links::Loopback,
+            (_, draw) if draw == 0 || fault.needs_servers() => Links::Servers(servers),
+            (Fault::Resets(_), 1) => Links::Servers(servers),
+            (Fault::Resets(_) | Fault::FinalReset, _) | (_, 1) => Links::Loopback,
             _ => Links::SharedMemory,
         };
         let algorithm = random.choice(Algorithm::ALL).copied().filter(|_| random.bool());
         let regroups = fault.loses_victim() && random.bool();
-        Self { seed, size, links, algorithm, steps, fault, victim, moment, regroups }
+        let networks = 1 + u8::from(matches!(fault, Fault::NicFailure(..)) || random.u8(..3) == 0);
+        let fails_silently = random.bool();
+        Self {
+            seed,
+            size,
+            links,
+            networks,
+            fails_silently,
+            algorithm,
+            steps,
+            fault,
+            victim,
+            moment,
+            regroups,
+        }
     }
 }

@@ -23,6 +23,9 @@ pub fn run(scenario: &Scenario) -> Option<Result<Option<Duration>>> {
         Links::Servers(layout) => Some(Servers::for_test(layout.iter().max()? + 1)?),
         _ => None,
     };
+    if let Some(servers) = &servers {
+        (1..scenario.networks).for_each(|network| servers.add_network(network));
+    }
     Some(tempfile::tempdir().map_err(Into::into).and_then(|folder| {
         let (folder, ranks) = (folder.path(), 0..scenario.size);
         let logs = || ranks.clone().map(|rank| report::log_of(folder, rank)).collect::<String>();

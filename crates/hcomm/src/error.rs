@@ -21,19 +21,9 @@ pub enum Error {
     /// The peer has gone, and what it left behind does not meet the need.
     #[error("rank {0} has gone")]
     Exited(usize),
-    /// The network does not carry a connection to the peer.
-    #[error("cannot reach {address}: {reason}; check the firewall, and HCCL_SOCKET_IFNAME")]
-    Unreachable {
-        /// The peer.
-        peer: usize,
-        /// Where it listens.
-        address: std::net::SocketAddr,
-        /// The kernel's answer.
-        reason: String,
-    },
-    /// The peer may be alive, but messages to or from it have been lost.
-    #[error("the connection to rank {0} was reset")]
-    Reset(usize),
+    /// The peer may be alive, but the link to it has a [fault](crate::Endpoint::fault).
+    #[error("the link to rank {0} has broken")]
+    Broken(usize),
     /// RDMA is required, and this rank cannot use it.
     #[error("HCCL_LINK is roce, but {0}")]
     NoRdma(String),

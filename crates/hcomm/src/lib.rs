@@ -21,9 +21,9 @@ pub mod wire;
 
 pub use endpoint::{Context, Delivery, Endpoint, Fold, Loan, Operand, Outcome, Staging, Target};
 pub use error::{Error, Result};
-pub use link::Notice;
 pub use link::net::rail::rdma as roce;
 pub use link::net::{Healing, Retry};
+pub use link::{Fault, Notice};
 pub use memory::{
     Allocation, Reservation, check_bounds, free_and_total_memory, note_use, snapshot_under_way,
 };

@@ -115,7 +115,7 @@ impl Error {
             }
             Below::OutOfMemory(_) => (ErrorKind::OutOfMemory, vec![]),
             Below::System { .. } | Below::Damaged(_) => (ErrorKind::System, vec![]),
-            Below::Exited(_) | Below::Reset(_) | Below::Revoked(_) | Below::Unreachable { .. } => {
+            Below::Exited(_) | Below::Broken(_) | Below::Revoked(_) => {
                 (ErrorKind::PeerLost, vec![])
             }
             Below::NoRdma(_) => (ErrorKind::Unsupported, vec![]),

@@ -53,7 +53,7 @@ impl State {
                 Notice::Control { from, bytes } => self.read_control(from, &bytes),
                 Notice::Announcement(context) => self.heed_announcement(context),
                 Notice::Exit(endpoint) => self.note_exit(endpoint),
-                Notice::Reset(endpoint) => self.note_reset(endpoint),
+                Notice::Broken(endpoint) => self.note_break(endpoint),
             }
         }
         self.serve_windows();
@@ -64,6 +64,17 @@ impl State {
     /// Runs the links' timers, and returns when the next is due.
     pub fn keep_time(&mut self) -> Option<Duration> {
         self.endpoint.keep_time().map_err(|error| self.fail_all(error)).ok()?
+    }
+
+    pub fn start_closing(&mut self) {
+        self.endpoint.start_closing();
+    }
+
+    /// How long to sleep, up to `longest`, unless the links may close.
+    pub fn poll_closing(&mut self, longest: Duration) -> Option<Duration> {
+        self.endpoint.announce_nap();
+        let nap = self.keep_time().unwrap_or(longest).min(longest);
+        (!self.endpoint.may_close()).then_some(nap)
     }
 
     fn fail_all(&mut self, error: Box<hcomm::Error>) {
@@ -131,7 +142,6 @@ impl State {
             Ok(ControlMessage::Closed { context }) => {
                 if let Some(group) = self.groups.find(context) {
                     self.group(group).closed_by.insert(from);
-                    self.endpoint.note_closed_by(from, context);
                 }
             }
             Ok(ControlMessage::Mismatch { context, rank, settings, recent, otherwise }) => {

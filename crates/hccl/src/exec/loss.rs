@@ -1,7 +1,7 @@
 //! Ranks that have gone, and communicators without them.
 
-use hcomm::Envelope;
 use hcomm::sys::machine;
+use hcomm::{Envelope, Fault};
 
 use super::group::{Group, Lineage};
 use super::state::{GroupId, State};
@@ -63,27 +63,56 @@ impl State {
 
     /// Fails every group that shares the link to `endpoint`, since a send that was counted as
     /// complete may never arrive.
-    pub(super) fn note_reset(&mut self, endpoint: usize) {
-        let ends = [self.node.endpoint, endpoint];
-        let [here, there] = ends.map(|end| self.endpoint.host(end));
-        let (link, event) = match self.endpoint.rdma_fault(endpoint) {
-            Some(fault) => ("RDMA", format!("failed: {fault}")),
-            None => (
-                "TCP",
-                "was reset; check the firewalls and routers between them, and join anew".into(),
-            ),
-        };
-        let errors = self.groups.iter().filter_map(|(id, group)| {
-            let (us, them) = (group.position.rank, group.rank_of(endpoint)?);
-            let message = format!(
-                "the {link} connection between rank {us} (host {here}) and rank {them} (host {there}) \
-                 {event}"
-            );
-            Some((id, Error::new(ErrorKind::PeerLost, message).blaming([us, them])))
-        });
-        for (id, error) in errors.collect::<Vec<_>>() {
-            self.fail(id, error);
+    pub(super) fn note_break(&mut self, endpoint: usize) {
+        let Some(fault) = self.endpoint.fault(endpoint).cloned() else { return };
+        for id in self.groups.ids() {
+            if let Some(error) = self.error_for(id, endpoint, &fault) {
+                // Even if it has failed already, so that a shrink leaves out every lost server.
+                self.group(id).lost.extend(error.lost_ranks());
+                self.fail(id, error);
+            }
         }
+    }
+
+    /// `None` unless `endpoint` is in the group.
+    fn error_for(&mut self, id: GroupId, endpoint: usize, fault: &Fault) -> Option<Error> {
+        let (group, servers) = (self.groups.get(id), self.endpoint.servers());
+        let (us, them) = (group.position.rank, group.rank_of(endpoint)?);
+        let [here, there] = [self.node.endpoint, endpoint].map(|end| self.endpoint.host(end));
+        let (ours, theirs) =
+            (format!("rank {us} (host {here})"), format!("rank {them} (host {there})"));
+        let given_up =
+            if group.settings.is_retry_set { ErrorKind::RetryFailed } else { ErrorKind::PeerLost };
+        let of_link = |kind, link, event: &str| {
+            let message = format!("the {link} between {ours} and {theirs} {event}");
+            Error::new(kind, message).blaming([us, them])
+        };
+        Some(match fault {
+            Fault::Reset => {
+                let event = "was reset, and HCCL_OP_RETRY_ENABLE forbids healing; check the \
+                             firewalls and routers between them, and join anew";
+                of_link(ErrorKind::PeerLost, "TCP connection", event)
+            }
+            Fault::Damaged => {
+                let event = "has carried a damaged message; check their memory and network";
+                of_link(ErrorKind::PeerLost, "link", event)
+            }
+            Fault::Rdma(why) => of_link(given_up, "RDMA connection", &format!("failed: {why}")),
+            Fault::Unreachable { why, is_silent: true } => {
+                let message = format!(
+                    "the server of {theirs} has not answered {ours} {why}; check its power and \
+                     its network"
+                );
+                let is_there = |&rank: &usize| servers[group.members[rank]] == servers[endpoint];
+                Error::new(given_up, message).losing((0..group.position.ranks).filter(is_there))
+            }
+            Fault::Unreachable { why, .. } => {
+                let message = format!(
+                    "{ours} cannot reach {theirs} {why}; check the firewall, and HCCL_SOCKET_IFNAME"
+                );
+                Error::new(given_up, message).losing([them])
+            }
+        })
     }
 
     /// The error for needing an endpoint that has gone.

@@ -103,7 +103,7 @@ impl Watch {
         let group = state.groups.get(self.group);
         match *error {
             hcomm::Error::Exited(peer) | hcomm::Error::Revoked(peer) => self.lose(peer, state),
-            hcomm::Error::Reset(peer) => state.note_reset(peer),
+            hcomm::Error::Broken(peer) => state.note_break(peer),
             hcomm::Error::Mismatch { peer, ours, theirs } => {
                 match group.mismatch(&ours, peer, theirs) {
                     Ok(error) => state.fail(self.group, error),
@@ -113,15 +113,6 @@ impl Watch {
                     }
                     Err(_) => {}
                 }
-            }
-            hcomm::Error::Unreachable { peer, .. } => {
-                let message = format!(
-                    "on its way to {}, rank {} {error}",
-                    group.name(peer),
-                    group.position.rank
-                );
-                let error = Error::new(ErrorKind::PeerLost, message).losing(group.rank_of(peer));
-                state.fail(self.group, error);
             }
             _ => state.fail_locally(self.group, &Error::from_hcomm(error)),
         }

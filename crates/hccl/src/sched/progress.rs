@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::driver::{drive, sweep};
 use super::queue::Queue;
@@ -19,6 +19,10 @@ const SLEEP_AFTER: Duration = Duration::from_micros(100);
 
 /// With more streams, a turn for each takes longer than waking up would.
 const MOST_SPUN_ON: usize = 16;
+
+/// How long closing waits for other servers to acknowledge what they have been sent. A rank that
+/// runs does so at once, whatever its program is doing.
+const LINGER: Duration = Duration::from_secs(1);
 
 /// It ends when this is dropped.
 pub(super) struct ProgressThread {
@@ -34,6 +38,7 @@ impl ProgressThread {
         // A panic has failed the communicators, and peers must still be told so.
         let thread = spawn("hccl-progress", move || {
             while catch_unwind(AssertUnwindSafe(|| run(&shared.0, &shared.1))).is_err() {}
+            linger(&shared.0);
         })?;
         Ok(Self { runtime, stop, thread: Some(thread) })
     }
@@ -55,6 +60,8 @@ fn run(runtime: &Arc<Runtime>, stop: &AtomicBool) {
         let timeout = [nap.replace(Some(Duration::ZERO)), due].into_iter().flatten().min();
         let ready = runtime.poller.wait(timeout);
         if stop.load(Ordering::Acquire) {
+            // A socket is reported only once, and closing may depend on it.
+            runtime.lock().state.service(&ready);
             return Progress::Done(());
         }
         if !ready.is_empty() {
@@ -83,4 +90,15 @@ fn run(runtime: &Arc<Runtime>, stop: &AtomicBool) {
         progress.merge(Progress::<()>::Stuck { oversubscribed: true })
     };
     drive(SLEEP_AFTER, |it| nap.set(Some(it.longest)), poll);
+}
+
+/// Keeps the links working until the last sends and announcements have arrived.
+fn linger(runtime: &Runtime) {
+    let end = Instant::now() + LINGER;
+    runtime.lock().state.start_closing();
+    while let Some(left) = end.checked_duration_since(Instant::now()) {
+        let Some(nap) = runtime.lock().state.poll_closing(left) else { break };
+        let ready = runtime.poller.wait(Some(nap));
+        runtime.lock().state.service(&ready);
+    }
 }

@@ -1,15 +1,13 @@
 //! Survivors go on without the ranks that they have lost.
 
-use std::path::Path;
-use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
 use hccl::{Communicator, Config, ErrorKind, Reduction, Stream};
+use test_servers::faults::{Firewall, Nic};
 
 use crate::failures::assert_works;
 use crate::harness::{Job, assert_error, eventually};
-use crate::resets::NFT;
 use crate::streams::filled;
 
 /// Each member's number in the first communicator.
@@ -78,12 +76,7 @@ fn only_one_side_of_a_cut_goes_on() {
         Job::on_servers(layout).run(move |rank| {
             let world = rank.join();
             world.barrier().unwrap();
-            rank.meet();
-            if rank.index == 0 {
-                let cut = Command::new("ip").args(["link", "set", "eth0", "down"]).status();
-                assert!(cut.unwrap().success());
-            }
-            rank.meet();
+            rank.alone(0, || Nic(0).set_up(false));
             let others =
                 Vec::from_iter((0..rank.size).filter(|&it| layout[it] != layout[rank.index]));
             let outcome = world.shrink(&others);
@@ -101,19 +94,13 @@ fn only_one_side_of_a_cut_goes_on() {
 /// The side without a quorum dials ranks with which it has no link, and must not take them for dead.
 #[test]
 fn a_firewalls_rejection_is_no_exit() {
-    if !Path::new(NFT).exists() {
-        return test_skip::skip("needs nftables");
+    if !Firewall::available() {
+        return;
     }
     Job::on_servers(&[0, 0, 0, 0, 1, 1, 1]).run(|rank| {
         let world = rank.join();
         world.barrier().unwrap();
-        rank.meet();
-        if rank.index == 0 {
-            let rules = "add table ip wall; add chain ip wall in { type filter hook input priority 0; }; \
-                         add rule ip wall in iif eth0 reject";
-            assert!(Command::new(NFT).arg(rules).status().unwrap().success());
-        }
-        rank.meet();
+        rank.alone(0, || Firewall::raise("filter hook input", "iif eth0 reject"));
         if rank.index >= 4 {
             let error = assert_error(world.shrink(&[0, 1, 2, 3]), ErrorKind::Aborted, &["too few"]);
             assert_eq!(error.ranks(), [0, 1, 2, 3]);

@@ -5,10 +5,12 @@ use std::net::{TcpListener, TcpStream};
 use std::time::Duration;
 
 use hccl::{Communicator, Config, Transfer};
+use test_servers::faults::Nic;
 use test_servers::ipv4;
 
 use crate::collectives::check_every_operation;
-use crate::harness::{Job, Random, assert_same, machine, pattern, set_variable};
+use crate::harness::{Job, Random, assert_error, assert_same, machine, pattern, set_variable};
+use crate::resets::{PORT, fix_port, slow_down, sum_and_strike};
 
 fn receive_pattern(world: &Communicator, key: usize, len: usize) {
     let mut got = vec![0; len];
@@ -61,9 +63,8 @@ fn tagged_messages_beyond_the_credit_are_received_in_reverse() {
 
 #[test]
 fn garbage_and_silence_on_a_links_port_harm_nobody() {
-    const PORT: u16 = 61_001;
     Job::on_servers(&[0, 1, 2]).run(|rank| {
-        set_variable("HCCL_HOST_SOCKET_PORT_RANGE", format!("{}-{PORT}", PORT - 1));
+        fix_port();
         let world = rank.join();
         rank.meet();
         let call = |bytes: &[u8]| {
@@ -78,7 +79,6 @@ fn garbage_and_silence_on_a_links_port_harm_nobody() {
         }
         rank.meet();
         let _silent: Vec<_> = (0..crowd).map(|index| call(&[0; 35][..index % 36])).collect();
-        // Zeroes claim to come from rank 0.
         for garbage in [&[0; 36][..], &[0xff; 500], b"GET / HTTP/1.1\r\nHost: server0.test\r\n\r\n"]
         {
             let answer = call(garbage).read(&mut [0]).map_err(|error| error.kind());
@@ -92,10 +92,10 @@ fn garbage_and_silence_on_a_links_port_harm_nobody() {
 
 #[test]
 fn whoever_takes_a_dead_ranks_port_gets_no_data() {
-    const PORT: u16 = 61_001;
     // Ranks 0 and 4 are not linked at the start.
     Job::on_servers(&[0, 0, 0, 0, 1, 0]).losing(4).run(|rank| {
-        set_variable("HCCL_HOST_SOCKET_PORT_RANGE", format!("{}-{PORT}", PORT - 9));
+        fix_port();
+        set_variable("HCCL_ENCRYPT", 0);
         let world = rank.join_with(&Config::new().timeout(Duration::from_secs(3)));
         rank.meet();
         let (secret, overheard) = (b"a gradient", rank.path("overheard"));
@@ -104,28 +104,36 @@ fn whoever_takes_a_dead_ranks_port_gets_no_data() {
                 drop(world);
                 let stranger = TcpListener::bind((ipv4(1), PORT)).unwrap();
                 rank.reach("port");
+                rank.wait_until(0, "failure");
+                stranger.set_nonblocking(true).unwrap();
                 let mut bytes = Vec::new();
-                // The others may call too.
-                while bytes.get(..4) != Some(&[0; 4]) {
-                    bytes = vec![0; 4];
-                    let (mut caller, _) = stranger.accept().unwrap();
-                    if caller.read_exact(&mut bytes).is_ok() && bytes == [0; 4] {
-                        caller.read_to_end(&mut bytes).unwrap();
-                    } else {
-                        bytes.clear();
-                    }
+                while let Ok((mut caller, _)) = stranger.accept() {
+                    // The others may have called too, and still be waiting.
+                    caller.set_nonblocking(true).unwrap();
+                    drop(caller.read_to_end(&mut bytes));
                 }
                 std::fs::write(overheard, bytes).unwrap();
             }
             0 => {
                 rank.wait_until(4, "port");
                 world.send(secret, 4).unwrap_err();
-                drop(world);
+                rank.reach("failure");
                 rank.wait_until(4, "end");
                 let bytes = std::fs::read(overheard).unwrap();
-                assert!(bytes.len() >= 36 && !bytes.windows(secret.len()).any(|it| it == secret));
+                assert!(!bytes.is_empty() && !bytes.windows(secret.len()).any(|it| it == secret));
             }
-            _ => {}
+            _ => rank.wait_until(0, "failure"),
         }
+    });
+}
+
+/// The news waits behind megabytes of the call.
+#[test]
+fn an_abort_in_a_long_call_is_not_taken_for_the_exit_that_follows() {
+    Job::on_servers(&[0, 1, 2]).after(slow_down).run(|rank| {
+        let world = rank.join();
+        let result = sum_and_strike(&world, Nic(0), || world.abort());
+        drop(world);
+        assert_eq!(assert_error(result, hccl::ErrorKind::Aborted, &[]).ranks(), [1]);
     });
 }

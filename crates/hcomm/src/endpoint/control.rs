@@ -117,19 +117,25 @@ impl Endpoint {
         // One failure must not skip the rest, which the poller would report for ever, or never.
         let mut result = Ok(());
         for &token in &ready.tokens {
-            let rank = (token & !token::KINDS) as usize;
-            result = result.and(match token & token::KINDS {
+            let (rail @ (kind, _), rank) = token::parts(token);
+            result = result.and(match kind {
                 token::LOCAL_LISTENER | token::LISTENER => self.accept(token),
                 token::LOCAL_UNAUTHENTICATED | token::UNAUTHENTICATED => self.greet(token),
-                kind => match self.link(rank)? {
+                _ => match self.link(rank)? {
                     Link::Shm(_) => self.read(rank, notices),
-                    Link::Net((link, network)) => link.service(kind, network),
+                    Link::Net((link, _)) => {
+                        link.service(rail);
+                        Ok(())
+                    }
                 },
             });
         }
         if !self.network.listeners.is_empty() {
+            result = result.and(self.try_each_link(|link| match link {
+                Link::Shm(_) => Ok(()),
+                Link::Net((link, network)) => link.review(network),
+            }));
             self.write_remote();
-            result = result.and(self.look_into_ends());
         }
         for (rank, bytes) in std::mem::take(&mut self.network.shared.mail) {
             if let Ok(packet) = postcard::from_bytes(&bytes) {
@@ -139,7 +145,11 @@ impl Endpoint {
         for index in 0..self.linked.len() {
             let rank = self.linked[index];
             match self.link(rank)? {
-                Link::Net((link, _)) => notices.extend(link.report_loss()),
+                Link::Net((link, _)) => {
+                    notices.extend(link.report_loss());
+                    let events = link.tcp.take_warnings();
+                    self.warn_of(rank, events);
+                }
                 Link::Shm((link, _)) if link.sockets.presence == Presence::Exiting => {
                     let is_attached = link.is_attached();
                     result = result.and(self.finish_exit(rank, is_attached, notices));
@@ -195,12 +205,9 @@ impl Endpoint {
     }
 
     /// Looks for the connection of a peer that may have exited before it was accepted.
-    pub(super) fn search(&mut self, listener: u64) -> Result<()> {
-        let accepted = self.accept(listener);
-        let tokens = match listener {
-            token::LISTENER => self.network.unauthenticated.tokens(),
-            _ => self.local.unauthenticated.tokens(),
-        };
+    fn search(&mut self) -> Result<()> {
+        let accepted = self.accept(token::LOCAL_LISTENER);
+        let tokens = self.local.unauthenticated.tokens();
         tokens.into_iter().map(|token| self.greet(token)).fold(accepted, Result::and)
     }
 
@@ -226,7 +233,7 @@ impl Endpoint {
         is_attached: bool,
         notices: &mut Vec<Notice>,
     ) -> Result<()> {
-        let found = if is_attached { Ok(()) } else { self.search(token::LOCAL_LISTENER) };
+        let found = if is_attached { Ok(()) } else { self.search() };
         let read = self.read(rank, notices);
         if let Link::Shm((link, local)) = self.link(rank)? {
             link.sockets.close(local);

@@ -23,7 +23,7 @@ use crate::bootstrap::{self, Handle, Roster, Terms};
 use crate::error::{Error, Result};
 use crate::kernel::CacheShare;
 use crate::link::Packet;
-use crate::link::net::rail::rdma::Usage;
+use crate::link::net::rail::rdma::{Adapter, Usage};
 use crate::link::net::{NetLink, Network};
 use crate::link::shm::{Lease, Local, Presence, ShmLink, order_wakeups};
 use crate::memory::Segment;
@@ -86,7 +86,11 @@ impl Endpoint {
         (local.secret, local.addresses) = (roster.secret, std::mem::take(&mut roster.addresses));
         let mut network = Network::new(rank, ranks, roster.secret, poller.clone());
         if !listeners.is_empty() {
-            network.open(listeners, roster.take_paths(terms), &terms.rdma)?;
+            let paths = roster.take_paths(terms);
+            network.adapter = Adapter::open_if_able(&terms.rdma, rank, paths.main(rank).ip())?;
+            (network.healing, network.pods) = (terms.healing, roster.pods.clone());
+            network.encrypts = !terms.network.is_trusted;
+            network.open(listeners, paths)?;
         }
         let mut endpoint = Self {
             links: std::iter::repeat_with(|| None).take(ranks).collect(),
@@ -148,12 +152,6 @@ impl Endpoint {
         self.network.adapter.as_ref().ok().map(|adapter| adapter.port())
     }
 
-    /// Why the link to `rank` was [reset](crate::Notice::Reset), if it was RDMA that failed.
-    pub fn rdma_fault(&self, rank: usize) -> Option<&str> {
-        let Link::Net(link) = self.links.get(rank)?.as_ref()? else { return None };
-        link.fault.as_deref()
-    }
-
     /// Where to sleep until there is something for [`service`](Self::service).
     pub fn poller(&self) -> Arc<Poller> {
         self.poller.clone()
@@ -167,14 +165,6 @@ impl Endpoint {
     /// Whether a context has been closed here.
     pub fn has_closed(&self, context: u64) -> bool {
         self.local.closed.contains(&context)
-    }
-
-    /// Notes that `peer` has closed a context. It may have taken messages whose acknowledgement is
-    /// yet to come, and it needs no others.
-    pub fn note_closed_by(&mut self, peer: usize, context: u64) {
-        if let Some(Some(Link::Net(link))) = self.links.get_mut(peer) {
-            link.channel.confirm_context(context);
-        }
     }
 
     /// Takes back all that the context has lent, and drops its messages from now on.
@@ -260,17 +250,21 @@ impl Endpoint {
 
     #[inline]
     fn is_remote(&self, rank: usize) -> bool {
-        self.network.address(rank).is_some()
+        self.network.paths.is_remote(rank)
     }
 
     /// The link to `rank`, which is made on first use. The next flush sees to what its use leaves.
     #[inline(always)]
     fn link(&mut self, rank: usize) -> Result<InUse<'_>> {
         #[cold]
-        fn new(rank: usize, linked: &mut Vec<usize>, shared: (&Local, &Network)) -> Result<Link> {
-            let link = match shared.1.address(rank) {
-                Some(address) => Link::Net(Box::new(NetLink::dial(rank, address, shared.1)?)),
-                None => Link::Shm(Box::new(ShmLink::new(rank, shared.0)?)),
+        fn new(
+            rank: usize,
+            linked: &mut Vec<usize>,
+            shared: (&Local, &mut Network),
+        ) -> Result<Link> {
+            let link = match shared.1.paths.is_remote(rank) {
+                true => Link::Net(Box::new(NetLink::dial(rank, shared.1)?)),
+                false => Link::Shm(Box::new(ShmLink::new(rank, shared.0)?)),
             };
             linked.push(rank);
             Ok(link)

@@ -1,10 +1,36 @@
 //! What the links to other servers need done for all of them together.
 
+use std::time::Instant;
+
 use super::{Endpoint, Link};
-use crate::error::Result;
-use crate::link::token;
+use crate::link::Fault;
+use crate::log::{self, Level};
 
 impl Endpoint {
+    /// Why the link to `rank` has [broken](crate::Notice::Broken), if it has.
+    pub fn fault(&self, rank: usize) -> Option<&Fault> {
+        let Link::Net(link) = self.links.get(rank)?.as_ref()? else { return None };
+        link.fault()
+    }
+
+    /// Asks the ranks on other servers to acknowledge what they have been sent. Until they have, a
+    /// connection that breaks can be healed only by this endpoint.
+    pub fn start_closing(&mut self) {
+        self.for_each_link(|link| {
+            if let Link::Net((link, _)) = link {
+                link.start_closing();
+            }
+        });
+        self.flush();
+    }
+
+    /// Whether they all have, or are lost.
+    pub fn may_close(&self) -> bool {
+        let must_wait =
+            |&rank: &usize| matches!(&self.links[rank], Some(Link::Net(it)) if !it.may_close());
+        !self.linked.iter().any(must_wait)
+    }
+
     /// Writes what has been queued. Until then, a round's messages to one peer can share a packet.
     #[inline(never)]
     pub(super) fn write_remote(&mut self) {
@@ -28,22 +54,14 @@ impl Endpoint {
         self.network.end_burst();
     }
 
-    /// Goes on finding out why connections have ended.
-    pub(super) fn look_into_ends(&mut self) -> Result<()> {
-        let has_ended =
-            |&rank: &usize| matches!(&self.links[rank], Some(Link::Net(it)) if it.needs_search());
-        let ended: Vec<_> = self.linked.iter().copied().filter(has_ended).collect();
-        if !ended.is_empty() {
-            self.search(token::LISTENER)?;
+    /// Tells the user what has happened to the connections to `peer`.
+    pub(super) fn warn_of(&mut self, peer: usize, events: Vec<String>) {
+        for event in events.into_iter().filter(|_| log::enabled(Level::Error)) {
+            let Some(more) = self.network.warnings.allow(Instant::now()) else { continue };
+            let (rank, host) = (self.network.rank, self.roster.host(peer));
+            let line =
+                format!("rank {rank}: the connection to rank {peer} (host {host}) {event}{more}");
+            log::write(Level::Warning, line);
         }
-        for rank in ended {
-            if let Link::Net((link, network)) = self.link(rank)? {
-                link.end_search(network)?;
-            }
-        }
-        self.try_each_link(|link| match link {
-            Link::Shm(_) => Ok(()),
-            Link::Net((link, network)) => link.look_into_end(network),
-        })
     }
 }

@@ -15,7 +15,8 @@ macro_rules! on_every_link {
     ($($test:ident,)*) => {
         on_every_link!(shm, Pair::new(false, Usage::Never), all(), $($test)*);
         on_every_link!(tcp, Pair::new(true, Usage::Never), all(), $($test)*);
-        on_every_link!(simulated, Pair::simulated(usize::MAX), all(), $($test)*);
+        on_every_link!(simulated, Pair::simulated(&[]), all(), $($test)*);
+        on_every_link!(breaking, Pair::simulated(&[1_000_000, 3000, 100, 30]), all(), $($test)*);
         on_every_link!(rdma, Pair::new(true, Usage::Always), any(), $($test)*);
     };
     ($link:ident, $pair:expr, $is_everywhere:meta, $($test:ident)*) => {
@@ -82,14 +83,17 @@ impl Pair {
         Self { ends: ends.into(), contexts, loans, notices, buffers }
     }
 
-    fn simulated(reset_at: usize) -> Self {
+    fn simulated(breaks: &[usize]) -> Self {
         let mut pair = Self::new(true, Usage::Never);
         let mut links = pair.ends.iter_mut().flat_map(|end| &mut end.links).flatten();
         let (Some(Link::Net(a)), Some(Link::Net(b))) = (links.next(), links.next()) else {
             panic!("the overlay has not linked the two");
         };
-        let rails = Simulated::between([&mut a.channel, &mut b.channel], 0, reset_at);
-        [a.simulated, b.simulated] = rails.map(Some);
+        let rails = Simulated::between([&mut a.channel, &mut b.channel], 0);
+        [a.simulated, b.simulated] = rails.map(|mut rail| {
+            rail.breaks = breaks.into();
+            Some(rail)
+        });
         pair
     }
 
@@ -286,12 +290,18 @@ fn a_loan_that_is_revoked_during_a_fold_is_wiped() {
 }
 
 #[test]
-fn a_rail_that_is_reset_fails_both_ends() {
-    let pair = &mut Pair::simulated(1000);
-    pair.send(0, 0, 2000, Delivery::Copy);
-    assert!(matches!(*pair.receive(&envelope(0), 0, 2000).unwrap_err(), Error::Reset(1)));
-    assert!(matches!(*pair.complete().unwrap_err(), Error::Reset(0)));
-    for rank in 0..2 {
-        pair.await_notice(|notice| matches!(*notice, Notice::Reset(peer) if peer == rank));
-    }
+fn an_announcement_behind_long_messages_arrives_before_its_sender_may_close() {
+    let pair = &mut Pair::new(true, Usage::Never);
+    pair.send(0, 0, 8, Delivery::Copy);
+    pair.complete().unwrap();
+    (1..40).for_each(|step| pair.send(0, step, MAX_MESSAGE, Delivery::MayLend));
+    pair.ends[1].announce(0, vec![1]);
+    pair.ends[1].close(pair.contexts.remove(0));
+    pair.ends[1].start_closing();
+    assert!(!pair.ends[1].may_close());
+    let outcome = |may_close| Ok(if may_close { Outcome::Done } else { Outcome::Waiting(0) });
+    pair.until(|pair| outcome(pair.ends[1].may_close())).unwrap();
+    pair.ends.pop();
+    pair.await_notice(|notice| matches!(notice, Notice::Exit(1)));
+    assert!(matches!(pair.notices[0], Notice::Announcement(0)));
 }

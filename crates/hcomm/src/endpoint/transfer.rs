@@ -226,7 +226,7 @@ impl Endpoint {
         }
         let is_back = match self.link(rank)? {
             Link::Shm((link, local)) => link.is_returned(serial, local)?,
-            Link::Net((link, network)) => link.is_sent(serial, network)?,
+            Link::Net((link, network)) => link.reclaim(serial, network)?,
         };
         if is_back { Ok(Outcome::Done) } else { self.wait_for(rank) }
     }

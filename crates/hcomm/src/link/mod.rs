@@ -5,7 +5,7 @@ pub(crate) mod net;
 mod notice;
 pub(crate) mod shm;
 
-pub use notice::Notice;
+pub use notice::{Fault, Notice};
 use serde::{Deserialize, Serialize};
 
 use crate::secure::Secret;
@@ -28,8 +28,8 @@ pub(crate) enum Packet {
     Offer(u64),
 }
 
-/// A token in the poller is one of these kinds, plus a rank or an unauthenticated connection's
-/// number.
+/// A token in the poller is one of these kinds, plus an unauthenticated connection's number, or
+/// a rank and the number of one of its rails.
 pub(crate) mod token {
     pub const KINDS: u64 = 7 << 60;
     pub const LOCAL: u64 = 0;
@@ -40,6 +40,15 @@ pub(crate) mod token {
     pub const INCOMING: u64 = 5 << 60;
     pub const OUTGOING: u64 = 6 << 60;
     pub const COMPLETIONS: u64 = 7 << 60;
+
+    pub fn of_rail(kind: u64, rail: usize, peer: usize) -> u64 {
+        kind + ((rail as u64) << 32) + peer as u64
+    }
+
+    /// Its kind and rail, and its rank.
+    pub fn parts(token: u64) -> ((u64, usize), usize) {
+        ((token & KINDS, ((token & !KINDS) >> 32) as usize), token as u32 as usize)
+    }
 }
 
 #[test]

@@ -13,6 +13,24 @@ pub enum Notice {
     Announcement(u64),
     /// A rank that this one was linked to has gone, and all that it sent has been picked up.
     Exit(usize),
-    /// A connection between this rank and that one was reset, and messages may have been lost.
-    Reset(usize),
+    /// The link to this rank has a [fault](crate::Endpoint::fault), and messages may have been lost.
+    Broken(usize),
+}
+
+/// Why a link has been given up, though its peer may be alive.
+#[derive(Clone, Debug)]
+pub enum Fault {
+    /// A connection was reset, and healing is switched off.
+    Reset,
+    /// The peer sent what no version of this library sends.
+    Damaged,
+    /// RDMA is required, and has failed in this way.
+    Rdma(String),
+    /// No connection could be made.
+    Unreachable {
+        /// For how long it was tried, and with what outcome on each path.
+        why: String,
+        /// Whether its server has given no answer of any kind.
+        is_silent: bool,
+    },
 }

@@ -108,7 +108,7 @@ impl Channels {
         let mut far = std::mem::take(&mut self.far);
         let result = far.iter_mut().try_for_each(|(&peer, traffic)| {
             self.serve_peer(on, peer, traffic).or_else(|error| match *error {
-                Error::Exited(_) | Error::Reset(_) | Error::Unreachable { .. } => Ok(()),
+                Error::Exited(_) | Error::Broken(_) => Ok(()),
                 _ => Err(error),
             })
         });

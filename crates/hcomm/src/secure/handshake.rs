@@ -27,27 +27,10 @@ pub(super) const MAX_GREETING: usize = 1024;
 const MAX_FROM_DIALLER: usize = 64 << 10;
 pub const MAX_FROM_LISTENER: usize = 16 << 20;
 
-/// The length of [`prove_link`]'s result.
-pub const LINK_PROOF_BYTES: usize = 36;
-
 /// Random bytes, new for each connection.
 type Nonce = [u8; 16];
 
 type Proof = [u8; 32];
-
-/// The first bytes that rank `from` sends to rank `to`, whichever dialled: its rank and its proof.
-pub fn prove_link(secret: &Secret, from: usize, to: usize) -> [u8; LINK_PROOF_BYTES] {
-    let [from, to] = [from, to].map(|rank| (rank as u32).to_le_bytes());
-    let proof = mac(secret, &[b"rank", &from, &to]).finalize().into_bytes();
-    std::array::from_fn(|at| if at < 4 { from[at] } else { proof[at - 4] })
-}
-
-/// Which of the job's `ranks` sent these `bytes` to rank `to`, if any did.
-pub fn check_link(secret: &Secret, bytes: &[u8], to: usize, ranks: usize) -> Option<usize> {
-    let (from, proof) = bytes.split_first_chunk()?;
-    mac(secret, &[b"rank", from, &(to as u32).to_le_bytes()]).verify_slice(proof).ok()?;
-    Some(u32::from_le_bytes(*from) as usize).filter(|&from| from < ranks)
-}
 
 /// The layout of the first three never changes, so that any two versions can tell that they differ.
 /// A `flight` is TLS's, and empty without it.
@@ -212,7 +195,6 @@ impl Session {
 
     /// The keys of an open session that encrypts, for a caller that goes on with records of its
     /// own. It must first take what is left in `input` and `output`.
-    #[allow(dead_code)]
     pub fn into_ciphers(self) -> Option<Ciphers> {
         let is_open = self.is_open();
         self.ciphers.filter(|_| is_open).map(|ciphers| *ciphers)

@@ -101,7 +101,6 @@ fn the_handshake_is_as_recorded() {
     let others = [
         ("the links' secret", OURS.derive(&[3; 32]).into()),
         ("a link's name", link_credential(&[7; 32], 1, 2, 3).name.into()),
-        ("a link's proof", prove_link(&[7; 32], 1, 2).into()),
     ];
     let messages = shake(&mut ends(false), |_, _| {});
     test_golden::bytes("handshake", labels.into_iter().zip(messages).chain(others));
@@ -315,18 +314,4 @@ fn another_version_is_told_so() {
     dialler.hear(&listener.hear(&hello));
     assert_eq!(listener.failure, Some(CloseReason::Protocol(999)));
     assert_eq!(dialler.failure, Some(CloseReason::Protocol(PROTOCOL)));
-}
-
-#[test]
-fn a_links_proof_is_good_for_one_direction_of_one_pair() {
-    let (secret, proof) = (&OURS.secret, prove_link(&OURS.secret, 1, 2));
-    assert_eq!([0, 1, 2].map(|to| check_link(secret, &proof, to, 3)), [None, None, Some(1)]);
-    assert_eq!(check_link(secret, &proof, 2, 1), None);
-    assert_eq!(check_link(&[9; 32], &proof, 2, 3), None);
-    for index in 0..LINK_PROOF_BYTES {
-        let mut damaged = proof;
-        damaged[index] ^= 1;
-        assert_eq!(check_link(secret, &damaged, 2, usize::MAX), None);
-        assert_eq!(check_link(secret, &proof[..index], 2, 3), None);
-    }
 }

@@ -2,6 +2,7 @@
 //! may cover memory that a peer or a NIC is writing.
 
 use std::marker::PhantomData;
+use std::slice;
 
 /// Bytes that can be read. It has the layout of an `iovec`.
 #[derive(Clone, Copy)]
@@ -60,6 +61,19 @@ impl SpanMut<'_> {
         // SAFETY: the callers of their unsafe constructors keep both mapped, and `len` is within both.
         unsafe { self.start.copy_from(source.start, len) };
         len
+    }
+
+    /// Moves in what is left of `span` and then the `later` ones, and tells how many bytes fitted.
+    pub fn gather<'a>(self, span: &mut Span<'a>, later: &mut slice::Iter<'_, Span<'a>>) -> usize {
+        let mut len = 0;
+        loop {
+            let part = self.skip(len).copy_from(*span);
+            (len, *span) = (len + part, span.skip(part));
+            match (len < self.len).then(|| later.next()).flatten() {
+                Some(&next) => *span = next,
+                None => return len,
+            }
+        }
     }
 }
 

@@ -2,16 +2,30 @@
 
 use std::io::{self, ErrorKind};
 use std::mem::MaybeUninit;
-use std::net::{SocketAddr, TcpListener};
+use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::time::Duration;
 
-use socket2::{Domain, Socket};
+use socket2::{Domain, Socket, TcpKeepalive};
 
 use super::fork::Descriptor;
 use super::span::{Span, SpanMut};
 use super::stream;
 
+const SECOND: Duration = Duration::from_secs(1);
+
 pub(crate) struct Connection(Descriptor<Socket>);
+
+/// What the kernel knows of the other end's kernel.
+pub(crate) struct Answers {
+    pub silent_for: Duration,
+    /// Whether a packet or a probe has yet to be acknowledged.
+    pub is_awaited: bool,
+    /// How many of the bytes written, sent or not.
+    pub unacknowledged: usize,
+    /// How many bytes it has acknowledged, if more wait that it has room for. Linux 5.4 tells this.
+    pub stuck_at: Option<u64>,
+}
 
 impl Connection {
     /// A socket for a connection to `peer`.
@@ -22,9 +36,75 @@ impl Connection {
         Ok(connection)
     }
 
-    /// Starts connecting.
-    pub fn connect(&self, peer: SocketAddr) -> io::Result<()> {
+    /// Starts connecting, from a `source` and with a largest `segment` unless the kernel is to choose.
+    pub fn connect(
+        &self,
+        source: Option<IpAddr>,
+        peer: SocketAddr,
+        segment: Option<u32>,
+    ) -> io::Result<()> {
+        if let Some(source) = source {
+            // Else every connection from it would need a port of its own, whatever its peer.
+            self.set_flag((libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT), true);
+            self.0.bind(&SocketAddr::new(source, 0).into())?;
+        }
+        segment.map_or(Ok(()), |bytes| self.0.set_tcp_mss(bytes))?;
         stream::start_connecting(&self.0, peer)
+    }
+
+    /// The other end's address, once it is connected.
+    pub fn peer(&self) -> Option<IpAddr> {
+        Some(self.0.peer_addr().ok()?.as_socket()?.ip().to_canonical())
+    }
+
+    /// Whether its packets to `peer` leave this server. Ask once it has started connecting.
+    pub fn leaves_machine(&self, peer: IpAddr) -> bool {
+        let own = self.0.local_addr().ok().and_then(|it| it.as_socket());
+        own.is_none_or(|own| stream::leaves_machine(peer, own.ip()))
+    }
+
+    /// Has the kernel probe the connection when it is idle, and end it after about this `silence`.
+    pub fn keep_alive(&self, silence: Duration) -> io::Result<()> {
+        // Linux counts whole seconds up to 32,767, and at most 127 probes.
+        let silence = silence.as_secs().clamp(2, 100 * 32_767);
+        let (idle, interval) = ((silence / 2).min(3), silence.div_ceil(100));
+        let probes = TcpKeepalive::new()
+            .with_time(Duration::from_secs(idle))
+            .with_interval(Duration::from_secs(interval))
+            .with_retries(((silence - idle) / interval) as u32);
+        self.0.set_tcp_keepalive(&probes)
+    }
+
+    /// Has the kernel probe it as soon as it has been idle for a second.
+    pub fn probe_soon(&self) {
+        // A failure costs only time.
+        let _ = self.0.set_tcp_keepalive(&TcpKeepalive::new().with_time(SECOND));
+    }
+
+    pub fn answers(&self) -> Option<Answers> {
+        let (file, mut queued) = (self.0.as_raw_fd(), 0 as libc::c_int);
+        let mut len = size_of::<libc::tcp_info>() as libc::socklen_t;
+        // SAFETY: zeroes are a valid `tcp_info`, of which the kernel writes at most `len` bytes.
+        // `TIOCOUTQ` writes one `int`.
+        let info = unsafe {
+            let mut info: libc::tcp_info = std::mem::zeroed();
+            let into = (&raw mut info).cast();
+            (libc::getsockopt(file, libc::IPPROTO_TCP, libc::TCP_INFO, into, &mut len) == 0
+                && libc::ioctl(file, libc::TIOCOUTQ, &mut queued) == 0)
+                .then_some(info)?
+        };
+        Some(Answers {
+            silent_for: Duration::from_millis(info.tcpi_last_ack_recv.into()),
+            is_awaited: info.tcpi_unacked > 0 || info.tcpi_probes > 0 || info.tcpi_retransmits > 0,
+            unacknowledged: queued as usize,
+            stuck_at: (queued > 0 && info.tcpi_snd_wnd > 0).then_some(info.tcpi_bytes_acked),
+        })
+    }
+
+    /// Makes closing it throw away what has yet to be sent.
+    pub fn reset_on_close(&self) {
+        // If this fails, the peer drops those bytes as repeats.
+        let _ = self.0.set_linger(Some(Duration::ZERO));
     }
 
     /// The next connection that is waiting at a listener that does not block.
@@ -73,11 +153,16 @@ impl Connection {
 
     /// Only while it connects: afterwards this would let any stray ICMP message end it.
     pub fn keep_icmp_errors(&self, peer: SocketAddr, keep: bool) {
-        let (level, name) = match peer {
+        let option = match peer {
             SocketAddr::V4(_) => (libc::IPPROTO_IP, libc::IP_RECVERR),
             SocketAddr::V6(_) => (libc::IPPROTO_IPV6, libc::IPV6_RECVERR),
         };
-        let (value, len) = (libc::c_int::from(keep), size_of::<libc::c_int>() as libc::socklen_t);
+        self.set_flag(option, keep);
+    }
+
+    /// For options that it can do without.
+    fn set_flag(&self, (level, name): (libc::c_int, libc::c_int), is_on: bool) {
+        let (value, len) = (libc::c_int::from(is_on), size_of::<libc::c_int>() as libc::socklen_t);
         // SAFETY: the kernel reads `len` bytes, which is the size of the local `value`.
         unsafe {
             libc::setsockopt(self.0.as_raw_fd(), level, name, (&raw const value).cast(), len)

@@ -125,9 +125,32 @@ static void lose_a_connection(Rank *me) {
     meet();
 }
 
-TEST_ON_SERVERS(a_reset_connection_names_both_ends) {
+TEST_ON_SERVERS(with_retry_off_a_reset_connection_names_both_ends) {
     set_limits("0", "0");
+    OK(setenv("HCCL_OP_RETRY_ENABLE", "L1:0", 1));
     on_joined_processes(2, lose_a_connection);
+}
+
+static void run_out_of_attempts(Rank *me) {
+    HcclCommConfig config = unset_config();
+    strcpy(config.hcclRetryEnable, "L1:1");
+    strcpy(config.hcclRetryParams, "MaxCnt:2,HoldTime:0,IntervalTime:10");
+    OK(join(me, &config));
+    check_all_reduce(me);
+    meet();
+    OK(system("PATH=$PATH:/sbin ip link set eth0 down"));
+    meet();
+    reset_connections();
+    HcclResult error;
+    EVENTUALLY(HcclGetCommAsyncError(me->comm, &error) != 0 || error != 0);
+    EQUAL(error, HCCL_E_OPRETRY_FAIL);
+    EQUAL(all_reduce(me, 8), HCCL_E_OPRETRY_FAIL);
+    CHECK(strstr(aclGetRecentErrMsg(), "2 attempts"));
+}
+
+TEST_ON_SERVERS(retries_that_run_out_have_their_own_code) {
+    OK(setenv("ASCEND_GLOBAL_LOG_LEVEL", "4", 1));
+    on_processes(2, run_out_of_attempts);
 }
 
 static void be_late(Rank *me) {

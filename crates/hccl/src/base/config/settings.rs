@@ -42,7 +42,6 @@ pub(crate) struct Settings {
     pub rdma: hcomm::roce::Settings,
     pub healing: Healing,
     /// Whether giving a link up is [`RetryFailed`](crate::ErrorKind::RetryFailed).
-    #[allow(dead_code)]
     pub is_retry_set: bool,
     pub super_pod: Option<String>,
     /// Part of the job's secret.

@@ -1,8 +1,8 @@
 //! What a test body can do besides using the library.
 
-use std::cell::Cell;
 use std::fmt::Display;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{fs, process, thread};
 
 use hccl::{Communicator, Config, RootInfo};
@@ -24,13 +24,13 @@ pub struct Rank {
     pub size: usize,
     board: Board,
     /// Numbers the notes of the calls that all ranks make.
-    steps: Cell<usize>,
+    steps: AtomicUsize,
 }
 
 impl Rank {
     pub(super) fn new(index: usize, size: usize, board: Board) -> Self {
         board.post(&format!("process-{index}"), process::id().to_string().as_bytes());
-        Self { index, size, board, steps: Cell::new(0) }
+        Self { index, size, board, steps: AtomicUsize::new(0) }
     }
 
     /// A new communicator of all ranks.
@@ -66,6 +66,13 @@ impl Rank {
         fs::read_to_string(self.path(&format!("log-{}", self.index))).unwrap()
     }
 
+    /// Waits until its [log](Self::log) has a line with all these words.
+    #[track_caller]
+    pub fn wait_for_line(&self, words: &[&str]) {
+        let has_words = |line: &str| words.iter().all(|word| line.contains(word));
+        eventually(&format!("a line with {words:?}"), || self.log().lines().any(has_words));
+    }
+
     /// Tells the others that this rank has got to `event`.
     pub fn reach(&self, event: &str) {
         self.board.post(&format!("{event}-{}", self.index), &[]);
@@ -80,6 +87,14 @@ impl Rank {
         let event = self.next_step();
         self.reach(&event);
         (0..self.size).for_each(|peer| self.wait_until(peer, &event));
+    }
+
+    /// Has one rank do something, between two [meetings](Self::meet).
+    pub fn alone<T>(&self, index: usize, action: impl FnOnce() -> T) -> Option<T> {
+        self.meet();
+        let outcome = (self.index == index).then(action);
+        self.meet();
+        outcome
     }
 
     /// Sets what [`Job::run`](super::Job::run) returns for this rank.
@@ -132,6 +147,6 @@ impl Rank {
     }
 
     fn next_step(&self) -> String {
-        format!("step-{}", self.steps.replace(self.steps.get() + 1))
+        format!("step-{}", self.steps.fetch_add(1, Ordering::Relaxed))
     }
 }

@@ -4,70 +4,76 @@
 //! take its core from it. So a rail is reported once, and watched again only when a thread goes to
 //! sleep or after a rest, which still lets a rank that is busy elsewhere answer its peers.
 
-use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use super::Network;
-use super::channel::{Bytes, Channel, FIRST, Payload, Sought};
-use super::rail::Rail;
+use super::channel::{Bytes, Channel, Payload, Sought};
 use super::rail::rdma::Rdma;
-use super::rail::tcp::Tcp;
+use super::rail::tcp::{Loss, Opening, Tcp};
 use super::route::Route;
 use crate::error::{Error, Result};
 use crate::link::token::COMPLETIONS;
-use crate::link::{Notice, Packet};
-use crate::secure::prove_link;
-use crate::sys::tcp::Connection;
+use crate::link::{Fault, Notice, Packet};
+use crate::sys::machine;
 use crate::wire::{Envelope, MAX_CONTROL};
 
 const REST: Duration = Duration::from_millis(10);
 
+/// Before so much is copied, it pays to look for the acknowledgement that makes that needless.
+const LOOK_FROM: usize = 16 << 10;
+
 pub(crate) struct NetLink {
     pub channel: Channel,
-    pub(super) tcp: Tcp,
+    pub tcp: Tcp,
     pub(super) rdma: Option<Box<Rdma>>,
     #[cfg(test)]
     pub simulated: Option<super::rail::simulated::Simulated>,
     pub(super) route: Route,
-    /// Why the rail that carried the messages has broken, unless that is TCP.
-    pub fault: Option<String>,
+    loss: Option<Loss>,
+    is_reported_lost: bool,
     /// The bursts in which the sockets were last found empty and full.
     empty_in: Option<u64>,
     full_in: Option<u64>,
     /// Since when the poller has watched less than there is to watch.
     resting_since: Option<Instant>,
     pub(super) is_listed: bool,
-    is_reported_lost: bool,
+    /// The version of the paths that the channel knows.
+    paths_version: u64,
+    /// How many frames the peer is to acknowledge before this end closes.
+    closes_after: u64,
 }
 
 impl NetLink {
     /// Starts connecting to `peer`.
-    pub fn dial(peer: usize, address: SocketAddr, network: &Network) -> Result<Self> {
-        let greeting = prove_link(&network.secret, network.rank, peer);
+    pub fn dial(peer: usize, network: &mut Network) -> Result<Self> {
         let mut channel = Channel::new(peer);
         let mut link = Self {
-            tcp: Tcp::dial((peer, address), greeting, network.poller.clone())?,
+            tcp: Tcp::dial(&mut channel, network)?,
             rdma: None,
             #[cfg(test)]
             simulated: None,
             route: Route::new(&mut channel, network),
             channel,
-            fault: None,
+            loss: None,
+            is_reported_lost: false,
             empty_in: None,
             full_in: None,
             resting_since: None,
             is_listed: false,
-            is_reported_lost: false,
+            paths_version: u64::MAX,
+            closes_after: 0,
         };
+        // For the dials' deadlines.
+        network.needs_service = true;
         link.watch(network).map(|()| link)
     }
 
-    /// Takes the peer's connection, which has proved that the peer is who we dialled.
-    pub fn admit(&mut self, incoming: Connection, network: &mut Network) -> Result<()> {
-        self.tcp.admit(incoming);
-        self.channel.trust();
-        self.rest();
-        self.read(None, network)
+    /// Takes a connection that has proved to be the peer's.
+    pub fn admit(&mut self, (opening, path): (Opening, u8), network: &mut Network) -> Result<()> {
+        // What the last one on that path has brought would come again only if the peer lives on.
+        self.empty_in = None;
+        self.read(None, network)?;
+        if self.loss.is_none() { self.tcp.admit(opening, path) } else { Ok(()) }
     }
 
     /// Queues a message, and returns its serial number.
@@ -77,6 +83,11 @@ impl NetLink {
         bytes: Bytes,
         network: &mut Network,
     ) -> Result<u64> {
+        if self.paths_version != network.paths.version() {
+            self.paths_version = network.paths.version();
+            self.tcp.rank_paths(&mut self.channel, &network.paths);
+        }
+        self.tell_time();
         let message = self.channel.number(envelope.key_at(step), envelope.fingerprint, bytes);
         let serial = message.serial;
         match self.route {
@@ -89,20 +100,24 @@ impl NetLink {
     /// Queues a control packet, if it can.
     pub fn tell(&mut self, packet: &Packet, network: &mut Network) {
         let bytes = postcard::to_stdvec(packet).ok().filter(|bytes| bytes.len() <= MAX_CONTROL);
-        if let Some(bytes) = bytes.filter(|_| self.tcp.is_sending()) {
+        if let Some(bytes) = bytes.filter(|_| self.loss.is_none()) {
             self.channel.post(&bytes, &mut network.shared.pool);
         }
     }
 
-    /// Whether a message is in the kernel's hands, or the peer's. Fails if it never will be.
-    pub fn is_sent(&mut self, serial: u64, network: &mut Network) -> Result<bool> {
-        if !self.channel.is_sent(serial) {
-            // For credit, and because the peer may be waiting for the same.
-            self.read_messages(None, network)?;
-            self.write(network);
+    /// Takes a message's loan back, if it is in the kernel's hands or the peer's. Fails if it never
+    /// will be.
+    pub fn reclaim(&mut self, serial: u64, network: &mut Network) -> Result<bool> {
+        if self.channel.lent_bytes(serial) < LOOK_FROM
+            && self.channel.reclaim(serial, &mut network.shared.pool)
+        {
+            return Ok(true);
         }
-        match self.channel.is_sent(serial) {
-            false if self.is_broken() => Err(self.loss()),
+        // For credit or the acknowledgement, and because the peer may be waiting for the same.
+        self.read_messages(None, network)?;
+        self.write(network);
+        match self.channel.reclaim(serial, &mut network.shared.pool) {
+            false if self.loss.is_some() => Err(self.error()),
             is_sent => Ok(is_sent),
         }
     }
@@ -117,7 +132,7 @@ impl NetLink {
             self.read_messages(Some(sought), network)?;
         }
         match self.channel.find(sought)? {
-            None if self.is_broken() || self.tcp.has_input_ended() => Err(self.loss()),
+            None if self.loss.is_some() => Err(self.error()),
             found => Ok(found),
         }
     }
@@ -152,16 +167,14 @@ impl NetLink {
     /// Writes what the rails have room for, and tells whether the link is to stay listed.
     pub fn flush(&mut self, network: &mut Network) -> bool {
         self.write(network);
-        network.needs_service |= self.tcp.needs_search() || self.unreported_loss().is_some();
-        self.is_listed = self.needs_room() || self.has_rdma_output();
+        self.is_listed = self.tcp.has_output(&self.channel) || self.has_rdma_output();
         self.is_listed
     }
 
     /// Sees to it that something prompts the writing of what is left.
     pub fn watch_for_room(&mut self, network: &mut Network) {
-        if self.needs_room()
-            && !self.tcp.is_watched_for_room()
-            && (network.has_sleeper || self.resting_since.is_none())
+        if (network.has_sleeper || self.resting_since.is_none())
+            && self.tcp.awaits_room_unwatched(&self.channel)
         {
             self.watch_or_report(network);
         }
@@ -181,74 +194,82 @@ impl NetLink {
             self.watch(network)?;
         }
         let rdma = self.rdma.as_ref().and_then(|rdma| rdma.deadline);
-        let deadline = self.tcp.state.deadline().into_iter().chain(rdma).min();
+        let deadline = self.tcp.deadline().into_iter().chain(rdma).min();
         if deadline.is_some_and(|deadline| deadline <= now) {
             network.poller.wake();
         }
         Ok(self.resting_since.map(|since| since + REST).into_iter().chain(deadline).min())
     }
 
-    /// Takes the poller's report of a token of this kind.
-    pub fn service(&mut self, kind: u64, network: &mut Network) -> Result<()> {
-        if let Some(rdma) = self.rdma.as_mut().filter(|_| kind == COMPLETIONS) {
+    /// Takes the poller's report of a token of this kind and number. A review follows.
+    pub fn service(&mut self, rail: (u64, usize)) {
+        if let Some(rdma) = self.rdma.as_mut().filter(|_| rail.0 == COMPLETIONS) {
             rdma.is_watched = false;
         }
-        self.tcp.note_report(kind);
+        self.tcp.service(rail, &mut self.channel);
         self.rest();
-        self.read(None, network)
     }
 
-    /// Whether the peer may have gone, with its connection still waiting at the listener.
-    pub fn needs_search(&self) -> bool {
-        self.tcp.needs_search()
-    }
-
-    /// Call it once the listener has been searched. No message has been on a connection that is
-    /// dialled again.
-    pub fn end_search(&mut self, network: &Network) -> Result<()> {
-        if self.tcp.redial()? {
-            self.channel.restart(FIRST);
-            self.full_in = None;
-            self.watch(network)?;
-        }
-        Ok(())
-    }
-
-    /// Goes on finding out why the outgoing connection has ended, if it has.
-    pub fn look_into_end(&mut self, network: &mut Network) -> Result<()> {
-        if !self.tcp.state.is_searched_for {
-            return Ok(());
-        }
+    /// Reads every rail, heals those that have broken, and finds out whether the link has ended.
+    pub fn review(&mut self, network: &mut Network) -> Result<()> {
         // The time comes first: this process may be stopped between the two.
         let (now, read) = (Instant::now(), self.read(None, network));
-        self.tcp.judge(now);
-        read
+        if self.loss.is_none()
+            && let Some(loss) = self.tcp.review(now, &mut self.channel)
+        {
+            self.end(loss, network);
+        }
+        read.and(self.tcp.watch(&self.channel, self.resting_since.is_some()))
     }
 
     /// How the link has been lost, the first time that it is asked after that.
     pub fn report_loss(&mut self) -> Option<Notice> {
-        self.unreported_loss().inspect(|_| self.is_reported_lost = true)
+        let notice = match self.loss.as_ref()? {
+            Loss::Exit => Notice::Exit(self.channel.peer),
+            Loss::Fault(_) => Notice::Broken(self.channel.peer),
+        };
+        (!std::mem::replace(&mut self.is_reported_lost, true)).then_some(notice)
     }
 
-    fn unreported_loss(&self) -> Option<Notice> {
-        match self.fault.is_some() || self.tcp.state.is_reset {
-            _ if self.is_reported_lost => None,
-            true => Some(Notice::Reset(self.channel.peer)),
-            false => self.tcp.has_peer_exited().then_some(Notice::Exit(self.channel.peer)),
+    pub fn fault(&self) -> Option<&Fault> {
+        let Loss::Fault(fault) = self.loss.as_ref()? else { return None };
+        Some(fault)
+    }
+
+    /// Asks the peer to acknowledge all that has been queued.
+    pub fn start_closing(&mut self) {
+        if !self.channel.is_settled() {
+            self.closes_after = self.channel.ask_for_ack();
         }
     }
 
-    fn is_broken(&self) -> bool {
-        self.fault.is_some() || self.tcp.is_broken()
+    /// Whether it has done so since, or never will.
+    pub fn may_close(&self) -> bool {
+        self.channel.acknowledged() >= self.closes_after || self.loss.is_some()
+    }
+
+    /// Ends the link, unless it has ended. Its peer learns of that from the closed connections.
+    #[cold]
+    pub(super) fn end(&mut self, loss: Loss, network: &mut Network) {
+        if self.loss.is_some() {
+            return;
+        }
+        let is_exit = matches!(loss, Loss::Exit);
+        self.loss = Some(loss);
+        if is_exit {
+            self.channel.note_exit(&mut network.shared);
+            // One that is damaged is only left out.
+            let _ = self.heed_notes(network);
+        }
+        self.end_rdma();
+        self.tcp.close();
+        (network.shared.moved, network.needs_service) = (true, true);
     }
 
     #[cold]
-    fn loss(&self) -> Box<Error> {
-        Box::new(if self.fault.is_some() {
-            Error::Reset(self.channel.peer)
-        } else {
-            self.tcp.loss()
-        })
+    fn error(&self) -> Box<Error> {
+        let peer = self.channel.peer;
+        Box::new(if self.fault().is_some() { Error::Broken(peer) } else { Error::Exited(peer) })
     }
 
     pub(super) fn rest(&mut self) {
@@ -258,29 +279,31 @@ impl NetLink {
     /// Has the poller report all that the link is waiting for.
     fn watch(&mut self, network: &Network) -> Result<()> {
         self.resting_since = None;
-        self.tcp.watch(self.needs_room())?;
+        self.tcp.watch(&self.channel, false)?;
         self.rdma.as_mut().map_or(Ok(()), |rdma| rdma.watch(&network.poller))
     }
 
-    fn needs_room(&self) -> bool {
-        self.tcp.needs_room(self.channel.has_output(FIRST))
+    #[inline]
+    fn tell_time(&mut self) {
+        if self.channel.is_striping() {
+            self.channel.now = machine::now();
+        }
     }
 
     fn write(&mut self, network: &mut Network) {
         if self.has_rdma_output() {
             self.write_rdma(network);
         }
-        if self.needs_room() && self.full_in != Some(network.burst) {
-            if self.tcp.greet() {
-                self.tcp.send(&mut self.channel, &mut network.shared);
-            }
-            self.full_in = self.needs_room().then_some(network.burst);
+        if self.full_in != Some(network.burst) && self.tcp.has_output(&self.channel) {
+            network.needs_service |= self.tcp.send(&mut self.channel, &mut network.shared);
+            self.full_in = self.tcp.has_output(&self.channel).then_some(network.burst);
         }
     }
 
-    /// As [`read`](Self::read), but makes no system call once messages come by RDMA.
+    /// As [`read`](Self::read), but makes no system call while all frames come by RDMA.
     fn read_messages(&mut self, sought: Option<&Sought<'_>>, network: &mut Network) -> Result<()> {
-        if self.route == Route::Rdma {
+        if self.route == Route::Rdma && !self.channel.has_gap() {
+            self.tell_time();
             return self.read_rdma(network);
         }
         self.want_rdma(network);
@@ -289,14 +312,15 @@ impl NetLink {
 
     /// Reads every rail until it has no more, or the `sought` message has come.
     fn read(&mut self, sought: Option<&Sought<'_>>, network: &mut Network) -> Result<()> {
-        if self.tcp.is_receiving() && self.empty_in != Some(network.burst) {
+        self.tell_time();
+        if self.empty_in != Some(network.burst) {
             let has_more = self.tcp.receive(&mut self.channel, sought, &mut network.shared);
-            network.shared.moved |= !self.tcp.is_receiving();
+            network.needs_service |= self.tcp.drop_ended(&mut self.channel);
             self.empty_in = (!self.check_read(has_more, network)?).then_some(network.burst);
         }
         #[cfg(test)]
         if let Some(rail) = &mut self.simulated {
-            self.fault = rail.turn(&mut self.channel, sought, &mut network.shared)?;
+            rail.turn(&mut self.channel, sought, &mut network.shared)?;
         }
         if self.route != Route::Settled {
             self.read_rdma(network)?;
@@ -311,9 +335,7 @@ impl NetLink {
         if read.is_ok() && self.channel.notes.is_empty() {
             return read;
         }
-        self.heed_notes(network).and(read).inspect_err(|_| {
-            self.end_rdma();
-            self.tcp.end_incoming();
-        })
+        let result = self.heed_notes(network).and(read);
+        result.inspect_err(|_| self.end(Loss::Fault(Fault::Damaged), network))
     }
 }

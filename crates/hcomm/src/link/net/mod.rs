@@ -3,43 +3,42 @@
 pub(crate) mod channel;
 mod healing;
 mod link;
-#[allow(dead_code)]
 pub(crate) mod paths;
 pub mod rail;
 mod route;
+mod warnings;
 
-use std::net::{SocketAddr, TcpListener};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::net::TcpListener;
 use std::sync::Arc;
 
 pub use self::healing::{Healing, Retry};
 pub(crate) use self::link::NetLink;
 use self::paths::Paths;
-use self::rail::rdma::{Adapter, Settings};
+use self::rail::rdma::Adapter;
+use self::rail::tcp::Opening;
+use self::warnings::Warnings;
 use super::token;
 use crate::error::{Result, failed_to};
-use crate::secure::{LINK_PROOF_BYTES, Secret, Unauthenticated, check_link};
+use crate::secure::{Directory, Secret, Session, Unauthenticated, link_dialler, link_directory};
 use crate::sys::fork::Descriptor;
+use crate::sys::machine::random;
 use crate::sys::poller::Poller;
 use crate::sys::tcp::Connection;
 
-/// A new connection, and as much of its greeting as has come.
-pub(crate) struct Accepted(Connection, [u8; LINK_PROOF_BYTES], usize);
-
-impl AsFd for Accepted {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
-
 /// What an endpoint's links to other servers share.
 pub(crate) struct Network {
-    rank: usize,
+    pub rank: usize,
     secret: Secret,
-    ranks: usize,
+    directory: Directory,
     pub paths: Paths,
+    pub healing: Healing,
+    /// Each rank's super pod.
+    pub pods: Vec<u32>,
+    pub encrypts: bool,
+    /// There is none if all ranks are on this server.
     pub listeners: Vec<Descriptor<TcpListener>>,
-    pub unauthenticated: Unauthenticated<Accepted>,
+    unauthenticated: Unauthenticated<Opening>,
+    pub warnings: Warnings,
     poller: Arc<Poller>,
     /// Or why this endpoint does not use RDMA.
     pub adapter: Result<Arc<Adapter>, String>,
@@ -62,9 +61,13 @@ impl Network {
         Self {
             rank,
             secret,
-            ranks,
+            directory: link_directory(&secret, rank, ranks),
             paths: Paths::default(),
+            healing: Healing::default(),
+            pods: Vec::new(),
+            encrypts: true,
             listeners: Vec::new(),
+            warnings: Warnings::default(),
             unauthenticated: Unauthenticated::new(token::UNAUTHENTICATED, ranks),
             poller,
             adapter: Err(String::new()),
@@ -78,21 +81,19 @@ impl Network {
     }
 
     /// Reaches the ranks on other servers.
-    pub fn open(
-        &mut self,
-        listeners: Vec<TcpListener>,
-        paths: Paths,
-        rdma: &Settings,
-    ) -> Result<()> {
-        self.adapter = Adapter::open_if_able(rdma, self.rank, paths.main(self.rank).ip())?;
-        (self.listeners, self.paths) = (listeners.into_iter().map(Into::into).collect(), paths);
+    pub fn open(&mut self, listeners: Vec<TcpListener>, paths: Paths) -> Result<()> {
+        for listener in listeners {
+            listener.set_nonblocking(true).map_err(failed_to("listen for peers"))?;
+            self.listeners.push(listener.into());
+        }
+        self.paths = paths;
         Ok(())
     }
 
-    /// Where `rank` listens, if it is on another server.
-    #[inline]
-    pub fn address(&self, rank: usize) -> Option<SocketAddr> {
-        self.paths.is_remote(rank).then(|| self.paths.main(rank))
+    /// What follows the break of a connection to `peer`.
+    fn retry(&self, peer: usize) -> Retry {
+        let Healing { within_pod, between_pods, .. } = self.healing;
+        if self.pods.get(peer) == self.pods.get(self.rank) { within_pod } else { between_pods }
     }
 
     /// Notes that a link is being used, so that the end of the burst sees to it.
@@ -118,26 +119,28 @@ impl Network {
         }
     }
 
-    /// The token of the next connection that was waiting at the listener.
+    /// The token of the next connection that was waiting at a listener.
     pub fn accept(&mut self) -> Result<Option<u64>> {
+        // In turn, so that a crowd at one listener does not shut out the others.
+        self.listeners.rotate_left(1);
         let next = self.listeners.iter().find_map(|it| Connection::accept(it).transpose());
-        let accepted = next.transpose().map_err(failed_to("accept a peer's connection"))?;
-        let accepted = accepted.map(|connection| Accepted(connection, [0; LINK_PROOF_BYTES], 0));
-        accepted.map(|it| self.unauthenticated.enter(it, &self.poller)).transpose()
+        let Some(connection) = next else { return Ok(None) };
+        let connection = connection.map_err(failed_to("accept a peer's connection"))?;
+        let opening =
+            Opening::new(connection, Session::accepting(self.directory.clone(), random()?));
+        self.unauthenticated.enter(opening, &self.poller).map(Some)
     }
 
-    /// Reads a new connection's greeting, and gives it with its rank, or drops it if it is no peer.
-    pub fn greet(&mut self, token: u64) -> Option<(usize, Connection)> {
-        let Accepted(connection, greeting, filled) = self.unauthenticated.get(token)?;
-        if let Ok(count) = connection.read(&[(&mut greeting[*filled..]).into()]) {
-            *filled += count;
-            if *filled < LINK_PROOF_BYTES {
-                return None;
-            }
+    /// Goes on with a new connection's handshake. At its end, gives the peer's rank, the connection
+    /// and its path's number, or drops it if it is no peer's.
+    pub fn greet(&mut self, token: u64) -> Option<(usize, (Opening, u8))> {
+        let outcome = self.unauthenticated.get(token)?.advance();
+        if matches!(outcome, Ok(false)) {
+            return None;
         }
-        let Accepted(connection, greeting, filled) =
-            self.unauthenticated.leave(token, &self.poller)?;
-        let rank = check_link(&self.secret, &greeting[..filled], self.rank, self.ranks)?;
-        Some((rank, connection))
+        let opening =
+            self.unauthenticated.leave(token, &self.poller).filter(|_| outcome.is_ok())?;
+        let (rank, path) = link_dialler(&opening.name);
+        Some((rank, (opening, path)))
     }
 }

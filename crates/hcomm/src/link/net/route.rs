@@ -1,13 +1,14 @@
 //! Which rail carries a link's messages: RDMA if both ends can set it up, and else TCP.
 //!
-//! The frames are the same on both, and so are the matching and the credit. TCP always carries the
-//! control packets and the notes of the set-up.
+//! The frames are the same on both, and so are the matching and the credit. TCP carries them all
+//! until RDMA is open.
 
-use super::channel::{Channel, FIRST, Message};
-use super::rail::Rail;
-use super::rail::rdma::{Destination, Note, Rdma, STREAM, Trouble};
+use super::channel::{Channel, Class, Message};
+use super::rail::rdma::{Destination, Note, Rdma, Trouble};
+use super::rail::tcp::Loss;
 use super::{NetLink, Network};
 use crate::error::{Error, Result};
+use crate::link::Fault;
 use crate::log::Level;
 
 /// Before a message this long, it pays to look for a grant.
@@ -26,12 +27,12 @@ pub(super) enum Route {
 }
 
 impl Route {
-    /// While RDMA is possible, messages wait for it in a stream of their own.
+    /// Where RDMA is required, messages wait for it.
     pub fn new(channel: &mut Channel, network: &Network) -> Self {
-        if network.adapter.is_err() {
-            return Self::Settled;
+        let Ok(adapter) = &network.adapter else { return Self::Settled };
+        if adapter.is_required {
+            channel.require(Class::Rdma);
         }
-        assert_eq!(channel.add_stream(), STREAM);
         Self::Unused
     }
 }
@@ -84,7 +85,7 @@ impl NetLink {
 
     #[inline]
     pub(super) fn has_rdma_output(&self) -> bool {
-        self.route == Route::Rdma && self.channel.has_output(STREAM)
+        self.rdma.as_ref().is_some_and(|rdma| self.channel.has_output(rdma.stream))
     }
 
     pub(super) fn write_rdma(&mut self, network: &mut Network) {
@@ -98,7 +99,7 @@ impl NetLink {
     pub(super) fn read_rdma(&mut self, network: &mut Network) -> Result<()> {
         network.shared.moved |= self.rdma.as_mut().is_some_and(|rdma| rdma.poll());
         while let Some(rdma) = &mut self.rdma {
-            let has_more = rdma.receive(&mut self.channel, None, &mut network.shared);
+            let has_more = rdma.receive(&mut self.channel, &mut network.shared);
             if !self.check_read(has_more, network)? {
                 break;
             }
@@ -107,15 +108,8 @@ impl NetLink {
         Ok(())
     }
 
-    /// Ends RDMA if the peer has gone or it has failed. Call it with both rails just read.
+    /// Ends RDMA if it has failed. Call it with both rails just read.
     pub(super) fn review_rdma(&mut self, network: &mut Network) {
-        if self.tcp.has_input_ended() {
-            // The peer may have taken a message and gone before its acknowledgement came.
-            if !self.tcp.state.is_reset && self.route != Route::Settled {
-                self.channel.confirm(STREAM, u64::MAX);
-            }
-            return self.end_rdma();
-        }
         match self.rdma.as_mut().and_then(|rdma| rdma.trouble()) {
             Some(Trouble::Unusable(why)) => self.refuse(&why, network),
             Some(Trouble::Broken(why)) => self.break_down(why, network),
@@ -140,17 +134,18 @@ impl NetLink {
         Ok(())
     }
 
-    /// The messages that it has not delivered never will be.
+    /// The frames that it has not delivered go by TCP.
     pub(super) fn end_rdma(&mut self) {
-        (self.rdma, self.route) = (None, Route::Settled);
+        self.rdma.take().into_iter().for_each(|rdma| self.channel.close_stream(rdma.stream));
+        self.route = Route::Settled;
     }
 
     /// Does what RDMA's last step calls for.
     fn settle(&mut self, network: &mut Network) {
         if let (Route::Wanted, Ok(adapter)) = (self.route, &network.adapter)
-            && self.tcp.is_receiving()
+            && self.tcp.is_open()
         {
-            match Rdma::offer(adapter, self.channel.peer) {
+            match Rdma::offer(adapter, &mut self.channel) {
                 Ok(rdma) => (self.rdma, self.route) = (Some(Box::new(rdma)), Route::Offered),
                 Err(why) => return self.refuse(&why, network),
             }
@@ -162,6 +157,7 @@ impl NetLink {
         network.needs_service |= rdma.hand_over(&mut self.channel, &mut network.shared.pool);
         if self.route == Route::Offered && rdma.is_open() {
             self.route = Route::Rdma;
+            self.channel.open_stream(rdma.stream);
             rdma.log_opening();
         }
     }
@@ -169,7 +165,7 @@ impl NetLink {
     fn tell_refusal(&mut self, why: &str, network: &mut Network) -> String {
         let why = format!("on rank {}, {why}", network.rank);
         let note = Note::Refusal(why.clone()).encode();
-        self.channel.note(FIRST, &note, None, &mut network.shared.pool);
+        self.channel.note(&note, None, &mut network.shared.pool);
         why
     }
 
@@ -185,12 +181,10 @@ impl NetLink {
         let peer = self.channel.peer;
         adapter.log(Level::Warning, || format!("using TCP to rank {peer}, not RDMA: {why}"));
         self.end_rdma();
-        self.channel.fall_back();
         network.shared.moved = true;
     }
 
     fn break_down(&mut self, why: String, network: &mut Network) {
-        self.end_rdma();
-        (self.fault, network.shared.moved) = (Some(why), true);
+        self.end(Loss::Fault(Fault::Rdma(why)), network);
     }
 }

@@ -1,13 +1,22 @@
-//! A reliable stream of frames to one peer and back: framing, matching by key, and credit.
+//! A reliable, ordered series of frames to one peer and back, over rails that may break.
 //!
-//! It does no I/O and reads no clock. It has a stream of bytes for each rail, which its owner
-//! [writes](Channel::write) and [reads](Channel::read). Frames keep their order within a stream,
-//! and mean the same on any.
+//! It does no I/O and reads no clock. Each outgoing rail has a *stream* of bytes, which the owner
+//! [opens](Channel::open_stream), [writes](Channel::write) and [closes](Channel::close_stream).
+//! Each incoming one has a [`Reader`], which the owner [fills](Channel::read).
+//!
+//! | File | Job |
+//! |---|---|
+//! | `send`, `receive` | messages: matching by key, and credit |
+//! | `writer`, `order` | frames: numbering, acknowledging, sending again, and dropping repeats |
+//! | `rates` | each stream's share of a long message |
+//! | `frame`, `reader` | the bytes |
 
 mod frame;
 #[cfg(test)]
 mod fuzz;
+mod order;
 mod pool;
+mod rates;
 mod reader;
 mod receive;
 mod send;
@@ -15,19 +24,21 @@ mod send;
 mod tests;
 mod writer;
 
+use std::time::Duration;
+
 use rustc_hash::FxHashSet;
 
-pub(crate) use self::pool::{Payload, Pool};
-use self::reader::Reader;
+use self::frame::Frame;
+use self::order::Order;
+pub(crate) use self::pool::{Bytes, Payload, Pool};
+pub(crate) use self::reader::Reader;
 use self::receive::Receiving;
 pub(crate) use self::receive::Sought;
 pub(crate) use self::send::Message;
 use self::send::Sending;
-pub(crate) use self::writer::Bytes;
+pub(crate) use self::writer::Class;
 use self::writer::Writer;
-
-/// The number of the stream that every channel has. It carries the control packets.
-pub(crate) const FIRST: usize = 0;
+use crate::sys::span::Span;
 
 /// What all of an endpoint's channels share.
 #[derive(Default)]
@@ -41,43 +52,88 @@ pub(crate) struct Shared {
     pub moved: bool,
 }
 
-struct Stream {
-    writer: Writer,
-    reader: Reader,
-}
-
+#[derive(Default)]
 pub(crate) struct Channel {
     pub peer: usize,
-    streams: Vec<Stream>,
-    /// The stream that messages and their credit go by.
-    route: usize,
     sending: Sending,
+    writer: Writer,
+    order: Order,
     receiving: Receiving,
+    has_peer_exited: bool,
     /// What the peer's rails have told ours, for the owner to take.
     pub notes: Vec<Vec<u8>>,
+    /// The owner keeps it current while the channel [is striping](Self::is_striping).
+    pub now: Duration,
 }
 
 impl Channel {
-    /// A message is sent as soon as the first stream's rail has taken it.
     pub fn new(peer: usize) -> Self {
-        let streams = vec![Stream { writer: Writer::new(u64::MAX), reader: Reader::new() }];
-        let (sending, receiving, notes) = Default::default();
-        Self { peer, streams, route: FIRST, sending, receiving, notes }
+        Self { peer, ..Self::default() }
     }
 
-    /// Adds a stream for later messages, and returns its number. On it, a message is sent only once
-    /// its bytes are [confirmed](Self::confirm).
-    pub fn add_stream(&mut self) -> usize {
-        self.route = self.streams.len();
-        self.streams.push(Stream { writer: Writer::new(0), reader: Reader::new() });
-        self.route
+    /// Adds a closed stream, and returns its number. `speed` is what its rail claims, in Mbit/s.
+    pub fn add_stream(&mut self, class: Class, speed: Option<u32>) -> usize {
+        self.writer.add(class, speed)
     }
 
-    /// Gives up the added stream, of which nothing has been written, for the first.
-    pub fn fall_back(&mut self) {
-        let mut queue = std::mem::take(&mut self.streams[self.route].writer.queue);
-        self.route = FIRST;
-        self.streams[FIRST].writer.queue.append(&mut queue);
+    /// Only the open streams of the highest class are given new frames.
+    pub fn set_class(&mut self, stream: usize, class: Class) {
+        self.writer.set_class(stream, class);
+    }
+
+    /// Starts a stream from its first byte. Its rail has proved that it leads to the peer.
+    pub fn open_stream(&mut self, stream: usize) {
+        self.writer.open(stream);
+        self.admit_held();
+    }
+
+    /// Moves a stream's unacknowledged frames to the others, or to the next that opens.
+    pub fn close_stream(&mut self, stream: usize) {
+        self.writer.close(stream);
+        self.order.repeat_ack();
+    }
+
+    /// Whether long messages are shared among several streams.
+    pub fn is_striping(&self) -> bool {
+        self.writer.is_striping()
+    }
+
+    pub fn has_output(&self, stream: usize) -> bool {
+        self.writer.has_output(stream) || self.order.owes_ack() && self.writer.is_home(stream)
+    }
+
+    /// Offers a stream's next bytes to `write`, which tells how many it took, until it is full.
+    pub fn write(
+        &mut self,
+        stream: usize,
+        shared: &mut Shared,
+        write: impl FnMut(&[Span<'_>]) -> usize,
+    ) {
+        if self.order.owes_ack() && self.writer.takes_ack(stream) {
+            self.writer.push_ack(stream, self.order.ack());
+        }
+        shared.moved |= self.writer.write(stream, write);
+    }
+
+    /// Notes that a stream's bytes up to this position would survive this process's exit.
+    pub fn confirm(&mut self, stream: usize, position: u64) {
+        self.writer.confirm(stream, position);
+    }
+
+    /// Has the peer acknowledge all frames so far as soon as it has them, and tells how many they are.
+    pub fn ask_for_ack(&mut self) -> u64 {
+        self.signal(Frame::Flush);
+        self.writer.next_number()
+    }
+
+    /// How many frames the peer has acknowledged.
+    pub fn acknowledged(&self) -> u64 {
+        self.writer.acked
+    }
+
+    /// Whether the peer has acknowledged every frame.
+    pub fn is_settled(&self) -> bool {
+        self.writer.acked == self.writer.next_number()
     }
 
     /// Drops what has come for a context that has closed, and stops using its memory.

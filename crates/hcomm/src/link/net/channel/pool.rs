@@ -1,6 +1,7 @@
 //! Room for payloads, reused so that it is in the cache and need not be cleared.
 
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
+use std::sync::Arc;
 
 use crate::sys::span::{Span, SpanMut};
 use crate::wire::MAX_MESSAGE;
@@ -37,6 +38,50 @@ impl Deref for Payload {
 impl DerefMut for Payload {
     fn deref_mut(&mut self) -> &mut [u8] {
         &mut self.room[..self.len]
+    }
+}
+
+/// What an outgoing frame carries.
+pub(crate) enum Bytes {
+    Owned(Payload),
+    /// A part of a payload that several frames share.
+    Part(Arc<Payload>, Range<usize>),
+    /// The caller's, until the message is reclaimed or acknowledged, or its context is purged.
+    Lent(Span<'static>),
+}
+
+// SAFETY: the caller of `Endpoint::send` keeps lent bytes readable whichever thread reads them.
+unsafe impl Send for Bytes {}
+
+impl Bytes {
+    pub const NONE: Self = Self::Lent(Span::EMPTY);
+
+    pub fn span(&self) -> Span<'_> {
+        match self {
+            Self::Owned(payload) => Span::from(&**payload),
+            Self::Part(payload, range) => Span::from(&payload[range.clone()]),
+            Self::Lent(span) => *span,
+        }
+    }
+
+    /// The first `len` bytes, and the rest.
+    pub(super) fn split(self, len: usize) -> [Self; 2] {
+        let end = self.span().len();
+        match self {
+            Self::Owned(payload) => Self::Part(Arc::new(payload), 0..end).split(len),
+            Self::Part(payload, Range { start, end }) => {
+                [start..start + len, start + len..end].map(|it| Self::Part(payload.clone(), it))
+            }
+            Self::Lent(span) => [span.take(len), span.skip(len)].map(Self::Lent),
+        }
+    }
+
+    pub fn recycle(self, pool: &mut Pool) {
+        match self {
+            Self::Owned(payload) => pool.give(payload),
+            Self::Part(payload, _) => pool.give(Arc::into_inner(payload).unwrap_or_default()),
+            Self::Lent(_) => {}
+        }
     }
 }
 

@@ -2,8 +2,8 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::frame::{CREDIT, Frame, charge};
-use super::{Channel, Payload, Pool, Shared};
+use super::frame::{CREDIT, Frame, Header, charge};
+use super::{Channel, Payload, Pool, Reader, Shared};
 use crate::error::{Error, Result};
 use crate::sys::span::SpanMut;
 use crate::wire::{Fingerprint, Key, Wanted};
@@ -20,15 +20,18 @@ impl Sought<'_> {
         self.wanted.envelope.key_at(self.wanted.step)
     }
 
-    fn landing(&self) -> Option<(Frame, SpanMut<'_>)> {
-        let (fingerprint, len) = (self.wanted.envelope.fingerprint, self.wanted.len);
-        self.destination.map(|it| (Frame::Message { key: self.key(), fingerprint, len }, it))
+    fn landing(&self, frame: Frame) -> Option<SpanMut<'_>> {
+        let Frame::Message { key, fingerprint, whole, .. } = frame else { return None };
+        let ours = (self.key(), self.wanted.envelope.fingerprint, self.wanted.len);
+        self.destination.filter(|_| (key, fingerprint, whole) == ours)
     }
 }
 
 #[derive(Default)]
 pub(super) struct Receiving {
     arrived: FxHashMap<Key, (Fingerprint, Payload)>,
+    /// The message whose fragments are coming, and how many of its bytes have.
+    partial: Option<(Key, Fingerprint, Payload, usize)>,
     /// The messages that a rail has put at their destination, with its address and length.
     placed: FxHashMap<Key, (Fingerprint, usize, usize)>,
     /// The message that was last found.
@@ -48,12 +51,12 @@ impl Receiving {
 }
 
 impl Channel {
-    /// Has `read` fill buffers from a stream until it has no more or the `sought` message has come.
+    /// Has `read` fill buffers from a rail until it has no more or the `sought` message has come.
     /// Tells how many frames that brought, and whether more may be waiting. After an error nothing
-    /// more can be told apart on the stream.
+    /// more can be told apart on the rail.
     pub fn read(
         &mut self,
-        stream: usize,
+        reader: &mut Reader,
         sought: Option<&Sought<'_>>,
         shared: &mut Shared,
         mut read: impl FnMut(&[SpanMut<'_>]) -> usize,
@@ -61,19 +64,35 @@ impl Channel {
         // More than the peer sends unasked, so a peer that keeps sending cannot keep us here.
         let (enough, mut frames) = (self.receiving.received + 2 * CREDIT, 0);
         loop {
-            let landing = sought.and_then(Sought::landing);
-            let has_more = self.streams[stream].reader.fill(landing, &mut read);
-            while let Some((frame, payload)) = (self.streams[stream].reader.next(&mut shared.pool))
-                .map_err(|_| Error::Damaged(self.peer))?
+            let has_more = reader.fill(|frame| sought?.landing(frame), &mut read);
+            while let Some((header, payload)) =
+                reader.next(&mut shared.pool).map_err(|_| Error::Damaged(self.peer))?
             {
                 (frames, shared.moved) = (frames + 1, true);
-                self.take(frame, payload, shared);
+                self.arrive(header, payload, shared)?;
             }
             if !has_more
                 || self.receiving.received > enough
                 || sought.is_some_and(|sought| self.has(sought))
             {
                 return Ok((frames, has_more));
+            }
+        }
+    }
+
+    /// Whether frames are waiting for one that another rail has.
+    pub fn has_gap(&self) -> bool {
+        self.order.has_gap()
+    }
+
+    /// Takes the frames that were waiting for others, which the peer did not live to send.
+    pub fn note_exit(&mut self, shared: &mut Shared) {
+        (self.has_peer_exited, shared.moved) = (true, true);
+        while self.order.skip_gap() {
+            self.receiving.partial = None;
+            while let Some((frame, payload)) = self.order.next() {
+                // Only a fragment whose start is missing is an error, and it is dropped.
+                let _ = self.take(frame, payload, shared);
             }
         }
     }
@@ -136,16 +155,31 @@ impl Channel {
         dropped.into_iter().for_each(|(_, (_, payload))| self.free(payload, pool));
     }
 
-    fn take(&mut self, frame: Frame, payload: Payload, shared: &mut Shared) {
+    fn arrive(&mut self, header: Header, payload: Payload, shared: &mut Shared) -> Result<()> {
+        self.take_ack(header, &mut shared.pool)?;
+        if let Frame::Ack(_) = header.frame {
+            shared.pool.give(payload);
+            return Ok(());
+        }
+        let mut next = self.order.arrive(header, payload, &mut shared.pool);
+        while let Some((frame, payload)) = next {
+            self.take(frame, payload, shared)?;
+            next = self.order.next();
+        }
+        Ok(())
+    }
+
+    fn take(&mut self, frame: Frame, payload: Payload, shared: &mut Shared) -> Result<()> {
         match frame {
-            Frame::Message { key, fingerprint, len } => {
-                self.receiving.received += charge(len);
-                if shared.closed.contains(&{ key.context }) {
-                    return self.free(payload, &mut shared.pool);
-                }
-                self.note_arrival(key);
-                self.receiving.arrived.insert(key, (fingerprint, payload));
-                return self.report_credit();
+            Frame::Message { key, fingerprint, len, .. } => {
+                self.gather((key, fingerprint, payload, len), shared);
+                return Ok(());
+            }
+            Frame::Fragment { len } => {
+                let partial = self.receiving.partial.take().filter(|it| it.3 + len <= it.2.len());
+                let (key, fingerprint, mut whole, at) = partial.ok_or(Error::Damaged(self.peer))?;
+                whole[at..at + len].copy_from_slice(&payload);
+                self.gather((key, fingerprint, whole, at + len), shared);
             }
             Frame::Control { .. } => shared.mail.push((self.peer, payload.to_vec())),
             Frame::Note { .. } => self.notes.push(payload.to_vec()),
@@ -154,8 +188,26 @@ impl Channel {
             Frame::Want(key) => self.take_want(key),
             // A request that crossed its message would be kept for as long as its context.
             Frame::Got(key) => drop(self.sending.wanted.remove(&key)),
+            Frame::Flush | Frame::Ack(_) => {}
         }
         shared.pool.give(payload);
+        Ok(())
+    }
+
+    /// Takes a message, of which this many bytes have come.
+    fn gather(&mut self, message: (Key, Fingerprint, Payload, usize), shared: &mut Shared) {
+        if message.3 < message.2.len() {
+            self.receiving.partial = Some(message);
+            return;
+        }
+        let (key, fingerprint, payload, len) = message;
+        self.receiving.received += charge(len);
+        if shared.closed.contains(&{ key.context }) {
+            return self.free(payload, &mut shared.pool);
+        }
+        self.note_arrival(key);
+        self.receiving.arrived.insert(key, (fingerprint, payload));
+        self.report_credit();
     }
 
     fn note_arrival(&mut self, key: Key) {

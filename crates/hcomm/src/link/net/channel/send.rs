@@ -1,17 +1,19 @@
-//! The sending half: messages wait here for credit, and then in a stream for its rail.
+//! The sending half: messages wait here for credit, and then become frames.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::frame::{CREDIT, Frame, charge};
-use super::writer::{Bytes, Queued};
-use super::{Channel, FIRST, Payload, Pool, Shared, Stream};
-use crate::sys::span::Span;
+use super::frame::{CREDIT, Frame, Header, charge};
+use super::rates::STRIPE_FROM;
+use super::writer::Owner;
+use super::{Bytes, Channel, Class, Pool};
+use crate::error::{Error, Result};
 use crate::wire::{Fingerprint, Key};
 
 /// Control packets are dropped behind this many frames: their reader has stopped.
-const BACKLOG: usize = 1 << 16;
+const BACKLOG: u64 = 1 << 16;
 
 /// From [`Channel::number`].
 pub(crate) struct Message {
@@ -23,24 +25,18 @@ pub(crate) struct Message {
 
 #[derive(Default)]
 pub(super) struct Sending {
-    /// Messages without credit, by serial number and by key.
+    /// Messages without credit or a stream, by serial number and by key.
     held: BTreeMap<u64, Message>,
     held_by_key: FxHashMap<Key, u64>,
     /// Messages that the peer asked for before they were queued.
     pub wanted: FxHashSet<Key>,
-    unsent: FxHashSet<u64>,
+    /// The messages that are neither reclaimed nor acknowledged, with their frames' numbers.
+    unsent: FxHashMap<u64, Option<Range<u64>>>,
     next_serial: u64,
     /// Charges: of all that has left `held`, and of what the peer has finished with.
     spent: u64,
     freed: u64,
-    /// Until the peer has proved itself, another program may have taken its port.
-    is_trusted: bool,
-}
-
-impl Sending {
-    fn has_credit(&self) -> bool {
-        self.is_trusted && self.spent.saturating_sub(self.freed) < CREDIT
-    }
+    least_class: Option<Class>,
 }
 
 impl Channel {
@@ -48,12 +44,12 @@ impl Channel {
     pub fn number(&mut self, key: Key, fingerprint: Fingerprint, bytes: Bytes) -> Message {
         let serial = self.sending.next_serial;
         self.sending.next_serial += 1;
-        self.sending.unsent.insert(serial);
+        self.sending.unsent.insert(serial, None);
         Message { serial, key, fingerprint, bytes }
     }
 
     pub fn send(&mut self, message: Message) {
-        if self.sending.wanted.remove(&message.key) || self.sending.has_credit() {
+        if self.sending.wanted.remove(&message.key) || self.may_admit() {
             self.admit(message);
         } else {
             self.sending.held_by_key.insert(message.key, message.serial);
@@ -61,75 +57,76 @@ impl Channel {
         }
     }
 
-    /// Whether the message with this number would survive this process's exit.
-    pub fn is_sent(&self, serial: u64) -> bool {
-        !self.sending.unsent.contains(&serial)
+    /// Whether the message with this number would survive this process's exit. If so, its lent
+    /// bytes are the caller's again: what may yet have to be sent again is copied now, when the
+    /// caller has nothing else to do.
+    pub fn reclaim(&mut self, serial: u64, pool: &mut Pool) -> bool {
+        let Some(frames) = self.sending.unsent.get(&serial) else { return true };
+        let is_sent = |it: &Range<u64>| self.writer.has_sent(it.clone(), self.has_peer_exited);
+        let Some(frames) = frames.clone().filter(is_sent) else { return false };
+        self.writer.release(frames, pool);
+        self.sending.unsent.remove(&serial);
+        true
+    }
+
+    /// How many bytes it would copy to [reclaim](Self::reclaim) this message.
+    pub fn lent_bytes(&self, serial: u64) -> usize {
+        self.sending
+            .unsent
+            .get(&serial)
+            .cloned()
+            .flatten()
+            .map_or(0, |it| self.writer.lent_bytes(it))
     }
 
     /// Queues a control packet, if the peer is still reading.
     pub fn post(&mut self, packet: &[u8], pool: &mut Pool) {
-        if self.streams[FIRST].writer.queue.len() < BACKLOG {
+        if self.writer.next_number() - self.writer.acked < BACKLOG {
             let payload = Bytes::Owned(pool.copy(packet.into()));
-            self.queue(FIRST, Frame::Control { len: packet.len() }, payload, None);
+            self.queue(Frame::Control { len: packet.len() }, (payload, None), None);
         }
     }
 
     /// Queues a rail's note, which needs no credit. It may stand for a message that the rail has
     /// delivered by other means, which is then sent when the note is.
-    pub fn note(&mut self, stream: usize, note: &[u8], of: Option<Message>, pool: &mut Pool) {
-        let (payload, message) =
-            (pool.copy(note.into()), of.as_ref().map(|it| (it.serial, it.key)));
-        self.queue(stream, Frame::Note { len: note.len() }, Bytes::Owned(payload), message);
-        of.into_iter().for_each(|message| message.bytes.recycle(pool));
+    pub fn note(&mut self, note: &[u8], of: Option<Message>, pool: &mut Pool) {
+        let (payload, number) = (Bytes::Owned(pool.copy(note.into())), self.writer.next_number());
+        let owner = of.map(|Message { serial, key, bytes, .. }| {
+            bytes.recycle(pool);
+            self.sending.unsent.insert(serial, Some(number..number + 1));
+            Owner { serial, context: key.context }
+        });
+        self.queue(Frame::Note { len: note.len() }, (payload, owner), None);
     }
 
-    /// Lets messages go, now that the peer has proved itself.
-    pub fn trust(&mut self) {
-        self.sending.is_trusted = true;
-        self.take_credit(self.sending.freed);
-    }
-
-    pub fn has_output(&self, stream: usize) -> bool {
-        !self.streams[stream].writer.queue.is_empty()
-    }
-
-    /// Offers a stream's next bytes to `write`, which tells how many it took, until it is full.
-    pub fn write(
-        &mut self,
-        stream: usize,
-        shared: &mut Shared,
-        write: impl FnMut(&[Span<'_>]) -> usize,
-    ) {
-        let done = (&mut self.sending.unsent, &mut shared.pool);
-        shared.moved |= self.streams[stream].writer.write(done, write);
-    }
-
-    /// Starts a stream anew, before the peer has proved itself. A partly written packet is lost.
-    pub fn restart(&mut self, stream: usize) {
-        self.streams[stream].writer.restart();
-    }
-
-    /// Notes that a stream's bytes up to this position have reached the peer.
-    pub fn confirm(&mut self, stream: usize, position: u64) {
-        self.streams[stream].writer.confirm(position, &mut self.sending.unsent);
-    }
-
-    /// Needs no confirmation for what the rails have taken of a context's messages.
-    pub fn confirm_context(&mut self, context: u64) {
-        let unconfirmed = self.streams.iter().flat_map(|stream| &stream.writer.unconfirmed);
-        for (_, (serial, _)) in unconfirmed.filter(|(_, (_, key))| key.context == context) {
-            self.sending.unsent.remove(serial);
-        }
+    /// From now on, new messages wait for an open stream of this class.
+    pub fn require(&mut self, class: Class) {
+        self.sending.least_class = Some(class);
     }
 
     /// Queues a frame that has no payload.
     pub(super) fn signal(&mut self, frame: Frame) {
-        self.queue(self.route, frame, Bytes::Owned(Payload::default()), None);
+        self.queue(frame, (Bytes::NONE, None), None);
+    }
+
+    #[inline]
+    pub(super) fn take_ack(&mut self, header: Header, pool: &mut Pool) -> Result<()> {
+        if header.acked > self.writer.next_number() {
+            return Err(Error::Damaged(self.peer).into());
+        }
+        let early = if let Frame::Ack(early) = header.frame { early } else { 0 };
+        let sent = |serial| _ = self.sending.unsent.remove(&serial);
+        self.writer.take_ack((header.acked, early), (self.now, pool), sent);
+        Ok(())
     }
 
     pub(super) fn take_credit(&mut self, freed: u64) {
         self.sending.freed = freed;
-        while self.sending.has_credit()
+        self.admit_held();
+    }
+
+    pub(super) fn admit_held(&mut self) {
+        while self.may_admit()
             && let Some((_, message)) = self.sending.held.pop_first()
         {
             self.sending.held_by_key.remove(&message.key);
@@ -145,7 +142,7 @@ impl Channel {
         }
     }
 
-    /// What has been charged is still written, from a copy, so that the stream and the credit stay
+    /// What has been charged is still written, from a copy, so that the frames and the credit stay
     /// whole.
     pub(super) fn withdraw(&mut self, context: u64, pool: &mut Pool) {
         let Sending { held, held_by_key, wanted, unsent, .. } = &mut self.sending;
@@ -154,28 +151,35 @@ impl Channel {
             held.remove(&serial);
             unsent.remove(&serial);
         }
-        for queued in self.streams.iter_mut().flat_map(|Stream { writer, .. }| &mut writer.queue) {
-            if let (&Bytes::Lent(span), Some((_, key))) = (&queued.bytes, queued.message)
-                && key.context == context
-            {
-                queued.bytes = Bytes::Owned(pool.copy(span));
+        self.writer.release_context(context, pool);
+    }
+
+    fn may_admit(&self) -> bool {
+        let Sending { spent, freed, least_class, .. } = self.sending;
+        spent.saturating_sub(freed) < CREDIT
+            && self.writer.class().is_some_and(|class| Some(class) >= least_class)
+    }
+
+    fn admit(&mut self, Message { serial, key, fingerprint, mut bytes }: Message) {
+        let (whole, first) = (bytes.span().len(), self.writer.next_number());
+        let owner = Some(Owner { serial, context: key.context });
+        let start = |len| Frame::Message { key, fingerprint, len, whole };
+        self.sending.spent += charge(whole);
+        if whole < STRIPE_FROM || !self.is_striping() {
+            self.queue(start(whole), (bytes, owner), None);
+        } else {
+            for (index, (stream, len)) in self.writer.cut(whole, self.now).into_iter().enumerate() {
+                let frame = if index == 0 { start(len) } else { Frame::Fragment { len } };
+                let [part, rest] = bytes.split(len);
+                self.queue(frame, (part, owner), Some(stream));
+                bytes = rest;
             }
         }
+        self.sending.unsent.insert(serial, Some(first..self.writer.next_number()));
     }
 
-    fn admit(&mut self, Message { serial, key, fingerprint, bytes }: Message) {
-        let len = bytes.span().len();
-        self.sending.spent += charge(len);
-        self.queue(
-            self.route,
-            Frame::Message { key, fingerprint, len },
-            bytes,
-            Some((serial, key)),
-        );
-    }
-
-    fn queue(&mut self, stream: usize, frame: Frame, bytes: Bytes, message: Option<(u64, Key)>) {
-        let header = frame.encode();
-        self.streams[stream].writer.queue.push_back(Queued { header, bytes, message });
+    fn queue(&mut self, frame: Frame, content: (Bytes, Option<Owner>), stream: Option<usize>) {
+        let header = Header { frame, number: self.writer.next_number(), acked: self.order.tell() };
+        self.writer.push(header, content, stream);
     }
 }

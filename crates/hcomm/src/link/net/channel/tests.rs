@@ -1,4 +1,4 @@
-//! Two channels on the simulated rail.
+//! Two channels on simulated rails.
 
 use fastrand::Rng;
 
@@ -19,11 +19,23 @@ fn bytes(step: usize, len: usize) -> &'static [u8] {
 }
 
 impl Channel {
+    /// Opens a stream for [`pass_to`](Self::pass_to), if it is the first.
+    pub(crate) fn open_plain_stream(&mut self) -> usize {
+        let stream = self.add_stream(Class::Tcp, None);
+        self.open_stream(stream);
+        stream
+    }
+
     /// Gives `peer` all that is queued in the first stream.
     pub(crate) fn pass_to(&mut self, peer: &mut Self, peers: &mut Shared) {
-        self.write(FIRST, &mut Shared::default(), |spans| {
+        self.pass(0, peer, peers);
+    }
+
+    fn pass(&mut self, stream: usize, peer: &mut Self, peers: &mut Shared) {
+        let reader = &mut Reader::default();
+        self.write(stream, &mut Shared::default(), |spans| {
             for mut span in spans.iter().copied() {
-                peer.read(FIRST, None, peers, |room| span.scatter(room)).unwrap();
+                peer.read(reader, None, peers, |room| span.scatter(room)).unwrap();
             }
             spans.iter().map(|span| span.len()).sum()
         });
@@ -33,14 +45,21 @@ impl Channel {
 struct End {
     channel: Channel,
     shared: Shared,
-    rail: Simulated,
+    rails: Vec<Simulated>,
 }
 
-fn pair(seed: u64, reset_at: usize) -> [End; 2] {
-    let mut channels = [1, 0].map(Channel::new);
-    channels.iter_mut().for_each(Channel::trust);
-    let mut rails = Simulated::between(channels.each_mut(), seed, reset_at).into_iter();
-    channels.map(|channel| End { channel, shared: Shared::default(), rail: rails.next().unwrap() })
+fn pair(seed: u64, rails: u64) -> [End; 2] {
+    let end = |peer| End { channel: Channel::new(peer), shared: Shared::default(), rails: vec![] };
+    let mut ends = [1, 0].map(end);
+    for rail in 0..rails {
+        let both = Simulated::between(ends.each_mut().map(|it| &mut it.channel), seed + rail);
+        ends.iter_mut().zip(both).for_each(|(end, rail)| end.rails.push(rail));
+    }
+    ends
+}
+
+fn run(ends: &mut [End; 2], turns: usize) {
+    (0..turns).for_each(|turn| ends[turn % 2].turn(None));
 }
 
 impl End {
@@ -53,9 +72,26 @@ impl End {
         }
     }
 
-    /// Tells whether the rail still works.
-    fn turn(&mut self, sought: Option<&Sought<'_>>) -> bool {
-        self.rail.turn(&mut self.channel, sought, &mut self.shared).unwrap().is_none()
+    fn turn(&mut self, sought: Option<&Sought<'_>>) {
+        for rail in &mut self.rails {
+            self.channel.now += Duration::from_micros(10);
+            rail.turn(&mut self.channel, sought, &mut self.shared).unwrap();
+        }
+    }
+
+    fn reclaim(&mut self, serial: usize) -> bool {
+        self.channel.reclaim(serial as u64, &mut self.shared.pool)
+    }
+
+    /// Lends these bytes as message 0.
+    ///
+    /// # Safety
+    /// They outlive the channel, and are left alone until it has let go of them.
+    unsafe fn lend(&mut self, lent: &[u8]) {
+        // SAFETY: the caller keeps them readable, and free of other references while they are read.
+        let bytes = Bytes::Lent(unsafe { Span::new(lent.as_ptr(), lent.len()) });
+        let message = self.channel.number(ENVELOPE.key, ENVELOPE.fingerprint, bytes);
+        self.channel.send(message);
     }
 
     /// Takes the sought message if it has come, and checks its bytes.
@@ -77,11 +113,15 @@ fn sought(step: usize, len: usize, destination: Option<&mut [u8]>) -> Sought<'_>
 }
 
 #[test]
-fn messages_come_whole_in_any_order_however_the_stream_is_cut_and_whoever_reads_it() {
+fn messages_come_whole_in_any_order_however_many_rails_cut_delay_and_lose_them() {
     let short = [0, 1, HEADER_BYTES - 1, READ_AHEAD - HEADER_BYTES, READ_AHEAD, READ_AHEAD + 1];
     for seed in 0..30 {
         println!("seed {seed}");
-        let (mut random, mut ends) = (Rng::with_seed(seed), pair(seed, usize::MAX));
+        let (mut random, mut ends) = (Rng::with_seed(seed), pair(seed, 1 + seed % 4));
+        for rail in ends.iter_mut().flat_map(|end| &mut end.rails).filter(|_| seed >= 8) {
+            let magnitudes = Vec::from_iter((0..12).map(|_| random.u32(..21)));
+            rail.breaks = magnitudes.into_iter().map(|it| random.usize(..1 << it)).collect();
+        }
         // Together they need more than the credit.
         let mut lens = [&short[..], &short, &[70_000; 10], &[MAX_MESSAGE; 20]].concat();
         random.shuffle(&mut lens);
@@ -98,79 +138,119 @@ fn messages_come_whole_in_any_order_however_the_stream_is_cut_and_whoever_reads_
             });
             assert!(has_come, "message {step} never comes");
         }
-        (0..1000).for_each(|turn| assert!(ends[turn % 2].turn(None)));
-        for End { channel, .. } in &ends {
-            assert!((0..lens.len()).all(|serial| channel.is_sent(serial as u64)));
-            assert!(channel.sending.wanted.is_empty());
+        ends.iter_mut().for_each(|end| _ = end.channel.ask_for_ack());
+        run(&mut ends, 1000);
+        for end in &mut ends {
+            assert!((0..lens.len()).all(|serial| end.reclaim(serial)));
+            assert!(end.channel.sending.wanted.is_empty() && end.channel.is_settled());
+            let again = |step| end.channel.has(&sought(step, 0, None));
+            assert!(!(0..lens.len()).any(again));
         }
     }
 }
 
 #[test]
 fn a_receiver_that_asks_for_nothing_is_sent_no_more_than_the_credit() {
-    let mut ends = pair(0, usize::MAX);
+    let mut ends = pair(0, 1);
     ends[0].send(&[MAX_MESSAGE; 40]);
-    (0..5000).for_each(|turn| assert!(ends[turn % 2].turn(None)));
-    let sent = (0..40).filter(|&serial| ends[0].channel.is_sent(serial)).count();
+    run(&mut ends, 5000);
+    let sent = (0..40).filter(|&serial| ends[0].reclaim(serial)).count();
     assert_eq!(sent as u64, CREDIT.div_ceil(charge(MAX_MESSAGE)));
 }
 
 #[test]
-fn after_a_reset_at_any_byte_just_the_messages_that_count_as_sent_have_come() {
-    let lens = [5, 0, 100];
-    for reset_at in 0..=lens.iter().map(|len| HEADER_BYTES + len).sum() {
-        let [mut sender, mut receiver] = pair(reset_at as u64, reset_at);
-        sender.send(&lens);
-        assert!((0..1000).any(|_| !(sender.turn(None) & receiver.turn(None))));
-        let mut end = 0;
-        for (step, len) in lens.into_iter().enumerate() {
-            end += HEADER_BYTES + len;
-            assert_eq!(sender.channel.is_sent(step as u64), end <= reset_at);
-            assert_eq!(receiver.take(&sought(step, len, None)), end <= reset_at);
+fn a_reset_at_any_byte_of_either_direction_loses_and_repeats_nothing() {
+    let (lens, packets) = ([5, 0, 100], [b"one", b"two"]);
+    // The packets, and the acknowledgements that resets cause, take less than as many frames again.
+    let bytes = 2 * lens.iter().map(|len| HEADER_BYTES + len).sum::<usize>();
+    for (reset_at, rails) in (0..=bytes).flat_map(|at| [(at, 1), (at, 2)]) {
+        println!("a reset after {reset_at} bytes, on one of {rails} rails");
+        let mut ends = pair(reset_at as u64, rails);
+        ends[0].rails[0].breaks = vec![reset_at];
+        ends[1].rails[0].breaks = vec![bytes - reset_at];
+        for end in &mut ends {
+            end.channel.post(packets[0], &mut end.shared.pool);
+            end.send(&lens);
+            end.channel.post(packets[1], &mut end.shared.pool);
+        }
+        let mut taken = Vec::new();
+        for turn in 0..200 {
+            let end = &mut ends[turn % 2];
+            end.turn(None);
+            let steps = (0..lens.len()).filter(|&step| end.take(&sought(step, lens[step], None)));
+            taken.extend(steps.map(|step| (turn % 2, step)));
+        }
+        taken.sort_unstable();
+        assert_eq!(taken, [(0, 0), (0, 1), (0, 2), (1, 0), (1, 1), (1, 2)]);
+        for end in &ends {
+            assert!(end.shared.mail.iter().map(|it| &it.1[..]).eq(packets));
         }
     }
 }
 
 #[test]
 fn lent_bytes_are_not_read_once_their_context_is_purged() {
-    let ([mut sender, mut receiver], mut lent) = (pair(0, usize::MAX), bytes(0, 100).to_vec());
-    // SAFETY: `lent` outlives the channel's use of it, and is next touched after the purge.
-    let span = unsafe { crate::sys::span::Span::new(lent.as_ptr(), lent.len()) };
-    let message = sender.channel.number(ENVELOPE.key, ENVELOPE.fingerprint, Bytes::Lent(span));
-    sender.channel.send(message);
-    sender.channel.purge(ENVELOPE.key.context, &mut sender.shared.pool);
+    let (mut lent, mut ends) = (bytes(0, 100).to_vec(), pair(0, 1));
+    run(&mut ends, 20);
+    // SAFETY: `lent` is next touched after the purge.
+    unsafe { ends[0].lend(&lent) };
+    ends[0].channel.purge(ENVELOPE.key.context, &mut ends[0].shared.pool);
     lent.fill(0);
-    (0..100).for_each(|_| assert!(sender.turn(None) & receiver.turn(None)));
-    assert!(receiver.take(&sought(0, 100, None)));
+    run(&mut ends, 200);
+    assert!(ends[1].take(&sought(0, 100, None)));
 }
 
 #[test]
-fn a_context_that_the_peer_has_closed_awaits_no_confirmation() {
-    let [mut sender, _] = pair(0, 0);
-    sender.send(&[8]);
-    (0..100).for_each(|_| _ = sender.turn(None));
-    for context in [0, 1] {
-        assert!(!sender.channel.is_sent(0));
-        sender.channel.confirm_context(context);
+fn a_reclaimed_message_is_sent_again_from_a_copy() {
+    let (mut lent, [mut sender, mut receiver]) = (bytes(0, MAX_MESSAGE).to_vec(), pair(0, 0));
+    let streams = [(); 2].map(|()| sender.channel.open_plain_stream());
+    // SAFETY: `lent` is next touched after it has been reclaimed.
+    unsafe { sender.lend(&lent) };
+    for stream in streams {
+        assert!(!sender.reclaim(0));
+        sender.channel.pass(stream, &mut Channel::new(0), &mut Shared::default());
+        sender.channel.confirm(stream, u64::MAX);
     }
-    assert!(sender.channel.is_sent(0));
+    assert!(sender.reclaim(0));
+    lent.fill(0);
+    sender.channel.close_stream(streams[1]);
+    sender.channel.open_stream(streams[0]);
+    sender.channel.pass_to(&mut receiver.channel, &mut receiver.shared);
+    assert!(receiver.take(&sought(0, MAX_MESSAGE, None)));
 }
 
 #[test]
-fn only_whole_packets_precede_trust_and_a_fall_back_loses_no_message() {
-    let (mut ours, [mut theirs, _], shared) = (Channel::new(1), pair(0, 0), &mut Shared::default());
-    [b"lost", b"kept"].into_iter().for_each(|packet| ours.post(packet, &mut shared.pool));
-    let stream = ours.add_stream();
-    let message = ours.number(ENVELOPE.key, ENVELOPE.fingerprint, Bytes::Lent(bytes(0, 8).into()));
-    ours.send(message);
-    ours.write(FIRST, shared, |_| 1);
-    ours.restart(FIRST);
-    assert!(!ours.has_output(stream));
-    ours.trust();
-    ours.pass_to(&mut theirs.channel, shared);
-    assert!(ours.has_output(stream) && !ours.is_sent(0));
-    ours.fall_back();
-    ours.pass_to(&mut theirs.channel, shared);
-    assert!(ours.is_sent(0));
-    assert!(shared.mail == [(1, b"kept".to_vec())] && theirs.take(&sought(0, 8, None)));
+fn what_a_broken_rail_had_taken_counts_as_sent_only_if_the_peer_has_exited() {
+    let [mut sender, mut receiver] = pair(0, 0);
+    let stream = sender.channel.open_plain_stream();
+    sender.send(&[8]);
+    sender.channel.pass_to(&mut receiver.channel, &mut receiver.shared);
+    sender.send(&[8]);
+    sender.channel.close_stream(stream);
+    assert!(!sender.reclaim(0));
+    sender.channel.note_exit(&mut sender.shared);
+    assert!(sender.reclaim(0) && !sender.reclaim(1));
+}
+
+#[test]
+fn an_exit_frees_the_frames_that_waited_for_a_lost_one() {
+    let [mut sender, mut receiver] = pair(0, 0);
+    sender.channel.open_plain_stream();
+    sender.channel.open_plain_stream();
+    sender.send(&[MAX_MESSAGE, 8]);
+    sender.channel.pass_to(&mut receiver.channel, &mut receiver.shared);
+    assert!(!receiver.take(&sought(1, 8, None)));
+    receiver.channel.note_exit(&mut receiver.shared);
+    assert!(receiver.take(&sought(1, 8, None)) && !receiver.take(&sought(0, MAX_MESSAGE, None)));
+}
+
+#[test]
+fn a_standby_carries_frames_only_while_no_other_stream_is_open() {
+    let [mut sender, _] = pair(0, 0);
+    let [standby, main] = [(); 2].map(|()| sender.channel.open_plain_stream());
+    sender.channel.set_class(standby, Class::Standby);
+    sender.send(&[MAX_MESSAGE]);
+    assert!(sender.channel.has_output(main) && !sender.channel.has_output(standby));
+    sender.channel.close_stream(main);
+    assert!(sender.channel.has_output(standby));
 }

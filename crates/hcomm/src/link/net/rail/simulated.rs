@@ -1,64 +1,92 @@
-//! A rail for tests, which delays and splits its bytes as a seed says, and may be reset.
+//! A rail for tests, which delays and splits its bytes as a seed says, and may break and return.
 
 use std::sync::{Arc, Mutex};
 
 use fastrand::Rng;
 
-use super::Rail;
 use crate::error::Result;
-use crate::link::net::channel::{Channel, Shared, Sought};
+use crate::link::net::channel::{Channel, Class, Reader, Shared, Sought};
 use crate::sys::span::{Span, SpanMut};
 
 /// How many bytes may have been written and not read.
 const WINDOW: usize = 1 << 20;
 
-/// One direction: its unread bytes, and how many in all have been read and have arrived.
+/// One connection: its unread bytes, and how many in all have been read and have arrived.
 #[derive(Default)]
 struct Wire {
     unread: Vec<u8>,
     read: usize,
     arrived: usize,
+    /// Nothing beyond this many bytes ever arrives.
+    breaks_at: usize,
+    reader: Reader,
 }
+
+/// The connections of one direction, the newest last. The receiver may still read the others.
+type Wires = Arc<Mutex<Vec<Wire>>>;
 
 pub(crate) struct Simulated {
     stream: usize,
-    output: Arc<Mutex<Wire>>,
-    input: Arc<Mutex<Wire>>,
+    is_open: bool,
+    output: Wires,
+    input: Wires,
     random: Rng,
-    /// It is reset when this many bytes have arrived at either end.
-    reset_at: usize,
+    /// The bytes after which its next connections break, last first. After those, none does.
+    pub breaks: Vec<usize>,
 }
 
 impl Simulated {
-    /// A rail between two channels, which carries their messages from now on.
-    pub fn between(channels: [&mut Channel; 2], seed: u64, reset_at: usize) -> [Self; 2] {
-        let (mut wires, mut random) = (<[Arc<_>; 2]>::default(), Rng::with_seed(seed));
+    /// A rail between two channels, which carries their frames in place of any TCP.
+    pub fn between(channels: [&mut Channel; 2], seed: u64) -> [Self; 2] {
+        let (mut wires, mut random) = (<[Wires; 2]>::default(), Rng::with_seed(seed));
         channels.map(|channel| {
             wires.reverse();
-            let [output, input] = wires.clone();
-            Self { stream: channel.add_stream(), output, input, random: random.fork(), reset_at }
+            let ([output, input], random) = (wires.clone(), random.fork());
+            let stream = channel.add_stream(Class::Rdma, None);
+            channel.require(Class::Rdma);
+            Self { stream, is_open: false, output, input, random, breaks: Vec::new() }
         })
     }
 
-    /// Writes, lets some bytes arrive, and reads. Tells why it is broken, if it is.
+    /// Writes, lets some bytes arrive, and reads. A break is noticed and mended only after a while.
     pub fn turn(
         &mut self,
         channel: &mut Channel,
         sought: Option<&Sought<'_>>,
         shared: &mut Shared,
-    ) -> Result<Option<String>> {
-        self.send(channel, shared);
-        if !self.is_reset() {
-            let (piece, mut wire) = (self.piece(), self.output.lock().unwrap());
-            wire.arrived = (wire.arrived + piece).min(wire.read + wire.unread.len());
-            wire.arrived = wire.arrived.min(self.reset_at);
+    ) -> Result<()> {
+        let (output, input) = (self.output.clone(), self.input.clone());
+        let mut output = output.lock().unwrap();
+        if !self.is_open && self.random.bool() {
+            output.push(Wire {
+                breaks_at: self.breaks.pop().unwrap_or(usize::MAX),
+                ..Wire::default()
+            });
+            channel.open_stream(self.stream);
+            self.is_open = true;
         }
-        let has_more = self.receive(channel, sought, shared)?;
-        Ok((self.is_reset() && !has_more).then(|| "the simulated rail was reset".into()))
-    }
-
-    fn is_reset(&self) -> bool {
-        [&self.output, &self.input].iter().any(|it| it.lock().unwrap().arrived == self.reset_at)
+        if let Some(wire) = output.last_mut().filter(|_| self.is_open) {
+            channel.write(self.stream, shared, |spans| wire.write(spans, self.piece()));
+            wire.arrived = (wire.arrived + self.piece()).min(wire.read + wire.unread.len());
+            wire.arrived = wire.arrived.min(wire.breaks_at);
+            channel.confirm(self.stream, wire.arrived as u64);
+            if wire.arrived == wire.breaks_at && self.random.u8(..4) == 0 {
+                channel.close_stream(self.stream);
+                self.is_open = false;
+            }
+        }
+        drop(output);
+        let mut input = input.lock().unwrap();
+        let skipped = self.random.usize(..input.len().max(1));
+        for Wire { unread, read, arrived, reader, .. } in input.iter_mut().skip(skipped) {
+            channel.read(reader, sought, shared, |spans| {
+                let count = Span::from(&unread[..*arrived - *read]).scatter(spans);
+                unread.drain(..count);
+                *read += count;
+                count
+            })?;
+        }
+        Ok(())
     }
 
     /// A number of bytes, of any magnitude.
@@ -68,31 +96,11 @@ impl Simulated {
     }
 }
 
-impl Rail for Simulated {
-    fn stream(&self) -> usize {
-        self.stream
-    }
-
-    fn write(&mut self, spans: &[Span<'_>]) -> usize {
-        let (piece, unread) = (self.piece(), &mut self.output.lock().unwrap().unread);
-        let (before, most) = (unread.len(), WINDOW.min(unread.len() + piece));
-        for &span in spans {
-            let start = unread.len();
-            unread.resize(most.min(start + span.len()), 0);
-            SpanMut::from(&mut unread[start..]).copy_from(span);
-        }
-        unread.len() - before
-    }
-
-    fn read(&mut self, spans: &[SpanMut<'_>]) -> usize {
-        let Wire { unread, read, arrived } = &mut *self.input.lock().unwrap();
-        let count = Span::from(&unread[..*arrived - *read]).scatter(spans);
-        unread.drain(..count);
-        *read += count;
-        count
-    }
-
-    fn acknowledge(&mut self, _: usize) -> u64 {
-        self.output.lock().unwrap().arrived as u64
+impl Wire {
+    fn write(&mut self, spans: &[Span<'_>], most: usize) -> usize {
+        let start = self.unread.len();
+        let offered = spans.iter().map(|span| span.len()).sum::<usize>();
+        self.unread.resize(WINDOW.min(start + most.min(offered)), 0);
+        SpanMut::from(&mut self.unread[start..]).gather(&mut { Span::EMPTY }, &mut spans.iter())
     }
 }

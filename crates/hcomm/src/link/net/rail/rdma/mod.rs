@@ -18,7 +18,7 @@ mod verbs;
 pub(crate) use adapter::Adapter;
 pub(crate) use direct::Destination;
 pub(crate) use note::Note;
-pub(crate) use rail::{Rdma, STREAM, Trouble};
+pub(crate) use rail::{Rdma, Trouble};
 
 use crate::sys::rdma::SYSFS;
 

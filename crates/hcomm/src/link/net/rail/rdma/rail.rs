@@ -13,15 +13,10 @@ use super::ffi::{IBV_WC_SUCCESS, ibv_wc};
 use super::pipe::{self, Pipe};
 use super::verbs::{Completions, Result};
 use super::{Adapter, Note};
-use crate::link::net::channel::{Channel, FIRST, Pool};
-use crate::link::net::rail::Rail;
+use crate::link::net::channel::{Channel, Class, Pool, Reader, Shared};
 use crate::link::token;
 use crate::log::Level;
 use crate::sys::poller::{Interest, Poller};
-use crate::sys::span::{Span, SpanMut};
-
-/// The channel's stream that it carries.
-pub(crate) const STREAM: usize = FIRST + 1;
 
 /// How long the first write may take after it has been sent again, where TCP would do instead.
 const PROBE_TIME: Duration = Duration::from_secs(3);
@@ -46,6 +41,9 @@ pub(crate) enum Trouble {
 
 pub(crate) struct Rdma {
     peer: usize,
+    /// The channel's stream that it carries.
+    pub stream: usize,
+    reader: Reader,
     pipe: Pipe,
     pub direct: Direct,
     /// What is to go to the peer over TCP.
@@ -65,14 +63,16 @@ pub(crate) struct Rdma {
 }
 
 impl Rdma {
-    pub fn offer(adapter: &Arc<Adapter>, peer: usize) -> Result<Self> {
+    pub fn offer(adapter: &Arc<Adapter>, channel: &mut Channel) -> Result<Self> {
         let on_port = |why| format!("on {}: {why}", adapter.device.port);
         let completions =
             Completions::new(&adapter.device, pipe::COMPLETIONS + direct::COMPLETIONS);
         let completions = Arc::new(completions.map_err(on_port)?);
         let pipe = Pipe::new(&completions).map_err(on_port)?;
         Ok(Self {
-            peer,
+            peer: channel.peer,
+            stream: channel.add_stream(Class::Rdma, None),
+            reader: Reader::default(),
             notes: vec![Note::Offer { address: pipe.pair.address, ring: pipe.ring() }],
             pipe,
             direct: Direct::new(adapter.clone(), completions.clone()),
@@ -101,12 +101,12 @@ impl Rdma {
 
     /// Queues in the channel what its last step has left to send. Tells if its deadline has moved.
     pub fn hand_over(&mut self, channel: &mut Channel, pool: &mut Pool) -> bool {
-        self.notes.drain(..).for_each(|note| channel.note(FIRST, &note.encode(), None, pool));
+        self.notes.drain(..).for_each(|note| channel.note(&note.encode(), None, pool));
         while let Some(step) = self.direct.steps.pop_front() {
             match step {
-                Step::Tell(note) => channel.note(STREAM, &note.encode(), None, pool),
+                Step::Tell(note) => channel.note(&note.encode(), None, pool),
                 Step::Announce(message) => {
-                    channel.note(STREAM, &Note::Placed(message.key).encode(), Some(message), pool);
+                    channel.note(&Note::Placed(message.key).encode(), Some(message), pool);
                 }
                 Step::Resend(message) => channel.send(message),
                 Step::Warn(why) => self.adapter.log(Level::Warning, || {
@@ -230,23 +230,21 @@ impl Rdma {
     }
 }
 
-impl Rail for Rdma {
-    fn stream(&self) -> usize {
-        STREAM
+impl Rdma {
+    /// Moves what it can of the channel's output.
+    pub fn send(&mut self, channel: &mut Channel, shared: &mut Shared) {
+        channel.write(self.stream, shared, |spans| {
+            self.pipe.write(spans).map_err(|why| self.fail(why)).unwrap_or(0)
+        });
     }
 
-    fn write(&mut self, spans: &[Span<'_>]) -> usize {
-        self.pipe.write(spans).map_err(|why| self.fail(why)).unwrap_or(0)
-    }
-
-    /// It has only what [`poll`](Self::poll) has found.
-    fn read(&mut self, spans: &[SpanMut<'_>]) -> usize {
-        self.pipe.read(spans)
-    }
-
-    fn acknowledge(&mut self, _: usize) -> u64 {
+    /// Gives the channel what [`poll`](Self::poll) has found, and tells if there may be more.
+    pub fn receive(&mut self, channel: &mut Channel, shared: &mut Shared) -> crate::Result<bool> {
+        let (_, has_more) =
+            channel.read(&mut self.reader, None, shared, |it| self.pipe.read(it))?;
         self.pipe.repay().unwrap_or_else(|why| self.fail(why));
-        self.pipe.delivered
+        channel.confirm(self.stream, self.pipe.delivered);
+        Ok(has_more)
     }
 }
 

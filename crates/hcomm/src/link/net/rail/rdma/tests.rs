@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 
 use super::*;
 use crate::link::net::channel::{Bytes, Channel, Shared, Sought};
-use crate::link::net::rail::Rail;
 use crate::memory::Allocation;
 use crate::sys::span::Span;
 use crate::wire::{Envelope, Wanted};
@@ -37,7 +36,7 @@ fn run(ends: &mut [End; 2], mut is_done: impl FnMut(&mut [End; 2]) -> bool) {
         let [(rdma, channel, shared), (_, other, _)] = ends;
         other.pass_to(channel, shared);
         rdma.poll();
-        rdma.receive(channel, None, shared).unwrap();
+        rdma.receive(channel, shared).unwrap();
         for note in std::mem::take(&mut channel.notes) {
             rdma.heed(postcard::from_bytes(&note).unwrap(), channel);
         }
@@ -63,11 +62,11 @@ fn messages_past_the_devices_limit_are_split() {
     let adapter = Arc::new(adapter);
     let mut ends = [1, 0].map(|peer| {
         let mut channel = Channel::new(peer);
-        channel.add_stream();
-        channel.trust();
-        (Rdma::offer(&adapter, peer).unwrap(), channel, Shared::default())
+        channel.open_plain_stream();
+        (Rdma::offer(&adapter, &mut channel).unwrap(), channel, Shared::default())
     });
     run(&mut ends, |ends| ends.iter().all(|(rdma, ..)| rdma.is_open()));
+    ends.iter_mut().for_each(|(rdma, channel, _)| channel.open_stream(rdma.stream));
     let bytes = Vec::from_iter((0..50_001).map(|at| (at % 251) as u8));
     let (place, len) = (Allocation::new(DIRECT_FROM).unwrap(), bytes.len());
     let envelope = &Envelope::default();
