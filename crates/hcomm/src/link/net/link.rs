@@ -108,9 +108,9 @@ impl NetLink {
     /// Takes a message's loan back, if it is in the kernel's hands or the peer's. Fails if it never
     /// will be.
     pub fn reclaim(&mut self, serial: u64, network: &mut Network) -> Result<bool> {
-        if self.channel.lent_bytes(serial) < LOOK_FROM
-            && self.channel.reclaim(serial, &mut network.shared.pool)
-        {
+        if self.channel.lent_bytes(serial) >= LOOK_FROM {
+            self.empty_in = None;
+        } else if self.channel.reclaim(serial, &mut network.shared.pool) {
             return Ok(true);
         }
         // For credit or the acknowledgement, and because the peer may be waiting for the same.

@@ -3,6 +3,7 @@
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
+use crate::kernel::{self, Store};
 use crate::sys::span::{Span, SpanMut};
 use crate::wire::MAX_MESSAGE;
 
@@ -99,7 +100,10 @@ impl Pool {
 
     pub fn copy(&mut self, bytes: Span<'_>) -> Payload {
         let mut payload = self.take(bytes.len());
-        SpanMut::from(&mut *payload).copy_from(bytes);
+        // Not the C library's copy: on Zen 3 that takes ten times as long from a page's start to
+        // 16 bytes past one, which is where a large allocation begins.
+        // SAFETY: a span's maker keeps its bytes readable, and the payload is as long and unshared.
+        unsafe { kernel::copy(payload.as_mut_ptr(), bytes.start(), bytes.len(), Store::Cached) };
         payload
     }
 
