@@ -79,7 +79,9 @@ const char *HcclGetErrorString(HcclResult code);
 /* These two give HCCL_E_NOT_SUPPORT. */
 HcclResult HcclCommSuspend(HcclComm comm);
 HcclResult HcclCommResume(HcclComm comm);
-/* There are no spare NICs, so this checks its arguments and logs a warning. */
+/* Moves the TCP traffic of each listed rank to its table's backup_device_ip, or without one to its
+ * other addresses, or back. Call it alike on all ranks; it does not wait. A rank with one address
+ * stays, with a warning in the log. */
 HcclResult HcclCommWorkingDevNicSet(HcclComm comm, uint32_t *ranks, bool *useBackup,
                                     uint32_t nRanks);
 

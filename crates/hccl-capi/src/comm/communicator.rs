@@ -5,7 +5,6 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use hccl::Communicator;
-use hcomm::log::{self, Level};
 
 use super::identity::{Identity, NAME_BYTES};
 use super::window;
@@ -117,20 +116,13 @@ pub unsafe extern "C" fn HcclCommWorkingDevNicSet(
     count: u32,
 ) -> c_int {
     hccl_call("HcclCommWorkingDevNicSet", || {
-        let (size, count) = (COMMUNICATORS.get(comm)?.size(), count as usize);
+        let member = COMMUNICATORS.get(comm)?;
+        let (size, count) = (member.size(), count as usize);
         require!(count <= size, "nRanks is {count}, but the communicator has {size} ranks");
         // SAFETY: the C caller gives both arrays `nRanks` entries.
-        let (ranks, _) =
+        let (ranks, flags) =
             unsafe { (ranks.array("ranks", count)?, use_backup.array("useBackup", count)?) };
-        for &rank in ranks {
-            require!((rank as usize) < size, "ranks lists {rank}, but there are only {size}");
-        }
-        if log::enabled(Level::Warning) {
-            log::write(
-                Level::Warning,
-                "HcclCommWorkingDevNicSet: no rank has a spare NIC, so nothing changes",
-            );
-        }
-        Ok(())
+        let moves = ranks.iter().zip(flags).map(|(&rank, &flag)| (rank as usize, flag != 0));
+        Ok(member.use_backup(&Vec::from_iter(moves))?)
     })
 }

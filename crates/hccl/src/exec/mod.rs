@@ -20,6 +20,7 @@ mod group;
 mod host;
 mod job;
 mod loss;
+mod paths;
 mod program;
 mod replays;
 mod report;

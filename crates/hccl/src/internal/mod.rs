@@ -85,6 +85,11 @@ pub fn rdma_port(communicator: &Communicator) -> Option<String> {
     communicator.member.with_state(|state, _| Ok(state.rdma_port())).ok()?
 }
 
+/// A line for each path that this rank has chosen for TCP to `rank`, if that is on another server.
+pub fn paths(communicator: &Communicator, rank: usize) -> Vec<String> {
+    communicator.member.with_state(|state, group| Ok(state.paths(group, rank))).unwrap_or_default()
+}
+
 /// As [`Communicator::close`], but unfinished calls fail here alone. To the others, this rank has
 /// exited, which matters only if they still need it.
 pub fn leave(communicator: &Communicator) -> Result<()> {

@@ -6,6 +6,7 @@ mod model;
 mod allocations;
 mod any_source;
 mod authentication;
+mod backups;
 mod bad_input;
 mod bootstrap;
 mod buffers;

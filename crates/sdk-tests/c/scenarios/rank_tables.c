@@ -1,4 +1,4 @@
-/* Communicators from rank tables. The devices' addresses are never used. */
+/* Communicators from rank tables. A `device_ip` is never used. */
 
 #include "../harness/harness.h"
 
@@ -107,4 +107,60 @@ TEST(a_table_of_two_servers_waits_for_the_other) {
     OK(setenv("HCCL_CONNECT_TIMEOUT", "1", 1));
     FAILS_WITH(HCCL_E_TIMEOUT, HcclCommInitClusterInfo(TABLE, 0, &comm), "rank 1 did not join");
     FAILS(HcclCommInitClusterInfo(TABLE, 0, &comm), "raise HCCL_CONNECT_TIMEOUT");
+}
+
+/* The bytes that this server has sent on eth0 or eth1. */
+static long long sent_on(int nic) {
+    char line[256];
+    long long bytes = -1, found;
+    int number;
+    FILE *file = fopen("/proc/self/net/dev", "r");
+    while (fgets(line, sizeof line, file))
+        if (sscanf(line, " eth%d: %*s %*s %*s %*s %*s %*s %*s %*s %lld", &number, &found) == 2 &&
+            number == nic)
+            bytes = found;
+    OK(fclose(file));
+    CHECK(bytes >= 0);
+    return bytes;
+}
+
+static void check_sums_on(Rank *me, int nic) {
+    enum { COUNT = 1 << 18 };
+    int32_t *buffer = numbers(me->id, COUNT);
+    meet();
+    long long used = sent_on(nic), idle = sent_on(!nic);
+    meet();
+    OK(HcclAllReduce(buffer, buffer, COUNT, INT32, SUM, me->comm, NULL));
+    OK(aclrtSynchronizeStream(NULL));
+    CHECK(has_sums(buffer, COUNT, me->size, 0));
+    meet();
+    CHECK(sent_on(nic) - used >= 4 * COUNT && sent_on(!nic) - idle < COUNT / 2);
+}
+
+static void switch_nics(Rank *me) {
+    OK(HcclCommInitClusterInfo(TABLE, me->id, &me->comm));
+    check_all_reduce(me);
+    check_sums_on(me, 0);
+    OK(HcclCommWorkingDevNicSet(me->comm, (uint32_t[]){0, 1}, (bool[]){false, true}, 2));
+    check_sums_on(me, 1);
+    OK(HcclCommWorkingDevNicSet(me->comm, NULL, NULL, 0));
+    FAILS_WITH(HCCL_E_PARA,
+               HcclCommWorkingDevNicSet(me->comm, (uint32_t[]){1, 2}, (bool[2]){false}, 2), "2");
+    FAILS_WITH(HCCL_E_PARA,
+               HcclCommWorkingDevNicSet(me->comm, (uint32_t[3]){1}, (bool[3]){false}, 3), "nRanks");
+    check_sums_on(me, 1);
+    OK(HcclCommWorkingDevNicSet(me->comm, &(uint32_t){1}, &(bool){false}, 1));
+    check_sums_on(me, 0);
+    OK(HcclCommDestroy(me->comm));
+}
+
+SCENARIO(backup_addresses) {
+    OK(chdir(getenv("HOME")));
+    write_table(
+        "{'status': 'completed', 'version': '1.2', 'server_list': ["
+        "{'server_id': '192.0.2.1', 'device': ["
+        "{'device_id': '0', 'rank_id': '0', 'backup_device_ip': '198.51.100.1'}]},"
+        "{'server_id': '192.0.2.2', 'device': ["
+        "{'device_id': '1', 'rank_id': '1', 'backup_device_ip': '198.51.100.2'}]}]}");
+    on_processes(2, switch_nics);
 }

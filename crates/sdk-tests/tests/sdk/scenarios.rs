@@ -50,8 +50,19 @@ fn passes_on_servers(name: &str) {
     // As many as a scenario can have ranks.
     const SERVERS: usize = 4;
     let Some(servers) = Servers::for_test(SERVERS) else { return };
-    let homes = (0..SERVERS).map(|it| (format!("SERVER_{it}"), servers.resident(it).to_string()));
+    judge_on(&servers, SERVERS, name);
+}
+
+fn judge_on(servers: &Servers, count: usize, name: &str) {
+    let homes = (0..count).map(|it| (format!("SERVER_{it}"), servers.resident(it).to_string()));
     judge(servers.place(0, scenario(name).envs(homes)));
+}
+
+#[test]
+fn traffic_moves_to_a_tables_backup_addresses_and_back() {
+    let Some(servers) = Servers::for_test(2) else { return };
+    servers.add_second_network();
+    judge_on(&servers, 2, "backup_addresses");
 }
 
 /// The test repeats on standard output the message of each failure that it expects. The library

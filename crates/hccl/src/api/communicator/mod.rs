@@ -1,5 +1,6 @@
 //! Communicators, their subsets and lanes, and their end.
 
+mod backups;
 mod collectives;
 mod joining;
 mod point_to_point;
