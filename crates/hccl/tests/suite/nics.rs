@@ -2,11 +2,11 @@
 
 use std::hash::{DefaultHasher, Hasher};
 
-use hccl::Communicator;
+use hccl::{Communicator, ErrorKind};
 use test_servers::faults::Nic;
 use test_servers::{Servers, second_ipv4};
 
-use crate::harness::{Job, Random, assert_same, pattern};
+use crate::harness::{Job, Random, assert_error, assert_same, pattern};
 use crate::model::{Op, Style, outcome};
 use crate::repeatability::rounding_case;
 use crate::resets::{join, slow_down, sum, sum_and_strike};
@@ -37,6 +37,60 @@ fn both_nics_carry_a_long_call() {
         assert!(shares.iter().all(|&bytes| bytes > LONG / 4), "{shares:?}");
         assert_eq!(rank.log(), "");
     });
+}
+
+#[test]
+fn two_nics_in_one_subnet_both_carry_if_routed_by_source() {
+    let prepare = |servers: &Servers| {
+        add_an_equal_network(servers);
+        servers.run_on_each(|server| {
+            let address = format!("192.0.2.{}", server + 101);
+            format!(
+                "ip -4 address flush dev eth1
+                ip address add {address}/24 dev eth1 metric 100
+                ip route add 192.0.2.0/24 dev eth1 table 100
+                ip rule add from {address} table 100"
+            )
+        });
+    };
+    Job::on_servers(&[0, 1]).after(prepare).run(|rank| {
+        let shares = shares(&join(rank, &[]));
+        assert!(shares.iter().all(|&bytes| bytes > LONG / 4), "{shares:?}");
+    });
+}
+
+#[test]
+fn a_send_on_two_nics_survives_the_senders_exit() {
+    Job::on_servers(&[0, 1]).after(add_an_equal_network).losing(0).run(|rank| {
+        let (world, message) = (join(rank, &[]), pattern(1, 1 << 19));
+        sum(&world, 400_000).unwrap();
+        if rank.index == 0 {
+            world.send(&message, 1).unwrap();
+            // SAFETY: it only ends the process.
+            unsafe { libc::_exit(0) }
+        }
+        rank.outlive(0);
+        let mut got = vec![0; message.len()];
+        world.recv(&mut got, 0).unwrap();
+        assert_same(&got, &message, "the message");
+    });
+}
+
+#[test]
+fn a_death_is_named_as_that_while_either_nic_is_down() {
+    for nic in NICS {
+        Job::on_servers(&[0, 1]).after(Servers::add_second_network).losing(1).run(move |rank| {
+            let world = join(rank, &[IMPATIENT]);
+            sum(&world, 400_000).unwrap();
+            rank.alone(1, || nic.set_cut(true));
+            if rank.index == 1 {
+                rank.hang();
+            }
+            rank.wait_for_line(&["is down"]);
+            rank.kill(1);
+            assert_error(world.barrier(), ErrorKind::PeerLost, &["rank 1 has exited"]);
+        });
+    }
 }
 
 #[test]

@@ -204,6 +204,33 @@ fn resets_neither_lose_nor_repeat_a_step_of_a_custom_operator() {
     });
 }
 
+/// The other ranks are in no call, so only the control overlay can tell them.
+#[test]
+fn an_abort_that_a_reset_has_thrown_away_still_reaches_every_rank() {
+    Job::on_servers(LAYOUT).run(|rank| {
+        let world = join(rank, &[]);
+        rank.alone(1, || {
+            Nic(0).set_cut(true);
+            world.abort();
+            connections().iter().for_each(Connection::reset);
+            Nic(0).set_cut(false);
+        });
+        assert_eq!(assert_error(stay_idle(&world), ErrorKind::Aborted, &[]).ranks(), [1]);
+        rank.meet();
+    });
+}
+
+#[test]
+fn resets_heal_over_ipv6() {
+    Job::on_servers(&[0, 1]).after(Servers::use_only_ipv6).run(|rank| {
+        let world = join(rank, &[]);
+        rank.alone(0, || connections().iter().for_each(Connection::reset));
+        sum(&world, 400_000).unwrap();
+        rank.wait_for_line(&HEALED);
+        rank.meet();
+    });
+}
+
 #[test]
 fn a_send_that_follows_a_reset_survives_the_senders_exit() {
     Job::on_servers(&[0, 1]).losing(0).run(|rank| {

@@ -131,6 +131,25 @@ TEST_ON_SERVERS(with_retry_off_a_reset_connection_names_both_ends) {
     on_joined_processes(2, lose_a_connection);
 }
 
+static void heal_by_config(Rank *me) {
+    HcclCommConfig config = unset_config();
+    strcpy(config.hcclRetryEnable, "L1:1");
+    OK(join(me, &config));
+    check_all_reduce(me);
+    meet();
+    if (me->id == 1) reset_connections();
+    meet();
+    check_all_reduce(me);
+    meet();
+    OK(HcclCommDestroy(me->comm));
+}
+
+TEST_ON_SERVERS(a_config_that_allows_retries_beats_the_variable) {
+    OK(setenv("ASCEND_GLOBAL_LOG_LEVEL", "4", 1));
+    OK(setenv("HCCL_OP_RETRY_ENABLE", "L1:0", 1));
+    on_processes(2, heal_by_config);
+}
+
 static void run_out_of_attempts(Rank *me) {
     HcclCommConfig config = unset_config();
     strcpy(config.hcclRetryEnable, "L1:1");
