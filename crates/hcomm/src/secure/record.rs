@@ -1,10 +1,12 @@
 //! Encrypted records: the payload's length in four bytes, little-endian, the payload, and a tag.
 //!
-//! This follows TLS 1.3's record layer, with AES-128-GCM, but works in place and takes longer
-//! records. A record's nonce comes from its number, so it opens only at its own place in its own
-//! stream.
+//! This follows TLS 1.3's record layer, but works in place and takes longer records. A record's
+//! nonce comes from its number, so it opens only at its own place in its own stream.
+//!
+//! The cipher is AEGIS-128X2, which is made of AES rounds. On Zen 3 it seals 28 GB/s and AES-GCM
+//! 7.6, with which a fast link loses half its rate. Its key never needs changing.
 
-use ring::aead::{AES_128_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+use aegis::aegis128x2::{Aegis128X2, Key};
 use ring::hkdf::{HKDF_SHA256, Prk};
 
 use super::secret::Secret;
@@ -12,9 +14,6 @@ use super::secret::Secret;
 pub const HEADER_BYTES: usize = 4;
 pub const TAG_BYTES: usize = 16;
 pub const MAX_PAYLOAD: usize = 64 << 10;
-
-/// At most 2^36 bytes. TLS 1.3 allows an AES-GCM key 2^24.5 records of 2^14 bytes.
-const RECORDS_PER_KEY: u64 = 1 << 20;
 
 /// A record is not the next one that the other end sealed. The connection is of no more use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -29,41 +28,23 @@ pub struct Ciphers {
 
 /// Seals or opens the records of one direction, in order.
 pub struct Cipher {
-    key: LessSafeKey,
-    iv: [u8; NONCE_LEN],
-    /// How many records the key has had.
+    key: Key,
+    iv: u128,
     records: u64,
-    next_secret: Secret,
 }
 
 impl Cipher {
     /// The `secret` must serve no other stream.
     pub(super) fn new(secret: &Secret) -> Self {
-        let secret = Prk::new_less_safe(HKDF_SHA256, secret);
-        let expand = |label: &[u8]| {
-            let mut bytes = Secret::default();
-            let filled = secret.expand(&[label], HKDF_SHA256).and_then(|it| it.fill(&mut bytes));
-            filled.map(|()| bytes).expect("a secret is as long as the hash")
-        };
-        let (key, iv) = (expand(b"key"), expand(b"iv"));
-        let key = UnboundKey::new(&AES_128_GCM, &key[..AES_128_GCM.key_len()]);
-        Self {
-            key: LessSafeKey::new(key.expect("the key has the cipher's length")),
-            iv: std::array::from_fn(|at| iv[at]),
-            records: 0,
-            next_secret: expand(b"next"),
-        }
+        let (secret, mut bytes) = (Prk::new_less_safe(HKDF_SHA256, secret), [[0; 16]; 2]);
+        let expanded = secret.expand(&[b"key and iv"], HKDF_SHA256);
+        expanded.and_then(|it| it.fill(bytes.as_flattened_mut())).expect("as long as the hash");
+        Self { key: bytes[0], iv: u128::from_le_bytes(bytes[1]), records: 0 }
     }
 
-    /// Changes the key first, if that is due.
-    fn next_nonce(&mut self) -> Nonce {
-        if self.records == RECORDS_PER_KEY {
-            *self = Self::new(&self.next_secret);
-        }
-        let mut nonce = self.iv;
-        nonce.iter_mut().zip(self.records.to_le_bytes()).for_each(|(byte, count)| *byte ^= count);
+    fn for_next_record(&mut self) -> Aegis128X2<TAG_BYTES> {
         self.records += 1;
-        Nonce::assume_unique_for_key(nonce)
+        Aegis128X2::new(&self.key, &(self.iv ^ u128::from(self.records)).to_le_bytes())
     }
 
     /// Makes a record of the payload at `HEADER_BYTES..record.len() - TAG_BYTES`.
@@ -75,9 +56,7 @@ impl Cipher {
         let (payload, tag) = rest.split_at_mut(rest.len() - TAG_BYTES);
         assert!(payload.len() <= MAX_PAYLOAD);
         header.copy_from_slice(&(payload.len() as u32).to_le_bytes());
-        let nonce = self.next_nonce();
-        let sealed = self.key.seal_in_place_separate_tag(nonce, Aad::from(header), payload);
-        tag.copy_from_slice(sealed.expect("AES-GCM takes far longer payloads").as_ref());
+        tag.copy_from_slice(&self.for_next_record().encrypt_in_place(payload, header));
     }
 
     /// Opens the first record in `bytes`, if it is whole, and gives its payload's length. The
@@ -88,9 +67,9 @@ impl Cipher {
         if length > MAX_PAYLOAD {
             return Err(Tampered);
         }
-        let Some(sealed) = rest.get_mut(..length + TAG_BYTES) else { return Ok(None) };
-        let nonce = self.next_nonce();
-        self.key.open_in_place(nonce, Aad::from(header), sealed).or(Err(Tampered))?;
+        let sealed = rest.get_mut(..length + TAG_BYTES).and_then(<[u8]>::split_last_chunk_mut);
+        let Some((payload, tag)) = sealed else { return Ok(None) };
+        self.for_next_record().decrypt_in_place(payload, tag, header).or(Err(Tampered))?;
         Ok(Some(length))
     }
 
@@ -161,15 +140,11 @@ mod tests {
     }
 
     #[test]
-    fn both_ends_change_the_key_after_the_same_record() {
-        let worn = || Cipher { records: RECORDS_PER_KEY - 1, ..cipher() };
-        let (mut sender, mut receiver) = (worn(), worn());
-        let records = [(); 3].map(|()| seal(&mut sender, b"payload"));
-        assert_eq!(sender.records, 2);
-        assert_eq!(records[1], seal(&mut Cipher::new(&cipher().next_secret), b"payload"));
+    fn a_record_opens_only_at_its_own_place() {
+        let mut sender = cipher();
+        let records = [(); 2].map(|()| seal(&mut sender, b"payload"));
+        assert_ne!(records[0], records[1]);
         assert_eq!(cipher().open(&mut records[1].clone()), Err(Tampered));
-        records.clone().iter_mut().for_each(|it| assert_eq!(receiver.open(it), Ok(Some(7))));
-        let labels = ["a key's last", "the next key's first", "its second"];
-        test_golden::bytes("record", labels.into_iter().zip(records));
+        test_golden::bytes("record", ["the first", "the second"].into_iter().zip(records));
     }
 }

@@ -4,13 +4,13 @@ use std::io::{self, ErrorKind};
 use std::ops::Range;
 
 use super::opening::Opening;
+use super::sender::BATCH;
 use crate::error::Result;
 use crate::link::net::channel::{Channel, Payload, Reader, Shared, Sought};
 use crate::secure::Cipher;
 use crate::secure::record::{HEADER_BYTES, MAX_PAYLOAD, TAG_BYTES};
 use crate::sys::span::{Span, SpanMut};
 use crate::sys::tcp::Connection;
-use crate::wire::MAX_MESSAGE;
 
 /// An incoming connection has no replies for TCP's acknowledgements to ride on, so Linux would send
 /// one for each message, which makes a short message take up to half as long again. They are held
@@ -18,8 +18,6 @@ use crate::wire::MAX_MESSAGE;
 /// shrunk is answered when we come to wait for it.
 const MOST_UNACKNOWLEDGED: usize = 8;
 
-/// How many sealed bytes one system call may read.
-const BATCH: usize = MAX_MESSAGE;
 const _: () = assert!(HEADER_BYTES + MAX_PAYLOAD + TAG_BYTES <= BATCH);
 
 pub(super) struct Incoming {

@@ -8,12 +8,14 @@ use crate::secure::Cipher;
 use crate::secure::record::{HEADER_BYTES, MAX_PAYLOAD, TAG_BYTES};
 use crate::sys::span::{Span, SpanMut};
 use crate::sys::tcp::Connection;
+use crate::wire::MAX_MESSAGE;
 
-/// How much is sealed for one system call. It stays in the cache between the two.
-const BATCH: usize = 128 << 10;
+/// How much is sealed for one system call. It stays in the cache between the two. The longest
+/// message takes two, with its header and tags.
+pub(super) const BATCH: usize = 8 * RECORD;
 /// A receiver can use nothing of a record until it has all.
-const RECORD: usize = 32 << 10;
-const _: () = assert!(RECORD <= MAX_PAYLOAD);
+const RECORD: usize = 17 << 10;
+const _: () = assert!(RECORD <= MAX_PAYLOAD && MAX_MESSAGE < 2 * BATCH);
 
 pub(super) struct Sender {
     pub connection: Connection,
