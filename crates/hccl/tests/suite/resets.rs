@@ -313,6 +313,20 @@ fn with_retry_off_a_reset_is_named_on_busy_and_idle_ranks() {
 }
 
 #[test]
+fn with_retry_off_the_end_that_exits_first_is_not_blamed_for_that() {
+    Job::on_servers(&[0, 1]).run(|rank| {
+        let world = join(rank, &[RETRY_OFF]);
+        rank.meet();
+        if rank.index == 0 {
+            rank.stop(1);
+            connections().iter().for_each(Connection::reset);
+            rank.resume(1);
+        }
+        assert_error(stay_idle(&world), ErrorKind::PeerLost, &["was reset"]);
+    });
+}
+
+#[test]
 fn with_retry_off_a_reset_that_only_the_sender_sees_is_not_taken_for_a_death() {
     if Firewall::available() {
         assert_names_both_ends(|| _ = raise_firewall(), keep_summing);

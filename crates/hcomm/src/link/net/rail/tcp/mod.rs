@@ -44,6 +44,10 @@ const GRACE: Duration = Duration::from_millis(400);
 /// ... again and again while they bring this much in that time.
 const STILL_FLOWING: u64 = 16 << 10;
 
+/// Added to a path's number by a dial that follows a reset which may not heal. So the peer knows of
+/// the reset before this rank reports it, and cannot blame the exit that may follow.
+const AFTER_FINAL_RESET: u8 = 1 << 7;
+
 /// What a link's connections are dialled with.
 struct Dialling {
     poller: Arc<Poller>,
@@ -67,6 +71,7 @@ pub(crate) struct Tcp {
     incoming: Vec<Incoming>,
     /// When to give up on a peer that refuses us, and how much had come when that was set.
     grace: Option<(Instant, u64)>,
+    is_reset_by_peer: bool,
     warnings: Vec<String>,
 }
 
@@ -82,17 +87,27 @@ impl Tcp {
         let mut outgoing = Vec::new();
         for (index, path) in (0..).zip(network.paths.to(peer)) {
             let stream = channel.add_stream(Class::Tcp, path.speed);
-            let credential = link_credential(&network.secret, network.rank, peer, index);
+            let credentials = [index, index | AFTER_FINAL_RESET]
+                .map(|path| link_credential(&network.secret, network.rank, peer, path));
             outgoing.push(Outgoing::new(
                 path,
                 stream,
-                credential,
+                credentials,
                 PathState::new(retry, index == 0, now),
             ));
         }
         outgoing.iter_mut().try_for_each(|it| it.dial(now, &with))?;
         let (incoming, warnings) = Default::default();
-        Ok(Self { peer, with, timeout, outgoing, incoming, grace: None, warnings })
+        Ok(Self {
+            peer,
+            with,
+            timeout,
+            outgoing,
+            incoming,
+            grace: None,
+            is_reset_by_peer: false,
+            warnings,
+        })
     }
 
     /// Tells the channel which paths are on standby.
@@ -105,6 +120,10 @@ impl Tcp {
 
     /// Takes a connection that has proved to be the peer's, in place of its last on that path.
     pub fn admit(&mut self, opening: Opening, path: u8) -> Result<()> {
+        if path & AFTER_FINAL_RESET != 0 {
+            self.is_reset_by_peer = true;
+            return Ok(());
+        }
         opening
             .connection
             .keep_alive(self.with.silence)
@@ -238,6 +257,9 @@ impl Tcp {
     /// `now` has been read.
     pub fn review(&mut self, now: Instant, channel: &mut Channel) -> Option<Loss> {
         self.outgoing.iter_mut().for_each(|it| it.keep_time(now, channel, &self.with));
+        if self.is_reset_by_peer {
+            return Some(Loss::Fault(Fault::Reset));
+        }
         let is_refused = self.outgoing.iter().any(|it| it.state.shows_exit());
         let is_connected = self.outgoing.iter().any(Outgoing::is_connected);
         if is_refused && !is_connected && self.incoming.iter().all(|it| self.is_cut_off(it)) {

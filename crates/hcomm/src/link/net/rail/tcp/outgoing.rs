@@ -33,7 +33,8 @@ enum Stage {
 pub(super) struct Outgoing {
     pub path: Path,
     pub stream: usize,
-    credential: Credential,
+    /// The usual one, and the one for after a final reset.
+    credentials: [Credential; 2],
     pub state: PathState,
     stage: Stage,
     /// When the stage began, and how many frames the peer had acknowledged by then.
@@ -51,11 +52,11 @@ pub(super) struct Outgoing {
 }
 
 impl Outgoing {
-    pub fn new(path: Path, stream: usize, credential: Credential, state: PathState) -> Self {
+    pub fn new(path: Path, stream: usize, credentials: [Credential; 2], state: PathState) -> Self {
         Self {
             path,
             stream,
-            credential,
+            credentials,
             since: (state.heard_at, 0),
             due: Some(state.heard_at),
             state,
@@ -110,7 +111,8 @@ impl Outgoing {
             connection.connect(local, remote, self.has_small_packets.then_some(SMALL_SEGMENT))
         });
         let encrypts = with.encrypts && connection.leaves_machine(remote.ip());
-        let session = Session::dialling(self.credential, random()?, encrypts);
+        let credential = self.credentials[usize::from(self.state.is_reset_for_good())];
+        let session = Session::dialling(credential, random()?, encrypts);
         self.stage = Stage::Dialling(Box::new(Opening::new(connection, session)));
         (self.since.0, self.due) = (now, Some(now + DIAL_TIME));
         started.unwrap_or_else(|error| self.fail(self.end_for(&error), now, with));
