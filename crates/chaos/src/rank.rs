@@ -131,10 +131,6 @@ impl Player<'_> {
                 is_last_round = self.is_fault_over(world)?;
             }
         }
-        // What a rank has sent into a dead NIC is sent again only if it stays for some seconds.
-        if matches!(fault, Fault::NicFailure(_, None)) {
-            self.meet("finished");
-        }
         Ok(Ending::Finished)
     }
 

@@ -77,6 +77,11 @@ impl State {
         (!self.endpoint.may_close()).then_some(nap)
     }
 
+    /// Whether closing now could lose a send of a job that has gone well.
+    pub fn must_heal_first(&self) -> bool {
+        self.endpoint.obstructed().any(|peer| !self.abandoned.contains(&peer))
+    }
+
     fn fail_all(&mut self, error: Box<hcomm::Error>) {
         let error = Error::from_hcomm(error);
         self.groups.ids().into_iter().for_each(|id| self.fail_locally(id, &error));

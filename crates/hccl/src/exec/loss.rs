@@ -40,6 +40,7 @@ impl State {
             return Err(Error::new(ErrorKind::Busy, message));
         }
         group.is_shrinking = true;
+        self.abandoned.extend(&lineage.excluded);
         Ok(Shrink { parent, members, lineage })
     }
 

@@ -1,5 +1,6 @@
 //! An engine's communicators, and how they open, fail and close.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use hcomm::Endpoint;
@@ -32,6 +33,8 @@ pub(crate) struct State {
     /// Scratch memory that no call is using.
     pub(super) scratch: Vec<Vec<u8>>,
     pub(super) cache_share: CacheShare,
+    /// The endpoints whose latest group with this one has failed, or has left them out.
+    pub(super) abandoned: BTreeSet<usize>,
 }
 
 #[derive(Default)]
@@ -81,6 +84,7 @@ impl State {
             lookups: Lookups::default(),
             news,
             scratch: Vec::new(),
+            abandoned: BTreeSet::new(),
         }
     }
 
@@ -96,6 +100,7 @@ impl State {
         settings: Settings,
     ) -> Result<GroupId> {
         let context = self.endpoint.open(id).map_err(Error::from_hcomm)?;
+        members.iter().for_each(|member| _ = self.abandoned.remove(member));
         let topology = topology_of(&members, &self.endpoint);
         let slots = &mut self.groups.0;
         let index = slots.iter().position(Option::is_none).unwrap_or_else(|| {
@@ -219,6 +224,7 @@ impl State {
         if group.health.is_err() {
             return;
         }
+        self.abandoned.extend(&group.members);
         let error = error.among(group.position.ranks);
         group.lost.extend(error.lost_ranks());
         self.page.set_failure(error.to_string());

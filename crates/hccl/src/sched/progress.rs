@@ -94,11 +94,17 @@ fn run(runtime: &Arc<Runtime>, stop: &AtomicBool) {
 
 /// Keeps the links working until the last sends and announcements have arrived.
 fn linger(runtime: &Runtime) {
-    let end = Instant::now() + LINGER;
     runtime.lock().state.start_closing();
-    while let Some(left) = end.checked_duration_since(Instant::now()) {
-        let Some(nap) = runtime.lock().state.poll_closing(left) else { break };
-        let ready = runtime.poller.wait(Some(nap));
-        runtime.lock().state.service(&ready);
+    loop {
+        let end = Instant::now() + LINGER;
+        while let Some(left) = end.checked_duration_since(Instant::now()) {
+            let Some(nap) = runtime.lock().state.poll_closing(left) else { return };
+            let ready = runtime.poller.wait(Some(nap));
+            runtime.lock().state.service(&ready);
+        }
+        // The link's timeout ends this.
+        if !runtime.lock().state.must_heal_first() {
+            return;
+        }
     }
 }

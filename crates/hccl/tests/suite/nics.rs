@@ -168,6 +168,21 @@ fn either_nic_may_die_before_a_links_first_use() {
 }
 
 #[test]
+fn a_last_send_into_a_dead_nic_arrives_although_its_sender_closes() {
+    Job::on_servers(&[0, 1]).after(add_an_equal_network).run(|rank| {
+        let (world, message) = (join(rank, &[IMPATIENT]), pattern(1, 32 << 10));
+        sum(&world, LONG).unwrap();
+        rank.alone(0, || Nic(0).set_cut(true));
+        if rank.index == 0 {
+            return world.send(&message, 1).unwrap();
+        }
+        let mut got = vec![0; message.len()];
+        world.recv(&mut got, 0).unwrap();
+        assert_same(&got, &message, "the message");
+    });
+}
+
+#[test]
 fn results_have_the_same_bits_on_one_network_and_on_two() {
     let job = Job::on_servers(&[0, 1, 2, 1]);
     let hash = |job: Job| {

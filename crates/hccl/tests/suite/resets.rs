@@ -391,3 +391,20 @@ fn attempts_that_are_used_up_fail_as_that() {
         rank.meet();
     });
 }
+
+#[test]
+fn with_no_third_rank_the_end_that_has_given_up_says_so_to_the_other() {
+    if !Firewall::available() {
+        return;
+    }
+    Job::on_servers(&[2, 1]).run(|rank| {
+        let variables = [&[("HCCL_LINK_TIMEOUT", "0")][..], &[TWO_ATTEMPTS]][rank.index];
+        let world = join(rank, variables);
+        rank.alone(1, raise_firewall);
+        match rank.index {
+            0 => assert_error(keep_summing(&world), ErrorKind::PeerLost, &["given this link up"]),
+            _ => assert_error(keep_summing(&world), ErrorKind::RetryFailed, &["2 attempts"]),
+        };
+        rank.meet();
+    });
+}

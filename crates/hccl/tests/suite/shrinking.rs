@@ -106,6 +106,8 @@ fn a_firewalls_rejection_is_no_exit() {
             assert_eq!(error.ranks(), [0, 1, 2, 3]);
         }
         rank.meet();
+        // Closing would wait for the network to return.
+        world.abort();
     });
 }
 

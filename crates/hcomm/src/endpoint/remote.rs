@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use super::{Endpoint, Link};
 use crate::link::Fault;
+use crate::link::net::NetLink;
 use crate::log::{self, Level};
 
 impl Endpoint {
@@ -26,9 +27,20 @@ impl Endpoint {
 
     /// Whether they all have, or are lost.
     pub fn may_close(&self) -> bool {
-        let must_wait =
-            |&rank: &usize| matches!(&self.links[rank], Some(Link::Net(it)) if !it.may_close());
-        !self.linked.iter().any(must_wait)
+        self.net_links().all(NetLink::may_close)
+    }
+
+    /// Those that are kept from that by the network, rather than by being stopped.
+    pub fn obstructed(&self) -> impl Iterator<Item = usize> {
+        let waiting = self.net_links().filter(|link| !link.may_close());
+        waiting.filter(|link| link.tcp.is_obstructed()).map(|link| link.channel.peer)
+    }
+
+    fn net_links(&self) -> impl Iterator<Item = &NetLink> {
+        self.linked.iter().filter_map(|&rank| match &self.links[rank] {
+            Some(Link::Net(link)) => Some(&**link),
+            _ => None,
+        })
     }
 
     /// Writes what has been queued. Until then, a round's messages to one peer can share a packet.

@@ -69,6 +69,8 @@ pub(crate) struct Session {
     basis: Basis,
     /// Only a listener has one.
     directory: Option<Directory>,
+    /// Whether this listener is to prove that it wants no more of the dialler.
+    pub has_given_up: bool,
     ciphers: Option<Box<Ciphers>>,
     pub input: Vec<u8>,
     pub output: Vec<u8>,
@@ -138,6 +140,8 @@ pub(crate) enum CloseReason {
     Dropped,
     #[error("no answer")]
     Silent,
+    #[error("it has given this link up")]
+    GivenUp,
     #[error("{0}")]
     Unreachable(String),
     #[error("it holds another secret, so give every rank the same HCCL_TOKEN or ~/.hccl_key")]
@@ -286,10 +290,14 @@ impl Session {
                 self.finish(tls, &flight)?;
                 let checked = self.basis.check(b"dialler", &proof);
                 checked.inspect_err(|_| self.say(Greeting::WrongSecret))?;
-                self.say(Greeting::Admission { proof: self.basis.prove(b"listener") });
+                let role = if self.has_given_up { b"given up" } else { b"listener" };
+                self.say(Greeting::Admission { proof: self.basis.prove(role) });
                 (State::Open, Some(Input::DiallerProved))
             }
             (State::AwaitingAdmission, Greeting::Admission { proof }) => {
+                if self.basis.check(b"given up", &proof).is_ok() {
+                    return Err(CloseReason::GivenUp);
+                }
                 self.basis.check(b"listener", &proof)?;
                 (State::Open, Some(Input::ListenerProved))
             }

@@ -1,4 +1,4 @@
-//! Encrypted records: the payload's length in four bytes, little-endian, the payload, and a tag.
+//! Encrypted records: the payload's length and its complement, the payload, and a tag.
 //!
 //! This follows TLS 1.3's record layer, but works in place and takes longer records. A record's
 //! nonce comes from its number, so it opens only at its own place in its own stream.
@@ -13,7 +13,7 @@ use super::secret::Secret;
 
 pub const HEADER_BYTES: usize = 4;
 pub const TAG_BYTES: usize = 16;
-pub const MAX_PAYLOAD: usize = 64 << 10;
+pub const MAX_PAYLOAD: usize = u16::MAX as usize;
 
 /// A record is not the next one that the other end sealed. The connection is of no more use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -55,7 +55,7 @@ impl Cipher {
         let (header, rest) = record.split_at_mut(HEADER_BYTES);
         let (payload, tag) = rest.split_at_mut(rest.len() - TAG_BYTES);
         assert!(payload.len() <= MAX_PAYLOAD);
-        header.copy_from_slice(&(payload.len() as u32).to_le_bytes());
+        header.copy_from_slice(&header_for(payload.len()));
         tag.copy_from_slice(&self.for_next_record().encrypt_in_place(payload, header));
     }
 
@@ -63,8 +63,8 @@ impl Cipher {
     /// payload then lies after the header, and the next record after the tag.
     pub fn open(&mut self, bytes: &mut [u8]) -> Result<Option<usize>, Tampered> {
         let Some((header, rest)) = bytes.split_first_chunk_mut() else { return Ok(None) };
-        let length = u32::from_le_bytes(*header) as usize;
-        if length > MAX_PAYLOAD {
+        let length = usize::from(u32::from_le_bytes(*header) as u16);
+        if *header != header_for(length) {
             return Err(Tampered);
         }
         let sealed = rest.get_mut(..length + TAG_BYTES).and_then(<[u8]>::split_last_chunk_mut);
@@ -97,6 +97,11 @@ impl Cipher {
     }
 }
 
+/// Without the complement, a changed length would have the reader wait for bytes that never come.
+fn header_for(length: usize) -> [u8; HEADER_BYTES] {
+    (length as u32 | !(length as u32) << 16).to_le_bytes()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -125,7 +130,6 @@ mod tests {
             assert_eq!(receiver.open(&mut record), Ok(Some(length)));
             assert!(record[HEADER_BYTES..].starts_with(&payload) && record.ends_with(b"next"));
         }
-        assert_eq!(receiver.open(&mut (MAX_PAYLOAD as u32 + 1).to_le_bytes()), Err(Tampered));
     }
 
     #[test]
@@ -134,7 +138,6 @@ mod tests {
         for bit in 0..8 * record.len() {
             let mut changed = record.clone();
             changed[bit / 8] ^= 1 << (bit % 8);
-            changed.resize(2 * MAX_PAYLOAD, 0);
             assert_eq!(cipher().open(&mut changed), Err(Tampered), "{bit}");
         }
     }

@@ -37,8 +37,6 @@ pub(crate) struct NetLink {
     /// Since when the poller has watched less than there is to watch.
     resting_since: Option<Instant>,
     pub(super) is_listed: bool,
-    /// The version of the paths that the channel knows.
-    paths_version: u64,
     /// How many frames the peer is to acknowledge before this end closes.
     closes_after: u64,
 }
@@ -60,9 +58,9 @@ impl NetLink {
             full_in: None,
             resting_since: None,
             is_listed: false,
-            paths_version: u64::MAX,
             closes_after: 0,
         };
+        link.tcp.rank_paths(&mut link.channel, &network.paths);
         // For the dials' deadlines.
         network.needs_service = true;
         link.watch(network).map(|()| link)
@@ -83,10 +81,6 @@ impl NetLink {
         bytes: Bytes,
         network: &mut Network,
     ) -> Result<u64> {
-        if self.paths_version != network.paths.version() {
-            self.paths_version = network.paths.version();
-            self.tcp.rank_paths(&mut self.channel, &network.paths);
-        }
         self.tell_time();
         let message = self.channel.number(envelope.key_at(step), envelope.fingerprint, bytes);
         let serial = message.serial;
@@ -248,13 +242,17 @@ impl NetLink {
         self.channel.acknowledged() >= self.closes_after || self.loss.is_some()
     }
 
-    /// Ends the link, unless it has ended. Its peer learns of that from the closed connections.
+    /// Ends the link, unless it has ended. Its peer learns of that when it dials again.
     #[cold]
     pub(super) fn end(&mut self, loss: Loss, network: &mut Network) {
         if self.loss.is_some() {
             return;
         }
         let is_exit = matches!(loss, Loss::Exit);
+        // After a final reset, the peer's dial must open, for it to find the same.
+        if !is_exit && !matches!(loss, Loss::Fault(Fault::Reset)) {
+            network.given_up.insert(self.channel.peer);
+        }
         self.loss = Some(loss);
         if is_exit {
             self.channel.note_exit(&mut network.shared);

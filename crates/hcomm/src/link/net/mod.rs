@@ -8,6 +8,7 @@ pub mod rail;
 mod route;
 mod warnings;
 
+use std::collections::BTreeSet;
 use std::net::TcpListener;
 use std::sync::Arc;
 
@@ -38,6 +39,8 @@ pub(crate) struct Network {
     /// There is none if all ranks are on this server.
     pub listeners: Vec<Descriptor<TcpListener>>,
     unauthenticated: Unauthenticated<Opening>,
+    /// The peers whose links have failed here. They are told so when they dial.
+    given_up: BTreeSet<usize>,
     pub warnings: Warnings,
     poller: Arc<Poller>,
     /// Or why this endpoint does not use RDMA.
@@ -67,6 +70,7 @@ impl Network {
             pods: Vec::new(),
             encrypts: true,
             listeners: Vec::new(),
+            given_up: BTreeSet::new(),
             warnings: Warnings::default(),
             unauthenticated: Unauthenticated::new(token::UNAUTHENTICATED, ranks),
             poller,
@@ -134,7 +138,9 @@ impl Network {
     /// Goes on with a new connection's handshake. At its end, gives the peer's rank, the connection
     /// and its path's number, or drops it if it is no peer's.
     pub fn greet(&mut self, token: u64) -> Option<(usize, (Opening, u8))> {
-        let outcome = self.unauthenticated.get(token)?.advance();
+        let opening = self.unauthenticated.get(token)?;
+        opening.session.has_given_up = self.given_up.contains(&link_dialler(&opening.name).0);
+        let outcome = opening.advance();
         if matches!(outcome, Ok(false)) {
             return None;
         }

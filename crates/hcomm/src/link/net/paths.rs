@@ -81,7 +81,6 @@ pub(crate) struct Paths {
     sources: Sources,
     /// The ranks that have been told to leave their main address.
     on_backup: BTreeSet<usize>,
-    version: u64,
 }
 
 /// A path, and the source that it is expected to use even if that is left to the kernel.
@@ -129,21 +128,14 @@ impl Paths {
         })
     }
 
-    /// Changes whenever an answer of [`is_standby`](Self::is_standby) may have.
-    #[inline]
-    pub fn version(&self) -> u64 {
-        self.version
-    }
-
     /// Moves a rank's traffic to its backup address, or without one to its other spare addresses,
     /// or moves it back. Tells whether it has any; if not, nothing changes.
     pub fn use_backup(&mut self, rank: usize, is_used: bool) -> bool {
         let has_spares = !self.spares.of(rank).is_empty();
-        let has_changed = match is_used {
-            true => has_spares && self.on_backup.insert(rank),
+        match is_used && has_spares {
+            true => self.on_backup.insert(rank),
             false => self.on_backup.remove(&rank),
         };
-        self.version += u64::from(has_changed);
         has_spares
     }
 

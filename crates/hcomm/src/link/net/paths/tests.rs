@@ -113,13 +113,10 @@ fn a_backup_address_stands_by_until_either_rank_moves() {
     let mut paths = between(&ours, &["192.0.2.2", "192.0.2.12!", "198.51.100.2"]);
     assert_eq!(lines(&paths, "")[1], "*eth2 192.0.2.11 -> 192.0.2.12, standby");
     for moved in [&[0][..], &[1], &[0, 1]] {
-        let before = paths.version();
         moved.iter().for_each(|&rank| assert!(paths.use_backup(rank, true)));
         assert_eq!(standby(&paths), [true, false, true]);
-        let meanwhile = paths.version();
         moved.iter().for_each(|&rank| assert!(paths.use_backup(rank, false)));
         assert_eq!(standby(&paths), [false, true, false]);
-        assert!(before < meanwhile && meanwhile < paths.version());
     }
 }
 
@@ -141,5 +138,5 @@ fn without_a_backup_a_rank_moves_to_its_other_addresses_if_it_has_any() {
     }
     let mut paths = between(&TWO_NETWORKS, &["192.0.2.2"]);
     assert!(!paths.use_backup(1, true) && !paths.use_backup(9, true));
-    assert_eq!((standby(&paths), paths.version()), (vec![false], 0));
+    assert_eq!(standby(&paths), [false]);
 }

@@ -1,6 +1,7 @@
 //! A connection that the peer has dialled, and writes.
 
 use std::io::{self, ErrorKind};
+use std::net::IpAddr;
 use std::ops::Range;
 
 use super::opening::Opening;
@@ -23,6 +24,7 @@ const _: () = assert!(HEADER_BYTES + MAX_PAYLOAD + TAG_BYTES <= BATCH);
 pub(super) struct Incoming {
     /// Which of the peer's paths it is.
     pub path: u8,
+    pub from: Option<IpAddr>,
     pub is_watched: bool,
     reader: Reader,
     pub source: Source,
@@ -50,6 +52,7 @@ pub(super) struct Source {
 impl Incoming {
     pub fn new(opening: Opening, path: u8) -> Self {
         let (connection, ciphers) = opening.finish();
+        let from = connection.peer();
         let source = Source {
             connection,
             end: None,
@@ -60,7 +63,7 @@ impl Incoming {
             sealed: 0..0,
             may_read: false,
         };
-        Self { path, is_watched: false, reader: Reader::default(), source, unacknowledged: 0 }
+        Self { path, from, is_watched: false, reader: Reader::default(), source, unacknowledged: 0 }
     }
 
     /// Gives the channel what has come, up to the `sought` message. Tells how many frames that was,

@@ -138,6 +138,11 @@ impl Tcp {
         self.outgoing.iter().any(Outgoing::is_open)
     }
 
+    /// Whether the peer's kernel may not be getting what is written.
+    pub fn is_obstructed(&self) -> bool {
+        !self.shows_life() || self.outgoing.iter().any(Outgoing::is_obstructed)
+    }
+
     #[inline]
     pub fn has_output(&self, channel: &Channel) -> bool {
         self.outgoing.iter().any(|it| it.has_output(channel))
@@ -181,8 +186,8 @@ impl Tcp {
         let Some(index) = self.incoming.iter().position(|it| it.source.end.is_some()) else {
             return false;
         };
-        let source = self.incoming.remove(index).source;
-        match source.end.map(|error| error.kind()) {
+        let incoming = self.incoming.remove(index);
+        match incoming.source.end.as_ref().map(|error| error.kind()) {
             Some(ErrorKind::InvalidData) => self.warnings.push(
                 "has brought changed bytes, which were dropped; check the network for faults \
                  and intruders"
@@ -192,9 +197,10 @@ impl Tcp {
             _ => self
                 .outgoing
                 .iter_mut()
+                .filter(|it| it.leads_to(&incoming))
                 .for_each(|it| it.suspect(Instant::now(), channel, &self.with)),
         }
-        self.with.poller.forget(source.connection);
+        self.with.poller.forget(incoming.source.connection);
         self.drop_ended(channel);
         true
     }
@@ -261,8 +267,8 @@ impl Tcp {
             return Some(Loss::Fault(Fault::Reset));
         }
         let is_refused = self.outgoing.iter().any(|it| it.state.shows_exit());
-        let is_connected = self.outgoing.iter().any(Outgoing::is_connected);
-        if is_refused && !is_connected && self.incoming.iter().all(|it| self.is_cut_off(it)) {
+        let may_live = self.shows_life() || self.outgoing.iter().any(|it| it.state.awaits_answer());
+        if is_refused && !may_live && self.incoming.iter().all(|it| self.is_cut_off(it)) {
             return Some(Loss::Exit);
         }
         if is_refused {
@@ -297,17 +303,21 @@ impl Tcp {
         std::mem::take(&mut self.warnings)
     }
 
+    /// At an address that may be anybody's, an accepted connection shows nothing.
+    fn shows_life(&self) -> bool {
+        self.outgoing.iter().any(|it| it.is_connected() && it.state.is_proven)
+    }
+
     /// Whether its path has gone silent, so that its end may never come.
     fn is_cut_off(&self, incoming: &Incoming) -> bool {
-        let from = incoming.source.connection.peer();
         let has_gone_silent = |it: &&Outgoing| it.state.has_opened && it.state.is_silent();
-        self.outgoing.iter().filter(has_gone_silent).any(|it| Some(it.path.remote.ip()) == from)
+        self.outgoing.iter().filter(has_gone_silent).any(|it| it.leads_to(incoming))
     }
 
     /// When the peer is lost, if no path is connected. It is a little early, so that every rank has
     /// been told within the timeout.
     fn limit(&self) -> Option<Instant> {
-        if self.outgoing.iter().any(Outgoing::is_connected) {
+        if self.shows_life() {
             return None;
         }
         let heard_at = self.outgoing.iter().map(|it| it.state.heard_at).max()?;
@@ -321,7 +331,7 @@ impl Tcp {
         {
             return Some(Fault::Reset);
         }
-        if self.outgoing.iter().any(Outgoing::is_connected) {
+        if self.shows_life() {
             return None;
         }
         let spent: Option<Vec<u32>> =
@@ -337,6 +347,7 @@ impl Tcp {
             {
                 "at all".into()
             }
+            _ if states().any(PathState::is_given_up) => "any more".into(),
             _ if self.limit().is_some_and(|limit| limit <= now) => {
                 format!("within {:?} (HCCL_LINK_TIMEOUT)", self.timeout)
             }

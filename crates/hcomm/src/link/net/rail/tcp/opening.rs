@@ -15,7 +15,7 @@ pub(crate) enum Failure {
 
 pub(crate) struct Opening {
     pub connection: Connection,
-    session: Session,
+    pub session: Session,
     /// At a listener, who the dialler says it is.
     pub name: Name,
 }

@@ -4,13 +4,14 @@ use std::io::{self, ErrorKind};
 use std::time::{Duration, Instant};
 
 use super::Dialling;
+use super::incoming::Incoming;
 use super::opening::{Failure, Opening};
 use super::path_state::{End, LASTING, PathState};
 use super::sender::Sender;
 use crate::error::{Result, failed_to};
 use crate::link::net::channel::{Channel, Shared};
 use crate::link::net::paths::Path;
-use crate::secure::{Credential, Session};
+use crate::secure::{CloseReason, Credential, Session};
 use crate::sys::machine::random;
 use crate::sys::poller::Interest;
 use crate::sys::tcp::Connection;
@@ -86,6 +87,16 @@ impl Outgoing {
         matches!(self.stage, Stage::Connected(_) | Stage::Open(_))
     }
 
+    pub fn leads_to(&self, incoming: &Incoming) -> bool {
+        incoming.from == Some(self.path.remote.ip())
+    }
+
+    /// Whether its bytes go unanswered for now.
+    pub fn is_obstructed(&self) -> bool {
+        let answers = self.connection().filter(|_| self.is_open()).and_then(Connection::answers);
+        answers.is_some_and(|it| it.unacknowledged > 0 && (it.is_awaited || it.stuck_at.is_some()))
+    }
+
     /// Whether it has frames to write.
     #[inline]
     pub fn has_output(&self, channel: &Channel) -> bool {
@@ -134,6 +145,11 @@ impl Outgoing {
     /// Takes the poller's report.
     pub fn service(&mut self, now: Instant, channel: &mut Channel, with: &Dialling) {
         self.watched = None;
+        if let Some(due) = self.due.filter(|&due| !self.is_connected() && now - due > LASTING) {
+            // Time in which this process did not run counts toward no limit.
+            (self.state.heard_at, self.due) =
+                (now.min(self.state.heard_at + (now - due)), Some(now));
+        }
         let is_held = self.is_held(now);
         self.stage = match std::mem::replace(&mut self.stage, Stage::Waiting) {
             Stage::Dialling(opening) if opening.connection.peer().is_some() => {
@@ -152,6 +168,7 @@ impl Outgoing {
             Ok(false) => {}
             Ok(true) => self.open(now, channel),
             Err(Failure::Io(error)) => self.end(self.end_for(&error), now, channel, with),
+            Err(Failure::Stranger(CloseReason::GivenUp)) => self.fail(End::GivenUp, now, with),
             Err(Failure::Stranger(why)) => self.fail(End::Stranger(why.to_string()), now, with),
         }
     }
@@ -162,10 +179,8 @@ impl Outgoing {
         if self.due.is_some_and(|due| due <= now) && !self.is_open() {
             self.service(now, channel, with);
         }
-        let Some(due) = self.due.take_if(|due| *due <= now) else { return };
-        if !self.is_connected() && now - due > LASTING {
-            // Time in which this process did not run counts toward no limit.
-            self.state.heard_at = now.min(self.state.heard_at + (now - due));
+        if self.due.take_if(|due| *due <= now).is_none() {
+            return;
         }
         match &self.stage {
             Stage::Waiting => self.dial(now, with).unwrap_or_else(|error| {
@@ -205,12 +220,13 @@ impl Outgoing {
         };
         let (connection, ciphers) = opening.finish();
         self.stage = Stage::Open(Box::new(Sender::new(connection, ciphers.map(|it| it.sending))));
-        (self.since, self.due) = ((now, channel.acknowledged()), None);
         let is_first = !self.state.has_opened;
-        self.is_forbidden = !self.state.note_opening();
-        if is_first {
+        if is_first || now - self.since.0 >= LASTING {
             self.state.note_life(now);
-        } else {
+        }
+        (self.since, self.due) = ((now, channel.acknowledged()), None);
+        self.is_forbidden = !self.state.note_opening();
+        if !is_first {
             // The answer shows that the path works again.
             channel.ask_for_ack();
         }

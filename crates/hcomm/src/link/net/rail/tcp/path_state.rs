@@ -29,6 +29,8 @@ pub(super) enum End {
     Rejected,
     #[display("another program answers ({_0})")]
     Stranger(String),
+    #[display("it has given this link up, so see its output")]
+    GivenUp,
     #[display("{_0}")]
     Silent(String),
     /// The handshake passed, and the first large packets did not.
@@ -49,7 +51,7 @@ struct Outage {
 pub(super) struct PathState {
     retry: Retry,
     /// Whether the peer is known to listen at its end.
-    is_proven: bool,
+    pub is_proven: bool,
     pub has_opened: bool,
     /// When the peer's server was last known to be reachable on it.
     pub heard_at: Instant,
@@ -150,10 +152,21 @@ impl PathState {
     pub fn shows_exit(&self) -> bool {
         match self.latest {
             Some(End::Refused) => self.is_proven,
-            // Before that, it may be the peer's own bootstrap that answers.
-            Some(End::Stranger(_)) => self.has_opened,
+            // Before it has opened, it may be the peer's own bootstrap that answers. And one
+            // handshake fails if a byte of it is changed.
+            Some(End::Stranger(_)) => self.has_opened && self.failures > UNCOUNTED,
             _ => false,
         }
+    }
+
+    /// Whether it has been reset, and the dial that tells why has yet to end.
+    pub fn awaits_answer(&self) -> bool {
+        self.latest.is_none() && self.cause() == Some(&End::Reset)
+    }
+
+    /// Not at once, since the peer's own error says more, and may come by another rank.
+    pub fn is_given_up(&self) -> bool {
+        self.latest == Some(End::GivenUp) && self.pause() >= LONGEST_PAUSE
     }
 
     pub fn is_silent(&self) -> bool {
@@ -179,11 +192,15 @@ impl PathState {
     }
 
     /// None after a connection that worked, and then from 2 ms, doubling.
-    fn back_off(&mut self) -> Duration {
+    fn pause(&self) -> Duration {
         let longest = if self.is_proven { LONGEST_PAUSE } else { LONGEST_PAUSE_UNPROVEN };
-        let pause = Duration::from_millis((2 << self.failures.min(16)) - 2);
+        Duration::from_millis((2 << self.failures.min(16)) - 2).min(longest)
+    }
+
+    fn back_off(&mut self) -> Duration {
+        let pause = self.pause();
         self.failures = self.failures.saturating_add(1);
-        pause.min(longest)
+        pause
     }
 }
 
@@ -242,6 +259,18 @@ mod tests {
         assert!(state.note_opening());
         state.note_break(End::Reset, now);
         assert!(!state.note_opening());
+    }
+
+    #[test]
+    fn one_failed_handshake_is_no_exit() {
+        let (mut state, now) = open(Retry::UntilTimeout);
+        state.note_break(End::Reset, now);
+        assert!(state.awaits_answer());
+        let exits = [(); 3].map(|()| {
+            state.note_failure(End::Stranger(String::new()), now);
+            state.shows_exit()
+        });
+        assert_eq!((exits, state.awaits_answer()), ([false, false, true], false));
     }
 
     #[test]
