@@ -18,6 +18,13 @@ pub fn shell() -> anyhow::Result<Shell> {
     Ok(shell)
 }
 
+/// The variables by which Cargo has told this program of its package. A Cargo that inherited them
+/// would build `ring` again, and all that uses it, since its build script watches them.
+pub fn package_variables() -> impl Iterator<Item = String> {
+    let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    names.filter(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
+}
+
 /// Cargo's target folder.
 pub fn target(shell: &Shell) -> PathBuf {
     shell.current_dir().join(shell.var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))

@@ -92,6 +92,8 @@ enum Task {
 }
 
 fn main() -> ExitCode {
+    // SAFETY: no other thread has been started.
+    xtask::package_variables().for_each(|name| unsafe { std::env::remove_var(name) });
     // Returning the error would bury a test's failure under a backtrace of this program.
     run(Task::parse()).map_or_else(
         |error| {

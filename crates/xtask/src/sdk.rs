@@ -5,7 +5,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use xshell::{Shell, cmd};
+use xshell::{Cmd, Shell, cmd};
 
 /// Cargo's arguments for the crates that it holds.
 pub const PACKAGES: &[&str] = &["-p", "hccl-capi", "-p", "hccl-cli"];
@@ -41,7 +41,8 @@ const TEMPLATES: [&str; 4] = [
 pub fn build(profile: &str, folder: impl AsRef<Path>) -> Result<PathBuf> {
     let shell = crate::shell()?;
     let choice = if profile == "dev" { crate::TEST_BUILD } else { PACKAGES };
-    cmd!(shell, "cargo build --locked --profile {profile} {choice...}").run()?;
+    let build = cmd!(shell, "cargo build --locked --profile {profile} {choice...}");
+    crate::package_variables().fold(build, Cmd::env_remove).run()?;
     let sdk = crate::target(&shell).join(folder);
     lay_out(&shell, &crate::built_with(&shell, profile), &sdk).map(|()| sdk)
 }

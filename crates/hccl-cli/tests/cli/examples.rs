@@ -27,6 +27,7 @@ static PROGRAMS: LazyLock<PathBuf> = LazyLock::new(|| {
     // Not `Running`, whose deadline a build on a busy machine could pass.
     let mut build = command(env!("CARGO"), "build --offline --target-dir");
     build.arg(target).arg("--config").arg(root.join("Cargo.toml"));
+    xtask::package_variables().for_each(|name| _ = build.env_remove(name));
     let built = build.env("CARGO_INCREMENTAL", "0").current_dir(copy).output().unwrap();
     let said = String::from_utf8_lossy(&built.stderr);
     assert!(built.status.success() && !said.contains("warning"), "{said}");
