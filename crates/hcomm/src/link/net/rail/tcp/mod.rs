@@ -311,7 +311,10 @@ impl Tcp {
     /// Whether its path has gone silent, so that its end may never come.
     fn is_cut_off(&self, incoming: &Incoming) -> bool {
         let has_gone_silent = |it: &&Outgoing| it.state.has_opened && it.state.is_silent();
-        self.outgoing.iter().filter(has_gone_silent).any(|it| it.leads_to(incoming))
+        // Linux sends no keep-alive while the handshake's last bytes are unacknowledged.
+        let answers = incoming.source.connection.answers();
+        answers.is_some_and(|it| it.is_awaited && it.silent_for >= self.with.silence)
+            || self.outgoing.iter().filter(has_gone_silent).any(|it| it.leads_to(incoming))
     }
 
     /// When the peer is lost, if no path is connected. It is a little early, so that every rank has
