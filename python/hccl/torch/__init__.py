@@ -4,18 +4,23 @@ from typing import Any
 
 import torch.distributed as dist
 
+from . import _recorder
+from ._errors import ArgumentError as _ArgumentError
 from ._errors import BackendError
 from ._joining import join as _join
+from ._joining import membership_of as _membership_of
 from ._options import Options
 from ._version import TORCH_VERSION as _TORCH_VERSION
 
-__all__ = ["BackendError", "Options", "register"]
+__all__ = ["BackendError", "Options", "lost_ranks", "register"]
 
 # Only since 2.14 can a backend be written in Python. Before, it must be the whole process group.
 if _TORCH_VERSION >= (2, 14):
-    from ._backend import Backend as _Group
+    from ._backend import Backend as _Backend
+    from ._backend_group import BackendGroup as _BackendGroup
+    from ._reconfiguring import ReconfigurableBackend as _ReconfigurableBackend
 else:
-    from ._process_group import ProcessGroup as _Group  # type: ignore[assignment]
+    from ._process_group import ProcessGroup as _ProcessGroup
 
 
 def register() -> None:
@@ -23,8 +28,22 @@ def register() -> None:
     dist.Backend.register_backend("hccl", _create, extended_api=True, devices=["cpu"])
 
 
-def _create(group: Any, options: object) -> _Group:
-    return _Group(_join(group, options))
+def lost_ranks(group: dist.ProcessGroup | None = None) -> list[int]:
+    """The ranks that are known to have exited, to be unresponsive or to have missed a shrink.
+
+    They are numbered as in the `group`, or else in the default one.
+    """
+    if (membership := _membership_of(group)) is None:
+        raise _ArgumentError("hccl: lost_ranks needs a process group with the backend hccl")
+    return membership.lost_ranks()
+
+
+def _create(group: Any, options: object) -> Any:
+    if _TORCH_VERSION < (2, 14):
+        return _ProcessGroup(_join(group, options))
+    if group.enable_reconfigure:
+        return _BackendGroup(group.store, _ReconfigurableBackend(group, options, _recorder.is_on()))
+    return _Backend(_join(group, options), _recorder.is_on())
 
 
 register()

@@ -1,19 +1,35 @@
 """The backend, for PyTorch 2.14 and later."""
 
+import sys
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch._C import _distributed_c10d as c10d
+from torch.distributed.distributed_c10d import SHRINK_ABORT
 
+from . import _recorder as recorder
 from ._errors import CAUGHT, translate
 from ._group import Group
-from ._joining import Membership
-from ._options import configs_of
+from ._joining import membership_of
+from ._membership import Membership
+from ._options import name_of, settings_of
 
 
 class Backend(Group, c10d.Backend):
-    def __init__(self, membership: Membership) -> None:
+    def __init__(self, membership: Membership, is_recorded: bool = False) -> None:
         c10d.Backend.__init__(self, membership.world.rank, membership.world.size)
         Group.__init__(self, membership)
+        self._awaits_name = False
+        if is_recorded:
+            self._expect_recorder()
+
+    def rank(self) -> int:
+        return self._world.rank
+
+    def size(self) -> int:
+        return self._world.size
 
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool) -> None:
         self._monitored_barrier(opts.timeout, wait_all_ranks)
@@ -23,22 +39,79 @@ class Backend(Group, c10d.Backend):
         if self._world.rank not in ranks:
             return None
         try:
-            _, config = configs_of(None, opts._timeout, f"process group {opts.group_name}")
-            return Backend(Membership(self._world.subset(ranks, config)))
+            name = name_of(opts.group_name, getattr(opts, "group_desc", ""))
+            settings = settings_of(None, opts._timeout, name)
+            membership = Membership(self._world.subset(ranks, settings.of_group()), settings)
         except CAUGHT as error:
             raise translate(error) from None
+        return Backend(membership, recorder.is_on())
 
     def perform_nocolor_split(self, device: object) -> None:
         """A rank that is left out of a new group has nothing to do."""
 
+    def shrink(
+        self, ranks_to_exclude: list[int], shrink_flags: int = 0, opts_override: Any = None
+    ) -> "Backend":
+        """Only the ranks that stay call this. PyTorch then destroys or aborts this backend."""
+        settings = replace(self._membership.settings)
+        try:
+            if isinstance(opts_override, c10d.Backend.Options):
+                settings.timeout = opts_override._timeout
+            elif opts_override is not None:
+                settings = settings_of(opts_override, settings.timeout, settings.name)
+            if shrink_flags & SHRINK_ABORT:
+                # Peers may be held up in its calls.
+                self._world.abort()
+            shrunk = Backend(self._membership.shrink(ranks_to_exclude, settings))
+        except CAUGHT as error:
+            raise translate(error) from None
+        shrunk._awaits_name = True
+        return shrunk
+
+    def _set_group_uid(self, name: str) -> None:
+        super()._set_group_uid(name)  # type: ignore[misc]
+        if self._awaits_name:
+            self._awaits_name = False
+            self._membership.rename(name_of(name, "shrunk"))
+            self._use(self._membership)
+            # PyTorch shows the new group to a backend in no other way.
+            for value in sys._getframe(1).f_locals.values():
+                if (
+                    isinstance(value, c10d.ProcessGroup)
+                    and membership_of(value) is self._membership
+                ):
+                    self.serve(value)
+
+    def serve(self, group: c10d.ProcessGroup) -> None:
+        """Becomes the `group`'s backend, and a custom one.
+
+        `shrink_group` says that a CPU's backend is Gloo, and DDP would crash on casting it to that.
+        """
+        group._register_backend(torch.device("cpu"), group.BackendType.CUSTOM, self)
+        group._set_default_backend(group.BackendType.CUSTOM)
+
+    def register_abort_hook(self, hook_id: int, hook: Callable[[], None]) -> None:
+        if hook_id in recorder.HOOK_IDS:
+            self._expect_recorder()
+        else:
+            self._membership.hooks.by_id[hook_id] = hook
+
+    def unregister_abort_hook(self, hook_id: int) -> None:
+        self._membership.hooks.by_id.pop(hook_id, None)
+
+    # Their names in PyTorch 2.14.
+    registerAbortHook, unregisterAbortHook = register_abort_hook, unregister_abort_hook
+
+    def _expect_recorder(self) -> None:
+        self._membership.is_recorded, self._finished = True, recorder.finished_work()
+
     @property
     def options(self) -> c10d.Backend.Options:
-        """What `split` gets a copy of."""
-        return c10d.Backend.Options("hccl")
+        """What `split` gets a copy of, and where the flight recorder finds the timeout."""
+        return c10d.Backend.Options("hccl", self._membership.settings.timeout)
 
     # PyTorch 2.14 recurses without end on any of these that is left out. Sends and receives need no
     # coalescing, since none waits for another.
-    supports_splitting = property(lambda _: True)
-    supports_coalescing = supports_shrinking = property(lambda _: False)
-    supports_reconfigure = supports_window = supports_abort_hooks = supports_coalescing
+    supports_splitting = supports_shrinking = supports_abort_hooks = property(lambda _: True)
+    supports_coalescing = supports_reconfigure = supports_window = property(lambda _: False)
     supports_time_estimate = _supports_time_estimate = supports_coalescing

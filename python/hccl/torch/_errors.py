@@ -25,11 +25,16 @@ class AllocationError(BackendError, MemoryError):
     """This rank could not get memory."""
 
 
+class StallError(BackendError):
+    """The group's timeout has passed."""
+
+
 def translate(error: Exception) -> BackendError:
     """`error` is one of `CAUGHT`."""
     if isinstance(error, MemoryError):
         return AllocationError(f"hccl: {str(error) or 'out of memory'}")
     if not isinstance(error, Error):
         return ArgumentError(f"hccl: {error}")
-    prefix = "a timeout has passed: " if error.kind == "timeout" else ""
-    return BackendError(f"hccl: {prefix}{error}", error.ranks)
+    if error.kind == "timeout":
+        return StallError(f"hccl: a timeout has passed: {error}", error.ranks)
+    return BackendError(f"hccl: {error}", error.ranks)

@@ -4,19 +4,20 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+import torch.distributed as dist
 from torch._C._autograd import _profiler_enabled
 from torch.profiler import record_function
 
 from . import _collectives as ops
 from . import _shortcuts as shortcuts
 from ._call import Call
-from ._errors import CAUGHT, translate
-from ._joining import Membership
+from ._errors import CAUGHT, BackendError
+from ._membership import Membership
 from ._monitored_barrier import monitored_barrier
 from ._watcher import watcher
 from ._work import Work
 
-Method = Callable[..., Work | None]
+Method = Callable[..., dist.Work | None]
 
 _UNSET = timedelta(0)
 
@@ -24,9 +25,9 @@ _UNSET = timedelta(0)
 def _collective(
     title: str, describe: Callable[..., None], shortcut: Callable[..., None] | None = None
 ) -> Method:
-    """A method whose last argument is its options. It returns no work if it has waited."""
+    """A method whose last argument is its options. If it has waited, it returns `_finished`."""
 
-    def run(self: "Group", *arguments: Any) -> Work | None:
+    def run(self: "Group", *arguments: Any) -> dist.Work | None:
         opts, world = arguments[-1], self._world
         if (timeout := opts.timeout) > _UNSET:
             world = world.with_timeout(timeout.total_seconds())
@@ -36,7 +37,7 @@ def _collective(
                 self._copier.finish_collectives()
             describe(call, *arguments)
         except CAUGHT as error:
-            raise translate(error) from None
+            raise self._membership.report(error) from None
         self._collectives += 1
         if not call.waits:
             return self._work(call, self._collectives)
@@ -44,14 +45,14 @@ def _collective(
             watcher.catch_up()
         if call.copies:
             call.copy_back()
-        return None
+        return self._finished
 
     method = _profiled(title, run)
     return method if shortcut is None else _trying_first(shortcut, method)
 
 
 def _trying_first(shortcut: Callable[..., None], method: Method) -> Method:
-    def run(self: "Group", *arguments: Any) -> Work | None:
+    def run(self: "Group", *arguments: Any) -> dist.Work | None:
         opts = arguments[-1]
         if opts.asyncOp or opts.timeout > _UNSET or self._copier.unfilled or _profiler_enabled():
             return method(self, *arguments)
@@ -60,11 +61,11 @@ def _trying_first(shortcut: Callable[..., None], method: Method) -> Method:
         except shortcuts.REFUSALS:
             return method(self, *arguments)
         except CAUGHT as error:
-            raise translate(error) from None
+            raise self._membership.report(error) from None
         self._collectives += 1
         if watcher.tasks:
             watcher.catch_up()
-        return None
+        return self._finished
 
     return run
 
@@ -75,14 +76,14 @@ def _transfer(title: str, describe: Callable[..., None]) -> Method:
         try:
             describe(call, *arguments)
         except CAUGHT as error:
-            raise translate(error) from None
+            raise self._membership.report(error) from None
         return self._work(call, None)
 
     return _profiled(title, run)
 
 
 def _profiled(title: str, run: Method) -> Method:
-    def method(*arguments: Any) -> Work | None:
+    def method(*arguments: Any) -> dist.Work | None:
         if not _profiler_enabled():
             return run(*arguments)
         # A record that ended with an asynchronous call might end after its profiler has stopped,
@@ -95,9 +96,13 @@ def _profiled(title: str, run: Method) -> Method:
 
 class Group:
     def __init__(self, membership: Membership) -> None:
+        self._use(membership)
+        self._coalesced: list[Call] | None = None
+        self._finished: dist.Work | None = None
+
+    def _use(self, membership: Membership) -> None:
         self._membership, self._world = membership, membership.world
         self._copier, self._collectives = membership.copier, 0
-        self._coalesced: list[Call] | None = None
 
     allreduce = allreduce_sparse = _collective("all_reduce", ops.all_reduce, shortcuts.all_reduce)
     allreduce_coalesced = _collective("all_reduce", ops.all_reduce_coalesced)
@@ -139,11 +144,15 @@ class Group:
         try:
             monitored_barrier(self._world, timeout, wait_all_ranks)
         except CAUGHT as error:
-            raise translate(error) from None
+            raise self._membership.report(error) from None
+        except BackendError:
+            self._membership.hooks.run()
+            raise
         watcher.catch_up()
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._world = self._world.with_timeout(timeout.total_seconds())
+        self._membership.settings.timeout = timeout
 
     def _get_sequence_number_for_group(self) -> int:
         return self._collectives
@@ -155,8 +164,8 @@ class Group:
         return "hccl"
 
     def abort(self) -> None:
-        self._world.abort()
-        self._membership.close()
+        self._membership.hooks.run()
+        self._membership.abort()
 
     def shutdown(self) -> None:
         self._membership.close()
@@ -166,4 +175,4 @@ class Group:
             self._copier.follow(call, number is not None)
         if self._coalesced is not None:
             self._coalesced.append(call)
-        return Work([call], self._membership, number)
+        return Work([call], self._membership, number, self._membership.is_recorded)

@@ -1,85 +1,64 @@
-"""A process group's communicator, from its making to the end of the process."""
+"""Making a process group's communicator."""
 
-import atexit
-import os
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
-from .._exit import script_has_failed
 from .._native import Communicator
-from ._copier import Copier
 from ._errors import CAUGHT, translate
-from ._futures import Completer
-from ._options import configs_of
+from ._membership import Membership
+from ._options import Options, Settings, name_of, settings_of
 from ._store import share_root_info
-from ._watcher import watcher
 
 
-class Membership:
-    """This rank's part in one process group."""
+@dataclass
+class Joined:
+    """The `pg_options` of a default group whose ranks have met already."""
 
-    def __init__(self, world: Communicator) -> None:
-        self.world = world
-        # The default group keeps the communicator of which all groups are subsets. It makes
-        # no calls, so they share its links and nothing else.
-        self.job: Communicator | None = None
-        self.completer, self.copier = Completer(), Copier()
-        _open.add(self)
-
-    def close(self) -> None:
-        """Finishes the collectives, and lets the callbacks of all futures run."""
-        if self in _open:
-            _open.remove(self)
-            self.job = None
-            try:
-                self.world.close()
-            except CAUGHT as error:
-                raise translate(error) from None
-            finally:
-                watcher.catch_up()
-                self.completer.join()
-                if not _open:
-                    watcher.stop()
-
-
-_open: set[Membership] = set()
-_default: Membership | None = None
+    ranks: Communicator
+    options: Options | None
 
 
 def join(group: Any, options: object) -> Membership:
     """`group` is what PyTorch tells the maker of a backend."""
-    global _default
-    members, rank, size = group.global_ranks_in_group, group.group_rank, group.group_size
+    members = group.global_ranks_in_group
     try:
-        of_links, config = configs_of(options, group.timeout, f"process group {group.group_id}")
-        job = _job_of_default_group() if members else None
-        if job is None:
-            root = share_root_info(group.store, rank, size, group.timeout)
-            job, members = Communicator(root, rank, size, of_links), range(size)
-        membership = Membership(job.subset(members, config))
+        if isinstance(options, Joined):
+            job = options.ranks.subset(range(group.group_size))
+            return Membership.of(job, settings_for(group, options.options))
+        settings = settings_for(group, options)
+        default = membership_of(None) if members and dist.is_initialized() else None
+        if default and (whole := default.job):
+            return Membership(whole.subset(members, settings.of_group()), settings)
     except CAUGHT as error:
         raise translate(error) from None
-    if not dist.is_initialized():
-        _default, membership.job = membership, job
-    return membership
+    return join_by_store(group.store, group.group_rank, group.group_size, settings)
 
 
-def _job_of_default_group() -> Communicator | None:
-    is_ours = dist.is_initialized() and "cpu:hccl" in dist.get_backend_config()
-    return _default.job if _default and is_ours else None
+def settings_for(group: Any, options: object) -> Settings:
+    name = name_of(group.group_id, getattr(group, "group_desc", ""))
+    return settings_of(options, group.timeout, name)
 
 
-@atexit.register
-def _close_all() -> None:
-    """A thread that is inside PyTorch when the interpreter ends would abort the process."""
-    memberships = list(_open)
-    if script_has_failed():
-        # Its peers should hear of that now.
-        for membership in memberships:
-            membership.world.abort()
-    for membership in memberships:
-        membership.close()
+def join_by_store(store: Store, rank: int, size: int, settings: Settings) -> Membership:
+    """With links of its own."""
+    try:
+        root = share_root_info(store, rank, size, settings.join_timeout or settings.timeout)
+        return Membership.of(Communicator(root, rank, size, settings.of_links()), settings)
+    except CAUGHT as error:
+        raise translate(error) from None
 
 
-os.register_at_fork(after_in_child=_open.clear)
+def membership_of(group: dist.ProcessGroup | None) -> Membership | None:
+    """`None` if another backend serves its CPU tensors. With no `group`, the default one's."""
+    holder: Any = group or dist.group.WORLD
+    if holder is not None and not hasattr(holder, "_membership"):
+        try:
+            holder = holder._get_backend(torch.device("cpu"))
+        except (AttributeError, RuntimeError):
+            return None
+    # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps a backend.
+    return getattr(getattr(holder, "wrapped_pg", holder), "_membership", None)

@@ -9,6 +9,7 @@ from .._native import Config
 
 _UNSET = 0xFFFFFFFF
 _LONGEST_NAME = 32
+_HASH_SHOWN = 8
 _EXPANSION_MODES = (None, "HOST", "AI_CPU", "AIV")
 
 
@@ -19,21 +20,48 @@ class Options:
     hccl_config: dict[str, int | str] = field(default_factory=dict)
 
 
-def configs_of(options: object, timeout: timedelta, name: str) -> tuple[Config, Config]:
-    """For the links, if this group makes them, and for the group.
+@dataclass
+class Settings:
+    """A group's options, checked."""
 
-    `options` is None, or anything with an `hccl_config`, which may replace the `name`.
-    """
+    timeout: timedelta
+    # PyTorch's name for the group, and the user's, which beats it.
+    name: str
+    own_name: str = ""
+    # Without one, HCCL_CONNECT_TIMEOUT limits what follows the meeting in the store.
+    join_timeout: timedelta | None = None
+    variables: dict[str, str] = field(default_factory=dict)
+    link_variables: dict[str, str] = field(default_factory=dict)
+
+    def of_group(self) -> Config:
+        name, timeout = self.own_name or self.name, self.timeout.total_seconds()
+        return Config(name=name, timeout=timeout, variables=self.variables)
+
+    def of_links(self) -> Config:
+        """It counts only if this group makes them."""
+        timeout = self.join_timeout.total_seconds() if self.join_timeout else None
+        return Config(connect_timeout=timeout, variables=self.link_variables)
+
+
+def name_of(name: str, description: str = "") -> str:
+    """For messages. Some of PyTorch's names are hashes, of which the start is enough."""
+    is_described = description not in ("", "undefined")
+    return f"process group {name[:_HASH_SHOWN]}" + f" ({description})" * is_described
+
+
+def settings_of(options: object, timeout: timedelta, name: str) -> Settings:
+    """`options` is None, or anything with an `hccl_config`."""
     given = {} if options is None else getattr(options, "hccl_config", None)
     if not isinstance(given, Mapping):
         raise ValueError(f"pg_options is {options!r}; pass an hccl.torch.Options")
-    of_links, variables = {}, {}
+    settings = Settings(timeout, name)
+    of_links, variables = settings.link_variables, settings.variables
     for key, value in given.items():
         match key:
             case "group_name":
                 if not isinstance(value, str) or len(value) > _LONGEST_NAME:
                     raise _bad(key, value, f"a string of at most {_LONGEST_NAME} characters")
-                name = value or name
+                settings.own_name = value
             case "hccl_buffer_size":
                 variables["HCCL_BUFFSIZE"] = str(_number(key, value, 1, _UNSET - 1))
             case "qos_service_level" | "qos_traffic_class" if value == _UNSET:
@@ -48,8 +76,7 @@ def configs_of(options: object, timeout: timedelta, name: str) -> tuple[Config, 
                     variables["HCCL_OP_EXPANSION_MODE"] = mode
             case _:
                 warnings.warn(f"hccl_config has the unknown key {key!r}; ignoring it", stacklevel=1)
-    of_group = Config(name=name, timeout=timeout.total_seconds(), variables=variables)
-    return Config(variables=of_links), of_group
+    return settings
 
 
 def _number(key: str, value: object, least: int, most: int) -> int:

@@ -12,14 +12,14 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from ._group import Group, Method
-from ._joining import Membership
+from ._membership import Membership
 from ._work import Work
 
 
-def _bound(method: Method, options: Callable[[], Any], count: int) -> Callable[..., Work]:
+def _bound(method: Method, options: Callable[[], Any], count: int) -> Callable[..., dist.Work]:
     """Takes `count` arguments and perhaps options, and always returns work."""
 
-    def call(self: "ProcessGroup", *arguments: Any, opts: Any = None) -> Work:
+    def call(self: "ProcessGroup", *arguments: Any, opts: Any = None) -> dist.Work:
         if len(arguments) == count:
             arguments = (*arguments, opts or options())
         work = method(self, *arguments)
@@ -30,11 +30,11 @@ def _bound(method: Method, options: Callable[[], Any], count: int) -> Callable[.
 
 def _with_short_form(
     method: Method, options: Callable[[], Any], **fields: str
-) -> Callable[..., Work]:
+) -> Callable[..., dist.Work]:
     """Also takes bare tensors, followed by the `fields` of the options, which have short names."""
     long_form = _bound(method, options, 1)
 
-    def call(self: "ProcessGroup", tensors: Any, *rest: Any, **named: Any) -> Work:
+    def call(self: "ProcessGroup", tensors: Any, *rest: Any, **named: Any) -> dist.Work:
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
         if "opts" in named or any(hasattr(argument, "asyncOp") for argument in rest):
             return long_form(self, tensors, *rest, **named)

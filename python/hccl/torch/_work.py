@@ -3,31 +3,48 @@
 import time
 from datetime import timedelta
 from functools import partial
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
+from torch._C import Future as BareFuture
 from torch._C._autograd import _profiler_enabled
 from torch.futures import Future
 from torch.profiler import record_function
 
 from . import _interrupts as interrupts
 from ._call import Call
-from ._errors import CAUGHT, BackendError, translate
-from ._joining import Membership
+from ._deferred import deferred
+from ._errors import CAUGHT, BackendError, StallError
+from ._membership import Membership
 from ._version import TORCH_VERSION
 from ._watcher import LINGER, watcher
 
 _NO_TIMEOUT = timedelta(0)
+# The values of PyTorch's `WorkResult`.
+_SUCCESS, _TIMEOUT, _COMM_ERROR = range(3)
 
 
 class Work(dist.Work):
-    """`number` is its place among the group's collectives, if it is one."""
+    """`number` is its place among the group's collectives, if it is one.
 
-    def __init__(self, calls: list[Call], membership: Membership, number: int | None) -> None:
+    If it `is_recorded`, the first to ask for its result is the flight recorder.
+    """
+
+    def __init__(
+        self,
+        calls: list[Call],
+        membership: Membership,
+        number: int | None,
+        is_recorded: bool = False,
+    ) -> None:
         super().__init__()
         self._calls, self._membership, self._number = calls, membership, number
         self._requests = [request for call in calls for request in call.requests]
         self._future: Future[list[Tensor]] | None = None
+        self._is_recorded = is_recorded
+        # The recorder's future, until a thread takes it out to complete it.
+        self._records: list[Any] = []
 
     def wait(self, timeout: timedelta = _NO_TIMEOUT) -> bool:
         seconds = timeout.total_seconds() if timeout > _NO_TIMEOUT else None
@@ -79,6 +96,44 @@ class Work(dist.Work):
             self._have_completed(inner)
         return self._future
 
+    def get_future_result(self) -> Any:
+        if not self._is_recorded:
+            return self.get_future().then(lambda _: self._outcome())
+        # The recorder asks at every call, and takes any value from Python for success.
+        self._is_recorded = False
+        future: Any = BareFuture([])
+        self._records.append(future)
+        deferred.add(self, self._record_when_over)
+        return future
+
+    def _outcome(self) -> int:
+        if (error := self.exception()) is None:
+            return _SUCCESS
+        return _TIMEOUT if isinstance(error, StallError) else _COMM_ERROR
+
+    def _record_when_over(self) -> None:
+        watcher.watch(iter(self._requests), self._record_outcome)
+
+    def _record_outcome(self) -> None:
+        try:
+            for request in self._requests:
+                request.wait()
+        except CAUGHT as error:
+            self._record(error)
+        else:
+            self._record(None)
+
+    def _record(self, error: Exception | None) -> None:
+        try:
+            future = self._records.pop()
+        except IndexError:
+            return
+        deferred.tasks.pop(self, None)
+        if error is None:
+            future.set_result(_SUCCESS)
+        else:
+            future._set_exception(error)
+
     def _have_completed(self, future: Future[list[Tensor]]) -> None:
         complete, completer = partial(self._complete, future, None), self._membership.completer
         if self._number is not None:
@@ -117,7 +172,9 @@ class Work(dist.Work):
                 if not request.wait(left):
                     return False
         except CAUGHT as error:
-            raise translate(error) from None
+            raise self._membership.report(error) from None
+        if self._records:
+            self._record(None)
         if watcher.tasks:
             watcher.catch_up()
         for call in self._calls:

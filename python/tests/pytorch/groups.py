@@ -1,5 +1,6 @@
 """Running test code on the ranks of a process group."""
 
+import socket
 import tempfile
 
 import pytest
@@ -10,6 +11,11 @@ from hccl.torch._version import TORCH_VERSION
 from ranks import run_ranks
 
 KEPT = []
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def needs_torch(*version):

@@ -4,7 +4,6 @@ import os
 import re
 import runpy
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -20,15 +19,10 @@ from torch.utils.data import DataLoader
 
 from ranks import DEADLINE, ROOT, die, output_of, run_ranks, started
 
-from .groups import needs_torch, on_ranks
+from .groups import free_port, needs_torch, on_ranks
 
 SCRIPTS = Path(__file__).with_name("scripts")
 EXAMPLES = ROOT / "examples/python"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def sum_ranks(rank, method):

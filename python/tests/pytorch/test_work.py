@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import DistBackendError
 
+from hccl.torch import _recorder as recorder
 from ranks import FORK
 
 from .groups import on_ranks, run_group
@@ -173,7 +174,8 @@ def test_unfinished_futures_take_no_thread_each(rank):
         works += [dist.irecv(out, 1, tag=1 + tag) for tag, out in enumerate(outs)]
     futures = [work.get_future() for work in works]
     if rank == 0:
-        assert len(os.listdir("/proc/self/task")) <= before + 3
+        # The flight recorder's calls share a thread of their own.
+        assert len(os.listdir("/proc/self/task")) <= before + 3 + recorder.is_on()
         signal(1)
     else:
         for tag in range(150):
