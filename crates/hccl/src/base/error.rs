@@ -124,7 +124,9 @@ impl Error {
                 Refusal::Damaged | Refusal::Stale | Refusal::Launcher(_) | Refusal::Taken => {
                     (ErrorKind::InvalidArgument, vec![])
                 }
-                Refusal::Table(_) | Refusal::Network(_) => (ErrorKind::InvalidArgument, vec![]),
+                Refusal::Table(_) | Refusal::Network(_) | Refusal::Running { .. } => {
+                    (ErrorKind::InvalidArgument, vec![])
+                }
                 Refusal::Unsupported(_) => (ErrorKind::Unsupported, vec![]),
                 Refusal::Root(_) => (ErrorKind::System, vec![]),
                 Refusal::Protocol { .. } => (ErrorKind::Mismatch, vec![]),

@@ -8,6 +8,7 @@ mod chunks;
 mod control;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
+mod elastic;
 mod engine;
 mod execution;
 mod executor;

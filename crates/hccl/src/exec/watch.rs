@@ -102,6 +102,11 @@ impl Watch {
     pub(super) fn handle(&mut self, error: Box<hcomm::Error>, state: &mut State) {
         let group = state.groups.get(self.group);
         match *error {
+            // The ranks of an elastic job outlive failures, so one that has gone is the cause.
+            hcomm::Error::Exited(peer) if !state.endpoint.elastic().is_empty() => {
+                let error = state.loss_of(self.group, peer);
+                state.fail(self.group, error)
+            }
             hcomm::Error::Exited(peer) | hcomm::Error::Revoked(peer) => self.lose(peer, state),
             hcomm::Error::Broken(peer) => state.note_break(peer),
             hcomm::Error::Mismatch { peer, ours, theirs } => {

@@ -170,6 +170,12 @@ impl Shrinks {
         true
     }
 
+    /// Has the first attempt need a quorum of these `elders` as well as of all `members`, since some
+    /// of them may be going on in an earlier communicator.
+    pub fn require(&mut self, lineage: u64, members: Vec<usize>, elders: Vec<usize>) {
+        self.lineages.entry(lineage).or_default().electorates = vec![members, elders];
+    }
+
     /// Call it after every message, and else as soon as the `Err` says.
     pub fn poll(
         &mut self,

@@ -1,11 +1,12 @@
 //! One rank of one communicator: its calls that block, its subsets, and its end.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::thread;
 
 use hcomm::Endpoint;
 
 use super::driver::wait;
+use super::elastic::Elastic;
 use super::progress::ProgressThread;
 use super::runtime::{Locked, Runtime};
 use crate::base::{Config, Maker, Point, Result, Settings, check_maker};
@@ -19,9 +20,10 @@ pub(crate) struct Member {
     pub position: Position,
     pub config: Config,
     #[cfg(feature = "cuda")]
-    pub gpu: std::sync::OnceLock<super::gpu::GpuComm>,
+    pub gpu: OnceLock<super::gpu::GpuComm>,
     maker: Maker,
-    progress: Arc<ProgressThread>,
+    pub(super) elastic: OnceLock<Elastic>,
+    pub(super) progress: Arc<ProgressThread>,
 }
 
 impl Member {
@@ -53,6 +55,7 @@ impl Member {
             #[cfg(feature = "cuda")]
             gpu: Default::default(),
             maker: Maker::default(),
+            elastic: OnceLock::new(),
             progress,
         }
     }
@@ -139,7 +142,7 @@ impl Drop for Member {
         if !self.maker.is_this_process() {
             #[cfg(feature = "cuda")]
             std::mem::forget(self.gpu.take());
-            return std::mem::forget(self.progress.clone());
+            return std::mem::forget((self.elastic.take(), self.progress.clone()));
         }
         if thread::panicking() {
             self.abort("panicked");

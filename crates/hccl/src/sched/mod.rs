@@ -4,10 +4,12 @@
 //! Whichever thread waits for a call does its work, since handing over to another thread costs
 //! more than a small collective. The [`progress`] thread steps in when nobody is waiting.
 //!
-//! Locks are taken in this order: a stream's queue, a graph's runner, buffers' users, a runtime.
+//! Locks are taken in this order: a waiting list, a stream's queue, a graph's runner, buffers' users,
+//! a runtime.
 
 mod callback;
 mod driver;
+mod elastic;
 #[cfg(feature = "cuda")]
 pub(crate) mod gpu;
 mod member;
@@ -21,6 +23,7 @@ mod write;
 
 pub(crate) use callback::Callbacks;
 pub(crate) use driver::{LONGEST_SHARED_NAP, sweep, wait};
+pub(crate) use elastic::Elastic;
 pub(crate) use member::Member;
 pub(crate) use queue::Queue;
 pub(crate) use runtime::Runtime;

@@ -21,6 +21,7 @@ mod failures;
 mod forks;
 mod graphs;
 mod groups;
+mod growing;
 mod huge_counts;
 mod lanes;
 mod logging;

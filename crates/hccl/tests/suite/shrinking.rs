@@ -11,7 +11,7 @@ use crate::harness::{Job, assert_error, eventually};
 use crate::streams::filled;
 
 /// Each member's number in the first communicator.
-fn members(world: &Communicator, index: usize) -> Vec<u64> {
+pub fn members(world: &Communicator, index: usize) -> Vec<u64> {
     let mut all = vec![0; world.size()];
     world.all_gather((&[index as u64], &mut all)).unwrap();
     all

@@ -6,7 +6,7 @@ use std::time::Duration;
 use sha2::{Digest, Sha256};
 
 use super::listener::{self, Maker};
-use super::message::{Contact, unix_address};
+use super::message::{Contact, job_addresses, unix_address};
 use super::network::{self, Network};
 use super::place::Place;
 use super::root_server::RootServer;
@@ -55,9 +55,12 @@ impl Handle {
     /// It gives up if nobody has joined after `timeout`. Ranks need the handle
     /// [with](Self::with_token) the same `token`, which is not among its bytes.
     pub fn start_root(timeout: Duration, network: Option<&Network>, token: &str) -> Result<Self> {
-        let (key, mut maker) = listener::start(timeout, network, token)?;
+        listener::start(timeout, network, token).map(|(key, maker)| Self::running(key, maker))
+    }
+
+    pub(super) fn running(key: Credential, mut maker: Maker) -> Self {
         maker.addresses.truncate(MAX_ADDRESSES);
-        Ok(Self { key, location: Location::Running(maker) })
+        Self { key, location: Location::Running(maker) }
     }
 
     /// What a rank joins with, if it was given this handle and has this `token`.
@@ -83,7 +86,7 @@ impl Handle {
             if let Some(root) = &root {
                 sockets.admit_only_this_user();
                 match network::listen(None, terms.network.root_ports(root.port)) {
-                    Ok((listener, _)) => sockets.listeners.push(listener),
+                    Ok((listener, _)) => sockets.listeners.push(listener.into()),
                     Err(error) if matches!(*error, Error::System { .. }) => return Err(error),
                     // The ranks of this server can still be told.
                     Err(reason) => terms.failure = Some(reason.to_string()),
@@ -102,7 +105,9 @@ impl Handle {
         terms: &Terms,
         sockets: &mut Sockets,
     ) -> Result<Search> {
-        let near = vec![Contact::Unix(unix_address(self.key.name))];
+        let is_elastic = terms.elastic.is_some() && matches!(self.location, Location::Expected(_));
+        let names = job_addresses(self.key.name).take(if is_elastic { usize::MAX } else { 1 });
+        let near = Vec::from_iter(names.map(Contact::Unix));
         Ok(match &self.location {
             Location::Running(maker) if maker.place == place => Search::new(near, false, None),
             Location::Running(maker) => {
@@ -264,7 +269,7 @@ mod tests {
         let key = Credential { name: random().unwrap(), ..KEY };
         let (listener, at) = network::listen(Some(Ipv4Addr::LOCALHOST.into()), [0]).unwrap();
         let mut sockets = Sockets::new(key, Network::default());
-        sockets.listeners.push(listener);
+        sockets.listeners.push(listener.into());
         sockets.listen_unix(unix_address(key.name)).unwrap();
         sockets.admit_only_this_user();
         listener::start_alone(sockets, Duration::from_secs(120), None, None).unwrap();

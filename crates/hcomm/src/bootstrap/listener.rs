@@ -17,7 +17,7 @@ use super::place::{Place, Process};
 use super::registry::Registry;
 use super::root::Root;
 use super::sockets::Sockets;
-use crate::error::{Result, failed_to};
+use crate::error::{Error, Result, failed_to};
 use crate::log::{self, Level};
 use crate::secure::{Credential, Name};
 use crate::sys::fork::PerProcess;
@@ -25,7 +25,7 @@ use crate::sys::lock;
 use crate::sys::machine::random;
 
 /// How long to leave callers waiting after the descriptors have run out.
-const PAUSE: Duration = Duration::from_millis(100);
+pub(super) const PAUSE: Duration = Duration::from_millis(100);
 
 /// Those that still listen. Root infos share one if their makers' settings are the same.
 static OPEN: PerProcess<Mutex<Vec<Arc<Listener>>>> = PerProcess::new(Mutex::default);
@@ -61,6 +61,13 @@ struct Bootstraps {
 fn new_root(timeout: Duration, rank: Option<Member>, network: Option<&Network>) -> Result<Root> {
     let allowed = network.and_then(|network| network.allowed.clone());
     Ok(Root::new(Registry::new(random()?, timeout), Process::this(), rank, random()?, allowed))
+}
+
+pub(super) fn warn_of_no_network(reason: &Error) {
+    if log::enabled(Level::Warning) {
+        let line = format_args!("this root info is good on this server only: {reason}");
+        log::write(Level::Warning, line);
+    }
 }
 
 fn spawn(serve: impl FnOnce() + Send + 'static) -> Result<()> {
@@ -119,15 +126,12 @@ impl Listener {
         let mut sockets = Sockets::new(key, Network::default());
         let (port, addresses) = match network.map(Network::listen_as_maker) {
             Some(Ok((socket, port, addresses))) => {
-                sockets.listeners.push(socket);
+                sockets.listeners.push(socket.into());
                 (port, addresses)
             }
             // Settings that were copied from a cluster must not stop a job on one server.
             Some(Err(reason)) => {
-                if log::enabled(Level::Warning) {
-                    let line = format_args!("this root info is good on this server only: {reason}");
-                    log::write(Level::Warning, line);
-                }
+                warn_of_no_network(&reason);
                 return Self::find_or_open(open, place, None, key);
             }
             None => (0, Vec::new()),

@@ -5,8 +5,10 @@
 //! those on others form a tree each, which keeps a job on one server off the network.
 //!
 //! `root` and `peer` are state machines without sockets or clocks, and `sockets` runs them.
-//! `listener` is the thread that runs a process's roots.
+//! `listener` is the thread that runs a process's roots. `elastic` brings newcomers to a bootstrap
+//! with the members of a running job.
 
+mod elastic;
 #[cfg(test)]
 mod fuzz;
 mod handle;
@@ -39,8 +41,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+pub use elastic::{JobAddress, WaitingList, apply};
 pub use handle::{HANDLE_BYTES, Handle};
 pub use launcher::Launch;
+pub use message::{RankInfo, Ticket};
 pub use network::{Family, Network};
 pub(crate) use roster::Roster;
 pub use table::Table;
@@ -104,6 +108,11 @@ pub struct Terms {
     /// What has become of the user's key.
     #[serde(skip)]
     pub key: KeyUse,
+    /// Set on all ranks of an elastic job, and on no others.
+    pub elastic: Option<RankInfo>,
+    /// When it gives up, however far the bootstrap has got.
+    #[serde(skip)]
+    pub limit: Option<Duration>,
     /// Why it cannot take part after all.
     pub failure: Option<String>,
     /// Whether the root has heard from it.

@@ -305,7 +305,8 @@ impl StateMachine for Peer {
     }
 
     fn advance(&mut self, now: Duration, io: &mut impl Io) -> Option<Duration> {
-        let is_late = now >= self.until;
+        let limit = self.registration.terms.limit.unwrap_or(Duration::MAX);
+        let is_late = now >= self.until.min(limit);
         let next = match (&self.verdict, self.stage) {
             (Some(Err(_)), _) => return None,
             (Some(Ok(_)), _) if self.children.is_empty() || is_late => {
@@ -325,7 +326,7 @@ impl StateMachine for Peer {
             (None, Stage::Searching) => self.search.dial(now, io),
             _ => self.pending.make_room(now, io),
         };
-        Some(next.min(self.until))
+        Some(next.min(self.until).min(limit))
     }
 
     fn has_room(&self) -> bool {

@@ -71,6 +71,17 @@ impl Registry {
         self.refusal.get_or_insert(refusal);
     }
 
+    /// Whatever was wrong with this bootstrap, its ranks are newcomers to a job that is running.
+    pub fn redirect(&mut self, list: Vec<u8>) {
+        self.refusal = Some(Refusal::Running { list });
+    }
+
+    /// Whether its ranks will look for the job again, so that the root must not hold the address.
+    pub fn is_superseded(&self) -> bool {
+        matches!(self.refusal, Some(Refusal::Running { .. } | Refusal::Left(_)))
+            && self.joined.values().any(|it| it.terms.elastic.is_some())
+    }
+
     pub fn refusal(&self) -> Option<&Refusal> {
         self.refusal.as_ref()
     }

@@ -123,6 +123,13 @@ impl Root {
                     io.send(conn, &Message::Verdict(Ok(roster.clone())));
                 }
             }
+            Message::Running { list } => {
+                // Otherwise the keeper tries again.
+                if self.grace.is_some() && matches!(self.stage, Stage::Gathering) {
+                    self.registry.redirect(list);
+                }
+                io.close(conn);
+            }
             _ => io.close(conn),
         }
     }
@@ -286,6 +293,10 @@ impl StateMachine for Root {
 
     fn advance(&mut self, now: Duration, io: &mut impl Io) -> Option<Duration> {
         let eviction = self.pending.make_room(now, io);
+        // This process's own rank must have come, or it would look for this root for ever.
+        if self.grace.is_some() && self.registry.is_superseded() {
+            return None;
+        }
         if let Some(left) = self.registry.time_left(now) {
             let due = self.delay_refusal(now).filter(|&time| now < time);
             self.pass_on_refusal(due.is_none(), io);

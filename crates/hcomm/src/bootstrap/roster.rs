@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::message::{Listeners, PackedRoster, Registration};
+use super::message::{Listeners, PackedRoster, RankInfo, Registration};
 use super::{Refusal, Terms};
 use crate::link::net::paths::{Paths, Spares};
 use crate::secure::{Credential, Secret};
@@ -39,6 +39,8 @@ pub(crate) struct Roster {
     /// Each name once, and for each server the index of its first rank's.
     host_names: Vec<HostName>,
     host_of_server: Vec<u32>,
+    /// Empty unless the job is elastic.
+    pub elastic: Vec<RankInfo>,
     /// Shows that a connection comes from one of these ranks.
     #[serde(skip)]
     pub secret: Secret,
@@ -136,6 +138,7 @@ impl Roster {
             core_masks,
             host_names: firsts(hosts.into_iter().cloned(), &host_of_server),
             host_of_server,
+            elastic: all.iter().filter_map(|it| it.terms.elastic).collect(),
             ..Self::default()
         };
         postcard::to_stdvec(&roster).unwrap_or_default().into()
@@ -148,6 +151,7 @@ impl Roster {
             let lengths = [addresses.len(), servers.len(), pods.len(), machines.len()];
             let has_one_server = servers.iter().all(|&server| server == 0);
             let is_sound = lengths == [terms.ranks; 4]
+                && roster.elastic.len() == terms.elastic.map_or(0, |_| terms.ranks)
                 && network.len() == if has_one_server { 0 } else { terms.ranks }
                 && servers.iter().all(|&server| roster.host_name(server).is_some())
                 && servers.iter().chain(pods).all(|&number| (number as usize) < terms.ranks);

@@ -59,9 +59,17 @@ impl Search {
         idle.map(|it| it.not_before.max(self.next_dial)).min().unwrap_or(Duration::MAX)
     }
 
+    pub fn contact(&self, conn: ConnId) -> Option<Contact> {
+        Some(self.candidates.iter().find(|it| it.conn == Some(conn))?.contact)
+    }
+
+    pub fn close(&mut self, io: &mut impl Io) {
+        self.candidates.iter_mut().filter_map(|it| it.conn.take()).for_each(|conn| io.close(conn));
+    }
+
     /// Closes all but the `winner`, and returns its contact.
     pub fn end(&mut self, winner: ConnId, io: &mut impl Io) -> Option<Contact> {
-        let contact = self.candidates.iter().find(|it| it.conn == Some(winner))?.contact;
+        let contact = self.contact(winner)?;
         for candidate in self.candidates.iter_mut().filter(|it| it.conn != Some(winner)) {
             candidate.conn.take().into_iter().for_each(|conn| io.close(conn));
         }
@@ -109,7 +117,10 @@ impl Search {
             let reason = candidate.reason.as_ref().unwrap_or(&CloseReason::Silent);
             let repeats = |&(contact, other): &(Contact, &CloseReason)| {
                 other == reason
-                    && matches!((contact, candidate.contact), (Contact::Tcp(a), Contact::Tcp(b)) if a.ip() == b.ip())
+                    && match (contact, candidate.contact) {
+                        (Contact::Tcp(one), Contact::Tcp(other)) => one.ip() == other.ip(),
+                        pair => matches!(pair, (Contact::Unix(_), Contact::Unix(_))),
+                    }
             };
             if !findings.iter().any(repeats) {
                 findings.push((candidate.contact, reason));

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, ErrorKind, Read};
 use std::net::{IpAddr, Shutdown, SocketAddr};
 use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
@@ -13,9 +14,10 @@ use super::{ANSWER_TIME, Network, Refusal};
 use crate::error::{Error, Result, failed_to};
 use crate::link::net::paths::Spare;
 use crate::secure::{CloseReason, Credential, Directory, Input, Session};
+use crate::sys::fork::Descriptor;
 use crate::sys::machine::random;
 use crate::sys::socket::{Address, is_this_user};
-use crate::sys::stream::{self, Route, Stream, interfaces, is_exhaustion, route_of};
+use crate::sys::stream::{self, Route, Stream, Waker, interfaces, is_exhaustion, route_of};
 
 /// How often to look for what a name has resolved to.
 const LOOKUP_INTERVAL: Duration = Duration::from_millis(10);
@@ -35,7 +37,7 @@ pub(super) struct Sockets {
     pub directory: Option<Directory>,
     network: Network,
     /// They close when accepting stops.
-    pub listeners: Vec<Stream>,
+    pub listeners: Vec<Descriptor<Stream>>,
     /// It serves the tree first, and the links afterwards.
     pub link_listener: Option<Stream>,
     /// They serve only the links.
@@ -47,12 +49,14 @@ pub(super) struct Sockets {
     last_conn: ConnId,
     events: VecDeque<Event>,
     pub lookups: Option<Receiver<Vec<Contact>>>,
+    /// Lets another thread have the state machine advanced.
+    pub waker: Option<Arc<Waker>>,
     /// A lack of descriptors or the like, which ends the run.
     failure: Option<Box<Error>>,
 }
 
 struct Connection {
-    socket: Stream,
+    socket: Descriptor<Stream>,
     session: Session,
     /// For one that was accepted over TCP.
     route: Option<Route>,
@@ -70,16 +74,26 @@ impl Sockets {
     /// Listens for this user's processes on this server.
     pub fn listen_unix(&mut self, address: Address) -> Result<()> {
         let listener = stream::listen_unix(&unix_name(address));
-        self.listeners.push(listener.map_err(|error| match error.kind() {
+        let listener = listener.map_err(|error| match error.kind() {
             ErrorKind::AddrInUse => Refusal::Taken.into(),
             _ => failed_to("listen for peers")(error),
-        })?);
+        });
+        self.listeners.push(listener?.into());
         Ok(())
     }
 
     /// Closes the way over TCP to this server's processes, since it does not show their user.
     pub fn admit_only_this_user(&mut self) {
         self.own_addresses = Some(interfaces().into_iter().map(|(_, ip)| ip).collect());
+    }
+
+    pub fn close_all(&mut self) {
+        self.connections.clear();
+        self.events.clear();
+    }
+
+    fn all_listeners(&self) -> impl Iterator<Item = &Stream> {
+        self.listeners.iter().map(|it| &**it).chain(&self.link_listener)
     }
 
     /// Returns when the state machine has finished and its last messages are written.
@@ -124,9 +138,10 @@ impl Sockets {
         for due in self.connections.values().filter_map(|it| it.due) {
             timeout = timeout.min(due - Instant::now());
         }
-        let listeners = self.listeners.iter().chain(&self.link_listener).filter(|_| is_accepting);
+        let listeners = self.all_listeners().filter(|_| is_accepting);
         let sources = (self.connections.values())
             .map(|it| (it.socket.as_fd(), !it.session.output.is_empty()))
+            .chain(self.waker.iter().map(|it| (it.as_fd(), false)))
             .chain(listeners.map(|it| (it.as_fd(), false)));
         let ready = stream::wait_for(sources, timeout).unwrap_or_else(|error| {
             self.failure = Some(failed_to("wait for peers")(error));
@@ -145,6 +160,11 @@ impl Sockets {
             self.events.push_back(Event::Closed(conn, reason));
             false
         });
+        if let Some(waker) = &self.waker
+            && ready.next() == Some(true)
+        {
+            waker.reset();
+        }
         ready.any(|is_ready| is_ready)
     }
 
@@ -154,9 +174,9 @@ impl Sockets {
         if !self.listeners.is_empty() {
             self.listeners.rotate_left(1);
         }
-        let listeners = self.listeners.iter().chain(&self.link_listener);
-        let mut attempts = listeners.filter_map(|it| stream::accept(it).transpose());
-        let accepted = attempts.find(|it| it.as_ref().err().is_none_or(is_exhaustion));
+        let accepted = (self.all_listeners())
+            .filter_map(|it| stream::accept(it).transpose())
+            .find(|it| it.as_ref().err().is_none_or(is_exhaustion));
         let Some(accepted) = accepted else { return false };
         let accepted = accepted.map_err(failed_to("accept a peer's connection"));
         match accepted.and_then(|socket| Ok((socket, random()?))) {
@@ -165,7 +185,7 @@ impl Sockets {
                 let _ = socket.set_tcp_nodelay(true);
                 let directory = self.directory.clone().unwrap_or_else(|| self.key.directory());
                 let session = Session::accepting(directory, nonce);
-                let route = route_of(&socket);
+                let (route, socket) = (route_of(&socket), Descriptor::from(socket));
                 if route.map_or_else(|| is_this_user(&socket), |route| self.is_open_to(route)) {
                     self.last_conn += 1;
                     let connection =
@@ -229,7 +249,7 @@ impl Io for Sockets {
         match (self.connect(contact), random()) {
             (Ok(socket), Ok(nonce)) => {
                 let session = Session::dialling(self.key, nonce, self.encrypts(contact, &socket));
-                let due = Some(Instant::now() + ANSWER_TIME);
+                let (socket, due) = (socket.into(), Some(Instant::now() + ANSWER_TIME));
                 let connection =
                     Connection { socket, session, route: None, due, is_closing: false };
                 self.connections.insert(conn, connection);
@@ -302,7 +322,7 @@ impl Connection {
     /// Reads once, so that a flood on one connection does not starve the others.
     fn read(&mut self, conn: ConnId, events: &mut VecDeque<Event>) -> Result<(), CloseReason> {
         let mut chunk = [0; 16 << 10];
-        match (&self.socket).read(&mut chunk) {
+        match (&*self.socket).read(&mut chunk) {
             Ok(0) => return Err(CloseReason::Dropped),
             Ok(count) => self.session.input.extend(&chunk[..count]),
             Err(error) if is_transient(&error) => {}

@@ -19,7 +19,7 @@ use rustc_hash::FxHashMap;
 pub use split::{Fold, Staging};
 pub use transfer::{Delivery, Loan, Operand, Outcome, Target};
 
-use crate::bootstrap::{self, Handle, Roster, Terms};
+use crate::bootstrap::{self, Handle, RankInfo, Roster, Terms};
 use crate::error::{Error, Result};
 use crate::kernel::CacheShare;
 use crate::link::Packet;
@@ -140,6 +140,11 @@ impl Endpoint {
     /// Each rank's super pod, numbered in order of first appearance.
     pub fn pods(&self) -> &[u32] {
         &self.roster.pods
+    }
+
+    /// What is known of each rank, if the job is elastic.
+    pub fn elastic(&self) -> &[RankInfo] {
+        &self.roster.elastic
     }
 
     /// Whether every rank had an RDMA port when it joined. All ranks get the same answer, for good.

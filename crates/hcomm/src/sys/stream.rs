@@ -5,10 +5,11 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 pub(crate) use socket2::Socket as Stream;
 use socket2::{Domain, SockAddr, SockRef, Type};
 
+use super::fork::Descriptor;
 use super::interface::Interface;
 use super::socket::is_this_user;
 
@@ -113,6 +114,31 @@ pub(crate) fn wait_for<'a>(
         Err(error) => return Err(error.into()),
     }
     Ok(watched.iter().map(|it| !it.revents().is_empty()).collect())
+}
+
+/// A source for [`wait_for`], which has input from a [`wake`](Self::wake) until the next reset.
+pub(crate) struct Waker(Descriptor);
+
+impl Waker {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?.into()))
+    }
+
+    pub fn wake(&self) {
+        // It fails only once the counter has reached 2^64.
+        let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
+    }
+
+    pub fn reset(&self) {
+        // It fails only if there was no wake.
+        let _ = rustix::io::read(&self.0, &mut [0_u8; 8]);
+    }
+}
+
+impl AsFd for Waker {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
 }
 
 /// Whether `source` has input or has ended.

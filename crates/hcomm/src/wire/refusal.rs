@@ -84,6 +84,9 @@ pub enum Refusal {
     Failed { member: Member, reason: String },
     #[error("{0}")]
     Network(String),
+    /// With the root info of its waiting list.
+    #[error("the job is running already; wait until its members admit this rank")]
+    Running { list: Vec<u8> },
 }
 
 fn name_ranks(ranks: &[usize]) -> String {

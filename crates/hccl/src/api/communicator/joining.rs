@@ -104,22 +104,22 @@ impl Joining {
 }
 
 #[derive(PartialEq)]
-enum Manner {
+pub(super) enum Manner {
     Blocking,
     Background,
 }
 
 /// A rank whose own arguments are sound.
-struct JoinRequest {
-    handle: Handle,
-    terms: Terms,
-    config: Config,
+pub(super) struct JoinRequest {
+    pub handle: Handle,
+    pub terms: Terms,
+    pub config: Config,
     /// Or why it cannot start, which the others are to be told.
-    settings: Result<Settings>,
+    pub settings: Result<Settings>,
 }
 
 impl JoinRequest {
-    fn new(
+    pub fn new(
         position: Position,
         config: &Config,
         manner: Manner,
@@ -134,22 +134,7 @@ impl JoinRequest {
             let first_error = |error| outcome.clone().err().unwrap_or(error);
             let settings =
                 outcome.clone().or_else(|_| config.settle_leniently()).map_err(first_error)?;
-            let (timeout, grace) = (settings.connect_timeout.length, settings.grace);
-            let mut terms = Terms {
-                rank,
-                ranks,
-                settings: settings.agreed.clone(),
-                timeout,
-                grace,
-                only_tcp: settings.only_tcp,
-                only_shm: settings.only_shm,
-                pod: settings.super_pod.clone(),
-                has_rdma: ranks > 1 && settings.rdma.is_usable(),
-                network: settings.network.clone(),
-                rdma: settings.rdma.clone(),
-                healing: settings.healing,
-                ..Terms::default()
-            };
+            let mut terms = terms_of(position, &settings);
             let handle = find_root(&mut terms, &settings.token)
                 .map_err(Error::from_hcomm)
                 .map_err(first_error)?;
@@ -174,32 +159,64 @@ impl JoinRequest {
     }
 
     fn join(self) -> Result<Communicator> {
-        let Terms { rank, ranks, .. } = self.terms;
-        let join = || {
-            let withdraw = |reason: String| bootstrap::withdraw(&self.handle, &self.terms, &reason);
-            let settings = self.settings.inspect_err(|error| withdraw(error.to_string()))?;
-            let endpoint = Endpoint::join(&self.handle, &self.terms).map_err(|error| {
-                if !matches!(*error, hcomm::Error::Bootstrap(_)) {
-                    withdraw(error.to_string());
+        let rank = self.terms.rank;
+        let join = || self.open(self.connect()?).map(Communicator::of);
+        join().map_err(|error| error.met_by(rank, "joining"))
+    }
+
+    /// Runs the bootstrap. The outer error is this rank's own, of which the others have been told.
+    pub fn connect(&self) -> Result<hcomm::Result<Endpoint>> {
+        let withdraw = |reason: String| bootstrap::withdraw(&self.handle, &self.terms, &reason);
+        self.settings.as_ref().inspect_err(|it| withdraw(it.to_string())).map_err(Error::clone)?;
+        Ok(Endpoint::join(&self.handle, &self.terms).inspect_err(|error| {
+            if !matches!(**error, hcomm::Error::Bootstrap(_)) {
+                withdraw(error.to_string());
+            }
+        }))
+    }
+
+    /// The first communicator of the endpoint that [`connect`](Self::connect) gave.
+    pub fn open(&self, endpoint: hcomm::Result<Endpoint>) -> Result<Member> {
+        let (Terms { rank, ranks, .. }, settings) = (&self.terms, self.settings.clone()?);
+        let endpoint = endpoint.map_err(|error| {
+            let is_missing = matches!(*error, hcomm::Error::Bootstrap(Refusal::Missing { .. }));
+            let (error, limit) = (Error::from_hcomm(error), settings.connect_timeout.name);
+            match (is_missing, &self.terms.key) {
+                (false, _) => error,
+                (true, KeyUse::Missing(why)) => {
+                    error.with_note(format_args!("other servers are not admitted, since {why}"))
                 }
-                let is_missing = matches!(*error, hcomm::Error::Bootstrap(Refusal::Missing { .. }));
-                let (error, limit) = (Error::from_hcomm(error), settings.connect_timeout.name);
-                match (is_missing, &self.terms.key) {
-                    (false, _) => error,
-                    (true, KeyUse::Missing(why)) => {
-                        error.with_note(format_args!("other servers are not admitted, since {why}"))
-                    }
-                    (true, _) => error.with_note(format_args!("to wait longer, raise {limit}")),
-                }
-            })?;
-            Member::start(endpoint, Position { rank, ranks }, self.config, settings)
-                .map(Communicator::of)
-        };
-        join().map_err(|error: Error| error.met_by(rank, "joining"))
+                (true, _) => error.with_note(format_args!("to wait longer, raise {limit}")),
+            }
+        })?;
+        Member::start(
+            endpoint,
+            Position { rank: *rank, ranks: *ranks },
+            self.config.clone(),
+            settings,
+        )
     }
 
     fn start(self) -> Result<Joining> {
         spawn("hccl-join", || self.join()).map(|thread| Joining(thread, Maker::default()))
+    }
+}
+
+pub(super) fn terms_of(Position { rank, ranks }: Position, settings: &Settings) -> Terms {
+    Terms {
+        rank,
+        ranks,
+        settings: settings.agreed.clone(),
+        timeout: settings.connect_timeout.length,
+        grace: settings.grace,
+        only_tcp: settings.only_tcp,
+        only_shm: settings.only_shm,
+        pod: settings.super_pod.clone(),
+        has_rdma: ranks > 1 && settings.rdma.is_usable(),
+        network: settings.network.clone(),
+        rdma: settings.rdma.clone(),
+        healing: settings.healing,
+        ..Terms::default()
     }
 }
 

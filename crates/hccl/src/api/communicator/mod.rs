@@ -2,8 +2,10 @@
 
 mod backups;
 mod collectives;
+mod growing;
 mod joining;
 mod point_to_point;
+mod rejoining;
 mod shrinking;
 
 use std::sync::Arc;

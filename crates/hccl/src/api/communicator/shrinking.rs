@@ -1,5 +1,7 @@
 //! Going on without some ranks.
 
+use hcomm::bootstrap::RankInfo;
+
 use super::Communicator;
 use crate::api::grouping::{Kind, admit};
 use crate::base::{Error, Result};
@@ -61,8 +63,17 @@ impl Communicator {
             admit(Kind::Management, true)?;
             let kept = |ranks: &[bool]| ranks.iter().filter(|&&is_excluded| !is_excluded).count();
             let position = Position { rank: kept(&listed[..position.rank]), ranks: kept(&listed) };
-            let group = self.member.shrink(&listed)?;
-            Ok(Self::of(self.member.sibling(group, position, config.clone())))
+            let elastic = self.member.elastic();
+            let group = self.member.shrink(&listed).inspect_err(|_| {
+                if self.lost_ranks().contains(&self.rank()) {
+                    elastic.close_list();
+                }
+            })?;
+            let member = self.member.sibling(group, position, config.clone());
+            let survivors = elastic.ranks.iter().zip(&listed).filter(|it| !it.1);
+            let survivors = survivors.map(|(&it, _)| RankInfo { is_new: false, ..it });
+            member.succeed(elastic.successor(survivors.collect()));
+            Ok(Self::of(member))
         };
         make().map_err(|error: Error| error.met_by(position.rank, "shrinking"))
     }

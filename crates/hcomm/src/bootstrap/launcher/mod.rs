@@ -18,7 +18,7 @@ use self::known::{
 use super::handle::Role;
 use super::node_list::{first_slurm_node, open_mpi_addresses};
 use super::root_server::RootServer;
-use super::{Handle, KeyUse, Refusal, Table, Terms};
+use super::{Handle, JobAddress, KeyUse, Refusal, Table, Terms};
 use crate::error::Result;
 use crate::secure::{Credential, users_key};
 use crate::sys::fork::PerProcess;
@@ -132,26 +132,45 @@ impl Launch {
     /// Other servers are admitted only on a secret that cannot be guessed: the `token`, or else the
     /// launcher's, or else the user's key.
     pub fn handle(&self, terms: &mut Terms, token: &str) -> Result<Handle> {
-        terms.pod = self.super_pod.clone().or(terms.pod.take());
-        terms.backup = self.backup;
+        let address = self.address(token, || self.count_bootstrap().to_string())?;
+        address.describe(terms);
+        Handle::agreed(address.key, address.root, self.role, terms)
+    }
+
+    /// Where this job is if it is elastic. That does not depend on what else this process has joined.
+    pub fn elastic_address(&self, token: &str) -> Result<JobAddress> {
+        let mut address = self.address(token, || "elastic".into())?;
+        address.is_here = address.is_here || address.root.as_ref().is_some_and(RootServer::is_here);
+        Ok(address)
+    }
+
+    fn address(&self, token: &str, bootstrap: impl FnOnce() -> String) -> Result<JobAddress> {
         let (mut root, mut token) = (self.root.clone(), token.to_owned());
+        let mut key_use = KeyUse::Unneeded;
         if let Some(server) = root.as_ref().filter(|_| token.is_empty() && !self.is_job_secret) {
             match users_key() {
-                Ok((key, path)) => (token, terms.key) = (key, KeyUse::File(path)),
+                Ok((key, path)) => (token, key_use) = (key, KeyUse::File(path)),
                 // All ranks may turn out to be here, and then need no secret.
                 Err(why) if self.role == Role::Root || server.is_here() => {
-                    (root, terms.key) = (None, KeyUse::Missing(why))
+                    (root, key_use) = (None, KeyUse::Missing(why))
                 }
                 Err(why) => return Err(Refusal::Launcher(why).into()),
             }
         }
-        let bootstrap = format!("{} {:?}", self.count_bootstrap(), self.job);
+        let bootstrap = format!("{} {:?}", bootstrap(), self.job);
         let name = Sha256::digest(format!("name {bootstrap}"));
         let key = Credential {
             name: std::array::from_fn(|index| name[index]),
             secret: Sha256::digest(format!("secret {bootstrap}")).into(),
         };
-        Handle::agreed(key.with_token(&token), root, self.role, terms)
+        Ok(JobAddress {
+            key: key.with_token(&token),
+            is_here: root.is_none() || self.role != Role::Peer,
+            root,
+            key_use,
+            super_pod: self.super_pod.clone(),
+            backup: self.backup,
+        })
     }
 
     fn count_bootstrap(&self) -> u64 {
