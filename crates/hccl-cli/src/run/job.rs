@@ -12,8 +12,8 @@ use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::{emulate_default_handler, signal_name};
 
-use super::descendants;
 use super::spawn::Spawner;
+use super::{Arguments, descendants};
 use crate::say;
 
 /// How long ranks get to print their own errors before they are asked to end.
@@ -28,6 +28,8 @@ pub struct Job {
     signals: Signals,
     running: HashMap<Pid, usize>,
     failures: Vec<Failure>,
+    /// How often each rank has been started again.
+    restarts: HashMap<usize, usize>,
     has_success: bool,
     has_children: bool,
 }
@@ -38,8 +40,8 @@ impl Job {
         process::set_child_subreaper(Some(process::getpid())).context("cannot adopt orphans")?;
         let hangup = (!started_by_nohup()).then_some(SIGHUP);
         let signals = Signals::new([SIGCHLD, SIGINT, SIGTERM].into_iter().chain(hangup))?;
-        let (running, failures) = (HashMap::new(), Vec::new());
-        Ok(Self { signals, running, failures, has_success: false, has_children: false })
+        let (running, failures, restarts) = Default::default();
+        Ok(Self { signals, running, failures, restarts, has_success: false, has_children: false })
     }
 
     pub fn start(&mut self, spawner: &Spawner<'_>) -> Result<()> {
@@ -49,15 +51,18 @@ impl Job {
         Ok(())
     }
 
-    pub fn supervise(&mut self, keeps_going: bool) -> Result<ExitCode> {
+    pub fn supervise(&mut self, spawner: &Spawner<'_>, arguments: &Arguments) -> Result<ExitCode> {
+        let keeps_going = arguments.keep_going || arguments.restart > 0;
         while !self.running.is_empty() {
             if let Some(signal) = self.signals.wait().find(|&signal| signal != SIGCHLD) {
                 return self.interrupt(signal);
             }
             let told = self.failures.len();
             self.reap()?;
-            for failure in self.failures[told..].iter().filter(|_| keeps_going) {
-                say(format_args!("{failure}; the other ranks go on"));
+            if keeps_going {
+                for failure in self.failures.split_off(told) {
+                    self.go_on_after(failure, spawner, arguments.restart)?;
+                }
             }
             if let Some(&failure) = self.failures.first().filter(|_| !keeps_going) {
                 say(format_args!("{failure}; ending the job"));
@@ -66,13 +71,27 @@ impl Job {
                 return Ok(failure.exit_code());
             }
         }
-        if !self.failures.is_empty() {
+        if !self.failures.is_empty() || !self.restarts.is_empty() {
             // What a killed rank had started has nobody else to end it.
             self.end()?;
         }
         // Outliving killed ranks is success, unlike giving up.
         let counts = |failure: &&Failure| failure.status.exited() || !self.has_success;
         Ok(self.failures.iter().find(counts).map_or(ExitCode::SUCCESS, |it| it.exit_code()))
+    }
+
+    /// Once a rank has succeeded the job is ending, and a replacement would find nobody to join.
+    fn go_on_after(&mut self, failure: Failure, spawner: &Spawner<'_>, most: usize) -> Result<()> {
+        let count = self.restarts.get(&failure.rank).map_or(1, |count| count + 1);
+        if count > most || self.has_success {
+            say(format_args!("{failure}; the other ranks go on"));
+            self.failures.push(failure);
+        } else {
+            say(format_args!("{failure}; starting it again ({count} of {most})"));
+            self.restarts.insert(failure.rank, count);
+            self.running.insert(spawner.spawn(failure.rank)?, failure.rank);
+        }
+        Ok(())
     }
 
     fn interrupt(&mut self, signal: i32) -> Result<ExitCode> {

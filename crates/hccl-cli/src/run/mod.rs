@@ -29,6 +29,9 @@ pub struct Arguments {
     /// Let the other ranks go on when one fails
     #[arg(long)]
     pub keep_going: bool,
+    /// Start each rank again when it fails, at most N times, while the others go on
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub restart: usize,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     pub program: Vec<OsString>,
@@ -41,7 +44,7 @@ pub fn rank_count() -> RangedU64ValueParser<usize> {
 pub fn main(arguments: &Arguments) -> Result<ExitCode> {
     let spawner = Spawner::new(arguments)?;
     let mut job = Job::new()?;
-    let outcome = job.start(&spawner).and_then(|()| job.supervise(arguments.keep_going));
+    let outcome = job.start(&spawner).and_then(|()| job.supervise(&spawner, arguments));
     if outcome.is_err() {
         job.end()?;
     }

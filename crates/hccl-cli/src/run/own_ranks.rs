@@ -33,6 +33,7 @@ pub fn start(ranks: usize, copy: &[OsString]) -> Result<ExitCode> {
         ranks,
         bind: ranks <= cores(),
         keep_going: false,
+        restart: 0,
         program: copy.to_vec(),
     })
 }

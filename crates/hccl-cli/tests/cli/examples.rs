@@ -107,27 +107,58 @@ fn replays_are_timed_beside_their_calls() {
     assert_eq!(run.stdout.matches("us, replayed").count(), 8, "{}", run.stdout);
 }
 
+/// `keep_summing`, whose output can be read while it runs.
+struct Summing(tempfile::NamedTempFile);
+
+impl Summing {
+    fn start(options: &str, link: &str, steps: &str) -> (Self, Running) {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let mut run = command(HCCL, &format!("run {options} sh -c"));
+        run.arg(format!(r#"exec "$0" {steps} >> "$1""#));
+        run.arg(PROGRAMS.join("keep_summing")).arg(log.path()).env("HCCL_LINK", link);
+        (Self(log), Running::start(&mut run))
+    }
+
+    /// Waits for the `nth` line with this `start`, counted from 0.
+    fn rest_of_line(&self, start: &str, nth: usize) -> String {
+        let find = || {
+            let text = fs::read_to_string(&self.0).unwrap();
+            text.lines().filter_map(|line| line.strip_prefix(start)).nth(nth).map(str::to_owned)
+        };
+        wait_until(start, || find().is_some());
+        find().unwrap()
+    }
+
+    fn kill(&self, ranks: &[usize]) {
+        for rank in ranks {
+            let process = self.rest_of_line(&format!("rank {rank} is process "), 0);
+            kill_process(Pid::from_raw(process.parse().unwrap()).unwrap(), Signal::KILL).unwrap();
+        }
+    }
+}
+
 #[test]
 fn summing_goes_on_while_ranks_are_killed() {
     for link in ["shm", "tcp"] {
-        let log = tempfile::NamedTempFile::new().unwrap();
-        let mut run = command(HCCL, "run -n 5 --keep-going sh -c");
-        run.arg(r#"exec "$0" >> "$1""#).arg(PROGRAMS.join("keep_summing")).arg(log.path());
-        let job = Running::start(run.env("HCCL_LINK", link));
-        let rest_of_line = |start: &str| {
-            let text = || fs::read_to_string(&log).unwrap();
-            wait_until(start, || text().contains(start));
-            text().lines().find_map(|line| line.strip_prefix(start)).unwrap().to_owned()
-        };
+        let (summing, job) = Summing::start("-n 5 --keep-going", link, "");
         // Two at once, so that the second death meets the shrink.
         for (left, victims) in [(5, &[0][..]), (4, &[3, 1]), (2, &[4])] {
-            rest_of_line(&format!("{left} ranks go on"));
-            for victim in victims {
-                let process = rest_of_line(&format!("rank {victim} is process ")).parse().unwrap();
-                kill_process(Pid::from_raw(process).unwrap(), Signal::KILL).unwrap();
-            }
+            summing.rest_of_line(&format!("{left} ranks go on"), 0);
+            summing.kill(victims);
         }
         job.finish().exited_with(0).said("rank 0 has exited").said("rank 4 was killed");
-        assert_eq!(rest_of_line("the last rank "), "stops");
+        assert_eq!(summing.rest_of_line("the last rank ", 0), "stops");
     }
+}
+
+#[test]
+fn summing_with_replacements_ends_with_the_total_of_an_undisturbed_run() {
+    let (summing, job) = Summing::start("-n 4 --restart 1", "shm", "400");
+    for (round, victims) in [&[0][..], &[3, 1], &[]].into_iter().enumerate() {
+        summing.rest_of_line("4 ranks go on", round);
+        summing.kill(victims);
+    }
+    job.finish().exited_with(0).said("rank 0 was killed by SIGKILL; starting it again");
+    let total: u64 = (0..400).flat_map(|step| (0..64).map(move |part| step + part)).sum();
+    assert_eq!(summing.rest_of_line("the total of 400 steps is ", 0), total.to_string());
 }

@@ -125,6 +125,22 @@ fn keeping_going_forgives_killed_ranks_if_any_other_succeeds() {
 }
 
 #[test]
+fn a_failed_rank_is_started_again_until_its_restarts_are_used_up() {
+    let folder = tempfile::tempdir().unwrap();
+    let once = format!(
+        "cd {:?}; [ $RANK = 1 ] && mkdir first 2> /dev/null && kill -9 $$
+        [ $RANK = 1 ] && touch second; until [ -e second ]; do sleep 0.01; done; echo $RANK",
+        folder.path()
+    );
+    let job = run("-n 2 --restart 1", &once).exited_with(0);
+    assert_eq!(job.sorted_lines(), ["0", "1"]);
+    job.said("rank 1 was killed by SIGKILL; starting it again (1 of 1)");
+
+    let job = run("-n 2 --restart 2", "echo $RANK; exit 7").exited_with(7);
+    assert_eq!(job.sorted_lines(), ["0", "0", "0", "1", "1", "1"]);
+}
+
+#[test]
 fn a_signal_ends_the_job_politely() {
     for signal in [Signal::INT, Signal::TERM, Signal::HUP] {
         let script = "trap 'echo asked; exit' TERM; sleep 600 & touch $! $$; wait";
