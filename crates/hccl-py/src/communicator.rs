@@ -75,6 +75,34 @@ impl Communicator {
         waiting::elsewhere(py, join)?.map(Self::of).map_err(exception)
     }
 
+    /// As `from_env`, for a job whose ranks may be started again, or later. If the job is running
+    /// already, it waits until the members `grow`.
+    ///
+    /// With an `invitation` from the members it needs no launcher. It then takes the place of the
+    /// lost `rank`, or else comes last.
+    #[staticmethod]
+    #[pyo3(signature = (config=None, *, invitation=None, rank=None))]
+    fn join(
+        py: Python<'_>,
+        config: Option<&Config>,
+        invitation: Option<&[u8]>,
+        rank: Option<usize>,
+    ) -> PyResult<Self> {
+        if invitation.is_none() && rank.is_some() {
+            return Err(PyValueError::new_err(
+                "a rank needs an invitation; a launcher gives its own",
+            ));
+        }
+        let invitation = invitation.map(RootInfo::from_bytes).transpose().map_err(exception)?;
+        logging::follow_configuration(py)?;
+        let config = Config::or_default(config);
+        let join = move || match invitation {
+            Some(invitation) => hccl::Communicator::join_invited(&invitation, rank, &config),
+            None => hccl::Communicator::join(&config),
+        };
+        waiting::elsewhere(py, join)?.map(Self::of).map_err(exception)
+    }
+
     /// A communicator of some of these ranks, numbered in the order given. Only they call this.
     #[pyo3(signature = (ranks, config=None))]
     fn subset(&self, ranks: Vec<usize>, config: Option<&Config>) -> PyResult<Self> {
@@ -272,8 +300,32 @@ impl Communicator {
         let closed = "the communicator is closed; abort it instead, to shrink it";
         let world = self.world().map_err(|_| PyValueError::new_err(closed))?;
         let shrunk = waiting::elsewhere(py, move || world.shrink(&excluded));
-        let member = Member::new(shrunk.inspect_err(|_| self.abort())?.map_err(exception)?);
-        Ok(Self { member: Arc::new(member), timeout: self.timeout })
+        Ok(self.successor(shrunk.inspect_err(|_| self.abort())?.map_err(exception)?))
+    }
+
+    /// How many processes wait to be admitted by `grow`. It does not block, and members hear of one
+    /// at slightly different times.
+    fn waiting(&self) -> usize {
+        self.world().map_or(0, |world| world.waiting())
+    }
+
+    /// Admits all who wait, and returns the communicator of the members and those `newcomers`.
+    ///
+    /// All members call it together. They get `None` if nobody waits or a newcomer fails, and this
+    /// communicator stays usable.
+    fn grow(&self, py: Python<'_>) -> PyResult<Option<Self>> {
+        Ok(self.blocking(py, hccl::Communicator::grow)?.map(|world| self.successor(world)))
+    }
+
+    /// The ranks that were admitted by the `grow` that made this communicator.
+    #[getter]
+    fn newcomers(&self) -> PyResult<Vec<usize>> {
+        Ok(self.world()?.newcomers())
+    }
+
+    /// The bytes with which any number of processes can `join`. All members call it together.
+    fn invite(&self, py: Python<'_>) -> PyResult<Vec<u8>> {
+        Ok(self.blocking(py, hccl::Communicator::invite)?.to_bytes().into())
     }
 
     /// Waits for this rank's collectives, and ends its use of the communicator. Unfinished sends
@@ -305,6 +357,22 @@ impl Communicator {
 impl Communicator {
     fn of(world: hccl::Communicator) -> Self {
         Self { member: Arc::new(Member::new(world)), timeout: None }
+    }
+
+    fn successor(&self, world: hccl::Communicator) -> Self {
+        Self { timeout: self.timeout, ..Self::of(world) }
+    }
+
+    /// Makes a collective `call` that cannot be queued, after those that are.
+    fn blocking<T: Send + 'static>(
+        &self,
+        py: Python<'_>,
+        call: fn(&hccl::Communicator) -> hccl::Result<T>,
+    ) -> PyResult<T> {
+        let world = self.world()?;
+        let finished = self.member.finish_collectives(py);
+        let outcome = finished.and_then(|()| waiting::elsewhere(py, move || call(&world)));
+        outcome.inspect_err(|_| self.abort())?.map_err(exception)
     }
 
     fn world(&self) -> PyResult<hccl::Communicator> {

@@ -121,17 +121,24 @@ impl Member {
         outcome.inspect_err(|_| self.was_interrupted.store(true, Relaxed))
     }
 
+    /// Waits for the queued collectives, whose failures are left to their requests.
+    pub fn finish_collectives(&self, py: Python<'_>) -> PyResult<()> {
+        let last_calls = self.tracks().last_calls();
+        match last_calls.first() {
+            Some((Route::Collectives, last)) => {
+                self.wait(py, (Route::Collectives, last), Duration::MAX).map(drop)
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Waits for the queued collectives, on which peers count, unless the user has broken off a
     /// wait. Then ends all calls, and lets go of the communicator.
     pub fn close(&self, py: Python<'_>) -> PyResult<()> {
         let Ok(world) = self.world() else { return Ok(()) };
         let last_calls = || self.tracks().last_calls();
-        let finished = match last_calls().first() {
-            Some((Route::Collectives, last)) if !self.was_interrupted.load(Relaxed) => {
-                self.wait(py, (Route::Collectives, last), Duration::MAX).map(drop)
-            }
-            _ => Ok(()),
-        };
+        let was_interrupted = self.was_interrupted.load(Relaxed);
+        let finished = if was_interrupted { Ok(()) } else { self.finish_collectives(py) };
         hccl::internal::leave(&world).map_err(exception)?;
         for (route, last) in last_calls() {
             self.wait(py, (route, &last), Duration::MAX)?;
