@@ -21,7 +21,7 @@ use crate::operators::Resources;
 use crate::pointers::{In, Out, Target};
 
 /// The part of an `HcclRootInfo` that is used. Some clients keep no more.
-type RootBytes = [u8; RootInfo::LEN];
+pub type RootBytes = [u8; RootInfo::LEN];
 
 /// A rank that has its name, and is about to have its communicator.
 pub struct Newcomer {
@@ -42,7 +42,7 @@ impl Newcomer {
         Ok(Self { identity: Identity::claim(seat, &options.name, fallback)?, options, comm })
     }
 
-    fn config(&self) -> Config {
+    pub fn config(&self) -> Config {
         self.options.config(&self.identity.name)
     }
 

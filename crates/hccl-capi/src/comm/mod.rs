@@ -4,6 +4,7 @@ mod collectives;
 pub mod communicator;
 mod config;
 mod determinism;
+mod elastic;
 mod group;
 mod identity;
 mod init;
