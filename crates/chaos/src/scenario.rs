@@ -115,7 +115,7 @@ impl Scenario {
         steps.push(Step { op: Op::AllReduce, ..Step::random(random, size) });
 
         let a_while = |random: &mut Rng| Duration::from_millis(random.u64(..700));
-        // In turn, so that even a few runs have them all.
+        // In turn, so that even a few runs have them all. Turns 2 and 23 go to jobs with churn.
         let fault = match seed % 24 {
             0 => Fault::None,
             1..=3 => Fault::Kill { leaves_child: seed % 24 == 3 },
