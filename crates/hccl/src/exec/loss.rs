@@ -98,7 +98,10 @@ impl State {
                 let event = "has carried a damaged message; check their memory and network";
                 of_link(ErrorKind::PeerLost, "link", event)
             }
-            Fault::Rdma(why) => of_link(given_up, "RDMA connection", &format!("failed: {why}")),
+            Fault::Rdma { why, may_heal } => {
+                let kind = if *may_heal { given_up } else { ErrorKind::PeerLost };
+                of_link(kind, "RDMA connection", &format!("failed: {why}"))
+            }
             Fault::Unreachable { why, is_silent: true } => {
                 let message = format!(
                     "the server of {theirs} has not answered {ours} {why}; check its power and \

@@ -121,6 +121,9 @@ impl Endpoint {
             result = result.and(match kind {
                 token::LOCAL_LISTENER | token::LISTENER => self.accept(token),
                 token::LOCAL_UNAUTHENTICATED | token::UNAUTHENTICATED => self.greet(token),
+                _ if token == token::PORTS => {
+                    self.network.adapter.iter().try_for_each(|it| it.read_events())
+                }
                 _ => match self.link(rank)? {
                     Link::Shm(_) => self.read(rank, notices),
                     Link::Net((link, _)) => {
@@ -147,7 +150,7 @@ impl Endpoint {
             match self.link(rank)? {
                 Link::Net((link, _)) => {
                     notices.extend(link.report_loss());
-                    let events = link.tcp.take_warnings();
+                    let events = link.take_warnings();
                     self.warn_of(rank, events);
                 }
                 Link::Shm((link, _)) if link.sockets.presence == Presence::Exiting => {

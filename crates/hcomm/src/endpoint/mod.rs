@@ -87,7 +87,8 @@ impl Endpoint {
         let mut network = Network::new(rank, ranks, roster.secret, poller.clone());
         if !listeners.is_empty() {
             let paths = roster.take_paths(terms);
-            network.adapter = Adapter::open_if_able(&terms.rdma, rank, paths.main(rank).ip())?;
+            network.adapter =
+                Adapter::open_if_able(&terms.rdma, (rank, paths.main(rank).ip()), &poller)?;
             (network.healing, network.pods) = (terms.healing, roster.pods.clone());
             network.encrypts = !terms.network.is_trusted;
             network.open(listeners, paths)?;
@@ -152,9 +153,9 @@ impl Endpoint {
         self.roster.has_rdma
     }
 
-    /// The RDMA device, port and GID that it offers to ranks on other servers, if any.
+    /// The RDMA devices, ports and GIDs that it offers to ranks on other servers, if any.
     pub fn rdma_port(&self) -> Option<String> {
-        self.network.adapter.as_ref().ok().map(|adapter| adapter.port())
+        self.network.adapter.as_ref().ok().map(|adapter| adapter.ports())
     }
 
     /// Where to sleep until there is something for [`service`](Self::service).

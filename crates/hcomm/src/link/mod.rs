@@ -40,6 +40,8 @@ pub(crate) mod token {
     pub const INCOMING: u64 = 5 << 60;
     pub const OUTGOING: u64 = 6 << 60;
     pub const COMPLETIONS: u64 = 7 << 60;
+    /// The events of the RDMA devices. No link has a rail of this number.
+    pub const PORTS: u64 = COMPLETIONS + (0xffff << 32);
 
     pub fn of_rail(kind: u64, rail: usize, peer: usize) -> u64 {
         kind + ((rail as u64) << 32) + peer as u64

@@ -24,8 +24,13 @@ pub enum Fault {
     Reset,
     /// The peer sent what no version of this library sends.
     Damaged,
-    /// RDMA is required, and has failed in this way.
-    Rdma(String),
+    /// RDMA has failed, and TCP may not take its place.
+    Rdma {
+        /// On which port, and how.
+        why: String,
+        /// Whether healing was allowed.
+        may_heal: bool,
+    },
     /// No connection could be made.
     Unreachable {
         /// For how long it was tried, and with what outcome on each path.

@@ -10,7 +10,6 @@ use super::variables::Variables;
 /// `as_given` is for the values whose case matters.
 pub(super) fn read(variables: &Variables, as_given: impl Fn(&str) -> Option<String>) -> Settings {
     let named = as_given("HCCL_RDMA_DEVICE").map(|it| it.split_whitespace().collect::<String>());
-    let (device, port) = named.as_deref().and_then(device_and_port).unzip();
     let byte = |name| variables.number(name).map(|number| number as u8);
     Settings {
         usage: match variables.text("HCCL_LINK") {
@@ -18,9 +17,9 @@ pub(super) fn read(variables: &Variables, as_given: impl Fn(&str) -> Option<Stri
             Some("roce") => Usage::Always,
             Some(_) => Usage::Never,
         },
-        device: device.map(String::from),
-        port: port.flatten(),
+        devices: named.as_deref().and_then(devices).unwrap_or_default(),
         gid_index: byte("HCCL_RDMA_GID_INDEX"),
+        pkey_index: variables.number("HCCL_RDMA_PKEY_INDEX").map(|index| index as u16),
         mtu: variables.number("HCCL_RDMA_MTU").map(|bytes| bytes as u32),
         traffic_class: byte("HCCL_RDMA_TC"),
         service_level: byte("HCCL_RDMA_SL"),
@@ -37,7 +36,9 @@ pub(super) fn forgoes_shared_memory(variables: &Variables, rdma: &Settings) -> b
     if variables.number("HCCL_INTRA_ROCE_ENABLE") != Some(1) {
         return false;
     }
-    let Some(why) = rdma.obstacle() else { return true };
+    let is_encrypted = rdma.usage == Usage::Never;
+    let why = is_encrypted.then(|| "HCCL_ENCRYPT=1 rules out RDMA".into());
+    let Some(why) = why.or_else(|| rdma.obstacle()) else { return true };
     if log::enabled(Level::Warning) {
         log::write(
             Level::Warning,
@@ -47,10 +48,14 @@ pub(super) fn forgoes_shared_memory(variables: &Variables, rdma: &Settings) -> b
     false
 }
 
-pub(super) fn device_and_port(text: &str) -> Option<(&str, Option<u8>)> {
+pub(super) fn devices(list: &str) -> Option<Vec<(String, Option<u8>)>> {
+    list.split(',').map(device_and_port).collect()
+}
+
+fn device_and_port(text: &str) -> Option<(String, Option<u8>)> {
     let (device, port) = match text.split_once(':') {
         Some((device, port)) => (device, Some(port.parse::<NonZeroU8>().ok()?.get())),
         None => (text, None),
     };
-    (!device.is_empty() && !device.contains([',', '/'])).then_some((device, port))
+    (!device.is_empty() && !device.contains('/')).then(|| (device.into(), port))
 }

@@ -76,11 +76,12 @@ const VARIABLES: &[(&str, Option<&str>, Syntax)] = &[
         "HCCL_RDMA_DEVICE",
         None,
         Form(
-            |text| rdma::device_and_port(text).is_some(),
-            "a device such as mlx5_0, or one and its port, such as mlx5_0:1",
+            |text| rdma::devices(text).is_some(),
+            "a list of devices, each with or without a port, such as mlx5_0,mlx5_1:2",
         ),
     ),
     ("HCCL_RDMA_GID_INDEX", None, Number(0..=255)),
+    ("HCCL_RDMA_PKEY_INDEX", None, Number(0..=65535)),
     ("HCCL_RDMA_MTU", None, OneOf(&["256", "512", "1024", "2048", "4096"])),
     ("HCCL_RDMA_SL", Some("hcclRdmaServiceLevel"), Number(0..=7)),
     ("HCCL_RDMA_TIMEOUT", None, Number(5..=24)),
@@ -253,7 +254,7 @@ mod tests {
             ("HCCL_LINK_TIMEOUT", "0", "3"),
             ("HCCL_LINK_TIMEOUT", "4", "1m"),
             ("HCCL_ENCRYPT", "1", "yes"),
-            ("HCCL_RDMA_DEVICE", "mlx5_0:2", "mlx5_0:0"),
+            ("HCCL_RDMA_DEVICE", "mlx5_0:2,mlx5_1", "mlx5_0:0"),
             ("HCCL_RDMA_MTU", "1024", "1500"),
             ("HCCL_ALGO", "level0:NA; level1:H-D_R;", "level0:ring"),
             (

@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 
 use super::Network;
 use super::channel::{Bytes, Channel, Payload, Sought};
-use super::rail::rdma::Rdma;
 use super::rail::tcp::{Loss, Opening, Tcp};
 use super::route::Route;
 use crate::error::{Error, Result};
@@ -25,7 +24,6 @@ const LOOK_FROM: usize = 16 << 10;
 pub(crate) struct NetLink {
     pub channel: Channel,
     pub tcp: Tcp,
-    pub(super) rdma: Option<Box<Rdma>>,
     #[cfg(test)]
     pub simulated: Option<super::rail::simulated::Simulated>,
     pub(super) route: Route,
@@ -35,7 +33,7 @@ pub(crate) struct NetLink {
     empty_in: Option<u64>,
     full_in: Option<u64>,
     /// Since when the poller has watched less than there is to watch.
-    resting_since: Option<Instant>,
+    pub(super) resting_since: Option<Instant>,
     pub(super) is_listed: bool,
     /// How many frames the peer is to acknowledge before this end closes.
     closes_after: u64,
@@ -47,7 +45,6 @@ impl NetLink {
         let mut channel = Channel::new(peer);
         let mut link = Self {
             tcp: Tcp::dial(&mut channel, network)?,
-            rdma: None,
             #[cfg(test)]
             simulated: None,
             route: Route::new(&mut channel, network),
@@ -63,7 +60,7 @@ impl NetLink {
         link.tcp.rank_paths(&mut link.channel, &network.paths);
         // For the dials' deadlines.
         network.needs_service = true;
-        link.watch(network).map(|()| link)
+        link.watch().map(|()| link)
     }
 
     /// Takes a connection that has proved to be the peer's.
@@ -135,7 +132,7 @@ impl NetLink {
     /// payload. One that RDMA has placed has none.
     pub fn take(&mut self, network: &mut Network) -> Option<Payload> {
         let (key, payload) = self.channel.take_found();
-        self.with_rdma(network, |rdma| rdma.direct.finish(key));
+        self.with_rdma(network, |rdma| rdma.finish(key));
         payload
     }
 
@@ -149,7 +146,7 @@ impl NetLink {
     /// Drops what has come for a context, and stops using its memory.
     pub fn purge(&mut self, context: u64, network: &mut Network) {
         // This hands the context's unfinished writes to the channel, so it goes first.
-        self.with_rdma(network, |rdma| rdma.direct.revoke(context));
+        self.with_rdma(network, |rdma| rdma.revoke(context));
         self.channel.purge(context, &mut network.shared.pool);
     }
 
@@ -176,7 +173,7 @@ impl NetLink {
 
     /// The progress thread meets a failure to watch again, and can report it.
     pub fn watch_or_report(&mut self, network: &mut Network) {
-        if self.watch(network).is_err() {
+        if self.watch().is_err() {
             self.rest();
             network.needs_service = true;
         }
@@ -185,10 +182,9 @@ impl NetLink {
     /// Ends a rest, wakes the poller at a deadline, and tells when to call this again.
     pub fn keep_time(&mut self, now: Instant, network: &Network) -> Result<Option<Instant>> {
         if self.resting_since.is_some_and(|since| since + REST <= now) {
-            self.watch(network)?;
+            self.watch()?;
         }
-        let rdma = self.rdma.as_ref().and_then(|rdma| rdma.deadline);
-        let deadline = self.tcp.deadline().into_iter().chain(rdma).min();
+        let deadline = self.tcp.deadline().into_iter().chain(self.route.deadline()).min();
         if deadline.is_some_and(|deadline| deadline <= now) {
             network.poller.wake();
         }
@@ -197,8 +193,8 @@ impl NetLink {
 
     /// Takes the poller's report of a token of this kind and number. A review follows.
     pub fn service(&mut self, rail: (u64, usize)) {
-        if let Some(rdma) = self.rdma.as_mut().filter(|_| rail.0 == COMPLETIONS) {
-            rdma.is_watched = false;
+        if let Some(rdma) = self.route.rdma().filter(|_| rail.0 == COMPLETIONS) {
+            rdma.note_report(rail.1);
         }
         self.tcp.service(rail, &mut self.channel);
         self.rest();
@@ -208,6 +204,7 @@ impl NetLink {
     pub fn review(&mut self, network: &mut Network) -> Result<()> {
         // The time comes first: this process may be stopped between the two.
         let (now, read) = (Instant::now(), self.read(None, network));
+        let read = read.and_then(|()| self.review_rdma(network));
         if self.loss.is_none()
             && let Some(loss) = self.tcp.review(now, &mut self.channel)
         {
@@ -248,6 +245,7 @@ impl NetLink {
         if self.loss.is_some() {
             return;
         }
+        let loss = self.route.explain(loss);
         let is_exit = matches!(loss, Loss::Exit);
         // After a final reset, the peer's dial must open, for it to find the same.
         if !is_exit && !matches!(loss, Loss::Fault(Fault::Reset)) {
@@ -275,10 +273,10 @@ impl NetLink {
     }
 
     /// Has the poller report all that the link is waiting for.
-    fn watch(&mut self, network: &Network) -> Result<()> {
+    fn watch(&mut self) -> Result<()> {
         self.resting_since = None;
         self.tcp.watch(&self.channel, false)?;
-        self.rdma.as_mut().map_or(Ok(()), |rdma| rdma.watch(&network.poller))
+        self.route.rdma().map_or(Ok(()), |rdma| rdma.watch())
     }
 
     #[inline]
@@ -300,7 +298,7 @@ impl NetLink {
 
     /// As [`read`](Self::read), but makes no system call while all frames come by RDMA.
     fn read_messages(&mut self, sought: Option<&Sought<'_>>, network: &mut Network) -> Result<()> {
-        if self.route == Route::Rdma && !self.channel.has_gap() {
+        if self.route.is_open() && !self.channel.has_gap() {
             self.tell_time();
             return self.read_rdma(network);
         }
@@ -320,11 +318,7 @@ impl NetLink {
         if let Some(rail) = &mut self.simulated {
             rail.turn(&mut self.channel, sought, &mut network.shared)?;
         }
-        if self.route != Route::Settled {
-            self.read_rdma(network)?;
-            self.review_rdma(network);
-        }
-        Ok(())
+        self.read_rdma(network)
     }
 
     /// Heeds the notes that a read has brought. If it was damaged, nothing more is read.

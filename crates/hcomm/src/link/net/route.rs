@@ -1,28 +1,29 @@
-//! Which rail carries a link's messages: RDMA if both ends can set it up, and else TCP.
+//! Which rails carry a link's frames: RDMA's while any is open, and else TCP's.
 //!
-//! The frames are the same on both, and so are the matching and the credit. TCP carries them all
-//! until RDMA is open.
+//! The frames are the same on both, and so are the matching and the credit.
+
+use std::time::{Duration, Instant};
 
 use super::channel::{Channel, Class, Message};
-use super::rail::rdma::{Destination, Note, Rdma, Trouble};
+use super::rail::rdma::{Destination, Note, Rdma};
 use super::rail::tcp::Loss;
-use super::{NetLink, Network};
+use super::{NetLink, Network, Retry};
 use crate::error::{Error, Result};
 use crate::link::Fault;
-use crate::log::Level;
 
 /// Before a message this long, it pays to look for a grant.
 const LOOK_FROM: usize = 16 << 10;
 
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
+/// How long a link that fails waits for its peer to learn why.
+const FAREWELL: Duration = Duration::from_secs(1);
+
 pub(super) enum Route {
     /// A link of the overlay may never carry a message.
     Unused,
-    /// RDMA is to be offered once the peer has proved itself.
-    Wanted,
-    Offered,
-    Rdma,
-    /// RDMA is not used, or no longer.
+    Rdma(Box<Rdma>),
+    /// RDMA has failed the link, which ends when the peer answers that, or at this time.
+    Failing(Fault, Instant),
+    /// One end has no RDMA, or the link has ended.
     Settled,
 }
 
@@ -35,6 +36,31 @@ impl Route {
         }
         Self::Unused
     }
+
+    #[inline]
+    pub fn rdma(&mut self) -> Option<&mut Rdma> {
+        if let Self::Rdma(rdma) = self { Some(rdma) } else { None }
+    }
+
+    /// Whether this end's frames go by RDMA.
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        matches!(self, Self::Rdma(rdma) if rdma.is_open())
+    }
+
+    /// When the link is next to be reviewed for RDMA's sake.
+    pub fn deadline(&self) -> Option<Instant> {
+        match self {
+            Self::Rdma(rdma) => rdma.deadline(),
+            Self::Failing(_, end) => Some(*end),
+            Self::Unused | Self::Settled => None,
+        }
+    }
+
+    /// Once RDMA has failed the link, whatever TCP then shows is only an effect of that.
+    pub fn explain(&self, loss: Loss) -> Loss {
+        if let Self::Failing(fault, _) = self { Loss::Fault(fault.clone()) } else { loss }
+    }
 }
 
 impl NetLink {
@@ -46,27 +72,34 @@ impl NetLink {
         start: *mut u8,
         network: &mut Network,
     ) {
-        if self.rdma.as_ref().is_some_and(|rdma| rdma.is_open()) {
-            // SAFETY: the caller leaves the memory to the peer until each piece is folded or the
-            // context is closed, which `take` and `purge` pass on as `finish` and `revoke`.
-            self.with_rdma(network, |rdma| unsafe { rdma.direct.grant(destination, start) });
-        }
+        // SAFETY: the caller leaves the memory to the peer until each piece is folded or the
+        // context is closed, which `take` and `purge` pass on as `finish` and `revoke`.
+        self.with_rdma(network, |rdma| unsafe { rdma.grant(destination, start) });
     }
 
-    /// Acts on the RDMA rail, if there is one, and does what that calls for.
+    /// Takes what the user is to be told: each is what "the connection to the peer" does.
+    pub fn take_warnings(&mut self) -> Vec<String> {
+        let mut warnings = self.tcp.take_warnings();
+        self.route.rdma().into_iter().for_each(|rdma| warnings.append(&mut rdma.warnings));
+        warnings
+    }
+
+    /// Acts on the RDMA rails, if there are any, and does what that calls for.
     #[inline]
     pub(super) fn with_rdma(&mut self, network: &mut Network, action: impl FnOnce(&mut Rdma)) {
-        if let Some(rdma) = &mut self.rdma {
+        if let Some(rdma) = self.route.rdma() {
             action(rdma);
             self.settle(network);
         }
     }
 
-    /// Makes our offer, unless it has been made or the peer has yet to prove itself.
+    /// Tells the peer our ports, unless that has been done.
     #[inline]
     pub(super) fn want_rdma(&mut self, network: &mut Network) {
-        if self.route <= Route::Wanted {
-            self.route = Route::Wanted;
+        if let (Route::Unused, Ok(adapter)) = (&self.route, &network.adapter) {
+            let peer = self.channel.peer;
+            let healing = (network.retry(peer), network.healing.timeout);
+            self.route = Route::Rdma(Box::new(Rdma::new(adapter, peer, healing)));
             self.settle(network);
         }
     }
@@ -78,113 +111,129 @@ impl NetLink {
             self.read_rdma(network)?;
         }
         let mut unsent = Some(message);
-        self.with_rdma(network, |rdma| unsent = unsent.take().and_then(|it| rdma.direct.send(it)));
+        self.with_rdma(network, |rdma| unsent = unsent.take().and_then(|it| rdma.place(it)));
         unsent.into_iter().for_each(|message| self.channel.send(message));
         Ok(())
     }
 
     #[inline]
     pub(super) fn has_rdma_output(&self) -> bool {
-        self.rdma.as_ref().is_some_and(|rdma| self.channel.has_output(rdma.stream))
+        matches!(&self.route, Route::Rdma(rdma) if rdma.has_output(&self.channel))
     }
 
     pub(super) fn write_rdma(&mut self, network: &mut Network) {
-        if let Some(rdma) = self.rdma.as_mut().filter(|rdma| rdma.is_open()) {
+        if let Some(rdma) = self.route.rdma() {
             rdma.send(&mut self.channel, &mut network.shared);
             self.settle(network);
         }
     }
 
-    /// Takes all that the device has brought. Nothing lands: the peer may write that place too.
+    /// Takes all that the devices have brought.
+    #[inline]
     pub(super) fn read_rdma(&mut self, network: &mut Network) -> Result<()> {
-        network.shared.moved |= self.rdma.as_mut().is_some_and(|rdma| rdma.poll());
-        while let Some(rdma) = &mut self.rdma {
+        while let Some(rdma) = self.route.rdma() {
             let has_more = rdma.receive(&mut self.channel, &mut network.shared);
+            self.settle(network);
             if !self.check_read(has_more, network)? {
                 break;
             }
         }
-        self.settle(network);
         Ok(())
     }
 
-    /// Ends RDMA if it has failed. Call it with both rails just read.
-    pub(super) fn review_rdma(&mut self, network: &mut Network) {
-        match self.rdma.as_mut().and_then(|rdma| rdma.trouble()) {
-            Some(Trouble::Unusable(why)) => self.refuse(&why, network),
-            Some(Trouble::Broken(why)) => self.break_down(why, network),
-            None => self.settle(network),
-        }
-    }
-
-    pub(super) fn heed_notes(&mut self, network: &mut Network) -> Result<()> {
-        for bytes in std::mem::take(&mut self.channel.notes) {
-            let note = postcard::from_bytes(&bytes).or(Err(Error::Damaged(self.channel.peer)))?;
-            match (&note, &network.adapter) {
-                (Note::Offer { .. }, Err(why)) => drop(self.tell_refusal(&why.clone(), network)),
-                (Note::Offer { .. }, Ok(_)) => self.want_rdma(network),
-                (Note::Refusal(why), _) if self.route < Route::Rdma => self.fall_back(why, network),
-                _ => {}
-            }
-            if let Some(rdma) = &mut self.rdma {
-                rdma.heed(note, &mut self.channel);
+    /// Heals the rails that have broken. Call it with all rails just read.
+    pub(super) fn review_rdma(&mut self, network: &mut Network) -> Result<()> {
+        match &mut self.route {
+            Route::Rdma(rdma) => {
+                let read = rdma.review(&mut self.channel, &mut network.shared);
                 self.settle(network);
+                self.check_read(read.map(|()| false), network)?;
+            }
+            Route::Failing(_, end) if *end <= Instant::now() => self.end_in_failure(network),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Call it before a message that has come is used: a note may stop late writes to its place.
+    pub(super) fn heed_notes(&mut self, network: &mut Network) -> Result<()> {
+        // Closing a rail reads it, which may bring more.
+        while !self.channel.notes.is_empty() {
+            for bytes in std::mem::take(&mut self.channel.notes) {
+                let note =
+                    postcard::from_bytes(&bytes).or(Err(Error::Damaged(self.channel.peer)))?;
+                self.heed(note, network)?;
             }
         }
         Ok(())
     }
 
-    /// The frames that it has not delivered go by TCP.
+    /// The frames that its rails have not delivered go by TCP.
     pub(super) fn end_rdma(&mut self) {
-        self.rdma.take().into_iter().for_each(|rdma| self.channel.close_stream(rdma.stream));
-        self.route = Route::Settled;
+        if let Route::Rdma(rdma) = std::mem::replace(&mut self.route, Route::Settled) {
+            rdma.end(&mut self.channel);
+        }
+    }
+
+    fn heed(&mut self, note: Note, network: &mut Network) -> Result<()> {
+        match (note, &network.adapter) {
+            (Note::Ports(_), Err(why)) => {
+                let note = Note::Refusal(format!("on rank {}, {why}", network.rank));
+                self.channel.note(&note.encode(), None, &mut network.shared.pool);
+            }
+            (Note::Refusal(why), _) => {
+                self.with_rdma(network, |rdma| rdma.fall_back(&why));
+                if self.route.rdma().is_some() {
+                    self.end_rdma();
+                }
+            }
+            (Note::Failure(why), _) => {
+                self.fail(why, network);
+                self.end_in_failure(network);
+            }
+            (note, _) => {
+                self.want_rdma(network);
+                if let Some(rdma) = self.route.rdma() {
+                    rdma.heed(note, &mut self.channel, &mut network.shared)?;
+                    self.settle(network);
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Does what RDMA's last step calls for.
+    #[inline]
     fn settle(&mut self, network: &mut Network) {
-        if let (Route::Wanted, Ok(adapter)) = (self.route, &network.adapter)
-            && self.tcp.is_open()
-        {
-            match Rdma::offer(adapter, &mut self.channel) {
-                Ok(rdma) => (self.rdma, self.route) = (Some(Box::new(rdma)), Route::Offered),
-                Err(why) => return self.refuse(&why, network),
-            }
-            // So that its completions come to be watched.
+        let Some(rdma) = self.route.rdma() else { return };
+        network.needs_service |= rdma.hand_over(&mut self.channel, &mut network.shared);
+        network.needs_service |= !rdma.warnings.is_empty();
+        if let Some(why) = rdma.failure.take() {
+            self.fail(why, network);
+        } else if !rdma.is_watched() && self.resting_since.is_none() {
+            // So that a new rail comes to be watched.
             self.rest();
             network.needs_service = true;
         }
-        let Some(rdma) = &mut self.rdma else { return };
-        network.needs_service |= rdma.hand_over(&mut self.channel, &mut network.shared.pool);
-        if self.route == Route::Offered && rdma.is_open() {
-            self.route = Route::Rdma;
-            self.channel.open_stream(rdma.stream);
-            rdma.log_opening();
+    }
+
+    /// Drops the rails and tells the peer why, unless that has been done.
+    #[cold]
+    fn fail(&mut self, why: String, network: &mut Network) {
+        if !matches!(self.route, Route::Failing(..)) {
+            self.end_rdma();
+            self.channel.note(&Note::Failure(why.clone()).encode(), None, &mut network.shared.pool);
+            let may_heal = network.retry(self.channel.peer) != Retry::Never;
+            self.route = Route::Failing(Fault::Rdma { why, may_heal }, Instant::now() + FAREWELL);
+            network.needs_service = true;
         }
     }
 
-    fn tell_refusal(&mut self, why: &str, network: &mut Network) -> String {
-        let why = format!("on rank {}, {why}", network.rank);
-        let note = Note::Refusal(why.clone()).encode();
-        self.channel.note(&note, None, &mut network.shared.pool);
-        why
-    }
-
-    fn refuse(&mut self, why: &str, network: &mut Network) {
-        let why = self.tell_refusal(why, network);
-        self.fall_back(&why, network);
-    }
-
-    fn fall_back(&mut self, why: &str, network: &mut Network) {
-        let Some(adapter) = network.adapter.as_ref().ok().filter(|it| !it.is_required) else {
-            return self.break_down(format!("HCCL_LINK is roce, but {why}"), network);
-        };
-        let peer = self.channel.peer;
-        adapter.log(Level::Warning, || format!("using TCP to rank {peer}, not RDMA: {why}"));
+    fn end_in_failure(&mut self, network: &mut Network) {
+        self.tcp.send(&mut self.channel, &mut network.shared);
+        if let Route::Failing(fault, _) = &self.route {
+            self.end(Loss::Fault(fault.clone()), network);
+        }
         self.end_rdma();
-        network.shared.moved = true;
-    }
-
-    fn break_down(&mut self, why: String, network: &mut Network) {
-        self.end(Loss::Fault(Fault::Rdma(why)), network);
     }
 }

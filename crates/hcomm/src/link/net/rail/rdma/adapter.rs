@@ -1,19 +1,27 @@
-//! One endpoint's use of an RDMA device.
+//! One endpoint's use of the RDMA devices.
 
 use std::net::IpAddr;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Once};
 
-use super::verbs::{Device, KeyedAddress, Registration};
+use super::ffi::Library;
+use super::verbs::{Device, Event, KeyedAddress, Registration};
 use super::{Settings, Usage, ports};
 use crate::error::Error;
+use crate::link::token;
 use crate::log::{self, Level};
 use crate::memory::{Heap, Pin};
+use crate::sys::poller::{Interest, Poller};
 use crate::sys::rdma::{SYSFS, entries};
 
 pub(crate) struct Adapter {
-    pub(super) device: Arc<Device>,
-    rank: usize,
+    /// One for each port.
+    pub(super) devices: Vec<Arc<Device>>,
+    /// For each, whether the user was last told that it is down.
+    is_down: Vec<AtomicBool>,
+    pub(super) rank: usize,
     pub is_required: bool,
+    pub(super) poller: Arc<Poller>,
     heap: &'static Heap,
     warning: Once,
 }
@@ -22,10 +30,10 @@ impl Adapter {
     /// As [`open`](Self::open), but the outer result fails if RDMA is required.
     pub fn open_if_able(
         settings: &Settings,
-        rank: usize,
-        ip: IpAddr,
+        (rank, ip): (usize, IpAddr),
+        poller: &Arc<Poller>,
     ) -> Result<Result<Arc<Self>, String>, Error> {
-        let adapter = Self::open(settings, rank, ip).map(Arc::new);
+        let adapter = Self::open(settings, (rank, ip), poller).map(Arc::new);
         match (&adapter, settings.usage) {
             (Err(why), Usage::Always) => return Err(Error::NoRdma(why.clone())),
             (Err(why), Usage::IfPossible) => {
@@ -39,37 +47,79 @@ impl Adapter {
         Ok(adapter)
     }
 
-    /// Opens the best port for the `rank` whose TCP address is `ip`, or tells why it cannot.
-    pub(super) fn open(settings: &Settings, rank: usize, ip: IpAddr) -> Result<Self, String> {
+    /// Opens the ports for the `rank` whose TCP address is `ip`, or tells why it can open none.
+    pub(super) fn open(
+        settings: &Settings,
+        (rank, ip): (usize, IpAddr),
+        poller: &Arc<Poller>,
+    ) -> Result<Self, String> {
         if settings.usage == Usage::Never {
             return Err("it is switched off".into());
         }
+        let (mut devices, mut reasons) = (Vec::new(), Vec::new());
         // A container may see devices that it is not allowed to open.
-        let mut ports = ports::choose(SYSFS.as_ref(), settings, Some(ip))?.into_iter();
-        let mut open_next = || ports.next().map(|port| Device::open(port, settings));
-        let device = match open_next().ok_or("it has no port")? {
-            Ok(device) => device,
-            Err(why) => std::iter::from_fn(open_next).find_map(Result::ok).ok_or(why)?,
-        };
-        Ok(Self {
-            device: Arc::new(device),
+        for port in ports::choose(SYSFS.as_ref(), settings, Some(ip))? {
+            match Device::open(Library::get()?, port, settings) {
+                Ok(device) => devices.push(Arc::new(device)),
+                Err(why) => reasons.push(why),
+            }
+        }
+        if devices.is_empty() {
+            return Err(reasons.swap_remove(0));
+        }
+        for why in reasons {
+            log_for(rank, Level::Info, || format!("passing over an RDMA port: {why}"));
+        }
+        let adapter = Self {
+            is_down: devices.iter().map(|_| AtomicBool::new(false)).collect(),
+            devices,
             rank,
             is_required: settings.usage == Usage::Always,
+            poller: poller.clone(),
             heap: Heap::get().map_err(|error| error.to_string())?,
             warning: Once::new(),
-        })
+        };
+        adapter.read_events().map_err(|error| error.to_string())?;
+        Ok(adapter)
     }
 
-    pub fn port(&self) -> String {
-        self.device.port.to_string()
+    pub fn ports(&self) -> String {
+        Vec::from_iter(self.devices.iter().map(|it| it.port.to_string())).join("; ")
     }
 
-    /// The place of `len` bytes for this device and for peers, if they lie in a large allocation.
+    /// Tells the user of the ports that have gone down or come back, and has the poller report the
+    /// next event.
+    pub fn read_events(&self) -> crate::Result<()> {
+        for (device, is_down) in self.devices.iter().zip(&self.is_down) {
+            let is_present = device.read_events(|event| {
+                let is_up = event == Event::PortUp;
+                let news = match event {
+                    Event::PortUp => "is back",
+                    Event::PortDown => "is down; check its cable and its switch",
+                    Event::Fatal => "is down, since the device has failed; see `dmesg`",
+                };
+                if is_down.swap(!is_up, Relaxed) == is_up && log::enabled(Level::Error) {
+                    let (rank, port) = (self.rank, &device.port);
+                    log::write(Level::Warning, format_args!("rank {rank}: RDMA on {port} {news}"));
+                }
+            });
+            if is_present {
+                self.poller.watch_once(&device.events, token::PORTS, Interest::READABLE)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The place of some bytes for a device and for its peers, if they lie in a large allocation.
     /// That is registered whole on first use, and stays so until it is freed.
-    pub(super) fn locate(&self, start: *const u8, len: usize) -> Option<[KeyedAddress; 2]> {
-        let (address, keys) = self.heap.pin(start, len, self.id(), |start, len| {
+    pub(super) fn locate(
+        &self,
+        device: &Arc<Device>,
+        (start, len): (*const u8, usize),
+    ) -> Option<[KeyedAddress; 2]> {
+        let (address, keys) = self.heap.pin(start, len, id(device), |start, len| {
             // SAFETY: `Heap::pin` gives a live allocation, and drops the pin before it is freed.
-            let registration = unsafe { Registration::new(&self.device, start, len) };
+            let registration = unsafe { Registration::new(device, start, len) };
             Some(Box::new(registration.inspect_err(|why| self.warn(why)).ok()?) as Box<dyn Pin>)
         })?;
         Some(KeyedAddress::both(address, keys))
@@ -83,10 +133,10 @@ impl Adapter {
         let line = || format!("RDMA will copy some buffers: {why}");
         self.warning.call_once(|| self.log(Level::Warning, line));
     }
+}
 
-    fn id(&self) -> usize {
-        Arc::as_ptr(&self.device).addr()
-    }
+fn id(device: &Arc<Device>) -> usize {
+    Arc::as_ptr(device).addr()
 }
 
 fn log_for(rank: usize, level: Level, line: impl FnOnce() -> String) {
@@ -97,6 +147,6 @@ fn log_for(rank: usize, level: Level, line: impl FnOnce() -> String) {
 
 impl Drop for Adapter {
     fn drop(&mut self) {
-        self.heap.unpin(self.id());
+        self.devices.iter().for_each(|device| self.heap.unpin(id(device)));
     }
 }

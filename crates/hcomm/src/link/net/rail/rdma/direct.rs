@@ -1,41 +1,17 @@
-//! Writing messages straight to their destination.
+//! Where messages may be written straight to their destination.
 //!
-//! A receiver grants a block's place ahead of time. The sender writes there each piece that it has
-//! not yet sent through the pipe, and says so through the pipe once that has been acknowledged.
-//!
-//! Only this queue pair ever touches users' memory. So a call that fails takes its memory back by
-//! dropping the pair, which costs other calls nothing: their unfinished writes go through the pipe,
-//! and both ends make the next generation.
-
-use std::collections::VecDeque;
-use std::sync::Arc;
+//! A receiver grants a block's place ahead of time, on each rail. The sender writes there each piece
+//! that it has not yet given to the channel, and says so by a note once that has been acknowledged.
+//! Grants belong to the link, since that note may outlive the rail that wrote the piece.
 
 use serde::{Deserialize, Serialize};
 
-use super::verbs::{Address, Buffer, Completions, KeyedAddress, QueuePair, Result, Write};
-use super::{Adapter, Note, pipe};
+use super::Note;
+use super::note::RailId;
+use super::placer::{Placer, Step, Steps};
+use super::verbs::KeyedAddress;
 use crate::link::net::channel::Message;
-use crate::sys::span::Span;
-use crate::wire::{Fingerprint, Key, MAX_MESSAGE};
-
-/// How many writes may be without a completion.
-const DEPTH: usize = 8;
-/// With room for those that a dropped pair leaves behind.
-pub(super) const COMPLETIONS: usize = 8 * DEPTH;
-
-/// After so many failed writes, grants go unused.
-const MOST_FAULTS: u32 = 3;
-
-/// What the caller is to do.
-pub(super) enum Step {
-    Tell(Note),
-    /// Tell the peer that this message is in place.
-    Announce(Message),
-    /// Send it through the pipe after all.
-    Resend(Message),
-    /// Say why a write has failed.
-    Warn(String),
-}
+use crate::wire::{Fingerprint, Key};
 
 /// A block that comes in pieces, of which each is a message.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -72,79 +48,65 @@ impl Destination {
     }
 }
 
+/// A block's start, for one generation of one rail's pair.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+struct Place {
+    rail: RailId,
+    generation: u64,
+    start: KeyedAddress,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Grant {
     destination: Destination,
-    place: KeyedAddress,
-    generation: u64,
+    places: Vec<Place>,
 }
 
-struct Transfer {
-    message: Message,
-    to: KeyedAddress,
-    /// Once it has begun: the source, and the copy that this is of memory that is not registered.
-    from: Option<(KeyedAddress, Option<Buffer>)>,
-    /// How many bytes have been posted, and how many of those writes have no completion.
-    posted: usize,
-    unfinished: usize,
-}
-
-pub(crate) struct Direct {
-    /// It goes before the memory that it uses.
-    pair: Option<QueuePair>,
-    generation: u64,
-    is_connected: bool,
-    faults: u32,
-    /// Our grants, each with the address that its call knows.
-    given: Vec<(Grant, usize)>,
-    taken: Vec<Grant>,
-    transfers: VecDeque<Transfer>,
-    spare: Vec<Buffer>,
-    pub(super) steps: VecDeque<Step>,
-    /// How many bytes have been written in all.
-    pub total: u64,
-    completions: Arc<Completions>,
-    adapter: Arc<Adapter>,
-}
-
-impl Direct {
-    pub(super) fn new(adapter: Arc<Adapter>, completions: Arc<Completions>) -> Self {
-        Self {
-            pair: None,
-            generation: 0,
-            is_connected: false,
-            faults: 0,
-            given: Vec::new(),
-            taken: Vec::new(),
-            transfers: VecDeque::new(),
-            spare: Vec::new(),
-            steps: VecDeque::new(),
-            total: 0,
-            completions,
-            adapter,
-        }
+impl Grant {
+    /// `None` once the pair that it was given for has gone.
+    fn start_for(&self, placer: &Placer) -> Option<KeyedAddress> {
+        let is_its = |it: &&Place| (it.rail, Some(it.generation)) == (placer.rail, placer.ready());
+        self.places.iter().find(is_its).map(|it| it.start)
     }
 
+    fn stands(&self, placers: &[&mut Placer]) -> bool {
+        placers.iter().any(|placer| self.start_for(placer).is_some())
+    }
+}
+
+/// Its methods take the placers of the link's rails.
+#[derive(Default)]
+pub(super) struct Grants {
+    /// Ours, each with the address that its call knows.
+    given: Vec<(Grant, usize)>,
+    taken: Vec<Grant>,
+}
+
+impl Grants {
     /// Lets the peer write at `start`, if that is registered and it may not already.
     ///
     /// # Safety
     /// The memory is the peer's to write until the last message is [finished](Self::finish) or
     /// the context [revoked](Self::revoke).
-    pub unsafe fn grant(&mut self, destination: Destination, start: *mut u8) {
-        let (destination, generation) = (destination.first_stretch(), self.generation);
-        let stands = |(grant, _): &(Grant, _)| {
-            grant.generation == generation && grant.destination.part(destination.first).is_some()
-        };
-        if self.given.iter().any(stands) {
+    pub unsafe fn give(
+        &mut self,
+        (destination, start): (Destination, *mut u8),
+        placers: &mut [&mut Placer],
+        steps: &mut Steps,
+    ) {
+        let destination = destination.first_stretch();
+        let covers = |grant: &Grant| grant.destination.part(destination.first).is_some();
+        if self.given.iter().any(|(grant, _)| covers(grant) && grant.stands(placers)) {
             return;
         }
-        let Some([_, place]) = self.adapter.locate(start, destination.len) else { return };
-        if generation == 0 {
-            self.renew(1);
-        } else if self.is_connected {
-            let grant = Grant { destination, place, generation };
-            self.given.push((grant, start.expose_provenance()));
-            self.steps.push_back(Step::Tell(Note::Grant(grant)));
+        let place = |placer: &mut &mut Placer| {
+            let start = placer.expose((start, destination.len), steps)?;
+            Some(Place { rail: placer.rail, generation: placer.ready()?, start })
+        };
+        let grant = Grant { destination, places: placers.iter_mut().filter_map(place).collect() };
+        if !grant.places.is_empty() {
+            self.given.push((grant.clone(), start.expose_provenance()));
+            steps.push_back(Step::Tell(Note::Grant(grant)));
         }
     }
 
@@ -157,144 +119,59 @@ impl Direct {
     }
 
     /// Notes that a message has been used, whichever way it came.
-    pub fn finish(&mut self, key: Key) {
+    pub fn finish(&mut self, key: Key, steps: &mut Steps) {
         if self.given.extract_if(.., |(it, _)| it.destination.ends_with(key)).count() > 0 {
-            self.steps.push_back(Step::Tell(Note::Release(key)));
+            steps.push_back(Step::Tell(Note::Release(key)));
         }
     }
 
-    /// Starts writing a message, or returns it if the peer has granted no place for its like.
-    pub fn send(&mut self, message: Message) -> Option<Message> {
-        let Message { key, fingerprint, .. } = message;
-        let to = self.taken.iter().find_map(|Grant { destination, place, .. }| {
-            let (offset, len) = destination.part(key)?;
-            let fits = (destination.fingerprint, len) == (fingerprint, message.bytes.span().len());
-            (fits && len > 0).then(|| place.plus(offset))
-        });
-        let Some(to) = to else { return Some(message) };
-        self.transfers.push_back(Transfer { message, to, from: None, posted: 0, unfinished: 0 });
-        self.advance();
-        None
-    }
-
-    /// From now on the device touches none of the context's memory. Its messages are handed back.
-    pub fn revoke(&mut self, context: u64) {
+    /// From now on no device touches the context's memory. Its messages are handed back.
+    pub fn revoke(&mut self, context: u64, placers: &mut [&mut Placer], steps: &mut Steps) {
         let grants = self.given.extract_if(.., |(it, _)| it.destination.first.context == context);
-        if grants.count() > 0 || self.transfers.iter().any(|it| it.message.key.context == context) {
-            self.renew(self.generation + 1);
+        let grants = Vec::from_iter(grants.map(|(grant, _)| grant));
+        for placer in placers {
+            if grants.iter().any(|it| it.start_for(placer).is_some()) || placer.is_writing(context)
+            {
+                placer.renew(steps);
+            }
         }
     }
 
-    pub fn take_grant(&mut self, grant: Grant) {
-        if grant.generation == self.generation && self.is_connected && self.faults < MOST_FAULTS {
-            self.taken.push(grant);
-        }
+    /// Takes one of the peer's. Those whose pairs have gone may never be released, so they go now.
+    pub fn take(&mut self, grant: Grant, placers: &[&mut Placer]) {
+        self.taken.push(grant);
+        self.taken.retain(|grant| grant.stands(placers));
     }
 
     pub fn release(&mut self, last: Key) {
         self.taken.retain(|grant| !grant.destination.ends_with(last));
     }
 
-    pub fn heed_renewal(&mut self, generation: u64, address: Option<Address>) {
-        if generation == self.generation + 1 {
-            self.renew(generation);
-        }
-        if generation == self.generation && !self.is_connected {
-            let ends = self.pair.as_ref().zip(address);
-            self.is_connected = ends.is_some_and(|(pair, peer)| pair.connect(&peer).is_ok());
-        }
+    pub fn has_taken(&self) -> bool {
+        !self.taken.is_empty()
     }
 
-    /// Takes the completion of the write with this `id`.
-    pub(super) fn note_completion(&mut self, id: u64, outcome: Result<()>) {
-        if id != self.write_id() {
-            return;
-        }
-        if let Err(why) = outcome {
-            return self.fail(why);
-        }
-        let Some(first) = self.transfers.front_mut() else { return };
-        first.unfinished -= 1;
-        if first.unfinished == 0
-            && first.posted == first.message.bytes.span().len()
-            && let Some(Transfer { message, from, posted, .. }) = self.transfers.pop_front()
-        {
-            self.total += posted as u64;
-            self.spare.extend(from.and_then(|(_, copy)| copy));
-            self.steps.push_back(Step::Announce(message));
-        }
-        self.advance();
+    /// Starts writing a message by the rail that would finish first, or returns it if the peer has
+    /// granted no place for its like.
+    pub fn send(
+        &self,
+        message: Message,
+        placers: &mut [&mut Placer],
+        steps: &mut Steps,
+    ) -> Option<Message> {
+        let (Message { key, fingerprint, .. }, len) = (&message, message.bytes.span().len());
+        let place_for = |placer: &Placer| {
+            self.taken.iter().find_map(|grant| {
+                let (offset, room) = grant.destination.part(*key)?;
+                let fits = (grant.destination.fingerprint, room) == (*fingerprint, len) && len > 0;
+                Some(grant.start_for(placer).filter(|_| fits)?.plus(offset))
+            })
+        };
+        let ways = placers.iter_mut().filter_map(|it| Some((it.cost(len)?, place_for(it)?, it)));
+        let Some((_, to, placer)) = ways.min_by_key(|way| way.0) else { return Some(message) };
+        placer.write(message, to, steps);
+        None
     }
-
-    fn write_id(&self) -> u64 {
-        pipe::WRITE + self.generation
-    }
-
-    fn advance(&mut self) {
-        self.post().unwrap_or_else(|why| self.fail(why));
-    }
-
-    /// Posts what there is room for, in pieces that the device can take.
-    fn post(&mut self) -> Result<()> {
-        let (id, mut room) = (self.write_id(), DEPTH);
-        let Some(pair) = &self.pair else { return Ok(()) };
-        for transfer in &mut self.transfers {
-            room -= transfer.unfinished;
-            let bytes = transfer.message.bytes.span();
-            while transfer.posted < bytes.len() {
-                if room == 0 {
-                    return Ok(());
-                }
-                let (from, _) = match &mut transfer.from {
-                    Some(source) => source,
-                    vacant => vacant.insert(source(bytes, &self.adapter, &mut self.spare)?),
-                };
-                let (from, to) = (from.plus(transfer.posted), transfer.to.plus(transfer.posted));
-                let len = (bytes.len() - transfer.posted).min(self.adapter.device.max_message);
-                // SAFETY: the transfer owns its source, or it is lent until `revoke`. That and
-                // `renew` drop the pair first, and `note_completion` waits for the transfer's last
-                // write.
-                unsafe { pair.write(Write { id, from, to, len, immediate: None })? };
-                transfer.posted += len;
-                transfer.unfinished += 1;
-                room -= 1;
-            }
-        }
-        Ok(())
-    }
-
-    fn fail(&mut self, why: String) {
-        self.faults += 1;
-        self.steps.push_back(Step::Warn(why));
-        self.renew(self.generation + 1);
-    }
-
-    /// The peer hears of it before it gets any message again, so no late write can spoil one.
-    fn renew(&mut self, generation: u64) {
-        (self.pair, self.is_connected, self.generation) = (None, false, generation);
-        self.pair = QueuePair::new(&self.completions, DEPTH, 1).ok();
-        self.taken.clear();
-        let address = self.pair.as_ref().map(|pair| pair.address);
-        self.steps.push_back(Step::Tell(Note::Renewal { generation, address }));
-        for Transfer { message, from, .. } in self.transfers.drain(..) {
-            self.spare.extend(from.and_then(|(_, copy)| copy));
-            self.steps.push_back(Step::Resend(message));
-        }
-    }
-}
-
-/// Where the device can read `bytes`: in place, or else in a copy.
-fn source(
-    bytes: Span<'_>,
-    adapter: &Adapter,
-    spare: &mut Vec<Buffer>,
-) -> Result<(KeyedAddress, Option<Buffer>)> {
-    if let Some([place, _]) = adapter.locate(bytes.start(), bytes.len()) {
-        return Ok((place, None));
-    }
-    let copy = spare.pop().map_or_else(|| Buffer::new(&adapter.device, MAX_MESSAGE), Ok)?;
-    assert_eq!(copy.span().copy_from(bytes), bytes.len());
-    Ok((copy.places()[0], Some(copy)))
 }
 
 #[cfg(test)]

@@ -22,8 +22,10 @@ pub(super) fn refusal(action: &str, error: io::Error) -> String {
     format!("cannot {action}: {error}{advice}")
 }
 
+pub(super) const PORT_DOWN: &str = "the port is down; check its cable and its switch";
+
 pub(super) const NO_PATH: &str = "the two GIDs may have no path between them, so check \
-    HCCL_RDMA_DEVICE, HCCL_RDMA_GID_INDEX, the MTU, and that UDP port 4791 is open";
+    HCCL_RDMA_DEVICE, HCCL_RDMA_GID_INDEX, and that UDP port 4791 is open";
 
 /// The sentence for a failed completion.
 pub(super) fn failure(library: &Library, completion: &ibv_wc) -> String {

@@ -72,14 +72,24 @@ declare! {
     struct ibv_mr { _before: [usize; 4], _handle: u32, lkey: u32, rkey: u32, }
     struct ibv_qp { _before: [usize; 6], _handle: u32, qp_num: u32, } .._
     struct ibv_port_attr {
-        _before: [u32; 2],
+        state: u32,
+        _max_mtu: u32,
         active_mtu: u32,
         _between: [u32; 2],
         max_msg_sz: u32,
         _counters: [u16; 5],
         lid: u16,
-        _after: [u32; 4],
+        _sm_lid: u16,
+        _link: [u8; 9],
+        flags: u8,
+        _after: u32,
     } .._
+    struct ibv_async_event {
+        _alignment: [usize; 0],
+        element__port_num: c_int,
+        _rest_of_a_pointer: u32,
+        event_type: u32,
+    }
     struct ibv_qp_cap {
         max_send_wr: u32,
         max_recv_wr: u32,
@@ -160,13 +170,23 @@ declare! {
 
     const IBV_ACCESS_LOCAL_WRITE = 1;
     const IBV_ACCESS_REMOTE_WRITE = 2;
+    const IBV_EVENT_DEVICE_FATAL = 8;
+    const IBV_EVENT_PORT_ACTIVE = 9;
+    const IBV_EVENT_PORT_ERR = 10;
     const IBV_FORK_UNNEEDED = 2;
     const IBV_MTU_256 = 1;
     const IBV_MTU_4096 = 5;
+    const IBV_NODE_RNIC = 4;
+    const IBV_NODE_USNIC = 5;
+    const IBV_NODE_USNIC_UDP = 6;
+    const IBV_NODE_UNSPECIFIED = 7;
+    const IBV_PORT_ACTIVE = 4;
+    const IBV_QPF_GRH_REQUIRED = 1;
     const IBV_QPT_RC = 2;
     const IBV_QPS_INIT = 1;
     const IBV_QPS_RTR = 2;
     const IBV_QPS_RTS = 3;
+    const IBV_QPS_ERR = 6;
     const IBV_QP_STATE = 1;
     const IBV_QP_ACCESS_FLAGS = 1 << 3;
     const IBV_QP_PKEY_INDEX = 1 << 4;
@@ -221,6 +241,8 @@ library! {
     ibv_open_device(*mut ibv_device) -> *mut ibv_context;
     ibv_close_device(*mut ibv_context) -> c_int;
     ibv_query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
+    ibv_get_async_event(*mut ibv_context, *mut ibv_async_event) -> c_int;
+    ibv_ack_async_event(*mut ibv_async_event);
     ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
     ibv_dealloc_pd(*mut ibv_pd) -> c_int;
     ibv_reg_mr(*mut ibv_pd, *mut u8, usize, u32) -> *mut ibv_mr;

@@ -1,16 +1,28 @@
-//! The RDMA rail, over RoCE or InfiniBand.
+//! The RDMA rails, over RoCE or InfiniBand.
 //!
-//! The TCP rail sets it up, carries the control packets and shows the peer's exit. Messages go
-//! through a pipe of bytes, or directly from one user's buffer to the other's.
+//! TCP carries the frames while none is open, and shows the peer's exit. Frames go through a pipe of
+//! bytes, and long messages may go directly from one user's buffer to the other's.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `ports`, `adapter` | an endpoint's ports |
+//! | `rails`, `pairing`, `note` | a link's rails, and which ports they join |
+//! | `rail`, `connecting`, `pipe` | one of them |
+//! | `direct`, `placer` | direct writes: where they may go, and making them |
+//! | `verbs`, `ffi`, `fault` | `libibverbs` |
 
 mod adapter;
+mod connecting;
 mod direct;
 mod fault;
 mod ffi;
 mod note;
+mod pairing;
 mod pipe;
+mod placer;
 mod ports;
 mod rail;
+mod rails;
 #[cfg(all(test, not(loom)))]
 mod tests;
 mod verbs;
@@ -18,7 +30,7 @@ mod verbs;
 pub(crate) use adapter::Adapter;
 pub(crate) use direct::Destination;
 pub(crate) use note::Note;
-pub(crate) use rail::{Rdma, Trouble};
+pub(crate) use rails::Rdma;
 
 use crate::sys::rdma::SYSFS;
 
@@ -30,12 +42,12 @@ pub const DIRECT_FROM: usize = 256 << 10;
 pub struct Settings {
     /// When to use it.
     pub usage: Usage,
-    /// The device's name.
-    pub device: Option<String>,
-    /// Its port, from 1.
-    pub port: Option<u8>,
+    /// The devices that it may use, each with one of its ports, from 1, or with all. Empty for any.
+    pub devices: Vec<(String, Option<u8>)>,
     /// The entry of the port's GID table.
     pub gid_index: Option<u8>,
+    /// The entry of its table of partition keys.
+    pub pkey_index: Option<u16>,
     /// A ceiling on the path's MTU, in bytes.
     pub mtu: Option<u32>,
     /// The packets' traffic class.
@@ -69,5 +81,12 @@ impl Settings {
     /// Why no port of this machine fits, if none does.
     pub fn obstacle(&self) -> Option<String> {
         ports::choose(SYSFS.as_ref(), self, None).and_then(|_| ffi::Library::get()).err()
+    }
+
+    fn admits(&self, device: &str, port: u8) -> bool {
+        let names = |(name, only): &(String, Option<u8>)| {
+            name == device && only.is_none_or(|only| only == port)
+        };
+        self.devices.is_empty() || self.devices.iter().any(names)
     }
 }

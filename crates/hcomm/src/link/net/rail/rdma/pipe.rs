@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::verbs::{Address, Buffer, Completions, KeyedAddress, QueuePair, Result, Write};
+use super::verbs::{Buffer, Completions, KeyedAddress, QueuePair, Result, Write};
 use crate::sys::span::{Span, SpanMut};
 
 const RING: usize = 1 << 20;
@@ -27,10 +27,11 @@ pub(super) const RECEIVE: u64 = 0;
 pub(super) const WRITE: u64 = 1;
 
 pub(super) struct Pipe {
-    pub pair: QueuePair,
+    /// Nothing else holds it once it is connected.
+    pub pair: Arc<QueuePair>,
     /// The incoming ring, and then the outgoing one.
     rings: Buffer,
-    peers_ring: KeyedAddress,
+    pub peers_ring: KeyedAddress,
     chunk: usize,
 
     /// Positions in the outgoing stream: what has been posted, acknowledged, and read.
@@ -50,9 +51,9 @@ pub(super) struct Pipe {
 }
 
 impl Pipe {
-    pub fn new(completions: &Arc<Completions>) -> Result<Self> {
+    pub fn new(completions: &Arc<Completions>, mtu: u32) -> Result<Self> {
         let rings = Buffer::new(&completions.device, 2 * RING)?;
-        let pair = QueuePair::new(completions, DEPTH, DEPTH)?;
+        let pair = Arc::new(QueuePair::new(completions, (DEPTH, DEPTH), mtu)?);
         (0..DEPTH).try_for_each(|_| pair.expect(RECEIVE))?;
         Ok(Self {
             pair,
@@ -76,14 +77,15 @@ impl Pipe {
         self.rings.places()[1]
     }
 
-    pub fn connect(&mut self, peer: &Address, ring: KeyedAddress) -> Result<()> {
-        self.peers_ring = ring;
-        self.pair.connect(peer)
+    /// Writes up to `len` bytes that the peer takes no notice of, to see whether they are
+    /// acknowledged. Once the stream has begun, it writes none.
+    pub fn probe(&mut self, len: usize) -> Result<()> {
+        self.post(if self.sent == 0 { len.min(self.chunk) } else { 0 }, None)
     }
 
-    /// Writes nothing, to see whether that is acknowledged.
-    pub fn probe(&mut self) -> Result<()> {
-        self.post(0, CREDIT)
+    /// How many writes have no completion.
+    pub fn unfinished(&self) -> usize {
+        self.unfinished.len()
     }
 
     /// Posts as much as there is credit for, and tells how much that was.
@@ -105,7 +107,7 @@ impl Pipe {
             if len == 0 {
                 break;
             }
-            self.post(len, len as u32)?;
+            self.post(len, Some(len as u32))?;
             self.uncredited.push_back(self.sent);
         }
         Ok((self.sent - before) as usize)
@@ -133,7 +135,7 @@ impl Pipe {
         if is_due && self.unfinished.len() < DEPTH {
             self.owed.drain(..chunks);
             self.repaid = end;
-            self.post(0, CREDIT | chunks as u32)?;
+            self.post(0, Some(CREDIT | chunks as u32))?;
         }
         Ok(())
     }
@@ -159,12 +161,12 @@ impl Pipe {
         self.pair.expect(RECEIVE)
     }
 
-    fn post(&mut self, len: usize, immediate: u32) -> Result<()> {
+    fn post(&mut self, len: usize, immediate: Option<u32>) -> Result<()> {
         let offset = self.sent as usize % RING;
         let (from, to) = (self.rings.places()[0].plus(RING + offset), self.peers_ring.plus(offset));
-        // SAFETY: `write` keeps a chunk within the outgoing ring, which is dropped after the pair.
-        unsafe { self.pair.write(Write { id: WRITE, from, to, len, immediate: Some(immediate) })? };
-        self.sent += len as u64;
+        // SAFETY: `write` and `probe` keep within the outgoing ring, which is dropped after the pair.
+        unsafe { self.pair.write(Write { id: WRITE, from, to, len, immediate })? };
+        self.sent += immediate.map_or(0, |_| len as u64);
         self.unfinished.push_back(self.sent);
         Ok(())
     }

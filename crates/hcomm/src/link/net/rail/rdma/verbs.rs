@@ -6,14 +6,15 @@ use std::net::Ipv6Addr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::Settings;
-use super::fault::refusal;
+use super::fault::{PORT_DOWN, refusal};
 use super::ffi::*;
-use super::ports::{Fabric, Port};
+use super::ports::{FULL_MEMBER, Fabric, Port};
 use crate::memory::{Access, Keys, Mapping, Pin, Segment};
 use crate::sys::fork::{Descriptor, Maker};
 use crate::sys::rdma::{keep_from_children, set_nonblocking};
@@ -26,6 +27,10 @@ const TRAFFIC_CLASS: u8 = 132;
 const SERVICE_LEVEL: u8 = 4;
 const TIMEOUT: u8 = 20;
 const RETRIES: u8 = 7;
+
+/// In bytes.
+pub(super) const LEAST_MTU: u32 = 256;
+pub(super) const MOST_MTU: u32 = 4096;
 
 /// Devices do not tell how much they take inline, so these are tried in turn.
 const INLINE_BYTES: [u32; 3] = [220, 64, 0];
@@ -79,56 +84,105 @@ fn check(status: c_int, action: &str) -> Result<()> {
 /// One of the library's descriptors, which a forked child closes.
 type File = Descriptor<BorrowedFd<'static>>;
 
+/// What a device reports of its own accord. The failure of a queue pair shows in its completions.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Event {
+    PortUp,
+    PortDown,
+    Fatal,
+}
+
 /// An open device, with a protection domain, for the use of one port.
 pub(super) struct Device {
     pub library: &'static Library,
     pub port: Port,
     /// The most bytes in one write.
     pub max_message: usize,
-    lid: u16,
-    mtu: u32,
+    outages: AtomicU32,
     settings: Settings,
     operations: ibv_context_ops,
     domain: Owned<ibv_pd>,
-    _files: [File; 2],
+    pub events: File,
+    _commands: File,
     context: Owned<ibv_context>,
 }
 
 impl Device {
-    pub fn open(port: Port, settings: &Settings) -> Result<Self> {
-        let library = Library::get()?;
+    pub fn open(library: &'static Library, port: Port, settings: &Settings) -> Result<Self> {
         let context = open_by_name(library, &port.device)?;
-        // `ibv_query_port` fills in the struct of its own release, which may have grown.
-        let mut room = [ibv_port_attr::default(); 2];
         // SAFETY: `open_by_name` opened the context, and `Device` drops it after the domain and the
         // borrowed descriptors.
-        let (domain, operations, files) = unsafe {
-            let status = (library.ibv_query_port)(context.get(), port.number, room.as_mut_ptr());
-            check(status, "query the port")?;
+        let (domain, operations, [commands, events]) = unsafe {
             let domain = (library.ibv_alloc_pd)(context.get());
             let domain = Owned::new(domain, library.ibv_dealloc_pd, "make a protection domain")?;
             let ibv_context { ops, cmd_fd, async_fd, .. } = *context.get();
-            (domain, ops, [cmd_fd, async_fd].map(|file| BorrowedFd::borrow_raw(file).into()))
+            (domain, ops, [cmd_fd, async_fd].map(|file| File::from(BorrowedFd::borrow_raw(file))))
         };
-        let ceiling = settings.mtu.map_or(IBV_MTU_4096, |bytes| (bytes >> 7).max(2).ilog2());
-        Ok(Self {
+        let mut device = Self {
             library,
             port,
-            max_message: (room[0].max_msg_sz as usize).max(1),
-            lid: room[0].lid,
-            mtu: room[0].active_mtu.min(ceiling),
+            max_message: 0,
+            outages: AtomicU32::new(0),
             settings: settings.clone(),
             operations,
             domain,
-            _files: files,
+            events,
+            _commands: commands,
             context,
-        })
+        };
+        set_nonblocking(&device.events).map_err(|error| refusal("read its events", error))?;
+        device.max_message = longest_write(&device.query()?);
+        Ok(device)
+    }
+
+    /// The port as it is now: its LID and its MTU may change while it is down.
+    fn query(&self) -> Result<ibv_port_attr> {
+        // `ibv_query_port` fills in the struct of its own release, which may have grown.
+        let (mut room, query) = ([ibv_port_attr::default(); 2], self.library.ibv_query_port);
+        // SAFETY: `self` owns the context, and the output is a local that is large enough.
+        let status = unsafe { query(self.context.get(), self.port.number, room.as_mut_ptr()) };
+        check(status, "query the port").map(|()| room[0])
+    }
+
+    /// Takes the events that are waiting, and tells whether there can be more.
+    pub fn read_events(&self, mut take: impl FnMut(Event)) -> bool {
+        let mut event = ibv_async_event::default();
+        // SAFETY: `self` owns the context, and the event is a local of the header's type.
+        while unsafe { (self.library.ibv_get_async_event)(self.context.get(), &mut event) } == 0 {
+            // SAFETY: it was just read, and what it names cannot be destroyed until this is done.
+            unsafe { (self.library.ibv_ack_async_event)(&mut event) };
+            let is_ours = event.element__port_num == c_int::from(self.port.number);
+            let event = match event.event_type {
+                IBV_EVENT_PORT_ACTIVE if is_ours => Event::PortUp,
+                IBV_EVENT_PORT_ERR if is_ours => Event::PortDown,
+                IBV_EVENT_DEVICE_FATAL => Event::Fatal,
+                _ => continue,
+            };
+            self.outages.fetch_add((event != Event::PortUp).into(), Relaxed);
+            take(event);
+        }
+        io::Error::last_os_error().kind() == io::ErrorKind::WouldBlock
+    }
+
+    /// How many of the events that have been read ended the port's use.
+    pub fn outages(&self) -> u32 {
+        self.outages.load(Relaxed)
     }
 
     /// How long a lost packet waits to be sent again.
     pub fn resend_time(&self) -> Duration {
         Duration::from_nanos(4096 << self.settings.timeout.unwrap_or(TIMEOUT))
     }
+
+    /// How often it is to be sent again.
+    pub fn retries(&self) -> u8 {
+        self.settings.retries.unwrap_or(RETRIES)
+    }
+}
+
+/// A provider that leaves the limit at 0 has not filled it in.
+fn longest_write(port: &ibv_port_attr) -> usize {
+    if port.max_msg_sz == 0 { usize::MAX } else { port.max_msg_sz as usize }
 }
 
 fn open_by_name(library: &Library, name: &str) -> Result<Owned<ibv_context>> {
@@ -284,12 +338,41 @@ impl AsFd for Completions {
 /// What a peer needs to connect to a queue pair.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Address {
-    pub gid: Ipv6Addr,
+    gid: Ipv6Addr,
     is_infiniband: bool,
+    /// Whether its port takes only packets with a global route header, as a virtual one may.
+    needs_grh: bool,
+    partition: u16,
     lid: u16,
+    /// In bytes.
     mtu: u32,
     number: u32,
     first_packet: u32,
+}
+
+impl Address {
+    /// In bytes.
+    pub(super) fn path_mtu(&self, peer: &Self) -> u32 {
+        1 << self.mtu.min(peer.mtu).clamp(LEAST_MTU, MOST_MTU).ilog2()
+    }
+
+    /// InfiniBand routes by LID within a subnet, which the first half of a GID names.
+    fn is_global(&self, peer: &Self) -> bool {
+        let is_other_subnet = self.gid.octets()[..8] != peer.gid.octets()[..8];
+        !self.is_infiniband || self.needs_grh || peer.needs_grh || is_other_subnet
+    }
+
+    /// Two ports talk only in one partition, of which at least one is a full member.
+    fn check_partition(&self, peer: &Self) -> Result<()> {
+        let (ours, theirs) = (self.partition, peer.partition);
+        if (ours ^ theirs) & !FULL_MEMBER == 0 && (ours | theirs) & FULL_MEMBER != 0 {
+            return Ok(());
+        }
+        Err(format!(
+            "the partition keys {ours:#06x} and {theirs:#06x} do not admit each other; choose \
+             others with HCCL_RDMA_PKEY_INDEX"
+        ))
+    }
 }
 
 /// A place in registered memory, here or at a peer.
@@ -329,9 +412,18 @@ pub(super) struct QueuePair {
 }
 
 impl QueuePair {
-    /// One that has room for so many unfinished `writes` and `receives`.
-    pub fn new(completions: &Arc<Completions>, writes: usize, receives: usize) -> Result<Self> {
-        let Device { library, ref port, lid, mtu, ref domain, .. } = *completions.device;
+    /// One that has room for so many unfinished `writes` and `receives`, and whose packets have at
+    /// most `mtu` bytes.
+    pub fn new(
+        completions: &Arc<Completions>,
+        (writes, receives): (usize, usize),
+        mtu: u32,
+    ) -> Result<Self> {
+        let Device { library, ref port, ref settings, ref domain, .. } = *completions.device;
+        let ibv_port_attr { state, lid, active_mtu, flags, .. } = completions.device.query()?;
+        if state != IBV_PORT_ACTIVE {
+            return Err(PORT_DOWN.into());
+        }
         let create = |max_inline_data| {
             let (max_send_wr, max_recv_wr) = (writes as u32, receives as u32);
             let (max_send_sge, max_recv_sge) = (1, 1);
@@ -360,8 +452,10 @@ impl QueuePair {
         let address = Address {
             gid: port.gid,
             is_infiniband: port.fabric == Fabric::InfiniBand,
+            needs_grh: u32::from(flags) & IBV_QPF_GRH_REQUIRED != 0,
+            partition: port.partition.key,
             lid,
-            mtu,
+            mtu: bytes_of(active_mtu).min(mtu).min(settings.mtu.unwrap_or(MOST_MTU)),
             // SAFETY: `Owned::new` has refused a null pair, and keeps this one.
             number: unsafe { (*pair.get()).qp_num },
             // So that the late packets of an earlier pair with this number are refused.
@@ -370,7 +464,7 @@ impl QueuePair {
         let made = Self { pair, address, inline_bytes, completions: completions.clone() };
         let attributes = ibv_qp_attr {
             qp_state: IBV_QPS_INIT,
-            pkey_index: 0,
+            pkey_index: port.partition.index,
             port_num: port.number,
             qp_access_flags: IBV_ACCESS_REMOTE_WRITE,
             ..Default::default()
@@ -379,19 +473,13 @@ impl QueuePair {
         Ok(made)
     }
 
+    /// On Ethernet the kernel first looks for the peer, which takes a second if it is not there.
     pub fn connect(&self, peer: &Address) -> Result<()> {
         let (Device { port, settings, .. }, own) = (&*self.completions.device, &self.address);
-        let is_ipv4 = |address: &Address| address.gid.to_canonical().is_ipv4();
-        if own.is_infiniband != peer.is_infiniband || is_ipv4(own) != is_ipv4(peer) {
-            return Err("the two GIDs are of different kinds; choose others with \
-                        HCCL_RDMA_DEVICE and HCCL_RDMA_GID_INDEX"
-                .into());
-        }
-        // InfiniBand routes by LID within a subnet, which the first half of a GID names.
-        let is_global = !own.is_infiniband || own.gid.octets()[..8] != peer.gid.octets()[..8];
+        own.check_partition(peer)?;
         let mut attributes = ibv_qp_attr {
             qp_state: IBV_QPS_RTR,
-            path_mtu: own.mtu.min(peer.mtu).max(IBV_MTU_256),
+            path_mtu: IBV_MTU_256 + (own.path_mtu(peer) / LEAST_MTU).ilog2(),
             dest_qp_num: peer.number,
             rq_psn: peer.first_packet,
             sq_psn: own.first_packet,
@@ -399,7 +487,7 @@ impl QueuePair {
             max_dest_rd_atomic: 1,
             min_rnr_timer: 12,
             timeout: settings.timeout.unwrap_or(TIMEOUT),
-            retry_cnt: settings.retries.unwrap_or(RETRIES),
+            retry_cnt: self.completions.device.retries(),
             // Credits rule out a receiver that is not ready, so a retry would only hide a bug.
             rnr_retry: 0,
             ah_attr: ibv_ah_attr {
@@ -414,7 +502,7 @@ impl QueuePair {
                 },
                 dlid: peer.lid,
                 sl: self.service_level(),
-                is_global: is_global.into(),
+                is_global: own.is_global(peer).into(),
                 port_num: port.number,
                 ..Default::default()
             },
@@ -425,6 +513,12 @@ impl QueuePair {
         attributes.qp_state = IBV_QPS_RTS;
         let retries = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
         self.modify(attributes, retries | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC)
+    }
+
+    /// From now on it acknowledges nothing, and its completions can still be polled.
+    pub fn halt(&self) {
+        // It fails only if the device has.
+        let _ = self.modify(ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() }, 0);
     }
 
     /// The connection's settings, as the device has them.
@@ -438,7 +532,7 @@ impl QueuePair {
         let ibv_qp_attr { path_mtu, ah_attr, timeout, retry_cnt, .. } = now;
         Ok(format!(
             "MTU {}, traffic class {}, service level {}, timeout {timeout}, retry count {retry_cnt}",
-            128 << path_mtu.min(IBV_MTU_4096),
+            bytes_of(path_mtu),
             ah_attr.grh.traffic_class,
             // Soft-RoCE has no use for it, and forgets it.
             self.service_level()
@@ -491,5 +585,37 @@ impl QueuePair {
         // SAFETY: `self` owns the pair, and the attributes are a local of the header's type.
         let status = unsafe { modify(self.pair.get(), &mut attributes, IBV_QP_STATE | mask) };
         check(status, "connect a queue pair")
+    }
+}
+
+fn bytes_of(mtu: u32) -> u32 {
+    LEAST_MTU << (mtu.clamp(IBV_MTU_256, IBV_MTU_4096) - IBV_MTU_256)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PORT: Address = Address {
+        gid: Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 1),
+        is_infiniband: true,
+        needs_grh: false,
+        partition: 0xffff,
+        lid: 1,
+        mtu: MOST_MTU,
+        number: 2,
+        first_packet: 3,
+    };
+
+    #[test]
+    fn infiniband_has_a_route_header_between_subnets() {
+        assert!(PORT.is_global(&Address { gid: Ipv6Addr::LOCALHOST, ..PORT }));
+        assert!(!PORT.is_global(&PORT));
+    }
+
+    #[test]
+    fn a_path_has_the_lower_mtu_whatever_the_peer_says() {
+        let with = |mtu| PORT.path_mtu(&Address { mtu, ..PORT });
+        assert_eq!([0, 1024, 1500, u32::MAX].map(with), [256, 1024, 1024, 4096]);
     }
 }

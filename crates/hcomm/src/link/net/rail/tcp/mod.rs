@@ -134,10 +134,6 @@ impl Tcp {
         Ok(())
     }
 
-    pub fn is_open(&self) -> bool {
-        self.outgoing.iter().any(Outgoing::is_open)
-    }
-
     /// Whether the peer's kernel may not be getting what is written.
     pub fn is_obstructed(&self) -> bool {
         !self.shows_life() || self.outgoing.iter().any(Outgoing::is_obstructed)

@@ -1,7 +1,9 @@
 //! What only the RoCE link can get wrong. `cargo xtask test-roce` runs the ignored tests one at a
 //! time, with `HCCL_LINK=roce`, in a guest whose devices `rxe0` to `rxe2` cannot reach each other.
+//! `HCCL_RDMA_DEVICE` is `rxe0` there.
 
-use std::process::Command;
+mod healing;
+
 use std::time::Duration;
 use std::{fs, thread};
 
@@ -19,9 +21,13 @@ use crate::streams::{assert_filled, filled};
 const MIB: usize = 1 << 20;
 
 fn counter(name: &str) -> usize {
+    counter_of("rxe0", name)
+}
+
+fn counter_of(device: &str, name: &str) -> usize {
     // The kernel keeps a reading for 10 ms.
     thread::sleep(Duration::from_millis(50));
-    let file = format!("/sys/class/infiniband/rxe0/ports/1/hw_counters/{name}");
+    let file = format!("/sys/class/infiniband/{device}/ports/1/hw_counters/{name}");
     fs::read_to_string(file).unwrap().trim().parse().unwrap()
 }
 
@@ -38,11 +44,13 @@ fn join_and_log(rank: &Rank, config: &Config) -> Communicator {
     rank.join_with(config)
 }
 
+fn lines_with(rank: &Rank, words: &[&str]) -> usize {
+    rank.log().lines().filter(|line| words.iter().all(|word| line.contains(word))).count()
+}
+
 #[track_caller]
 fn assert_logged(rank: &Rank, words: &[&str]) {
-    let log = rank.log();
-    let has_all = |line: &str| words.iter().all(|word| line.contains(word));
-    assert!(log.lines().any(has_all), "no line has {words:?}:\n{log}");
+    assert!(lines_with(rank, words) > 0, "no line has {words:?}:\n{}", rank.log());
 }
 
 /// How many bytes this rank's closed link wrote straight to their destination.
@@ -271,14 +279,14 @@ fn it_is_chosen_for_the_pairs_that_can_use_it() {
     Job::on_servers(&[0, 0, 1, 2, 3]).run(|rank| {
         let device = ["rxe0", "rxe0", "rxe0", "absent", "rxe1"][rank.index];
         let config = Config::new().variable("HCCL_LINK", "").variable("HCCL_RDMA_DEVICE", device);
-        let world = join_and_log(rank, &config);
+        let world = join_and_log(rank, &config.variable("HCCL_RDMA_TIMEOUT", 17));
         check_every_operation(&world, &mut Random::new(&[8]), 600 << 10);
         match rank.index {
             3 => assert_logged(rank, &["using TCP between servers", "HCCL_RDMA_DEVICE"]),
             0 => {
-                assert_logged(rank, &["using RDMA to rank 2"]);
+                rank.wait_for_line(&["using RDMA to rank 2"]);
                 assert_logged(rank, &["using TCP to rank 3", "on rank 3, no RDMA port"]);
-                assert_logged(rank, &["using TCP to rank 4", "no path between them"]);
+                rank.wait_for_line(&["using TCP to rank 4", "no path between them"]);
             }
             _ => {}
         }
@@ -288,7 +296,22 @@ fn it_is_chosen_for_the_pairs_that_can_use_it() {
         let config = Config::new().variable("HCCL_LINK", "").variable("HCCL_INTRA_ROCE_ENABLE", 1);
         let world = join_and_log(rank, &config);
         assert_works(&world);
-        assert_logged(rank, &["using RDMA to rank", &hccl::internal::rdma_port(&world).unwrap()]);
+        rank.wait_for_line(&["using RDMA to rank", &hccl::internal::rdma_port(&world).unwrap()]);
+        rank.meet();
+    });
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE; run `cargo xtask test-roce`"]
+fn asking_for_encryption_keeps_it_out_of_use() {
+    Job::on_servers(&[0, 0, 1]).run(|rank| {
+        let config = Config::new().variable("HCCL_LINK", "").variable("HCCL_ENCRYPT", 1);
+        let before = counter("sent_pkts");
+        let world = rank.join_with(&config.variable("HCCL_INTRA_ROCE_ENABLE", 1));
+        assert_works(&world);
+        assert_eq!(world.servers(), [0, 0, 1]);
+        assert_eq!((counter("sent_pkts"), pinned_bytes()), (before, 0));
+        assert_eq!(hccl::internal::rdma_port(&world), None);
     });
 }
 
@@ -309,8 +332,11 @@ fn a_low_limit_on_locked_memory_is_explained() {
             PeerLost,
             &[&words[..], &["HCCL_LINK is roce"]].concat(),
         );
-        assert_works(&join_and_log(rank, &Config::new().variable("HCCL_LINK", "")));
-        assert_logged(rank, &[&words[..], &["using TCP"]].concat());
+        let world = join_and_log(rank, &Config::new().variable("HCCL_LINK", ""));
+        assert_works(&world);
+        rank.wait_for_line(&[&words[..], &["using TCP"]].concat());
+        rank.meet();
+        drop(world);
 
         limit(3 * MIB);
         let (world, buffer) = (rank.join(), filled(1 - rank.index as u32, MIB));
@@ -338,18 +364,6 @@ fn a_failed_completion_names_both_ends_the_device_and_the_cause() {
             "retry counter exceeded",
             "no path between them",
         ];
-        assert_eq!(assert_error(world.barrier(), PeerLost, &words).ranks(), [0, 1]);
-        rank.meet();
-
-        let world = rank.join_with(&Config::new().variable("HCCL_RDMA_DEVICE", "rxe2"));
-        assert_works(&world);
-        rank.meet();
-        if rank.index == 0 {
-            let flush = Command::new("ip").args(["address", "flush", "fabric2"]).status();
-            assert!(flush.unwrap().success());
-        }
-        rank.meet();
-        let words = ["the RDMA connection between", "rxe2 port 1", "to GID ::ffff:203.0.113.1"];
         assert_eq!(assert_error(world.barrier(), PeerLost, &words).ranks(), [0, 1]);
         assert!(world.lost_ranks().is_empty());
         rank.meet();
