@@ -6,14 +6,31 @@
 //! The cipher is AEGIS-128X2, which is made of AES rounds. On Zen 3 it seals 28 GB/s and AES-GCM
 //! 7.6, with which a fast link loses half its rate. Its key never needs changing.
 
-use aegis::aegis128x2::{Aegis128X2, Key};
+use aegis::aegis128x2::{Aegis128X2, Key, Nonce};
 use ring::hkdf::{HKDF_SHA256, Prk};
 
 use super::secret::Secret;
+use crate::sys::span::Span;
 
 pub const HEADER_BYTES: usize = 4;
 pub const TAG_BYTES: usize = 16;
 pub const MAX_PAYLOAD: usize = u16::MAX as usize;
+
+// From the crate's `libaegis`. Its own functions take slices, which must not cover memory that a
+// peer may be writing, and copying the payload first costs as much as sealing it.
+unsafe extern "C" {
+    fn aegis128x2_encrypt_detached(
+        sealed: *mut u8,
+        tag: *mut u8,
+        tag_bytes: usize,
+        plain: *const u8,
+        bytes: usize,
+        header: *const u8,
+        header_bytes: usize,
+        nonce: *const u8,
+        key: *const u8,
+    ) -> std::ffi::c_int;
+}
 
 /// A record is not the next one that the other end sealed. The connection is of no more use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -39,24 +56,45 @@ impl Cipher {
         let (secret, mut bytes) = (Prk::new_less_safe(HKDF_SHA256, secret), [[0; 16]; 2]);
         let expanded = secret.expand(&[b"key and iv"], HKDF_SHA256);
         expanded.and_then(|it| it.fill(bytes.as_flattened_mut())).expect("as long as the hash");
+        // The first one has the library choose its instructions.
+        Aegis128X2::<TAG_BYTES>::new(&bytes[0], &bytes[1]);
         Self { key: bytes[0], iv: u128::from_le_bytes(bytes[1]), records: 0 }
     }
 
-    fn for_next_record(&mut self) -> Aegis128X2<TAG_BYTES> {
+    fn next_nonce(&mut self) -> Nonce {
         self.records += 1;
-        Aegis128X2::new(&self.key, &(self.iv ^ u128::from(self.records)).to_le_bytes())
+        (self.iv ^ u128::from(self.records)).to_le_bytes()
     }
 
-    /// Makes a record of the payload at `HEADER_BYTES..record.len() - TAG_BYTES`.
+    /// Makes a record of a `source`'s first bytes, or else of those at
+    /// `HEADER_BYTES..record.len() - TAG_BYTES`.
     ///
     /// # Panics
-    /// If there is no room for the header and the tag, or the payload is over [`MAX_PAYLOAD`].
-    pub fn seal(&mut self, record: &mut [u8]) {
+    /// If there is no room for the header and the tag, the payload is over [`MAX_PAYLOAD`], or the
+    /// `source` is shorter than that room.
+    pub fn seal(&mut self, record: &mut [u8], source: Option<Span<'_>>) {
         let (header, rest) = record.split_at_mut(HEADER_BYTES);
         let (payload, tag) = rest.split_at_mut(rest.len() - TAG_BYTES);
-        assert!(payload.len() <= MAX_PAYLOAD);
-        header.copy_from_slice(&header_for(payload.len()));
-        tag.copy_from_slice(&self.for_next_record().encrypt_in_place(payload, header));
+        let (len, sealed) = (payload.len(), payload.as_mut_ptr());
+        assert!(len <= MAX_PAYLOAD && source.is_none_or(|it| it.len() >= len));
+        header.copy_from_slice(&header_for(len));
+        let (plain, nonce) = (source.map_or(sealed, Span::start), self.next_nonce());
+        // SAFETY: each length is its slice's. A span's maker keeps it readable, and it cannot
+        // overlap the record, which is borrowed. The library allows `plain` to be `sealed`.
+        let status = unsafe {
+            aegis128x2_encrypt_detached(
+                sealed,
+                tag.as_mut_ptr(),
+                TAG_BYTES,
+                plain,
+                len,
+                header.as_ptr(),
+                HEADER_BYTES,
+                nonce.as_ptr(),
+                self.key.as_ptr(),
+            )
+        };
+        assert_eq!(status, 0, "the tag's length is one that the cipher has");
     }
 
     /// Opens the first record in `bytes`, if it is whole, and gives its payload's length. The
@@ -69,7 +107,10 @@ impl Cipher {
         }
         let sealed = rest.get_mut(..length + TAG_BYTES).and_then(<[u8]>::split_last_chunk_mut);
         let Some((payload, tag)) = sealed else { return Ok(None) };
-        self.for_next_record().decrypt_in_place(payload, tag, header).or(Err(Tampered))?;
+        let nonce = self.next_nonce();
+        Aegis128X2::<TAG_BYTES>::new(&self.key, &nonce)
+            .decrypt_in_place(payload, tag, header)
+            .or(Err(Tampered))?;
         Ok(Some(length))
     }
 
@@ -80,7 +121,7 @@ impl Cipher {
             output.extend([0; HEADER_BYTES]);
             output.extend(payload);
             output.extend([0; TAG_BYTES]);
-            self.seal(&mut output[start..]);
+            self.seal(&mut output[start..], None);
         }
     }
 
@@ -112,7 +153,7 @@ mod tests {
 
     fn seal(cipher: &mut Cipher, payload: &[u8]) -> Vec<u8> {
         let mut record = [&[0; HEADER_BYTES], payload, &[0; TAG_BYTES]].concat();
-        cipher.seal(&mut record);
+        cipher.seal(&mut record, None);
         record
     }
 
@@ -130,6 +171,13 @@ mod tests {
             assert_eq!(receiver.open(&mut record), Ok(Some(length)));
             assert!(record[HEADER_BYTES..].starts_with(&payload) && record.ends_with(b"next"));
         }
+    }
+
+    #[test]
+    fn a_payload_that_lies_elsewhere_gives_the_same_record() {
+        let (payload, mut record) = ([3; 1000], [0; HEADER_BYTES + 999 + TAG_BYTES]);
+        cipher().seal(&mut record, Some(payload[..].into()));
+        assert_eq!(record[..], seal(&mut cipher(), &payload[..999]));
     }
 
     #[test]

@@ -162,7 +162,7 @@ fn each_ends_ciphers_open_the_others_records() {
         [(&mut one.sending, &mut other.receiving), (&mut other.sending, &mut one.receiving)];
     for (sending, receiving) in pairs {
         let mut record = [9; HEADER_BYTES + 5 + TAG_BYTES];
-        sending.seal(&mut record);
+        sending.seal(&mut record, None);
         assert_eq!(receiving.open(&mut record), Ok(Some(5)));
         assert_eq!(record[HEADER_BYTES..][..5], [9; 5]);
     }

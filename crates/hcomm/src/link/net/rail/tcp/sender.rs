@@ -82,9 +82,12 @@ impl Sender {
         self.unwritten = 0..0;
         for record in buffer.chunks_exact_mut(RECORD) {
             let room = SpanMut::from(&mut record[HEADER_BYTES..RECORD - TAG_BYTES]);
-            let (len, most) = (room.gather(span, later), room.len());
+            let most = room.len();
+            let source = Some(*span).filter(|span| span.len() >= most);
+            let len = if source.is_some() { most } else { room.gather(span, later) };
+            *span = source.map_or(*span, |span| span.skip(most));
             if len > 0 {
-                cipher.seal(&mut record[..HEADER_BYTES + len + TAG_BYTES]);
+                cipher.seal(&mut record[..HEADER_BYTES + len + TAG_BYTES], source);
                 self.unwritten.end += HEADER_BYTES + len + TAG_BYTES;
                 self.taken += len as u64;
             }
