@@ -18,9 +18,6 @@ use crate::wire::{Envelope, MAX_CONTROL};
 
 const REST: Duration = Duration::from_millis(10);
 
-/// Before so much is copied, it pays to look for the acknowledgement that makes that needless.
-const LOOK_FROM: usize = 16 << 10;
-
 pub(crate) struct NetLink {
     pub channel: Channel,
     pub tcp: Tcp,
@@ -99,7 +96,8 @@ impl NetLink {
     /// Takes a message's loan back, if it is in the kernel's hands or the peer's. Fails if it never
     /// will be.
     pub fn reclaim(&mut self, serial: u64, network: &mut Network) -> Result<bool> {
-        if self.channel.lent_bytes(serial) >= LOOK_FROM {
+        // The acknowledgement may make a copy needless, and frees room that is still in the cache.
+        if self.channel.expects_ack(serial) {
             self.empty_in = None;
         } else if self.channel.reclaim(serial, &mut network.shared.pool) {
             return Ok(true);

@@ -7,7 +7,7 @@ use super::pool::{Payload, Pool};
 
 /// Every frame acknowledges the other direction's. With none to send, this much is worth a frame.
 const ACK_AFTER_FRAMES: u64 = 64;
-const ACK_AFTER_BYTES: usize = 128 << 10;
+pub(super) const ACK_AFTER_BYTES: usize = 128 << 10;
 
 #[derive(Default)]
 pub(super) struct Order {

@@ -6,6 +6,7 @@ use std::ops::Range;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::frame::{CREDIT, Frame, Header, charge};
+use super::order::ACK_AFTER_BYTES;
 use super::rates::STRIPE_FROM;
 use super::writer::Owner;
 use super::{Bytes, Channel, Class, Pool};
@@ -69,14 +70,10 @@ impl Channel {
         true
     }
 
-    /// How many bytes it would copy to [reclaim](Self::reclaim) this message.
-    pub fn lent_bytes(&self, serial: u64) -> usize {
-        self.sending
-            .unsent
-            .get(&serial)
-            .cloned()
-            .flatten()
-            .map_or(0, |it| self.writer.lent_bytes(it))
+    /// Whether this message has yet to be reclaimed, and so much is kept that the peer will have
+    /// acknowledged some, if it is reading.
+    pub fn expects_ack(&self, serial: u64) -> bool {
+        self.writer.backlog() >= ACK_AFTER_BYTES && self.sending.unsent.contains_key(&serial)
     }
 
     /// Queues a control packet, if the peer is still reading.

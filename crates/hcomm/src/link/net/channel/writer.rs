@@ -31,6 +31,8 @@ struct Kept {
     header: [u8; HEADER_BYTES],
     bytes: Bytes,
     owner: Option<Owner>,
+    /// The payload bytes of all frames before it.
+    offset: usize,
     /// The open stream that has it, and its end's position in that.
     place: Option<(usize, u64)>,
     /// Whether a stream that has since closed had written it.
@@ -58,6 +60,8 @@ pub(super) struct Writer {
     /// In order, from number `first` on.
     kept: VecDeque<Kept>,
     first: u64,
+    /// The payload bytes of all frames so far.
+    pushed: usize,
     /// How many frames the peer has taken.
     pub acked: u64,
     /// By stream. A closed one has an empty queue and is not among the `open`.
@@ -134,7 +138,10 @@ impl Writer {
         (bytes, owner): (Bytes, Option<Owner>),
         on: Option<usize>,
     ) {
-        let kept = Kept { header: header.encode(), bytes, owner, place: None, was_written: false };
+        let offset = self.pushed;
+        self.pushed = offset.wrapping_add(bytes.span().len());
+        let kept =
+            Kept { header: header.encode(), bytes, owner, offset, place: None, was_written: false };
         self.kept.push_back(kept);
         if let Some(stream) = on.or(self.active.first().copied()) {
             self.place(header.number, stream);
@@ -220,12 +227,9 @@ impl Writer {
         })
     }
 
-    pub fn lent_bytes(&self, frames: Range<u64>) -> usize {
-        let lent = |number| match self.kept[(number - self.first) as usize].bytes {
-            Bytes::Lent(span) => span.len(),
-            _ => 0,
-        };
-        (frames.start.max(self.acked)..frames.end).map(lent).sum()
+    /// The payload bytes of the frames that are kept.
+    pub fn backlog(&self) -> usize {
+        self.kept.front().map_or(0, |it| self.pushed.wrapping_sub(it.offset))
     }
 
     /// Stops using the lent memory of these frames. Those that may be needed again get a copy.
