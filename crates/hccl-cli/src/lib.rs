@@ -1,11 +1,13 @@
 //! The `hccl` program, as a library so that the Python package can carry it. This is internal.
 
+mod lists;
 mod plan;
 mod run;
 mod spelling;
 mod status;
 mod test;
 mod topo;
+mod trace;
 
 use std::ffi::OsString;
 use std::fmt::Display;
@@ -23,8 +25,10 @@ enum Command {
     Run(run::Arguments),
     /// Show a job's servers, and the link between each pair of ranks
     Topo(topo::Arguments),
-    /// Show what your ranks on this machine are doing, and whom they wait for
+    /// Show what all ranks of your jobs on this machine are doing, and who holds up whom
     Status(status::Arguments),
+    /// Merge the traces that a run has left on several servers
+    Trace(trace::Arguments),
     /// Predict and verify what a call would do on a cluster
     Plan(Box<plan::Arguments>),
 }
@@ -40,6 +44,7 @@ pub fn main(words: &[OsString], copy: &[OsString]) -> ExitCode {
             Command::Run(arguments) => run::main(&arguments),
             Command::Topo(arguments) => topo::main(&arguments, copy),
             Command::Status(arguments) => status::main(&arguments),
+            Command::Trace(arguments) => trace::main(&arguments),
             Command::Plan(arguments) => plan::main(&arguments),
         },
     };

@@ -8,6 +8,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use hccl::{Communicator, Reduction};
 
+use crate::lists::{abridged, counted};
 use crate::run;
 
 /// With more ranks, the table of pairs would not fit a terminal.
@@ -60,7 +61,7 @@ fn describe(servers: &[usize], ports: &[String], paths: impl Fn(usize) -> Vec<St
     let mut text =
         format!("{} on {}\n", counted(servers.len(), "rank"), counted(members.len(), "server"));
     for (server, ranks) in members.iter().enumerate() {
-        text += &format!("server {server}: {}\n", abridged(ranks));
+        text += &format!("server {server}: {}\n", abridged(ranks, usize::MAX));
     }
     text += &format!("shm within a server: {}\n", counted(within, "pair"));
     if roce > 0 {
@@ -94,7 +95,10 @@ fn rails(members: &[Vec<usize>], ports: &[String], paths: impl Fn(usize) -> Vec<
         }
         for (port, ranks) in users {
             let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
-            text += &format!("rdma of server {server}, {noun} {}: {port}\n", abridged(&ranks));
+            text += &format!(
+                "rdma of server {server}, {noun} {}: {port}\n",
+                abridged(&ranks, usize::MAX)
+            );
         }
     }
     text
@@ -114,27 +118,6 @@ fn table_of_pairs(servers: &[usize], has_rdma: &[bool]) -> String {
     };
     let heading: String = ranks.clone().map(|rank| format!("{rank:>width$}")).collect();
     format!("\nrank{heading}\n{}", ranks.clone().map(row).collect::<String>())
-}
-
-/// Ascending numbers, with each evenly spaced run of three or more as a range.
-fn abridged(mut numbers: &[usize]) -> String {
-    let mut parts = Vec::new();
-    while let Some(&first) = numbers.first() {
-        let step = numbers.get(1).map_or(1, |second| second - first);
-        let steps = numbers.windows(2).take_while(|pair| pair[1] - pair[0] == step).count();
-        let (part, used) = match (steps, step) {
-            (..2, _) => (first.to_string(), 1),
-            (_, 1) => (format!("{first}-{}", numbers[steps]), steps + 1),
-            _ => (format!("{first}-{} by {step}", numbers[steps]), steps + 1),
-        };
-        parts.push(part);
-        numbers = &numbers[used..];
-    }
-    parts.join(", ")
-}
-
-fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 #[test]

@@ -114,6 +114,11 @@ impl Communicator {
         Self { member: self.member.clone(), timeout: Some(timeout.0) }
     }
 
+    /// Has `hccl status` call each rank by this number, in all communicators on the same links.
+    fn _set_global_ranks(&self, numbers: Vec<usize>) -> PyResult<()> {
+        hccl::internal::set_global_ranks(&self.world()?, &numbers).map_err(exception)
+    }
+
     /// This rank's number.
     #[getter]
     fn rank(&self) -> usize {

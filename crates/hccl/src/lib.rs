@@ -41,11 +41,11 @@ mod sched;
 
 pub use api::{
     Communicator, Data, DataMut, Elements, Event, Joining, Operands, RankTable, RootInfo, Stream,
-    Transfer, group,
+    Transfer, group, trace,
 };
 pub use base::{
     Buffer, Config, Element, Error, ErrorKind, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F8E8M0,
-    HiF8, ReadGuard, Result, WriteGuard, trace,
+    HiF8, ReadGuard, Result, WriteGuard,
 };
 pub use call::{Blocks, Sender};
 #[cfg(feature = "cuda")]

@@ -19,7 +19,10 @@ pub mod status_page;
 pub mod sys;
 pub mod wire;
 
-pub use endpoint::{Context, Delivery, Endpoint, Fold, Loan, Operand, Outcome, Staging, Target};
+pub use endpoint::{
+    Contact, Context, Delivery, Endpoint, Fold, Loan, Observation, Operand, Outcome, Staging,
+    Target,
+};
 pub use error::{Error, Result};
 pub use link::net::rail::rdma as roce;
 pub use link::net::{Healing, Retry};

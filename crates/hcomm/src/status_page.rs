@@ -1,7 +1,8 @@
 //! A page on which a rank shows what it is doing.
 //!
 //! Readers find it among the descriptors in `/proc`. So they need nothing from the rank, which may
-//! even be stopped, and the page goes with its process.
+//! even be stopped, and the page goes with its process. Only one who may look into that process
+//! can read it, so it can hold a secret.
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;

@@ -13,3 +13,4 @@ mod status;
 mod test;
 mod tester;
 mod topo;
+mod trace;

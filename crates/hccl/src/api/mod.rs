@@ -8,6 +8,7 @@ mod grouping;
 mod rank_table;
 mod root_info;
 mod stream;
+pub mod trace;
 
 pub use communicator::{Communicator, Joining, Transfer};
 #[cfg(feature = "cuda")]

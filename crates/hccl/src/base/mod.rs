@@ -8,7 +8,7 @@ mod poll;
 mod storage;
 mod sync;
 mod timeline;
-pub mod trace;
+pub(crate) mod trace;
 
 pub use buffer::{Buffer, ReadGuard, WriteGuard};
 pub(crate) use buffer::{Memory, part_of};

@@ -6,15 +6,16 @@
 use std::time::Duration;
 
 use hcomm::bootstrap::Agreed;
-use hcomm::{Envelope, Key, Notice, Ready};
+use hcomm::{Endpoint, Envelope, Key, Notice, Ready};
 use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
+use super::clock;
 use super::execution::Execution;
 use super::state::{GroupId, State};
 use crate::base::{Details, Error};
 use crate::call::CallName;
-use crate::health::{Blame, Cause, Message};
+use crate::health::{Blame, Cause, Message, survey};
 
 /// How many of a lane's calls are searched for the one in which two ranks first differed.
 const LOOK_BACK: usize = 64;
@@ -23,7 +24,7 @@ const LOOK_BACK: usize = 64;
 const PROMPT: u64 = 0;
 
 #[derive(Serialize, Deserialize)]
-enum ControlMessage {
+pub(super) enum ControlMessage {
     /// `wait` is the number of the asker's.
     Question {
         wait: u64,
@@ -40,6 +41,8 @@ enum ControlMessage {
         otherwise: Box<Details>,
     },
     Health(Message),
+    Survey(survey::Message),
+    Clock(clock::Message),
 }
 
 impl State {
@@ -61,9 +64,12 @@ impl State {
         result.unwrap_or_else(|error| self.fail_all(error));
     }
 
-    /// Runs the links' timers, and returns when the next is due.
+    /// Runs the timers, and returns when the next is due.
     pub fn keep_time(&mut self) -> Option<Duration> {
-        self.endpoint.keep_time().map_err(|error| self.fail_all(error)).ok()?
+        let (survey, clock) = (self.survey(), self.align());
+        // The links' come last, since the others may open a link.
+        let links = self.endpoint.keep_time().map_err(|error| self.fail_all(error));
+        [survey, clock, links.ok().flatten()].into_iter().flatten().min()
     }
 
     pub fn start_closing(&mut self) {
@@ -163,6 +169,8 @@ impl State {
                 }
             }
             Ok(ControlMessage::Health(message)) => self.hear(from, message),
+            Ok(ControlMessage::Survey(message)) => self.hear_survey(from, message),
+            Ok(ControlMessage::Clock(message)) => self.hear_clock(from, message),
             Err(_) => {}
         }
         self.send_outbox();
@@ -195,7 +203,7 @@ impl State {
         if let Some(ours) = self.waits.holding_up(theirs.key, has_queued) {
             return ours.explain(asker, wait, &mut self.outbox);
         }
-        let idle = || Blame::new(self.endpoint.host(self.node.endpoint), cause);
+        let idle = || Blame::new(&self.whereabouts(self.node.endpoint), cause);
         let blame = self.waits.elsewhere(self.node.job, has_queued).unwrap_or_else(idle);
         self.outbox.push((asker, Message::Answer(wait, blame)));
     }
@@ -235,8 +243,18 @@ impl State {
     }
 
     fn post(&mut self, to: usize, message: &ControlMessage) {
-        self.endpoint.post(to, postcard::to_stdvec(message).unwrap_or_default());
+        post(&mut self.endpoint, to, message);
     }
+
+    /// Where a user finds an endpoint that is blamed, to follow the word "host".
+    pub(super) fn whereabouts(&self, endpoint: usize) -> String {
+        format!("{}, process {}", self.endpoint.host(endpoint), self.endpoint.processes()[endpoint])
+    }
+}
+
+/// Returns false if the message is known to be lost.
+pub(super) fn post(endpoint: &mut Endpoint, to: usize, message: &ControlMessage) -> bool {
+    endpoint.post(to, postcard::to_stdvec(message).unwrap_or_default())
 }
 
 #[test]

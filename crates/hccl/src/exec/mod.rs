@@ -5,6 +5,7 @@
 //! together, and its [`watch`] decides what to do when they make no progress.
 
 mod chunks;
+mod clock;
 mod control;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;

@@ -7,8 +7,9 @@ use hcomm::Endpoint;
 use hcomm::kernel::CacheShare;
 use hcomm::log::Level;
 
+use super::clock::Alignment;
 use super::group::{Group, topology_of};
-use super::status::{Lookups, Page};
+use super::status::{Lookups, Page, Status};
 use super::waits::Waits;
 use crate::base::{Error, ErrorKind, Result, Settings, Signal, trace};
 use crate::call::Position;
@@ -29,6 +30,8 @@ pub(crate) struct State {
     pub(super) outbox: Outbox,
     pub(super) page: Page,
     pub(super) lookups: Lookups,
+    pub(super) status: Status,
+    pub(super) alignment: Option<Box<Alignment>>,
     pub(super) news: Arc<Signal>,
     /// Scratch memory that no call is using.
     pub(super) scratch: Vec<Vec<u8>>,
@@ -72,6 +75,7 @@ impl State {
         let node = Node { job: endpoint.job(), endpoint: rank };
         Self {
             cache_share: endpoint.cache_share(),
+            page: Page::new(node, ranks, Some(endpoint.contact())),
             endpoint,
             groups: Groups::default(),
             node,
@@ -80,8 +84,9 @@ impl State {
             exits: Exits::new(rank, ranks),
             shrinks: Shrinks::new(rank),
             outbox: Outbox::new(),
-            page: Page::new(node, ranks),
             lookups: Lookups::default(),
+            status: Status::default(),
+            alignment: None,
             news,
             scratch: Vec::new(),
             abandoned: BTreeSet::new(),

@@ -110,7 +110,12 @@ impl Waits {
 
     /// Each with the time at which it began.
     pub fn noteworthy(&self) -> impl Iterator<Item = (&WaitEdge, Duration)> {
-        self.entries.values().filter_map(|entry| Some((&entry.wait.link, entry.since?)))
+        self.lasting().map(|(wait, _, since)| (&wait.link, since))
+    }
+
+    /// The [`noteworthy`](Self::noteworthy) ones, each with the context of its call.
+    pub fn lasting(&self) -> impl Iterator<Item = (&Wait, u64, Duration)> {
+        self.entries.values().filter_map(|it| Some((&it.wait, it.key.context, it.since?)))
     }
 
     /// The wait that keeps this rank from its part in `call`, whose group may have queued calls.

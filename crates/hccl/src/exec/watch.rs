@@ -237,7 +237,7 @@ impl Watch {
                 communicator: group.label(),
                 peer: first.awaited[stall.lead],
             };
-            let (host, call) = (state.endpoint.host(link.peer), (first.envelope.key, self.issuer));
+            let (host, call) = (&*state.whereabouts(link.peer), (first.envelope.key, self.issuer));
             if state.waits.note((link, host), call, (waited, now), &mut state.outbox) {
                 state.publish();
             }
@@ -328,7 +328,6 @@ impl State {
 
     fn describe(&mut self, id: GroupId, blame: Blame, waited: Duration) -> String {
         let group = self.groups.get(id);
-        let chain = blame.describe(self.node.job, |endpoint| group.name(endpoint));
-        format!("nothing has moved for {waited:.1?}: {chain}")
+        blame.describe_stall(self.node.job, |endpoint| group.name(endpoint), waited)
     }
 }

@@ -29,6 +29,14 @@ pub(crate) struct WaitEdge {
 }
 
 impl WaitEdge {
+    /// With its communicator.
+    pub fn full_call(&self) -> String {
+        match &self.communicator {
+            Some(name) => format!("{} of {name}", self.call),
+            None => self.call.clone(),
+        }
+    }
+
     fn awaited(&self) -> Node {
         Node { endpoint: self.peer, ..self.waiter }
     }
@@ -45,7 +53,7 @@ pub(crate) struct Blame {
     chain: Vec<WaitEdge>,
     /// The index of the link before which some are left out.
     gap: Option<usize>,
-    /// The culprit's.
+    /// The culprit's, followed by its process.
     host: String,
     pub cause: Cause,
 }
@@ -159,6 +167,16 @@ impl Blame {
             ),
             Cause::Cycle(..) => "; reorder the calls to break this cycle".to_owned(),
         }
+    }
+
+    /// As [`describe`](Self::describe), after the time that the first call has `waited`.
+    pub fn describe_stall(
+        &self,
+        job: u64,
+        name: impl Fn(usize) -> String,
+        waited: Duration,
+    ) -> String {
+        format!("nothing has moved for {waited:.1?}: {}", self.describe(job, name))
     }
 
     /// The last call of the rank at the start of this chain, as far as it shows.

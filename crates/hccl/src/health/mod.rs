@@ -6,10 +6,12 @@
 
 mod blame;
 mod exits;
+pub(crate) mod report;
 mod shrink;
 #[cfg(test)]
 mod simulation;
 mod stopwatch;
+pub(crate) mod survey;
 mod wait;
 mod warnings;
 

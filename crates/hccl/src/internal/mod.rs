@@ -90,6 +90,12 @@ pub fn paths(communicator: &Communicator, rank: usize) -> Vec<String> {
     communicator.member.with_state(|state, group| Ok(state.paths(group, rank))).unwrap_or_default()
 }
 
+/// Has `hccl status` call each of the communicator's ranks by this number. That holds for all
+/// communicators on the same links, and only when it asks this rank, so all must say the same.
+pub fn set_global_ranks(communicator: &Communicator, numbers: &[usize]) -> Result<()> {
+    communicator.member.with_state(|state, group| state.set_global_ranks(group, numbers))
+}
+
 /// As [`Communicator::close`], but unfinished calls fail here alone. To the others, this rank has
 /// exited, which matters only if they still need it.
 pub fn leave(communicator: &Communicator) -> Result<()> {

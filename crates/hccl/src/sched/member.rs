@@ -38,6 +38,7 @@ impl Member {
         let progress = Arc::new(ProgressThread::start(runtime.clone())?);
         let members = (0..position.ranks).collect();
         let group = runtime.lock().state.open(0, position.rank, members, settings)?;
+        super::clock::note_join(&runtime, position.ranks);
         Ok(Self::new(progress, group, position, config))
     }
 

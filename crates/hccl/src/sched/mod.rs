@@ -8,6 +8,7 @@
 //! a runtime.
 
 mod callback;
+pub(crate) mod clock;
 mod driver;
 mod elastic;
 #[cfg(feature = "cuda")]

@@ -147,3 +147,52 @@ fn another_file_of_that_name_is_an_error_and_stays_as_it_is() {
         assert_eq!(fs::read_to_string(file).unwrap(), "mine");
     });
 }
+
+#[test]
+fn an_older_run_that_still_writes_stays_out_of_a_new_ones_file() {
+    Job::processes(4).run(|rank| {
+        let (folder, is_old) = (rank.path("trace"), rank.index < 2);
+        set_variable("HCCL_TRACE", folder.display());
+        let roots = [rank.root_info(), rank.root_info()];
+        if !is_old {
+            (0..2).for_each(|peer| rank.wait_until(peer, "joined"));
+        }
+        let config = Config::new().name(if is_old { "old" } else { "new" });
+        let world = Communicator::with_config(&roots[rank.index / 2], rank.index % 2, 2, &config);
+        rank.reach("joined");
+        rank.meet();
+        world.unwrap().barrier().unwrap();
+        rank.meet();
+
+        for file in fs::read_dir(&folder).unwrap().map(|file| file.unwrap().path()) {
+            let timeline = Timeline(serde_json::from_slice(&fs::read(&file).unwrap()).unwrap());
+            let name = if file.ends_with("hccl-trace.json") { "new" } else { "old" };
+            let calls = [0, 1].map(|rank| timeline.calls(&format!("rank {rank} of 2 in {name}")));
+            assert_eq!(calls, [["Barrier"]; 2]);
+            assert_eq!(timeline.0.iter().filter(|it| it["cat"] == "call").count(), 2);
+        }
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 2);
+    });
+}
+
+#[test]
+fn a_new_rank_0_enters_the_run_of_the_others_and_an_untraced_rank_passes_it_on() {
+    Job::processes(4).run(|rank| {
+        let (folder, config) = (rank.path("trace"), Config::new());
+        let [before, after] = [rank.root_info(), rank.root_info()];
+        if let 1 | 2 = rank.index {
+            let world = Communicator::with_config(&before, rank.index - 1, 2, &config).unwrap();
+            if rank.index == 2 {
+                trace::start(&folder).unwrap();
+            }
+            world.barrier().unwrap();
+        } else {
+            set_variable("HCCL_TRACE", folder.display());
+        }
+        Communicator::with_config(&after, rank.index, 4, &config).unwrap().barrier().unwrap();
+        rank.meet();
+        let timeline = Timeline::read(&folder);
+        let tracks = ["rank 1 of 2", "rank 0 of 4", "rank 1 of 4", "rank 2 of 4", "rank 3 of 4"];
+        assert_eq!(tracks.map(|track| timeline.calls(track).len()), [1, 1, 0, 1, 1]);
+    });
+}

@@ -1,7 +1,7 @@
 //! The stall warning, and the status page.
 
 use std::time::Duration;
-use std::{fs, thread};
+use std::{fs, process, thread};
 
 use hccl::internal::status;
 use hccl::{Config, ErrorKind, Reduction, Stream};
@@ -51,6 +51,9 @@ fn a_late_rank_costs_one_warning_each_time_and_nothing_else() {
             assert_eq!(sum, [6]);
             let last_call = format!("its last call was Barrier #{}", 2 * round);
             assert_warnings(rank, round + 1, &["rank 4, which is alive but late", &last_call]);
+            if rank.index == 4 {
+                assert_warnings(rank, round + 1, &[&format!(", process {};", process::id())]);
+            }
             rank.meet();
         }
     });
@@ -92,6 +95,9 @@ fn a_stopped_rank_is_warned_of_with_its_last_call() {
         });
         let words = ["rank 0, which is unresponsive", "its last known call was Barrier #0"];
         assert_warnings(rank, 1, &words);
+        if rank.index == 0 {
+            assert_warnings(rank, 1, &[&format!(", process {};", process::id())]);
+        }
         rank.meet();
     });
 }
@@ -166,7 +172,7 @@ fn the_status_shows_each_ranks_call_and_whom_it_waits_for() {
                 assert_eq!(seen[2].call.as_deref(), Some("AllReduce #0"));
                 assert_eq!(seen[2].arguments.as_deref(), Some("count 5, type f32, max"));
                 assert_eq!([seen[1].is_in_call, seen[2].is_in_call], [true, false]);
-                assert_eq!(seen[3].process, std::process::id());
+                assert_eq!(seen[3].process, process::id());
                 rank.resume(2);
                 rank.reach("seen");
             }

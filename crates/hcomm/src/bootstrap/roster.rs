@@ -41,6 +41,8 @@ pub(crate) struct Roster {
     host_of_server: Vec<u32>,
     /// Empty unless the job is elastic.
     pub elastic: Vec<RankInfo>,
+    /// The id of each rank's process, in its own namespace.
+    pub processes: Vec<u32>,
     /// Shows that a connection comes from one of these ranks.
     #[serde(skip)]
     pub secret: Secret,
@@ -139,6 +141,7 @@ impl Roster {
             host_names: firsts(hosts.into_iter().cloned(), &host_of_server),
             host_of_server,
             elastic: all.iter().filter_map(|it| it.terms.elastic).collect(),
+            processes: all.iter().map(|it| it.process.id).collect(),
             ..Self::default()
         };
         postcard::to_stdvec(&roster).unwrap_or_default().into()
@@ -152,6 +155,7 @@ impl Roster {
             let has_one_server = servers.iter().all(|&server| server == 0);
             let is_sound = lengths == [terms.ranks; 4]
                 && roster.elastic.len() == terms.elastic.map_or(0, |_| terms.ranks)
+                && roster.processes.len() == terms.ranks
                 && network.len() == if has_one_server { 0 } else { terms.ranks }
                 && servers.iter().all(|&server| roster.host_name(server).is_some())
                 && servers.iter().chain(pods).all(|&number| (number as usize) < terms.ranks);

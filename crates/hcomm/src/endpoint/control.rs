@@ -5,10 +5,12 @@ use std::time::{Duration, Instant};
 
 use super::{Endpoint, Link, Outcome, connect};
 use crate::error::Result;
-use crate::link::shm::Presence;
+use crate::link::shm::{Dialler, Presence};
 use crate::link::{Notice, Packet, token};
 use crate::memory::Segment;
+use crate::secure::OBSERVER;
 use crate::sys::poller::Ready;
+use crate::sys::tcp::Connection;
 use crate::wire::MAX_CONTROL;
 
 /// How long no connection is accepted after an error.
@@ -18,9 +20,10 @@ const ACCEPT_BACKOFF: Duration = Duration::from_millis(250);
 const LONGEST_BACKLOG: usize = 4096;
 
 impl Endpoint {
-    /// Sends a few bytes to `rank`'s progress thread. They are lost if it has stopped reading.
-    pub fn post(&mut self, rank: usize, bytes: Vec<u8>) {
-        self.tell(rank, &Packet::Control(bytes));
+    /// Sends a few bytes to `rank`'s progress thread. They are lost if it has stopped reading,
+    /// and where that shows at once, this returns false.
+    pub fn post(&mut self, rank: usize, bytes: Vec<u8>) -> bool {
+        self.tell(rank, &Packet::Control(bytes))
     }
 
     /// Tells every rank something about a context, unless something has been said already.
@@ -86,7 +89,7 @@ impl Endpoint {
         if self.listen_again_at.take_if(|until| *until <= now).is_some() {
             self.listen()?;
         }
-        let mut soonest = self.listen_again_at;
+        let mut soonest = self.listen_again_at.into_iter().chain(self.observers.due(now)).min();
         for &rank in &self.linked {
             if let Some(Link::Net(link)) = &mut self.links[rank] {
                 soonest = soonest.into_iter().chain(link.keep_time(now, &self.network)?).min();
@@ -107,7 +110,7 @@ impl Endpoint {
                 self.announce(context, bytes);
                 notices.push(Notice::Announcement(context));
             }
-            Packet::Hello { .. } | Packet::Wake | Packet::Offer(_) => {}
+            Packet::Hello { .. } | Packet::Wake | Packet::Offer(_) | Packet::Observer => {}
         }
     }
 
@@ -165,14 +168,15 @@ impl Endpoint {
     }
 
     /// Sends a packet, if it can.
-    fn tell(&mut self, rank: usize, packet: &Packet) {
+    fn tell(&mut self, rank: usize, packet: &Packet) -> bool {
         match self.link(rank) {
-            Ok(Link::Shm((link, local))) => drop(link.sockets.send(packet, &[], local)),
+            Ok(Link::Shm((link, local))) => link.sockets.send(packet, &[], local).unwrap_or(false),
             Ok(Link::Net((link, network))) => {
                 link.tell(packet, network);
                 self.flush_remote();
+                true
             }
-            Err(_) => {}
+            Err(_) => false,
         }
     }
 
@@ -189,20 +193,34 @@ impl Endpoint {
         Ok(())
     }
 
-    /// Gives a new connection to its link, once it has proved to be a peer's.
+    /// Gives a new connection to its link or to the observers, once it has proved whose it is.
     fn greet(&mut self, token: u64) -> Result<()> {
         if token & token::KINDS == token::UNAUTHENTICATED {
-            if let Some((rank, incoming)) = self.network.greet(token)
-                && let Link::Net((link, network)) = self.link(rank)?
-            {
-                link.admit(incoming, network)?;
+            match self.network.greet(token) {
+                Some((OBSERVER, (opening, _))) => self.observers.admit(opening),
+                Some((rank, incoming)) => {
+                    if let Link::Net((link, network)) = self.link(rank)? {
+                        link.admit(incoming, network)?;
+                    }
+                }
+                None => {}
             }
-        } else if let Some((rank, incoming, memory)) = self.local.greet(token)?
-            && let Link::Shm((link, local)) = self.link(rank)?
-            && !link.is_attached()
-        {
-            link.attach(memory, local)?;
-            link.sockets.admit(incoming, local)?;
+            return Ok(());
+        }
+        match self.local.greet(token)? {
+            Some(Dialler::Peer(rank, incoming, memory)) => {
+                if let Link::Shm((link, local)) = self.link(rank)?
+                    && !link.is_attached()
+                {
+                    link.attach(memory, local)?;
+                    link.sockets.admit(incoming, local)?;
+                }
+            }
+            // An observer's trouble is not the job's.
+            Some(Dialler::Observer(file)) => {
+                drop(Connection::adopt(file).map(|it| self.network.enter(it)));
+            }
+            None => {}
         }
         Ok(())
     }

@@ -4,6 +4,8 @@
 //! again later.
 
 mod control;
+mod observation;
+mod observers;
 mod paths;
 mod remote;
 mod split;
@@ -16,6 +18,8 @@ use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 
+pub use observation::Observation;
+pub use observers::Contact;
 pub use split::{Fold, Staging};
 pub use transfer::{Delivery, Loan, Operand, Outcome, Target};
 
@@ -64,6 +68,7 @@ pub struct Endpoint {
     announcements: FxHashMap<u64, Vec<u8>>,
     /// What peers have offered and nobody has taken yet, by peer and context.
     offers: FxHashMap<(usize, u64), Segment>,
+    observers: observers::Observers,
     workspace: transfer::Workspace,
 }
 
@@ -105,6 +110,7 @@ impl Endpoint {
             listen_again_at: None,
             announcements: FxHashMap::default(),
             offers: FxHashMap::default(),
+            observers: observers::Observers::new(),
             workspace: transfer::Workspace::default(),
         };
         endpoint.listen()?;
@@ -136,6 +142,11 @@ impl Endpoint {
     /// The host name of `rank`'s server: at most 64 printable ASCII characters.
     pub fn host(&self, rank: usize) -> &str {
         self.roster.host(rank)
+    }
+
+    /// The id of each rank's process, in its own namespace.
+    pub fn processes(&self) -> &[u32] {
+        &self.roster.processes
     }
 
     /// Each rank's super pod, numbered in order of first appearance.

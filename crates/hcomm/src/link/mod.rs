@@ -26,6 +26,8 @@ pub(crate) enum Packet {
     },
     /// It brings a segment for this context.
     Offer(u64),
+    /// In place of `Hello`. It brings a stream socket, on which an observer begins the handshake.
+    Observer,
 }
 
 /// A token in the poller is one of these kinds, plus an unauthenticated connection's number, or

@@ -13,6 +13,9 @@ use super::secret::{Credential, Directory, Name, Secret, mac};
 
 const TAG_AT: usize = 5;
 
+/// In place of a rank, in an observer's name.
+pub const OBSERVER: usize = u32::MAX as usize;
+
 fn tag(secret: &Secret, dialler: &[u8], to: usize) -> Hmac<Sha256> {
     mac(secret, &[b"name", dialler, &(to as u32).to_le_bytes()])
 }
@@ -27,10 +30,18 @@ pub fn link_credential(secret: &Secret, from: usize, to: usize, path: u8) -> Cre
     Credential { name, secret: *secret }
 }
 
-/// Knows the names under which any other of the job's `ranks` dials rank `to`.
+/// What an observer dials any rank with. Its secret opens no link.
+pub fn observer_credential(secret: &Secret) -> Credential {
+    link_credential(&mac(secret, &[b"observer"]).finalize().into_bytes().into(), OBSERVER, 0, 0)
+}
+
+/// Knows the names under which an observer, or any other of the job's `ranks`, dials rank `to`.
 pub fn link_directory(secret: &Secret, to: usize, ranks: usize) -> Directory {
-    let secret = *secret;
+    let (secret, observer) = (*secret, observer_credential(secret));
     Arc::new(move |name| {
+        if *name == observer.name {
+            return Some(observer.secret);
+        }
         let ((dialler, rest), (from, _)) = (name.split_at(TAG_AT), link_dialler(name));
         tag(&secret, dialler, to).verify_truncated_left(rest).ok()?;
         (from < ranks && from != to).then_some(secret)

@@ -16,7 +16,9 @@ mod unauthenticated;
 pub(crate) use handshake::MAX_FROM_LISTENER;
 pub(crate) use handshake::{CloseReason, Input, Session};
 pub(crate) use key_file::users_key;
-pub(crate) use links::{link_credential, link_dialler, link_directory};
+pub(crate) use links::{
+    OBSERVER, link_credential, link_dialler, link_directory, observer_credential,
+};
 pub(crate) use record::{Cipher, Ciphers};
 pub(crate) use secret::{Credential, Directory, Name, Secret};
 pub(crate) use unauthenticated::Unauthenticated;

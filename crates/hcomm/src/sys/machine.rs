@@ -48,7 +48,7 @@ pub fn now() -> Duration {
 }
 
 /// What messages call this server.
-pub(crate) fn host_name() -> HostName {
+pub fn host_name() -> HostName {
     rustix::system::uname().nodename().to_string_lossy().into_owned().into()
 }
 

@@ -3,7 +3,8 @@
 use std::io::{self, ErrorKind};
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, SocketAddr, TcpListener};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use socket2::{Domain, Socket, TcpKeepalive};
@@ -110,6 +111,18 @@ impl Connection {
     /// The next connection that is waiting at a listener that does not block.
     pub fn accept(listener: &TcpListener) -> io::Result<Option<Self>> {
         Ok(stream::accept(listener)?.map(|socket| Self(socket.into())))
+    }
+
+    /// The two ends of a stream within this server. The second is for [`adopt`](Self::adopt).
+    pub fn pair() -> io::Result<(Self, OwnedFd)> {
+        let (ours, theirs) = UnixStream::pair()?;
+        Ok((Self::adopt(ours.into())?, theirs.into()))
+    }
+
+    /// Takes a stream socket that is connected already.
+    pub fn adopt(file: OwnedFd) -> io::Result<Self> {
+        let socket = Socket::from(file);
+        socket.set_nonblocking(true).map(|()| Self(socket.into()))
     }
 
     /// Tells how many bytes the kernel took, which is 0 if it has no room.

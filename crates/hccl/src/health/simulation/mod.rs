@@ -2,6 +2,7 @@
 
 mod shrinking;
 mod stalls;
+mod surveys;
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};

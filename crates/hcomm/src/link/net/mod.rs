@@ -129,10 +129,14 @@ impl Network {
         self.listeners.rotate_left(1);
         let next = self.listeners.iter().find_map(|it| Connection::accept(it).transpose());
         let Some(connection) = next else { return Ok(None) };
-        let connection = connection.map_err(failed_to("accept a peer's connection"))?;
+        self.enter(connection.map_err(failed_to("accept a peer's connection"))?).map(Some)
+    }
+
+    /// Begins the handshake on a new connection, and returns its token.
+    pub fn enter(&mut self, connection: Connection) -> Result<u64> {
         let opening =
             Opening::new(connection, Session::accepting(self.directory.clone(), random()?));
-        self.unauthenticated.enter(opening, &self.poller).map(Some)
+        self.unauthenticated.enter(opening, &self.poller)
     }
 
     /// Goes on with a new connection's handshake. At its end, gives the peer's rank, the connection

@@ -12,6 +12,7 @@ mod sockets;
 mod staging;
 mod sync;
 
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
@@ -27,6 +28,14 @@ use crate::memory::{Heap, Segment};
 use crate::secure::{Secret, Unauthenticated};
 use crate::sys::poller::Poller;
 use crate::sys::socket::{Address, Attempt, Listener, Socket};
+
+/// Who has connected from this server.
+pub(crate) enum Dialler {
+    /// With its rank, its outbox and its heap.
+    Peer(usize, Socket, [Segment; 2]),
+    /// It has proved nothing yet.
+    Observer(OwnedFd),
+}
 
 /// What an endpoint's links within its server share.
 pub(crate) struct Local {
@@ -71,9 +80,8 @@ impl Local {
         self.listener.accept()?.map(|it| self.unauthenticated.enter(it, &self.poller)).transpose()
     }
 
-    /// Reads a new connection's greeting, and gives it with its rank, outbox and heap, or drops it
-    /// if it is no peer.
-    pub fn greet(&mut self, token: u64) -> Result<Option<(usize, Socket, [Segment; 2])>> {
+    /// Reads a new connection's greeting, and drops a stranger's.
+    pub fn greet(&mut self, token: u64) -> Result<Option<Dialler>> {
         let first = match self.unauthenticated.get(token).map(|it| it.receive(&mut [0; 128])) {
             None | Some(Ok(Attempt::Busy)) => return Ok(None),
             Some(first) => first,
@@ -84,8 +92,11 @@ impl Local {
                 if secret == self.secret && rank < self.ranks =>
             {
                 let memory = Vec::from_iter(files.into_iter().filter_map(Segment::adopt));
-                socket.zip(memory.try_into().ok()).map(|(socket, memory)| (rank, socket, memory))
+                socket
+                    .zip(memory.try_into().ok())
+                    .map(|(it, memory)| Dialler::Peer(rank, it, memory))
             }
+            Attempt::Done((Packet::Observer, mut files)) => files.pop().map(Dialler::Observer),
             _ => None,
         })
     }

@@ -1,26 +1,23 @@
-//! A timeline of every call, which [Perfetto](https://ui.perfetto.dev) opens.
-//!
-//! `HCCL_TRACE=DIR` starts it with a process's first communicator. All ranks that name one folder
-//! add to its `hccl-trace.json`. Each call is a slice on its rank's track, divided into transfers
-//! and waits, and a wait names the rank that it is for: a straggler is the rank that the others
-//! wait for.
+//! Recording a process's calls, as events on its run's timeline.
+
+mod file;
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
+use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
-use std::{io, process};
+use std::{fs, io, process};
 
 use hcomm::log;
 use hcomm::sys::machine;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::error::{Error, ErrorKind, Result};
 use super::sync::{Lock, PerProcess};
 
-const FILE_NAME: &str = "hccl-trace.json";
 const FLUSH_BYTES: usize = 1 << 20;
 const FLUSH_EVERY: Duration = Duration::from_secs(1);
 
@@ -30,24 +27,53 @@ const MAX_PHASES: usize = 1024;
 static RECORDING: AtomicBool = AtomicBool::new(false);
 static SINK: PerProcess<Lock<Option<Sink>>> = PerProcess::new(Lock::default);
 
+/// With the process's number in the timeline.
+static RUN: PerProcess<OnceLock<(Run, u32)>> = PerProcess::new(OnceLock::new);
+
+/// The processes that share a timeline.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Run {
+    pub id: u64,
+    /// How many nanoseconds the timeline is ahead of this process's clock.
+    pub offset: i64,
+}
+
+/// The one that this process belongs to, once it is known.
+pub(crate) fn run() -> Option<Run> {
+    RUN.get().map(|&(run, _)| run)
+}
+
+/// Makes this process, which has this `rank`, part of a run. The first stands.
+pub(crate) fn enter(run: Run, rank: usize) {
+    // Process ids repeat between servers, and ranks when one is replaced. Viewers sort by this.
+    RUN.get_or_init(|| (run, (rank as u32 + 1) * 128 + process::id() % 128));
+}
+
+/// Until it has joined others, a process is a run of its own.
+fn run_and_number() -> (Run, u32) {
+    static ALONE: PerProcess<u64> =
+        PerProcess::new(|| RandomState::new().hash_one((process::id(), machine::now())));
+    RUN.get().copied().unwrap_or_else(|| (Run { id: *ALONE, offset: 0 }, process::id()))
+}
+
+impl Run {
+    fn microseconds(self, time: Duration) -> f64 {
+        (time.as_nanos() as i64).saturating_add(self.offset) as f64 / 1e3
+    }
+}
+
 /// Records this process's calls from now on, into `folder`, which is made if need be.
-pub fn start(folder: impl AsRef<Path>) -> Result<()> {
+pub(crate) fn start(folder: &Path) -> Result<()> {
     static FLUSHES_AT_EXIT: AtomicBool = AtomicBool::new(false);
     extern "C" fn at_exit() {
         // A logger may need thread-local values, which are gone by now.
         SINK.lock().as_mut().map_or(Ok(()), Sink::flush).unwrap_or_else(log::print);
     }
     stop()?;
-    let folder = folder.as_ref();
-    let path =
-        fs::create_dir_all(folder).and_then(|()| std::path::absolute(folder.join(FILE_NAME)));
-    let path = path.map_err(|error| unwritable(folder, &error))?;
-    let mut sink = Sink { path, owner: process::id(), ..Sink::default() };
-    sink.add(
-        &json!({"ph": "M", "name": "process_name", "pid": sink.owner, "args": {"name": "hccl"}}),
-    );
-    sink.flush()?;
-    *SINK.lock() = Some(sink);
+    let made = fs::create_dir_all(folder).and_then(|()| std::path::absolute(folder));
+    let folder = made.map_err(|error| unwritable(folder, &error))?;
+    file::check(&folder).map_err(|error| unwritable(&folder.join(file::NAME), &error))?;
+    *SINK.lock() = Some(Sink { folder, ..Sink::default() });
     RECORDING.store(true, Relaxed);
     // Not a `Once`, which a fork could leave running for ever.
     if !FLUSHES_AT_EXIT.swap(true, Relaxed) {
@@ -65,8 +91,7 @@ pub fn stop() -> Result<()> {
 /// Marks this moment in the timeline, if one is being recorded.
 pub fn mark(name: &str) {
     if let Some(sink) = &mut *SINK.lock() {
-        let (pid, micros) = (sink.owner, machine::now().as_nanos() as f64 / 1e3);
-        sink.add(&json!({"ph": "i", "s": "p", "name": name, "pid": pid, "ts": micros}));
+        sink.marks.push((name.to_owned(), machine::now()));
     }
 }
 
@@ -76,7 +101,7 @@ pub(crate) fn start_if_asked() -> Result<()> {
     let mut has_started = HAS_STARTED.lock();
     let folder = std::env::var_os("HCCL_TRACE").filter(|folder| !folder.is_empty());
     if let Some(folder) = folder.filter(|_| !*has_started && SINK.lock().is_none()) {
-        start(folder)?;
+        start(folder.as_ref())?;
         *has_started = true;
     }
     Ok(())
@@ -147,19 +172,20 @@ impl Span {
     pub fn finish(mut self, failure: Option<&Error>) -> Track {
         let mut sink = SINK.lock();
         let Some(sink) = sink.as_mut() else { return self.track };
+        let (run, pid) = run_and_number();
         // Viewers expect thread ids to differ between processes.
-        let (pid, tid) = (sink.owner, u64::from(sink.owner) * 1000 + u64::from(self.track.number));
-        if sink.named.insert(self.track.number) {
+        let tid = u64::from(pid) * 1000 + u64::from(self.track.number);
+        if sink.named.insert(tid) {
             let args = json!({"name": self.track.name});
             sink.add(
                 &json!({"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": args}),
             );
         }
         let mut slice = |category, name: &str, from: Duration, to: Duration, args: &Value| {
-            let micros = |time: Duration| time.as_nanos() as f64 / 1e3;
             sink.add(&json!({
                 "ph": "X", "cat": category, "name": name, "pid": pid, "tid": tid,
-                "ts": micros(from), "dur": micros(to - from), "args": args,
+                "ts": run.microseconds(from), "dur": (to - from).as_nanos() as f64 / 1e3,
+                "args": args,
             }));
         };
         if let Some(error) = failure {
@@ -190,12 +216,15 @@ impl Span {
 
 #[derive(Default)]
 struct Sink {
-    path: PathBuf,
-    owner: u32,
+    folder: PathBuf,
     /// Each after a comma.
     events: String,
+    /// They may be made before the clock is aligned.
+    marks: Vec<(String, Duration)>,
     flushed: Duration,
-    named: BTreeSet<u32>,
+    named: BTreeSet<u64>,
+    /// The run whose file has this process's name.
+    introduced: Option<u64>,
 }
 
 impl Sink {
@@ -204,12 +233,24 @@ impl Sink {
     }
 
     fn flush(&mut self) -> Result<()> {
+        let (run, pid) = run_and_number();
+        for (name, time) in std::mem::take(&mut self.marks) {
+            let ts = run.microseconds(time);
+            self.add(&json!({"ph": "i", "s": "p", "name": name, "pid": pid, "ts": ts}));
+        }
         let events = std::mem::take(&mut self.events);
         self.flushed = machine::now();
-        if events.is_empty() {
+        let is_introduced = self.introduced == Some(run.id);
+        // A launcher that only looks for a job must not take the file from that job's ranks.
+        if events.is_empty() && (is_introduced || RUN.get().is_none()) {
             return Ok(());
         }
-        append(&self.path, &events).map_err(|error| unwritable(&self.path, &error))
+        let name = format!("host {}, process {}", machine::host_name(), process::id());
+        let args = json!({"name": name, "run": format!("{:016x}", run.id)});
+        let introduction = json!({"ph": "M", "name": "process_name", "pid": pid, "args": args});
+        self.introduced = Some(run.id);
+        file::append(&self.folder, run.id, (&introduction, is_introduced), &events)
+            .map_err(|error| unwritable(&self.folder.join(file::NAME), &error))
     }
 
     /// A trace that cannot be written is no reason to fail a call.
@@ -219,33 +260,6 @@ impl Sink {
             log::write(log::Level::Error, error);
         }
     }
-}
-
-fn append(path: &Path, events: &str) -> io::Result<()> {
-    let file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
-    while let Err(error) = file.lock() {
-        if error.kind() != io::ErrorKind::Interrupted {
-            return Err(error);
-        }
-    }
-    // Closing would leave it locked for as long as a child lives that was forked meanwhile.
-    extend_array(&file, events).and(file.unlock())
-}
-
-/// Adds to a JSON array, which is whole again afterwards, even if the disk is full.
-fn extend_array(file: &File, events: &str) -> io::Result<()> {
-    const END: &str = "\n]\n";
-    let len = file.metadata()?.len();
-    if len == 0 {
-        let written = file.write_all_at(format!("[{}{END}", &events[1..]).as_bytes(), 0);
-        return written.inspect_err(|_| drop(file.set_len(0)));
-    }
-    let (mut ending, at) = ([0; END.len()], len.saturating_sub(END.len() as u64));
-    if file.read_exact_at(&mut ending, at).is_err() || ending != END.as_bytes() {
-        return Err(io::Error::other("it exists, and is not a whole trace"));
-    }
-    let undo = |_: &io::Error| drop(file.set_len(len).and(file.write_all_at(&ending, at)));
-    file.write_all_at(format!("{events}{END}").as_bytes(), at).inspect_err(undo)
 }
 
 fn unwritable(path: &Path, error: &io::Error) -> Error {

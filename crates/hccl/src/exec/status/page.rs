@@ -1,13 +1,4 @@
-//! What this user's ranks on this machine are doing, as `hccl status` shows it.
-//!
-//! ```
-//! let world = hccl::Communicator::from_env()?;
-//! world.barrier()?;
-//! let ranks = hccl::internal::status::ranks();
-//! let this = ranks.iter().find(|rank| rank.process == std::process::id()).unwrap();
-//! assert_eq!((this.call.as_deref(), this.is_in_call), (Some("Barrier #0"), false));
-//! # Ok::<(), hccl::Error>(())
-//! ```
+//! A rank's status page: its writing, and its reading by others on the machine.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
@@ -15,77 +6,39 @@ use std::time::{Duration, Instant};
 
 use hcomm::status_page::{self, Reading, StatusPage};
 use hcomm::sys::machine;
-use hcomm::{Envelope, Key};
+use hcomm::{Contact, Envelope, Key};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
+use super::{MOST_WAITS, Rank, Wait};
 use crate::base::spawn;
 use crate::call::{CallName, Pattern, Signature};
+use crate::health::report::Activity;
 use crate::health::{Node, WaitEdge};
 
-const MOST_WAITS: usize = 32;
-
-/// One rank of a communicator that it joined. Its subsets and shrunk communicators count as part of
-/// that one, whose numbers ranks keep here.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Rank {
-    /// The same for all ranks of the communicator.
-    pub job: u64,
-    /// The communicator's [name](crate::Config::name).
-    pub name: Option<String>,
-    /// Its number.
-    pub rank: usize,
-    /// How many ranks the communicator has, on all servers.
-    pub size: usize,
-    /// The id of its process.
-    pub process: u32,
-    /// Whether a signal or a debugger has stopped that process.
-    pub is_stopped: bool,
-    /// The last call that it started, such as "AllReduce #3".
-    pub call: Option<String>,
-    /// That call's count, type, reduction and root.
-    pub arguments: Option<String>,
-    /// Whether it has started a call that is not over.
-    pub is_in_call: bool,
-    /// Its calls that have not moved for 50 ms or more, the oldest first.
-    pub waits: Vec<Wait>,
-    /// The latest error that failed one of its communicators.
-    pub failure: Option<String>,
-}
-
-/// A call that is waiting.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Wait {
-    /// Such as "Recv #0 from rank 2".
-    pub call: String,
-    /// The rank that it is waiting for.
-    pub peer: usize,
-    /// How long it has not moved.
-    pub lasting: Duration,
-}
+/// How much of a failure's message a rank reports, in characters.
+const LONGEST_FAILURE: usize = 2048;
 
 /// Every rank of this user that `/proc` shows, by job and then by rank. They do not notice.
 pub fn ranks() -> Vec<Rank> {
-    ranks_found_within(Duration::MAX)
+    found_within(Duration::MAX).into_iter().map(|(rank, _)| rank).collect()
 }
 
-fn ranks_found_within(limit: Duration) -> Vec<Rank> {
+pub(super) fn found_within(limit: Duration) -> Vec<(Rank, Option<Contact>)> {
     let parse = |text: &[u8]| serde_json::from_slice::<Text>(text).ok();
     let readings = status_page::read_all(limit, |text| parse(text).is_some()).into_iter();
     let mut ranks: Vec<_> =
         readings.filter_map(|reading| Some(parse(&reading.text)?.with(&reading))).collect();
-    ranks.sort_by_key(|rank| (rank.job, rank.rank, rank.process));
+    ranks.sort_by_key(|(rank, _)| (rank.job, rank.rank, rank.process));
     // Between a fork and its exec, a child has its parent's page.
-    ranks.dedup_by_key(|rank| (rank.job, rank.rank));
+    ranks.dedup_by_key(|(rank, _)| (rank.job, rank.rank));
     ranks
 }
 
 /// Searches for the last calls of ranks that do not answer. Each reads `/proc`, which may take long,
 /// so it has a thread of its own.
 #[derive(Default)]
-pub(super) struct Lookups(FxHashMap<Node, (Instant, Arc<Answer>)>);
+pub(crate) struct Lookups(FxHashMap<Node, (Instant, Arc<Answer>)>);
 
 type Answer = OnceLock<Option<String>>;
 
@@ -97,9 +50,9 @@ impl Lookups {
         self.0.retain(|_, (began, _)| began.elapsed() < 4 * Self::LIMIT);
         let (began, call) = self.0.entry(node).or_insert_with(|| {
             let call = Arc::<OnceLock<_>>::default();
-            let (found, is_it) =
-                (call.clone(), move |it: &Rank| (it.job, it.rank) == (node.job, node.endpoint));
-            let find = move || ranks_found_within(Self::LIMIT).into_iter().find(is_it)?.call;
+            let found = call.clone();
+            let is_it = move |(it, _): &(Rank, _)| (it.job, it.rank) == (node.job, node.endpoint);
+            let find = move || found_within(Self::LIMIT).into_iter().find(is_it)?.0.call;
             // Without a thread, the time runs out.
             let _ = spawn("hccl-status", move || found.set(find()));
             (Instant::now(), call)
@@ -117,34 +70,50 @@ struct Text {
     /// Each one's call, peer and start.
     waits: Vec<(String, usize, Duration)>,
     failure: Option<String>,
+    contact: Option<Contact>,
 }
 
 impl Text {
-    fn with(self, reading: &Reading) -> Rank {
-        let [running, started, context, lane, sequence, count, kinds, pattern] = reading.words;
-        let key = Key { context, lane, sequence: sequence as u32, step: 0 };
-        let pattern = Pattern::from_code(pattern);
-        let last = (started > 0).then_some(Envelope { key, fingerprint: [count, kinds] });
-        let of = if context == 0 { "" } else { " of a subset" };
-        let wait = |(call, peer, since)| Wait {
-            call,
-            peer,
-            lasting: machine::now().saturating_sub(since),
+    fn with(self, reading: &Reading) -> (Rank, Option<Contact>) {
+        let Activity { call, arguments, is_in_call, .. } = activity(reading.words, |_| None);
+        let wait = |(call, peer, since)| {
+            let lasting = machine::now().saturating_sub(since);
+            Wait { call, peer, lasting, ..Wait::default() }
         };
-        Rank {
+        let rank = Rank {
             job: self.node.job,
             name: self.name,
             rank: self.node.endpoint,
+            global_rank: self.node.endpoint,
             size: self.size,
+            host: machine::host_name().to_string(),
+            is_known: true,
             process: reading.process,
             is_stopped: reading.is_stopped,
-            call: last.map(|call| format!("{}{of}", CallName(&call, pattern))),
-            arguments: (last.and_then(|call| Signature::from_fingerprint(call.fingerprint)))
-                .map(|signature| signature.to_string()),
-            is_in_call: running > 0,
+            call,
+            arguments,
+            is_in_call,
             waits: self.waits.into_iter().map(wait).collect(),
             failure: self.failure,
-        }
+            ..Rank::default()
+        };
+        (rank, self.contact)
+    }
+}
+
+/// What a page's words tell. `label` says what a subset is called, given its context.
+fn activity(words: [u64; 8], label: impl FnOnce(u64) -> Option<String>) -> Activity {
+    let [running, started, context, lane, sequence, count, kinds, pattern] = words;
+    let key = Key { context, lane, sequence: sequence as u32, step: 0 };
+    let last = (started > 0).then_some(Envelope { key, fingerprint: [count, kinds] });
+    let subset = (context != 0).then(|| label(context).unwrap_or_else(|| "a subset".into()));
+    let of = subset.map(|name| format!(" of {name}")).unwrap_or_default();
+    Activity {
+        call: last.map(|call| format!("{}{of}", CallName(&call, Pattern::from_code(pattern)))),
+        arguments: (last.and_then(|call| Signature::from_fingerprint(call.fingerprint)))
+            .map(|signature| signature.to_string()),
+        is_in_call: running > 0,
+        ..Activity::default()
     }
 }
 
@@ -155,8 +124,8 @@ pub(crate) struct Page {
 }
 
 impl Page {
-    pub fn new(node: Node, size: usize) -> Self {
-        let text = Text { node, size, name: None, waits: Vec::new(), failure: None };
+    pub fn new(node: Node, size: usize, contact: Option<Contact>) -> Self {
+        let text = Text { node, size, name: None, waits: Vec::new(), failure: None, contact };
         Self { shared: StatusPage::new().ok(), text }
     }
 
@@ -186,10 +155,7 @@ impl Page {
     }
 
     pub fn set_waits<'a>(&mut self, waits: impl Iterator<Item = (&'a WaitEdge, Duration)>) {
-        let describe = |(link, since): (&WaitEdge, _)| match &link.communicator {
-            Some(name) => (format!("{} of {name}", link.call), link.peer, since),
-            None => (link.call.clone(), link.peer, since),
-        };
+        let describe = |(link, since): (&WaitEdge, _)| (link.full_call(), link.peer, since);
         self.text.waits = waits.take(MOST_WAITS).map(describe).collect();
         self.write();
     }
@@ -197,6 +163,14 @@ impl Page {
     pub fn set_failure(&mut self, failure: String) {
         self.text.failure = Some(failure);
         self.write();
+    }
+
+    /// Without the waits.
+    pub(super) fn activity(&self, label: impl FnOnce(u64) -> Option<String>) -> Activity {
+        let words = self.shared.as_ref().map(|it| it.words().each_ref().map(|it| it.load(Relaxed)));
+        let failure =
+            self.text.failure.as_ref().map(|it| it.chars().take(LONGEST_FAILURE).collect());
+        Activity { failure, ..activity(words.unwrap_or_default(), label) }
     }
 
     fn write(&self) {
@@ -208,7 +182,12 @@ impl Page {
 
 #[test]
 fn the_page_is_as_recorded() {
-    let mut page = Page::new(Node { job: 1, endpoint: 2 }, 3);
+    let contact = serde_json::json!({
+        "credential": {"name": vec![1; 16], "secret": vec![2; 32]},
+        "namespace": 3, "local": vec![4; 16], "remote": ["192.0.2.1:5"],
+    });
+    let contact = Some(serde_json::from_value(contact).unwrap());
+    let mut page = Page::new(Node { job: 1, endpoint: 2 }, 3, contact);
     let key = Key { context: 4, lane: 5, sequence: 6, step: 0 };
     page.start_call(&Envelope { key, fingerprint: [7, 8] }, Some(Pattern::Send { to: 9 }));
     page.text.waits.push(("call".into(), 10, Duration::new(11, 12)));
