@@ -41,7 +41,13 @@ def after_training(rank):
     model(torch.ones(300)).sum().backward()
 
 
-SCRIPTS = [idle, with_futures_pending, with_calls_that_never_match, after_training]
+def aborted(rank):
+    if rank == 0:
+        with_calls_that_never_match(rank)
+        dist.distributed_c10d._abort_process_group()
+
+
+SCRIPTS = [idle, with_futures_pending, with_calls_that_never_match, after_training, aborted]
 
 folder, jobs, clean = sys.argv[1], int(sys.argv[2]), 0
 # Collecting PyTorch's own objects would take most of each exit's time.
