@@ -56,9 +56,14 @@ def test_logging():
 def test_pytorch():
     end = "assert torch.distributed.get_backend() == 'hccl'\n"
     end += "torch.distributed.destroy_process_group()\n"
+    start = """import accelerate, torch
+from torch.nn.parallel import DistributedDataParallel
+STEPS, net, catch_up = 2, torch.nn.Linear(1, 1), int
+train = lambda model, step: model(torch.ones(1)).backward()
+"""
     # pytorch/test_membership.py runs the one that needs a lost rank.
     starts = [it for it in examples("pytorch", "python") if not it.startswith("def recover")]
-    script = "import accelerate, torch\n" + end.join([*starts, ""])
+    script = start + end.join([*starts, ""])
     alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     output_of(sys.executable, "-c", script, env=os.environ | alone)
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch.distributed as dist
 
 from . import _recorder
+from ._elastic import ElasticJob
 from ._errors import ArgumentError as _ArgumentError
 from ._errors import BackendError
 from ._joining import join as _join
@@ -12,7 +13,7 @@ from ._joining import membership_of as _membership_of
 from ._options import Options
 from ._version import TORCH_VERSION as _TORCH_VERSION
 
-__all__ = ["BackendError", "Options", "lost_ranks", "register"]
+__all__ = ["BackendError", "ElasticJob", "Options", "lost_ranks", "register"]
 
 # Only since 2.14 can a backend be written in Python. Before, it must be the whole process group.
 if _TORCH_VERSION >= (2, 14):
