@@ -65,6 +65,9 @@ class Backend(Group, c10d.Backend):
             shrunk = Backend(self._membership.shrink(ranks_to_exclude, settings))
         except CAUGHT as error:
             raise translate(error) from None
+        if membership_of(None) is self._membership:
+            # PyTorch numbers all ranks anew.
+            shrunk._world._set_global_ranks(range(shrunk.size()))
         shrunk._awaits_name = True
         return shrunk
 

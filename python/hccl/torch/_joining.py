@@ -1,5 +1,6 @@
 """Making a process group's communicator."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +29,7 @@ def join(group: Any, options: object) -> Membership:
     try:
         if isinstance(options, Joined):
             job = options.ranks.subset(range(group.group_size))
+            job._set_global_ranks(range(job.size))
             return Membership.of(job, settings_for(group, options.options))
         settings = settings_for(group, options)
         default = membership_of(None) if members and dist.is_initialized() else None
@@ -35,7 +37,7 @@ def join(group: Any, options: object) -> Membership:
             return Membership(whole.subset(members, settings.of_group()), settings)
     except CAUGHT as error:
         raise translate(error) from None
-    return join_by_store(group.store, group.group_rank, group.group_size, settings)
+    return join_by_store(group.store, group.group_rank, group.group_size, settings, members)
 
 
 def settings_for(group: Any, options: object) -> Settings:
@@ -43,11 +45,16 @@ def settings_for(group: Any, options: object) -> Settings:
     return settings_of(options, group.timeout, name)
 
 
-def join_by_store(store: Store, rank: int, size: int, settings: Settings) -> Membership:
-    """With links of its own."""
+def join_by_store(
+    store: Store, rank: int, size: int, settings: Settings, global_ranks: Sequence[int] = ()
+) -> Membership:
+    """With links of its own. `hccl status` shows the `global_ranks`, if each rank has one."""
     try:
         root = share_root_info(store, rank, size, settings.join_timeout or settings.timeout)
-        return Membership.of(Communicator(root, rank, size, settings.of_links()), settings)
+        job = Communicator(root, rank, size, settings.of_links())
+        if len(global_ranks) == size:
+            job._set_global_ranks(global_ranks)
+        return Membership.of(job, settings)
     except CAUGHT as error:
         raise translate(error) from None
 

@@ -40,7 +40,7 @@ class ProcessGroupHccl(ProcessGroupWrapper):  # type: ignore[misc]
         except CAUGHT as error:
             raise translate(error) from None
         settings.join_timeout = self._timeout
-        membership = join_by_store(store, rank, world_size, settings)
+        membership = join_by_store(store, rank, world_size, settings, self._global_ranks or ())
         if _TORCH_VERSION >= (2, 14):
             return BackendGroup(store, Backend(membership))
         return ProcessGroup(membership)

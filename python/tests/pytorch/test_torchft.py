@@ -29,7 +29,7 @@ class Wrapper:
     """What `torchft.process_group.ProcessGroupWrapper` does with a subclass."""
 
     def __init__(self, timeout):
-        self._timeout, self._pg = timeout, None
+        self._timeout, self._pg, self._global_ranks = timeout, None, None
 
     def configure(self, address, replica, rank, size, quorum):
         self.abort()
