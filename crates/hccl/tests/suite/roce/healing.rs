@@ -205,11 +205,23 @@ fn a_path_that_drops_packets_is_left_until_it_works() {
             change(rank, MEND);
         }
 
-        // A bucket of tokens drops what is longer than itself, and tells nobody.
-        change(rank, "tc qdisc add dev port0 root tbf rate 1gbit burst 1600 limit 4m");
+        // A bucket of tokens drops what is longer than itself, and tells nobody. The short frames of
+        // ranks that wait still pass, and must not hide that a direct write does not.
+        const NARROW: &str = "tc qdisc add dev port0 root tbf rate 1gbit burst 1600 limit 4m";
+        let openings = lines_with(rank, &["using RDMA to rank"]);
+        let world = join_and_log(rank, &wired(""));
+        assert_works(&world);
+        eventually("the rail", || lines_with(rank, &["using RDMA to rank"]) > openings);
+        exchange(rank, &world, 3, || {});
+        exchange(rank, &world, 4, || change(rank, NARROW));
+        rank.meet();
+        drop(world);
+
+        let warnings = || lines_with(rank, &["drops large packets", "an MTU of 1024"]);
+        let before = warnings();
         let world = rank.join_with(&wired("roce").variable("HCCL_RDMA_RETRY_CNT", 2));
         exchange(rank, &world, 3, || {});
-        assert_eq!(lines_with(rank, &["drops large packets", "an MTU of 1024"]), 1);
+        assert_eq!(warnings(), before + 1);
         rank.meet();
         drop(world);
         change(rank, UNWIRE);

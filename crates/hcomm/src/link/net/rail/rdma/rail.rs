@@ -50,9 +50,12 @@ pub(super) struct Rail {
     is_leader: bool,
     /// When it is next to be [reviewed](Self::review).
     pub deadline: Option<Instant>,
-    /// When a write last completed, or the first was posted, and whether one has completed since.
-    moved_at: Instant,
-    has_moved: bool,
+    /// For the pipe and for the placer: when it last finished a write or had none, and whether it
+    /// has finished one since. Short frames may pass where direct writes are lost.
+    moved_at: [Instant; 2],
+    has_moved: [bool; 2],
+    /// Whether completions have been taken since the last [`receive`](Self::receive).
+    has_unread: bool,
     /// Whether the poller would report its next completion.
     pub is_watched: bool,
     /// The device's count when the rail was made.
@@ -81,8 +84,9 @@ impl Rail {
             reader: Reader::default(),
             is_leader,
             deadline: None,
-            moved_at: Instant::now(),
-            has_moved: false,
+            moved_at: [Instant::now(); 2],
+            has_moved: [false; 2],
+            has_unread: false,
             is_watched: false,
             outages: device.outages(),
             fault: None,
@@ -102,7 +106,7 @@ impl Rail {
 
     /// Whether its writes had made no progress for a tick when it was last reviewed.
     pub fn is_stalled(&self) -> bool {
-        self.is_usable() && self.deadline.is_some_and(|next| self.moved_at + 2 * TICK <= next)
+        self.is_usable() && self.deadline.is_some_and(|next| self.stuck_since() + 2 * TICK <= next)
     }
 
     pub fn describe(&self) -> String {
@@ -140,6 +144,7 @@ impl Rail {
 
     /// Gives the channel what [`poll`](Self::poll) has found, and tells if there may be more.
     pub fn receive(&mut self, channel: &mut Channel, shared: &mut Shared) -> crate::Result<bool> {
+        self.has_unread = false;
         let (_, has_more) =
             channel.read(&mut self.reader, None, shared, |it| self.pipe.read(it))?;
         self.pipe.repay().unwrap_or_else(|why| self.fail(why));
@@ -154,7 +159,7 @@ impl Rail {
             let batch = self.completions.poll(&mut room).map_err(|why| self.fail(why));
             let Ok(batch @ [_, ..]) = batch else { return has_any };
             batch.iter().for_each(|it| self.take(it, steps).unwrap_or_else(|why| self.fail(why)));
-            has_any = true;
+            (has_any, self.has_unread) = (true, true);
         }
     }
 
@@ -165,7 +170,8 @@ impl Rail {
             poller.watch_once(&*self.completions, token, Interest::READABLE)?;
             self.is_watched = true;
             // Those that came before it was armed raise no event.
-            if self.poll(steps) {
+            self.poll(steps);
+            if std::mem::take(&mut self.has_unread) {
                 poller.wake();
             }
         }
@@ -176,8 +182,8 @@ impl Rail {
     #[inline]
     pub fn time_writes(&mut self) {
         if self.deadline.is_none() && self.stage == Stage::Open && self.is_busy() {
-            (self.moved_at, self.has_moved) = (Instant::now(), false);
-            self.deadline = Some(self.moved_at + TICK);
+            (self.moved_at, self.has_moved) = ([Instant::now(); 2], [false; 2]);
+            self.deadline = Some(self.stuck_since() + TICK);
         }
     }
 
@@ -219,11 +225,13 @@ impl Rail {
             (Stage::Open, None) => {}
             (_, fault) => return trouble(fault.unwrap_or_else(silence)),
         }
-        if std::mem::take(&mut self.has_moved) {
-            self.moved_at = now;
+        for (pair, is_busy) in self.busy_pairs().into_iter().enumerate() {
+            if std::mem::take(&mut self.has_moved[pair]) || !is_busy {
+                self.moved_at[pair] = now;
+            }
         }
         self.deadline = self.is_busy().then_some(now + TICK);
-        (self.is_busy() && self.moved_at + patience <= now).then(silence).and_then(trouble)
+        (self.stuck_since() + patience <= now).then(silence).and_then(trouble)
     }
 
     /// Stops both pairs, and gives the channel all that the device has acknowledged: the peer counts
@@ -269,7 +277,7 @@ impl Rail {
             pipe::WRITE => outcome.map(|()| self.pipe.note_delivery())?,
             id => self.placer.note_completion(id, outcome, steps),
         }
-        self.has_moved = true;
+        self.has_moved[usize::from(completion.wr_id != pipe::WRITE)] = true;
         if let (Stage::Probing(passed), None) = (self.stage, &self.fault) {
             self.stage = Stage::Probing(Some(passed.map_or(LEAST_MTU, |bytes| 2 * bytes)));
             if self.pipe.unfinished() == 0 {
@@ -289,7 +297,15 @@ impl Rail {
     }
 
     fn is_busy(&self) -> bool {
-        self.pipe.unfinished() > 0 || self.placer.is_busy()
+        self.busy_pairs().contains(&true)
+    }
+
+    fn busy_pairs(&self) -> [bool; 2] {
+        [self.pipe.unfinished() > 0, self.placer.is_busy()]
+    }
+
+    fn stuck_since(&self) -> Instant {
+        self.moved_at[0].min(self.moved_at[1])
     }
 
     fn patience(&self, retries: u8) -> Duration {
