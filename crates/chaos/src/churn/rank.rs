@@ -66,7 +66,7 @@ impl Player<'_> {
         loop {
             let start = now();
             if world.waiting() > 0 {
-                self.risk_a_strike(Duration::from_millis(8));
+                self.risk_a_strike(Duration::from_millis(25));
             }
             if let Some(grown) = world.grow()? {
                 return Ok(grown);

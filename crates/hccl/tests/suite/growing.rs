@@ -145,6 +145,21 @@ fn an_invitation_admits_ranks_that_no_launcher_knows() {
     }
 }
 
+/// More than wait at the root itself.
+#[test]
+fn many_newcomers_are_admitted_at_once() {
+    Job::threads(40).run(|rank| {
+        let world = match invite(rank, &Config::new()) {
+            (Some(world), _) => admit(world, 37),
+            (None, invitation) => {
+                Communicator::join_invited(&invitation, Some(rank.index), &Config::new()).unwrap()
+            }
+        };
+        assert_eq!(members(&world, rank.index), Vec::from_iter(0..40));
+        assert_eq!(world.newcomers(), Vec::from_iter(3..40));
+    });
+}
+
 #[test]
 fn a_frozen_newcomer_costs_a_bounded_wait_and_the_other_comes_back() {
     Job::processes(5).losing(4).run(|rank| {
