@@ -28,7 +28,7 @@ fn main() -> hccl::Result<()> {
     let (mut job, mut times, mut held) = (Job::start(&servers), Vec::new(), Vec::new());
     for round in 1..=rounds {
         times.push(job.replace(1 + round % (RANKS - 2)));
-        if round == 10 || round == rounds {
+        if [10, rounds / 2, rounds].contains(&round) {
             // The threads that look up names end within this.
             thread::sleep(Duration::from_secs(1));
             held.extend([0, RANKS - 1].map(|rank| (rank, round, job.held_by(rank))));
@@ -42,8 +42,8 @@ fn main() -> hccl::Result<()> {
     Ok(())
 }
 
-/// Prints when each communicator's first AllReduce ends, after when it asked to join, if it has
-/// just done so.
+/// Prints a line as each communicator's first AllReduce ends: its rank, the bytes that it has
+/// allocated, when it asked to join if it has just done so, and the time.
 fn play() -> hccl::Result<()> {
     // SAFETY: the call touches no memory. It ends this rank even if the benchmark is killed.
     unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) };
@@ -53,7 +53,10 @@ fn play() -> hccl::Result<()> {
         let mut work = || -> hccl::Result<Communicator> {
             let mut data = [0.0_f32; 256];
             world.all_reduce(&mut data, Reduction::Sum)?;
-            println!("{} {}", std::mem::take(&mut asked).as_micros(), now().as_micros());
+            let [asked, now] = [std::mem::take(&mut asked), now()].map(|it| it.as_micros());
+            // SAFETY: the call only reads the allocator's own state, under its locks.
+            let heap = unsafe { libc::mallinfo() };
+            println!("{} {} {asked} {now}", world.rank(), heap.uordblks + heap.hblkhd);
             loop {
                 data[0] = world.waiting() as f32;
                 world.all_reduce(&mut data, Reduction::Sum)?;
@@ -71,6 +74,7 @@ fn play() -> hccl::Result<()> {
 struct Job<'a> {
     servers: &'a Servers,
     ranks: Vec<Child>,
+    allocated: [u64; RANKS],
     pipe: PipeWriter,
     lines: Lines<BufReader<PipeReader>>,
 }
@@ -78,8 +82,13 @@ struct Job<'a> {
 impl<'a> Job<'a> {
     fn start(servers: &'a Servers) -> Self {
         let (reader, pipe) = io::pipe().unwrap();
-        let mut job =
-            Self { servers, ranks: Vec::new(), pipe, lines: BufReader::new(reader).lines() };
+        let mut job = Self {
+            servers,
+            ranks: Vec::new(),
+            allocated: [0; RANKS],
+            pipe,
+            lines: BufReader::new(reader).lines(),
+        };
         job.ranks = (0..RANKS).map(|rank| job.spawn(rank)).collect();
         job.latest_of(RANKS);
         job
@@ -96,8 +105,11 @@ impl<'a> Job<'a> {
     fn latest_of(&mut self, lines: usize) -> [Duration; 2] {
         let mut latest = [Duration::ZERO; 2];
         for line in self.lines.by_ref().take(lines) {
-            for (latest, time) in latest.iter_mut().zip(line.unwrap().split(' ')) {
-                *latest = Duration::from_micros(time.parse().unwrap()).max(*latest);
+            let numbers =
+                Vec::from_iter(line.unwrap().split(' ').map(|it| it.parse::<u64>().unwrap()));
+            self.allocated[numbers[0] as usize] = numbers[1];
+            for (latest, &time) in latest.iter_mut().zip(&numbers[2..]) {
+                *latest = Duration::from_micros(time).max(*latest);
             }
         }
         latest
@@ -120,7 +132,11 @@ impl<'a> Job<'a> {
         let status = fs::read_to_string(path("status")).unwrap();
         let [private, shared] = ["RssAnon:", "RssShmem:"]
             .map(|field| status.lines().find_map(|line| line.strip_prefix(field)).unwrap().trim());
-        format!("{private} private, {shared} shared, {threads} threads, {files} descriptors")
+        format!(
+            "{} kB allocated; {private} private and {shared} shared are resident; \
+             {threads} threads, {files} descriptors",
+            self.allocated[rank] >> 10
+        )
     }
 }
 
