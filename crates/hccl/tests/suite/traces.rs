@@ -196,3 +196,22 @@ fn a_new_rank_0_enters_the_run_of_the_others_and_an_untraced_rank_passes_it_on()
         assert_eq!(tracks.map(|track| timeline.calls(track).len()), [1, 1, 0, 1, 1]);
     });
 }
+
+#[test]
+fn a_file_that_stays_locked_blocks_no_call_and_loses_no_event() {
+    Job::processes(1).run(|rank| {
+        let folder = rank.path("trace");
+        fs::create_dir(&folder).unwrap();
+        let holder = fs::File::create(folder.join("hccl-trace.json")).unwrap();
+        holder.lock().unwrap();
+        set_variable("HCCL_TRACE", folder.display());
+        let world = rank.join();
+        (0..3).for_each(|_| world.barrier().unwrap());
+        drop(world);
+        assert_eq!(holder.metadata().unwrap().len(), 0);
+        drop(holder);
+        trace::stop().unwrap();
+        let calls = Timeline::read(&folder).0.into_iter().filter(|it| it["cat"] == "call");
+        assert_eq!(calls.count(), 3);
+    });
+}

@@ -3,10 +3,12 @@
 //! Its first event names its run. A new run moves an older one's file aside, to a name with that
 //! run's id, where any process that is left of it goes on writing.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
@@ -15,12 +17,18 @@ pub(super) const NAME: &str = "hccl-trace.json";
 const START: &str = "[";
 const END: &str = "\n]\n";
 
-/// Fails unless the folder's file can be written, and is a trace.
-pub(super) fn check(folder: &Path) -> io::Result<()> {
-    with_lock(&folder.join(NAME), |file| match owner(file)? {
+/// Fails unless the folder's file can be written, and is a trace or stays locked.
+pub(super) fn check(folder: &Path, wait: Duration) -> io::Result<()> {
+    let checked = with_lock(&folder.join(NAME), wait, |file| match owner(file)? {
         None => replace(file, ""),
         Some(_) => Ok(()),
-    })
+    });
+    checked.or_else(|error| if is_locked(&error) { Ok(()) } else { Err(error) })
+}
+
+/// Whether another process kept the lock for the whole wait, so that nothing was written.
+pub(super) fn is_locked(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::WouldBlock
 }
 
 /// Adds `events`, each of which follows a comma. The process's `introduction` names the `run`. It
@@ -30,6 +38,7 @@ pub(super) fn append(
     run: u64,
     (introduction, is_given): (&Value, bool),
     events: &str,
+    wait: Duration,
 ) -> io::Result<()> {
     let add = |file: &File, owner: Option<u64>| match owner {
         None => replace(file, &format!("\n{introduction}{events}")),
@@ -39,11 +48,11 @@ pub(super) fn append(
     let (path, own) = (folder.join(NAME), aside(folder, run));
     let attempt = |file: &File| match owner(file)? {
         Some(id) if id == run => add(file, Some(id)).map(|()| true),
-        _ if own.exists() => with_lock(&own, |file| add(file, owner(file)?)).map(|()| true),
+        _ if own.exists() => with_lock(&own, wait, |file| add(file, owner(file)?)).map(|()| true),
         Some(other) => fs::rename(&path, aside(folder, other)).map(|()| false),
         None => add(file, None).map(|()| true),
     };
-    while !with_lock(&path, attempt)? {}
+    while !with_lock(&path, wait, attempt)? {}
     Ok(())
 }
 
@@ -52,13 +61,24 @@ fn aside(folder: &Path, run: u64) -> PathBuf {
 }
 
 /// Runs `action` on the file that is at `path` once it is locked, which is made if need be.
-fn with_lock<T>(path: &Path, action: impl FnOnce(&File) -> io::Result<T>) -> io::Result<T> {
+/// The `wait` is limited, since the holder may be stopped.
+fn with_lock<T>(
+    path: &Path,
+    wait: Duration,
+    action: impl FnOnce(&File) -> io::Result<T>,
+) -> io::Result<T> {
+    let end = Instant::now() + wait;
     loop {
         let file =
             File::options().read(true).write(true).create(true).truncate(false).open(path)?;
-        while let Err(error) = file.lock() {
-            if error.kind() != io::ErrorKind::Interrupted {
-                return Err(error);
+        while let Err(error) = file.try_lock() {
+            match error {
+                TryLockError::Error(error) => return Err(error),
+                _ if Instant::now() < end => thread::sleep(Duration::from_millis(1)),
+                _ => {
+                    let reason = "another process keeps it locked";
+                    return Err(io::Error::new(io::ErrorKind::WouldBlock, reason));
+                }
             }
         }
         // Closing would leave it locked for as long as a child lives that was forked meanwhile.

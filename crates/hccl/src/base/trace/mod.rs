@@ -21,6 +21,12 @@ use super::sync::{Lock, PerProcess};
 const FLUSH_BYTES: usize = 1 << 20;
 const FLUSH_EVERY: Duration = Duration::from_secs(1);
 
+/// How long a flush waits for the file's lock, and how long the last one does.
+const LOCK_WAIT: Duration = Duration::from_millis(500);
+const LAST_LOCK_WAIT: Duration = Duration::from_secs(10);
+/// How much is kept for the next flush, while the file stays locked.
+const MAX_KEPT_BYTES: usize = 64 << 20;
+
 /// A call with more transfers and waits than this shows the rest as one transfer.
 const MAX_PHASES: usize = 1024;
 
@@ -67,12 +73,13 @@ pub(crate) fn start(folder: &Path) -> Result<()> {
     static FLUSHES_AT_EXIT: AtomicBool = AtomicBool::new(false);
     extern "C" fn at_exit() {
         // A logger may need thread-local values, which are gone by now.
-        SINK.lock().as_mut().map_or(Ok(()), Sink::flush).unwrap_or_else(log::print);
+        SINK.lock().as_mut().map_or(Ok(()), |sink| sink.flush(true)).unwrap_or_else(log::print);
     }
     stop()?;
     let made = fs::create_dir_all(folder).and_then(|()| std::path::absolute(folder));
     let folder = made.map_err(|error| unwritable(folder, &error))?;
-    file::check(&folder).map_err(|error| unwritable(&folder.join(file::NAME), &error))?;
+    file::check(&folder, LOCK_WAIT)
+        .map_err(|error| unwritable(&folder.join(file::NAME), &error))?;
     *SINK.lock() = Some(Sink { folder, ..Sink::default() });
     RECORDING.store(true, Relaxed);
     // Not a `Once`, which a fork could leave running for ever.
@@ -85,7 +92,7 @@ pub(crate) fn start(folder: &Path) -> Result<()> {
 /// Writes out what has been recorded, and stops.
 pub fn stop() -> Result<()> {
     RECORDING.store(false, Relaxed);
-    SINK.lock().take().map_or(Ok(()), |mut sink| sink.flush())
+    SINK.lock().take().map_or(Ok(()), |mut sink| sink.flush(true))
 }
 
 /// Marks this moment in the timeline, if one is being recorded.
@@ -225,6 +232,8 @@ struct Sink {
     named: BTreeSet<u64>,
     /// The run whose file has this process's name.
     introduced: Option<u64>,
+    /// Whether the last flush found the file locked. The next then does not wait.
+    was_locked: bool,
 }
 
 impl Sink {
@@ -232,7 +241,7 @@ impl Sink {
         self.events += &format!(",\n{event}");
     }
 
-    fn flush(&mut self) -> Result<()> {
+    fn flush(&mut self, is_last: bool) -> Result<()> {
         let (run, pid) = run_and_number();
         for (name, time) in std::mem::take(&mut self.marks) {
             let ts = run.microseconds(time);
@@ -248,14 +257,26 @@ impl Sink {
         let name = format!("host {}, process {}", machine::host_name(), process::id());
         let args = json!({"name": name, "run": format!("{:016x}", run.id)});
         let introduction = json!({"ph": "M", "name": "process_name", "pid": pid, "args": args});
-        self.introduced = Some(run.id);
-        file::append(&self.folder, run.id, (&introduction, is_introduced), &events)
-            .map_err(|error| unwritable(&self.folder.join(file::NAME), &error))
+        let wait = match (is_last, self.was_locked) {
+            (true, _) => LAST_LOCK_WAIT,
+            (false, false) => LOCK_WAIT,
+            (false, true) => Duration::ZERO,
+        };
+        let added =
+            file::append(&self.folder, run.id, (&introduction, is_introduced), &events, wait);
+        self.was_locked = added.as_ref().is_err_and(file::is_locked);
+        if !self.was_locked {
+            self.introduced = Some(run.id);
+        } else if !is_last && events.len() <= MAX_KEPT_BYTES {
+            self.events = events;
+            return Ok(());
+        }
+        added.map_err(|error| unwritable(&self.folder.join(file::NAME), &error))
     }
 
     /// A trace that cannot be written is no reason to fail a call.
     fn flush_or_complain(&mut self) {
-        if let Err(error) = self.flush() {
+        if let Err(error) = self.flush(false) {
             RECORDING.store(false, Relaxed);
             log::write(log::Level::Error, error);
         }
