@@ -1,5 +1,6 @@
 //! What an engine does for a job that grows.
 
+use hcomm::bootstrap::Handle;
 use hcomm::wire::hash_of;
 
 use super::state::{GroupId, State};
@@ -23,6 +24,10 @@ impl State {
         self.group(id).settings.clone()
     }
 
+    pub fn mask(&self, handle: &Handle) -> Handle {
+        self.endpoint.mask(handle)
+    }
+
     /// Tells every rank how many wait for the group with this `context`. Versions count from 0.
     pub fn announce_waiting(&mut self, context: u64, version: u64, count: usize) {
         let bytes = (count as u32).to_le_bytes().into();
@@ -42,6 +47,11 @@ impl State {
 
     pub fn has_heard_commit(&self) -> bool {
         self.endpoint.announcement(commit_context()).is_some()
+    }
+
+    /// Has ties in the shrinks of an endpoint's first group go to the ranks with the highest.
+    pub fn set_seniority(&mut self, id: GroupId, seniority: Vec<u32>) {
+        self.shrinks.set_seniority(self.groups.get(id).lineage.id, seniority);
     }
 
     /// Has a shrink of an endpoint's first group need a quorum of these ranks too.

@@ -7,6 +7,7 @@
 //! After a cut, each side would exclude the other. So a rank takes part only in an attempt whose
 //! survivors are a [quorum](is_quorum), which two sides cannot both be.
 
+use std::cmp::Reverse;
 use std::time::Duration;
 
 use hcomm::wire::hash_of;
@@ -83,6 +84,8 @@ struct Lineage {
     /// The members since that success, and the survivors of each later attempt, which others may
     /// have seen succeed. The next needs a quorum of each.
     electorates: Vec<Vec<usize>>,
+    /// Each endpoint's, if they differ. It outlasts the electorates, so that all break ties alike.
+    seniority: Vec<u32>,
     /// An endpoint that has gone on without this one.
     left_behind_by: Option<usize>,
     /// Whether the last attempt was that success.
@@ -176,6 +179,11 @@ impl Shrinks {
         self.lineages.entry(lineage).or_default().electorates = vec![members, elders];
     }
 
+    /// All endpoints must give the same, before any attempt.
+    pub fn set_seniority(&mut self, lineage: u64, seniority: Vec<u32>) {
+        self.lineages.entry(lineage).or_default().seniority = seniority;
+    }
+
     /// Call it after every message, and else as soon as the `Err` says.
     pub fn poll(
         &mut self,
@@ -187,7 +195,8 @@ impl Shrinks {
         let state = self.lineages.entry(lineage).or_default();
         if let Some(attempt) = &mut state.attempt {
             attempt.waited = attempt.stopwatch.read(now);
-            let refusal = attempt.seek_quorum(&mut state.electorates, gone, out).map(Err);
+            let refusal =
+                attempt.seek_quorum(&mut state.electorates, &state.seniority, gone, out).map(Err);
             match refusal.or_else(|| attempt.decide(self.endpoint, lineage, gone)) {
                 Some(outcome) => state.end(lineage, outcome, out),
                 None if attempt.has_quorum => attempt.call(lineage, state.basis, out),
@@ -321,13 +330,14 @@ impl Attempt {
     fn seek_quorum(
         &mut self,
         electorates: &mut Vec<Vec<usize>>,
+        seniority: &[u32],
         gone: &Exits,
         out: &mut Outbox,
     ) -> Option<ShrinkError> {
         if self.has_quorum {
             return None;
         }
-        let lacking = electorates.iter().find(|it| !is_quorum(it, &self.excluded, gone));
+        let lacking = electorates.iter().find(|it| !is_quorum(it, seniority, &self.excluded, gone));
         let Some(electorate) = lacking else {
             (self.has_quorum, self.next_call) = (true, self.waited);
             if !electorates.contains(&self.survivors) {
@@ -398,12 +408,14 @@ impl Attempt {
 }
 
 /// Whether an `electorate` may go on without the ascending `excluded`. Those that are known to have
-/// exited do not count. Of the rest it takes more than half, or half with the first.
-fn is_quorum(electorate: &[usize], excluded: &[usize], gone: &Exits) -> bool {
+/// exited do not count. Of the rest it takes more than half, or half with the first of the most
+/// senior.
+fn is_quorum(electorate: &[usize], seniority: &[u32], excluded: &[usize], gone: &Exits) -> bool {
     let voters = electorate.iter().filter(|&&it| !gone.contains(it));
-    let votes = Vec::from_iter(voters.map(|it| excluded.binary_search(it).is_err()));
-    let tie_break = usize::from(votes.first() == Some(&true));
-    2 * votes.iter().filter(|&&stays| stays).count() + tie_break > votes.len()
+    let stays = |it: &&usize| excluded.binary_search(it).is_err();
+    let first = voters.clone().min_by_key(|&&it| Reverse(seniority.get(it)));
+    let tie_break = usize::from(first.as_ref().is_some_and(stays));
+    2 * voters.clone().filter(stays).count() + tie_break > voters.count()
 }
 
 /// Tells those of `endpoints` that are among the ascending `excluded`.

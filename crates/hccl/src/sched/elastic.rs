@@ -51,15 +51,15 @@ impl Elastic {
         Self::with(ranks, self.address.clone(), self.shared.clone())
     }
 
-    /// Only a rank on the root's server can listen at the job's address. Beyond that the list stays
-    /// where it is, so that invitations last.
+    /// Only a rank on the root's server can listen at the job's address, and only one that knows the
+    /// address can dial it. Beyond that the list stays where it is, so that invitations last.
     fn with(
         mut ranks: Vec<RankInfo>,
         address: Option<Arc<JobAddress>>,
         shared: Arc<Lock<Shared>>,
     ) -> Self {
-        let order = |&rank: &usize| (!ranks[rank].is_at_root, !ranks[rank].is_keeper);
-        let keeper = (0..ranks.len()).min_by_key(order).unwrap_or_default();
+        let order = |it: RankInfo| (!it.is_at_root, !it.has_address, !it.is_keeper);
+        let keeper = (0..ranks.len()).min_by_key(|&rank| order(ranks[rank])).unwrap_or_default();
         ranks.iter_mut().enumerate().for_each(|(rank, it)| it.is_keeper = rank == keeper);
         Self { ranks, keeper, waiting: Lock::new((0, 0)), address, shared }
     }

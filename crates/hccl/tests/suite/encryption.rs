@@ -13,10 +13,10 @@ use crate::harness::{Job, assert_error, assert_same, pattern, set_variable};
 use crate::resets::{PORT, fix_port};
 
 /// Gets a copy of each packet of this rank's server.
-struct Tap(UdpSocket);
+pub struct Tap(UdpSocket);
 
 impl Tap {
-    fn open() -> Self {
+    pub fn open() -> Self {
         let kind = libc::SOCK_RAW | libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC;
         // SAFETY: the first call touches no memory, and nothing else owns its socket.
         unsafe {
@@ -27,13 +27,17 @@ impl Tap {
     }
 
     /// Takes the packets so far, of which there must be some.
-    fn has_seen(&self, text: &str) -> bool {
+    pub fn take(&self) -> Vec<u8> {
         let (mut bytes, mut packet) = (Vec::<u8>::new(), vec![0; 1 << 16]);
         while let Ok(len) = self.0.recv(&mut packet) {
             bytes.extend(&packet[..len]);
         }
         assert!(!bytes.is_empty());
-        bytes.windows(text.len()).any(|it| it == text.as_bytes())
+        bytes
+    }
+
+    fn has_seen(&self, text: &str) -> bool {
+        self.take().windows(text.len()).any(|it| it == text.as_bytes())
     }
 }
 

@@ -11,7 +11,7 @@ use crate::harness::{Job, Rank, assert_error, eventually, set_variable};
 use crate::shrinking::members;
 
 /// Gives this process the variables of number `number` of `ranks`.
-fn launch(rank: &Rank, number: usize, ranks: usize) {
+pub fn launch(rank: &Rank, number: usize, ranks: usize) {
     let is_on_server = std::env::var_os("TEST_SERVER").is_some();
     set_variable("RANK", number);
     set_variable("WORLD_SIZE", ranks);
@@ -19,17 +19,17 @@ fn launch(rank: &Rank, number: usize, ranks: usize) {
     set_variable("MASTER_ADDR", if is_on_server { "server0" } else { "localhost" });
 }
 
-fn join() -> Communicator {
+pub fn join() -> Communicator {
     Communicator::join(&Config::new()).unwrap()
 }
 
 /// Every member must hear that `count` wait.
-fn admit(world: Communicator, count: usize) -> Communicator {
+pub fn admit(world: Communicator, count: usize) -> Communicator {
     eventually("the newcomers to wait", || world.waiting() == count);
     world.grow().unwrap().unwrap()
 }
 
-fn without(world: Communicator, lost: &[usize]) -> Communicator {
+pub fn without(world: Communicator, lost: &[usize]) -> Communicator {
     world.shrink(lost).unwrap()
 }
 

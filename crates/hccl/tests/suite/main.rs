@@ -22,6 +22,7 @@ mod forks;
 mod graphs;
 mod groups;
 mod growing;
+mod growth_faults;
 mod huge_counts;
 mod lanes;
 mod logging;

@@ -14,7 +14,7 @@ use super::search::Search;
 use super::sockets::Sockets;
 use super::{Member, PROTOCOL, Refusal, Terms};
 use crate::error::{Error, Result};
-use crate::secure::Credential;
+use crate::secure::{Credential, Secret};
 use crate::sys::{machine, stream};
 
 /// Some clients keep only this much of a root info.
@@ -66,6 +66,16 @@ impl Handle {
     /// What a rank joins with, if it was given this handle and has this `token`.
     pub fn with_token(&self, token: &str) -> Self {
         Self { key: self.key.with_token(token), location: self.location.clone() }
+    }
+
+    /// What may be sent in clear to those who hold the `key`. Masking it again undoes that.
+    pub(crate) fn masked(&self, key: &Secret) -> Self {
+        Self { key: self.key.masked(key), location: self.location.clone() }
+    }
+
+    /// Reads a root info that came over a connection which was made with this handle.
+    pub fn unmask(&self, bytes: &[u8]) -> Result<Self, Refusal> {
+        Ok(Self::from_bytes(bytes)?.masked(&self.key.secret))
     }
 
     /// For a bootstrap whose key every rank works out for itself. One of them starts the root.

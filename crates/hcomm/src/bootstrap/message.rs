@@ -91,6 +91,10 @@ pub struct Ticket {
 pub struct RankInfo {
     /// Its rank in the job's first communicator, or the one that it has asked for.
     pub number: Option<u32>,
+    /// How many growths it has been a member in.
+    pub seniority: u32,
+    /// Whether it has the launcher's variables, which an invited rank lacks.
+    pub has_address: bool,
     /// Whether it is on the server at which the launcher's variables have the job.
     pub is_at_root: bool,
     /// Whether it has the waiting list.

@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 
 use super::Refusal;
 use crate::error::failed_to;
-use crate::sys::stream::{Stream, interfaces, listen_tcp};
+use crate::sys::stream::{Route, Stream, interfaces, listen_tcp};
 
 /// How many ports a bootstrap without a root info may be at, and the first by default.
 const ROOT_PORTS: usize = 16;
@@ -151,6 +151,21 @@ impl Network {
 
     pub(super) fn own_ports(&self) -> Vec<u16> {
         if self.ports.is_empty() { vec![0] } else { self.ports.iter().cloned().flatten().collect() }
+    }
+}
+
+/// Refuses a connection from an address that is not `allowed`. A Unix socket has no `route`.
+pub(super) fn check_listed(
+    allowed: Option<&[IpAddr]>,
+    route: Option<Route>,
+) -> Result<(), Refusal> {
+    match (route, allowed) {
+        (Some(Route { remote, .. }), Some(allowed)) if !allowed.contains(&remote) => {
+            Err(Refusal::Network(format!(
+                "the root admits only listed addresses; add {remote} to its HCCL_WHITELIST_FILE"
+            )))
+        }
+        _ => Ok(()),
     }
 }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::io::{ConnId, Event, Io, StateMachine};
 use super::message::{Contact, Cookie, Listeners, Message, PackedRoster, Registration, Report};
+use super::network::check_listed;
 use super::pending::Pending;
 use super::place::{Place, Process};
 use super::registry::Registry;
@@ -87,13 +88,11 @@ impl Root {
             io.send(conn, &Message::Verdict(Err(refusal)));
             io.close(conn);
         };
-        if let (Some(Route { remote, .. }), Some(allowed)) = (route, &self.allowed)
-            && !allowed.contains(&remote)
+        if let Some(Route { remote, .. }) = route
+            && let Err(refusal) = check_listed(self.allowed.as_deref(), route)
         {
             self.registry.turned_away = Some(format!("{remote}: it is not in HCCL_WHITELIST_FILE"));
-            return turn_away(Refusal::Network(format!(
-                "the root admits only listed addresses; add {remote} to its HCCL_WHITELIST_FILE"
-            )));
+            return turn_away(refusal);
         }
         match message {
             Message::Register(_) if !matches!(self.stage, Stage::Gathering) => {

@@ -154,6 +154,11 @@ impl Endpoint {
         &self.roster.pods
     }
 
+    /// What may be sent in clear to these ranks in place of `handle`. Masking it again undoes that.
+    pub fn mask(&self, handle: &Handle) -> Handle {
+        handle.masked(&self.roster.secret)
+    }
+
     /// What is known of each rank, if the job is elastic.
     pub fn elastic(&self) -> &[RankInfo] {
         &self.roster.elastic

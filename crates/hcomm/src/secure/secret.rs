@@ -35,6 +35,13 @@ impl Credential {
         if token.is_empty() { self } else { Self { secret, ..self } }
     }
 
+    /// Hides the secret from all who lack the `key`, or brings it back. The name must be random,
+    /// since it is the nonce.
+    pub fn masked(self, key: &Secret) -> Self {
+        let pad: Secret = mac(key, &[b"mask", &self.name]).finalize().into_bytes().into();
+        Self { secret: std::array::from_fn(|index| self.secret[index] ^ pad[index]), ..self }
+    }
+
     /// The links' secret, which only holders of this one can work out from the `salt`.
     pub fn derive(&self, salt: &Secret) -> Secret {
         mac(&self.secret, &[b"links", salt]).finalize().into_bytes().into()

@@ -34,11 +34,12 @@ const TIMEOUT_PER_RANK: Duration = Duration::from_millis(1);
 const GRACE: Duration = Duration::from_secs(1);
 
 /// How long a member whose vote has failed waits to hear that another's has passed.
-const DOUBT: Duration = Duration::from_millis(100);
+const DOUBT: Duration = Duration::from_secs(1);
 
 /// What the keeper tells the members.
 #[derive(Serialize, Deserialize)]
 struct Plan {
+    /// Masked, since links may be in clear.
     root_info: Vec<u8>,
     /// Their ranks, in ascending order.
     newcomers: Vec<usize>,
@@ -104,7 +105,7 @@ impl Communicator {
         let vote = vote.and_then(|()| self.all_reduce(&mut all_met, Reduction::Min));
         let (grown, ranks) = match (vote, grown) {
             (Ok(()), Some(grown)) if all_met == [1] => grown,
-            (Err(_), Some(grown)) if grown.0.hears_commit() => grown,
+            (Err(_), Some(grown)) if grown.0.hears_commit(plan.timeout) => grown,
             (Err(error), Some((grown, _))) => {
                 grown.member.abort("has lost a member while admitting newcomers");
                 self.member.keep_open(&grown.member);
@@ -146,12 +147,24 @@ impl Communicator {
         let mut bytes = [0; RootInfo::LEN];
         if elastic.keeper == self.rank() {
             match self.member.invite() {
-                Ok(()) => bytes = elastic.with_list(|it| it.handle().to_bytes()).unwrap_or(bytes),
+                Ok(()) => {
+                    let list = elastic.with_list(|it| it.handle().clone());
+                    bytes = list.map_or(bytes, |it| self.mask(&it));
+                }
                 Err(it) => self.member.runtime.lock().state.fail_locally(self.member.group, &it),
             }
         }
         self.broadcast(&mut bytes, elastic.keeper)?;
-        RootInfo::from_bytes(&bytes)
+        RootInfo::from_bytes(&self.unmask(&bytes)?)
+    }
+
+    /// A root info that only the members can use.
+    fn mask(&self, handle: &Handle) -> [u8; RootInfo::LEN] {
+        self.member.runtime.lock().state.mask(handle).to_bytes()
+    }
+
+    fn unmask(&self, bytes: &[u8]) -> Result<[u8; RootInfo::LEN]> {
+        Ok(self.mask(&RootInfo::from_bytes(bytes)?.0))
     }
 
     fn check_blocking(&self, activity: &str) -> Result<()> {
@@ -169,7 +182,7 @@ impl Communicator {
         let root =
             Handle::start_root(timeout, network, &settings.token).map_err(Error::from_hcomm)?;
         let newcomers = elastic.with_list(|list| list.call(&elastic.ranks, &root, timeout));
-        let plan = |newcomers| Plan { root_info: root.to_bytes().into(), newcomers, timeout };
+        let plan = |newcomers| Plan { root_info: self.mask(&root).into(), newcomers, timeout };
         Ok(newcomers.filter(|it| !it.is_empty()).map(plan))
     }
 
@@ -188,8 +201,10 @@ impl Communicator {
         let (elastic, Plan { root_info, newcomers, timeout }) = (self.member.elastic(), plan);
         let rank = newcomers.iter().fold(self.rank(), |rank, &new| rank + usize::from(new <= rank));
         let ranks = self.size() + newcomers.len();
-        let ticket = Ticket { root_info: root_info.clone(), rank, ranks, timeout: *timeout };
-        let own = RankInfo { is_new: false, ..elastic.ranks[self.rank()] };
+        let root_info = self.unmask(root_info)?.into();
+        let ticket = Ticket { root_info, rank, ranks, timeout: *timeout };
+        let own = elastic.ranks[self.rank()];
+        let own = RankInfo { is_new: false, seniority: own.seniority.saturating_add(1), ..own };
         Self::use_ticket(&ticket, own, elastic.address.as_deref(), (&self.member.config, settings))
     }
 
@@ -216,6 +231,8 @@ impl Communicator {
         })?;
         let ranks = endpoint.elastic().to_vec();
         let grown = Self::of(request.open(Ok(endpoint))?);
+        let seniority = ranks.iter().map(|it| it.seniority).collect();
+        grown.member.runtime.lock().state.set_seniority(grown.member.group, seniority);
         grown.barrier_within(ticket.timeout)?;
         Ok((grown, ranks))
     }
@@ -226,8 +243,9 @@ impl Communicator {
         self.barrier_on(&stream).and_then(|()| stream.synchronize())
     }
 
-    fn hears_commit(&self) -> bool {
-        let end = Instant::now() + DOUBT;
+    fn hears_commit(&self, timeout: Duration) -> bool {
+        // Members that are not in doubt may be shrinking already, with a short connect timeout.
+        let end = Instant::now() + DOUBT.min(timeout / 4);
         while !self.member.runtime.lock().state.has_heard_commit() {
             if Instant::now() >= end {
                 return false;

@@ -33,7 +33,8 @@ impl Communicator {
     pub fn join(config: &Config) -> Result<Self> {
         let launch = Launch::from_env().map_err(|refusal| Error::from_hcomm(refusal.into()))?;
         let Some(launch) = launch else { return Self::from_env_with_config(config) };
-        let own = RankInfo { number: u32::try_from(launch.rank).ok(), ..RankInfo::default() };
+        let number = u32::try_from(launch.rank).ok();
+        let own = RankInfo { number, has_address: true, ..RankInfo::default() };
         let mut newcomer = Newcomer::new(config, own);
         loop {
             let position = Position { rank: launch.rank, ranks: launch.ranks };
@@ -113,7 +114,9 @@ impl<'a> Newcomer<'a> {
             }
             Err(error) => match &*error {
                 hcomm::Error::Bootstrap(Refusal::Running { list }) => {
-                    match self.apply(&RootInfo::from_bytes(list)?.0, &settings) {
+                    let list =
+                        request.handle.unmask(list).map_err(|it| Error::from_hcomm(it.into()))?;
+                    match self.apply(&list, &settings) {
                         Ok(ticket) => return self.try_ticket(ticket, &settings),
                         Err(error) => error,
                     }

@@ -27,7 +27,8 @@ impl Communicator {
     /// Only one side of a cut network may go on. Ranks that are known to have exited do not count.
     /// Of the rest, more than half must stay, or exactly half with the lowest rank. Otherwise it
     /// fails as [`Aborted`](crate::ErrorKind::Aborted) after two seconds, and the caller counts as
-    /// lost.
+    /// lost. After a [`grow`](Self::grow), a tie goes to the lowest of those that have been members
+    /// the longest.
     ///
     /// ```
     /// use hccl::ErrorKind::{Mismatch, PeerLost, Timeout};
@@ -55,7 +56,9 @@ impl Communicator {
                 position.check("an excluded rank", rank)?;
                 listed[rank] = true;
             }
+            let elastic = self.member.elastic();
             if listed[position.rank] {
+                elastic.close_list();
                 return Err(Error::invalid(
                     "the caller is excluded, so the others go on without it",
                 ));
@@ -63,7 +66,6 @@ impl Communicator {
             admit(Kind::Management, true)?;
             let kept = |ranks: &[bool]| ranks.iter().filter(|&&is_excluded| !is_excluded).count();
             let position = Position { rank: kept(&listed[..position.rank]), ranks: kept(&listed) };
-            let elastic = self.member.elastic();
             let group = self.member.shrink(&listed).inspect_err(|_| {
                 if self.lost_ranks().contains(&self.rank()) {
                     elastic.close_list();

@@ -29,7 +29,8 @@ pub fn apply(list: &Handle, terms: &Terms) -> Result<Option<Ticket>> {
         outcome: None,
     };
     sockets.run(&mut applicant)?;
-    Ok(applicant.outcome.unwrap_or(Ok(None))?)
+    let Some(ticket) = applicant.outcome.unwrap_or(Ok(None))? else { return Ok(None) };
+    Ok(Some(Ticket { root_info: list.unmask(&ticket.root_info)?.to_bytes().into(), ..ticket }))
 }
 
 struct Applicant {

@@ -1,6 +1,7 @@
 //! The keeper's side of the waiting list.
 
 use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
@@ -9,19 +10,23 @@ use super::{Control, JobAddress, SILENCE, Service, redirect};
 use crate::bootstrap::io::{ConnId, Event, Io, StateMachine};
 use crate::bootstrap::listener::{Maker, PAUSE, warn_of_no_network};
 use crate::bootstrap::message::{Application, Message, RankInfo, Ticket, unix_address};
+use crate::bootstrap::network::check_listed;
 use crate::bootstrap::pending::Pending;
 use crate::bootstrap::place::Place;
 use crate::bootstrap::sockets::Sockets;
 use crate::bootstrap::{Agreed, Handle, MAX_RANKS, Network, Refusal};
 use crate::error::Result;
-use crate::secure::Credential;
+use crate::secure::{Credential, Secret};
 use crate::sys::lock;
 use crate::sys::machine::random;
+use crate::sys::stream::Route;
 use crate::wire::HostName;
 
 /// The processes that wait to be admitted to a job. Dropping it sends them to look again.
 pub struct WaitingList {
     handle: Handle,
+    /// What newcomers prove: the handle's, with the token.
+    secret: Secret,
     /// First, so that nobody is sent to a list that has closed.
     _redirect: Option<Service>,
     service: Service,
@@ -78,7 +83,8 @@ impl WaitingList {
         address: Option<&JobAddress>,
     ) -> Result<Self> {
         let key = Credential { name: random()?, secret: random()? };
-        let mut sockets = Sockets::new(key.with_token(token), Network::default());
+        let (proven, allowed) = (key.with_token(token), network.allowed.clone());
+        let mut sockets = Sockets::new(proven, Network::default());
         let mut maker = Maker { place: Place::here(), ..Maker::default() };
         match is_public.then(|| network.listen_as_maker()) {
             Some(Ok((socket, port, addresses))) => {
@@ -94,7 +100,7 @@ impl WaitingList {
         let service = Service::start("hccl-list", move |control| {
             sockets.waker = Some(control.waker.clone());
             let (state, pending) = (&*shared, Pending::default());
-            let mut list = List { control, state, settings, pending };
+            let mut list = List { control, state, settings, allowed, pending };
             while sockets.run(&mut list).is_err() && !control.is_stopped() {
                 // The clock starts again. Those who waited come back.
                 list.pending = Pending::default();
@@ -103,9 +109,9 @@ impl WaitingList {
                 thread::sleep(PAUSE);
             }
         })?;
-        let start = |address| redirect::start(address, network, handle.to_bytes().into());
+        let start = |address| redirect::start(address, network, &handle);
         let _redirect = address.map(start).transpose()?;
-        Ok(Self { handle, _redirect, service, state })
+        Ok(Self { handle, secret: proven.secret, _redirect, service, state })
     }
 
     /// What leads to this list, with the token.
@@ -140,7 +146,7 @@ impl WaitingList {
         let mut all = Vec::from_iter(members.iter().map(|it| (None, it.number)));
         all.extend(state.admissible().map(|(conn, number)| (Some(conn), number)));
         all.sort_by_key(|&(conn, number)| (number.is_none(), number, conn));
-        let (ranks, root_info) = (all.len(), Vec::from(root.to_bytes()));
+        let (ranks, root_info) = (all.len(), Vec::from(root.masked(&self.secret).to_bytes()));
         let mut newcomers = Vec::new();
         for (rank, conn) in all.into_iter().enumerate().filter_map(|(at, it)| Some((at, it.0?))) {
             state.waiters.remove(&conn);
@@ -159,18 +165,26 @@ struct List<'a> {
     control: &'a Control,
     state: &'a Mutex<State>,
     settings: Agreed,
+    allowed: Option<Vec<IpAddr>>,
     pending: Pending,
 }
 
 impl List<'_> {
-    fn enter(&self, conn: ConnId, application: Application, now: Duration, io: &mut impl Io) {
+    fn enter(
+        &self,
+        (conn, route): (ConnId, Option<Route>),
+        application: Application,
+        now: Duration,
+        io: &mut impl Io,
+    ) {
         let (Application { number, settings, host }, mut state) = (application, lock(self.state));
         let mut turn_away = |conn, refusal| {
             io.send(conn, &Message::Verdict(Err(refusal)));
             io.close(conn);
         };
         let rank = number.map_or(state.members.ranks, |number| number as usize);
-        if let Err(refusal) = self.settings.compare(&settings, (state.members.keeper, rank)) {
+        let compare = |()| self.settings.compare(&settings, (state.members.keeper, rank));
+        if let Err(refusal) = check_listed(self.allowed.as_deref(), route).and_then(compare) {
             return turn_away(conn, refusal);
         }
         // The later one stays, since a launcher may have started it in place of a frozen one.
@@ -180,26 +194,29 @@ impl List<'_> {
         }
         state.waiters.insert(conn, Waiter { number, host, last_heard: now });
     }
+
+    fn disconnect(&mut self, conn: ConnId, io: &mut impl Io) {
+        self.pending.leave(conn);
+        lock(self.state).waiters.remove(&conn);
+        io.close(conn);
+    }
 }
 
 impl StateMachine for List<'_> {
     fn handle(&mut self, event: Event, now: Duration, io: &mut impl Io) {
         match event {
             Event::Accepted(conn, _, route) => self.pending.enter(conn, route, now),
-            Event::Received(conn, Message::Apply(it)) if self.pending.leave(conn).is_some() => {
-                self.enter(conn, it, now, io)
-            }
+            Event::Received(conn, Message::Apply(it)) => match self.pending.leave(conn) {
+                Some(route) => self.enter((conn, route), it, now, io),
+                None => self.disconnect(conn, io),
+            },
             Event::Received(conn, Message::Probe) => {
                 if let Some(waiter) = lock(self.state).waiters.get_mut(&conn) {
                     waiter.last_heard = now;
                     io.send(conn, &Message::Stay);
                 }
             }
-            Event::Received(conn, _) | Event::Closed(conn, _) => {
-                self.pending.leave(conn);
-                lock(self.state).waiters.remove(&conn);
-                io.close(conn);
-            }
+            Event::Received(conn, _) | Event::Closed(conn, _) => self.disconnect(conn, io),
             Event::Found(_) | Event::Opened(..) | Event::Rejected(..) => {}
         }
     }

@@ -6,6 +6,8 @@
 //! A process that has only a launcher's variables begins the job's first bootstrap, like any rank.
 //! The keeper ends that with the list's root info: it listens at the [`JobAddress`] in place of a
 //! root, or dials the root that such a process has started there.
+//!
+//! Connections may be in clear. So a root info's secret travels masked by that of its connection.
 
 mod applicant;
 mod list;

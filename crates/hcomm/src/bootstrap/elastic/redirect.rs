@@ -1,5 +1,6 @@
 //! Sends those who come to a running job's address on to its waiting list.
 
+use std::net::IpAddr;
 use std::thread;
 use std::time::Duration;
 
@@ -10,20 +11,29 @@ use crate::bootstrap::message::{Contact, Message, job_addresses, unix_address};
 use crate::bootstrap::pending::Pending;
 use crate::bootstrap::search::Search;
 use crate::bootstrap::sockets::Sockets;
-use crate::bootstrap::{Network, Refusal, network};
+use crate::bootstrap::{Handle, Network, Refusal, network};
 use crate::error::Result;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 
-pub(super) fn start(address: &JobAddress, network: &Network, list: Vec<u8>) -> Result<Service> {
+pub(super) fn start(address: &JobAddress, network: &Network, list: &Handle) -> Result<Service> {
+    let list = list.masked(&address.key.secret).to_bytes();
     let (address, network) = (address.clone(), network.clone());
     Service::start("hccl-redirect", move |control| {
         let mut pause = FIRST_PAUSE;
         while !control.is_stopped() {
             let (pending, list) = (Pending::default(), &list[..]);
-            let until = Duration::MAX;
-            let mut redirect =
-                Redirect { control, list, pending, search: None, holder: None, pause, until };
+            let (allowed, until) = (network.allowed.as_deref(), Duration::MAX);
+            let mut redirect = Redirect {
+                control,
+                list,
+                allowed,
+                pending,
+                search: None,
+                holder: None,
+                pause,
+                until,
+            };
             if redirect.run(&address, &network).is_err() {
                 thread::sleep(PAUSE);
             }
@@ -36,6 +46,7 @@ pub(super) fn start(address: &JobAddress, network: &Network, list: Vec<u8>) -> R
 struct Redirect<'a> {
     control: &'a Control,
     list: &'a [u8],
+    allowed: Option<&'a [IpAddr]>,
     pending: Pending,
     /// For the holder, unless this is it.
     search: Option<Search>,
@@ -76,10 +87,12 @@ impl StateMachine for Redirect<'_> {
     fn handle(&mut self, event: Event, now: Duration, io: &mut impl Io) {
         match (event, &mut self.search) {
             (Event::Accepted(conn, _, route), _) => self.pending.enter(conn, route, now),
-            (Event::Received(conn, message), _) if self.pending.leave(conn).is_some() => {
+            (Event::Received(conn, message), _) => {
+                let Some(route) = self.pending.leave(conn) else { return };
                 if let Message::Register(_) = message {
-                    let list = self.list.into();
-                    io.send(conn, &Message::Verdict(Err(Refusal::Running { list })));
+                    let refusal = network::check_listed(self.allowed, route).err();
+                    let running = || Refusal::Running { list: self.list.into() };
+                    io.send(conn, &Message::Verdict(Err(refusal.unwrap_or_else(running))));
                 }
                 io.close(conn);
             }
