@@ -10,6 +10,7 @@ import sys
 import time
 
 import numpy as np
+from numpy.typing import NDArray
 
 import hccl
 
@@ -17,8 +18,15 @@ STEPS = int(sys.argv[1]) if len(sys.argv) > 1 else 3000
 # A step's batch has this many parts, however many ranks there are to share them.
 PARTS, INPUTS, HIDDEN = 8, 16, 32
 
+Array = NDArray[np.float64]
 
-def gradient(weights, step, part):
+
+def say(line: str) -> None:
+    # In one piece, since the ranks share their output.
+    print(f"{line}\n", end="", flush=True)
+
+
+def gradient(weights: Array, step: int, part: int) -> Array:
     """That of the squared error on one part of a batch."""
     inputs = np.random.default_rng([step, part]).normal(size=(32, INPUTS))
     hidden = np.tanh(inputs @ weights[:-1])
@@ -26,7 +34,7 @@ def gradient(weights, step, part):
     return np.vstack([inputs.T @ (np.outer(error, weights[-1]) * (1 - hidden**2)), error @ hidden])
 
 
-def catch_up(world, step, weights):
+def catch_up(world: hccl.Communicator, step: int, weights: Array) -> tuple[int, Array]:
     """Newcomers are at step 0, and some ranks may have finished the step in which others failed."""
     steps = np.empty(world.size, int)
     world.all_gather(np.array(step), steps)
@@ -34,11 +42,11 @@ def catch_up(world, step, weights):
     latest = weights.copy()
     world.broadcast(latest, root=int(steps.argmax()))
     if world.rank == 0:
-        print(f"{world.size} ranks go on from step {steps.max()}")
+        say(f"{world.size} ranks go on from step {steps.max()}")
     return int(steps.max()), latest
 
 
-def train(world, step, weights):
+def train(world: hccl.Communicator, step: int, weights: Array) -> tuple[int, Array]:
     # Each part has a row of its own, so that the sum does not depend on who works out which.
     parts = np.zeros((PARTS, *weights.shape))
     for part in range(world.rank, PARTS, world.size):
@@ -48,7 +56,7 @@ def train(world, step, weights):
     return step + 1, weights - 0.1 * parts.mean(axis=0)
 
 
-def regroup(failed):
+def regroup(failed: hccl.Communicator) -> hccl.Communicator:
     """More ranks may die meanwhile. A failed attempt adds them to the lost."""
     while True:
         try:
@@ -58,12 +66,9 @@ def regroup(failed):
                 raise
 
 
-def main():
-    # Each line in one piece, since the ranks share their output.
-    for output in (sys.stdout, sys.stderr):
-        output.reconfigure(line_buffering=True, write_through=False)
+def main() -> None:
     world, is_in_step = hccl.Communicator.join(), False
-    print(f"rank {world.rank} is process {os.getpid()}")
+    say(f"rank {world.rank} is process {os.getpid()}")
     step, weights = 0, np.random.default_rng(0).normal(scale=0.2, size=(INPUTS + 1, HIDDEN))
     while step < STEPS:
         try:
@@ -74,10 +79,10 @@ def main():
             else:
                 step, weights = train(world, step, weights)
         except hccl.Error as error:
-            print(error, file=sys.stderr)
+            sys.stderr.write(f"{error}\n")
             world, is_in_step = regroup(world), False
     if world.rank == 0:
-        print(f"the weights' digest is {hashlib.sha256(weights).hexdigest()[:16]}")
+        say(f"the weights' digest is {hashlib.sha256(weights.tobytes()).hexdigest()[:16]}")
 
 
 if __name__ == "__main__":
