@@ -137,8 +137,10 @@ fn a_rank_with_another_root_gets_no_data() {
 fn a_mismatch_in_which_nobody_receives_fails_the_next_call() {
     Job::processes(2).run(|rank| {
         let world = rank.join();
+        // Over TCP a first send waits for its link, and so may itself meet the mismatch.
+        world.barrier().unwrap();
         let result = world.broadcast(&[0_u8], rank.index).and_then(|()| sum_of(&world, 1));
-        assert_names(result, 1, "in Broadcast #0, the root", ["0", "1"]);
+        assert_names(result, 1, "in Broadcast #1, the root", ["0", "1"]);
     });
 }
 

@@ -101,6 +101,8 @@ static void cut_a_cable(Rank *me) {
 
 TEST_ON_SERVERS(a_rank_whose_network_is_cut_is_named_and_left_out) {
     set_limits("2", "4");
+    /* Else the links give their own warning after 3 to 6 s, which may or may not be in time. */
+    OK(setenv("HCCL_OP_RETRY_ENABLE", "L1:0", 1));
     on_joined_processes(3, cut_a_cable);
 }
 
