@@ -40,6 +40,7 @@ def test_it_installs_from_a_git_url_and_works_elsewhere(tmp_path):
         "CARGO_INCREMENTAL": "0",
         "CARGO_PROFILE_DEV_OPT_LEVEL": "0",
         "CARGO_PROFILE_DEV_DEBUG": "0",
+        "HOST_CFLAGS": "-O0",
         "MATURIN_PEP517_ARGS": "--profile dev",
     }
     pip, url = [sys.executable, "-m", "pip"], f"git+file://{tmp_path}/repository"

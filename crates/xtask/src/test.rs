@@ -153,7 +153,10 @@ fn over_tcp(shell: &Shell, built: &Programs) -> Result<()> {
 
 fn across_servers(shell: &Shell, built: &Programs) -> Result<()> {
     let suite = built.named("suite")?;
-    filters::run(|| suite.command(shell).env("SUITE_SPREAD", "1"), ACROSS_SERVERS)
+    // These do little but wait.
+    let threads = (3 * thread::available_parallelism()?.get()).to_string();
+    let suite = || suite.command(shell).env("SUITE_SPREAD", "1").env("RUST_TEST_THREADS", &threads);
+    filters::run(suite, ACROSS_SERVERS)
 }
 
 /// Every test program that has no stage of its own.
@@ -191,6 +194,7 @@ fn loom_models(shell: &Shell, _: &Programs) -> Result<()> {
     // The flag changes every crate, so sharing a folder would rebuild them all each time.
     shell.set_var("RUSTFLAGS", "--cfg loom");
     shell.set_var("CARGO_PROFILE_DEV_OPT_LEVEL", "0");
+    shell.set_var("HOST_CFLAGS", "-O0");
     cuda::show_headers(shell)?;
     let folder = xtask::target(shell).join("loom");
     let units = || {

@@ -27,6 +27,10 @@ static PROGRAMS: LazyLock<PathBuf> = LazyLock::new(|| {
     // Not `Running`, whose deadline a build on a busy machine could pass.
     let mut build = command(env!("CARGO"), "build --offline --target-dir");
     build.arg(target).arg("--config").arg(root.join("Cargo.toml"));
+    // The file would beat this variable, which the workspace was built with.
+    if std::env::var("CARGO_PROFILE_DEV_DEBUG").is_ok_and(|it| it == "0") {
+        build.args(["--config", "profile.dev.debug=0"]);
+    }
     xtask::package_variables().for_each(|name| _ = build.env_remove(name));
     let built = build.env("CARGO_INCREMENTAL", "0").current_dir(copy).output().unwrap();
     let said = String::from_utf8_lossy(&built.stderr);
