@@ -97,11 +97,13 @@ static void cut_a_cable(Rank *me) {
     }
     if (me->id == 0) await_warning("rank 2, which is unresponsive");
     meet();
+    /* Destroying a healthy communicator would wait for the network to return. */
+    if (me->id == 2) OK(HcclRsCommAbort(me->comm));
 }
 
 TEST_ON_SERVERS(a_rank_whose_network_is_cut_is_named_and_left_out) {
     set_limits("2", "4");
-    /* Else the links give their own warning after 3 to 6 s, which may or may not be in time. */
+    /* Else the links give their own warning after 6 s, which a slow run would reach. */
     OK(setenv("HCCL_OP_RETRY_ENABLE", "L1:0", 1));
     on_joined_processes(3, cut_a_cable);
 }
