@@ -124,6 +124,8 @@ fn a_rank_whose_network_is_cut_is_unresponsive() {
         if rank.index == 2 {
             let cut = Command::new("ip").args(["link", "set", "eth0", "down"]).status();
             assert!(cut.unwrap().success());
+            // Closing would wait for the network to return.
+            world.abort();
             return rank.meet();
         }
         rank.meet();
