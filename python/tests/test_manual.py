@@ -25,7 +25,7 @@ def run_ranks_of(script):
     [
         ("rust", "README custom-operators graphs"),
         ("c", "custom-operators graphs"),
-        ("python", "graphs logging python pytorch tensorflow"),
+        ("python", "graphs python pytorch settings tensorflow"),
     ],
 )
 def test_no_page_has_examples_that_the_tests_do_not_know(language, pages):
@@ -47,7 +47,7 @@ assert world.size == 1
 
 
 def test_logging():
-    (example,) = examples("logging", "python")
+    (example,) = examples("settings", "python")
     script = f"{example}\nimport hccl\nhccl.Communicator(hccl.root_info(), 0, 1).close()"
     verbose = os.environ | {"ASCEND_GLOBAL_LOG_LEVEL": "1"}
     assert "INFO:hccl:rank 0 of 1: opened" in output_of(sys.executable, "-c", script, env=verbose)
