@@ -1,10 +1,16 @@
 //! Which core each rank gets.
 
 use std::collections::HashMap;
-use std::fs;
+use std::num::NonZero;
+use std::{fs, thread};
 
 use anyhow::{Context, Result};
 use rustix::thread::{CpuSet, sched_getaffinity};
+
+/// How many this process may keep busy.
+pub fn count() -> usize {
+    thread::available_parallelism().map_or(1, NonZero::get)
+}
 
 /// The processors that this process may use, in the order in which ranks take them.
 pub fn allowed() -> Result<Vec<usize>> {

@@ -46,7 +46,7 @@ impl Job {
 
     pub fn start(&mut self, spawner: &Spawner<'_>) -> Result<()> {
         for rank in 0..spawner.ranks() {
-            self.running.insert(spawner.spawn(rank)?, rank);
+            self.running.insert(spawner.spawn(rank, 0)?, rank);
         }
         Ok(())
     }
@@ -89,7 +89,7 @@ impl Job {
         } else {
             say(format_args!("{failure}; starting it again ({count} of {most})"));
             self.restarts.insert(failure.rank, count);
-            self.running.insert(spawner.spawn(failure.rank)?, failure.rank);
+            self.running.insert(spawner.spawn(failure.rank, count)?, failure.rank);
         }
         Ok(())
     }

@@ -5,6 +5,7 @@ mod descendants;
 mod job;
 pub mod own_ranks;
 mod spawn;
+mod variables;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -18,7 +19,7 @@ use spawn::Spawner;
 /// It keeps a typo from filling the machine.
 const MAX_RANKS: u64 = 4096;
 
-#[derive(clap::Args)]
+#[derive(Default, clap::Args)]
 pub struct Arguments {
     /// How many ranks to start
     #[arg(short = 'n', long, value_name = "N", value_parser = rank_count())]
@@ -32,6 +33,9 @@ pub struct Arguments {
     /// Start each rank again when it fails, at most N times, while the others go on
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub restart: usize,
+    /// Serve every Gloo group of a PyTorch program
+    #[arg(long)]
+    pub replace_gloo: bool,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     pub program: Vec<OsString>,

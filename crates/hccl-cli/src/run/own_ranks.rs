@@ -1,19 +1,18 @@
 //! For commands that start their own ranks when no launcher has.
 
+use std::env;
 use std::ffi::OsString;
-use std::num::NonZero;
 use std::process::ExitCode;
-use std::{env, thread};
 
 use anyhow::{Result, ensure};
 use hccl::Communicator;
 
-use super::{Arguments, spawn};
+use super::{Arguments, cores, variables};
 
 /// Fails if a launcher started another number of ranks than `--ranks` has `asked` for.
 pub fn are_needed(world: &Communicator, asked: Option<usize>) -> Result<bool> {
     let size = world.size();
-    if size == 1 && env::var_os(spawn::RANK_VARIABLE).is_none() {
+    if size == 1 && env::var_os(variables::RANK).is_none() {
         return Ok(true);
     }
     ensure!(
@@ -24,20 +23,15 @@ pub fn are_needed(world: &Communicator, asked: Option<usize>) -> Result<bool> {
 }
 
 pub fn count(asked: Option<usize>) -> usize {
-    asked.unwrap_or(cores().clamp(2, 8))
+    asked.unwrap_or(cores::count().clamp(2, 8))
 }
 
 /// Runs `copy`, which is this same command line, once for each rank.
 pub fn start(ranks: usize, copy: &[OsString]) -> Result<ExitCode> {
     super::main(&Arguments {
         ranks,
-        bind: ranks <= cores(),
-        keep_going: false,
-        restart: 0,
+        bind: ranks <= cores::count(),
         program: copy.to_vec(),
+        ..Arguments::default()
     })
-}
-
-fn cores() -> usize {
-    thread::available_parallelism().map_or(1, NonZero::get)
 }

@@ -6,26 +6,21 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
 use rustix::process::{Pid, Signal, getpid, getppid, set_parent_process_death_signal};
-use rustix::rand::{GetRandomFlags, getrandom};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
+use super::variables::Variables;
 use super::{Arguments, cores};
-
-pub const RANK_VARIABLE: &str = "HCCL_RANK";
 
 pub struct Spawner<'a> {
     arguments: &'a Arguments,
-    job: String,
+    variables: Variables,
     cores: Option<Vec<usize>>,
 }
 
 impl<'a> Spawner<'a> {
     pub fn new(arguments: &'a Arguments) -> Result<Self> {
-        // The ranks make their secret from the job's name.
-        let mut name = [0; 16];
-        getrandom(&mut name, GetRandomFlags::empty()).context("cannot get random bytes")?;
-        let job = format!("{:032x}", u128::from_ne_bytes(name));
-        Ok(Self { arguments, job, cores: arguments.bind.then(cores::allowed).transpose()? })
+        let variables = Variables::new(arguments)?;
+        Ok(Self { arguments, variables, cores: arguments.bind.then(cores::allowed).transpose()? })
     }
 
     pub fn ranks(&self) -> usize {
@@ -33,18 +28,14 @@ impl<'a> Spawner<'a> {
     }
 
     /// Call this on the main thread: the rank is killed when the calling thread ends.
-    pub fn spawn(&self, rank: usize) -> Result<Pid> {
+    pub fn spawn(&self, rank: usize, restarts: usize) -> Result<Pid> {
         let (program, words) = self.arguments.program.split_first().context("name a program")?;
         let mut command = Command::new(program);
-        command
-            .args(words)
-            .env("HCCL_JOB", &self.job)
-            .envs([RANK_VARIABLE, "RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())))
-            .envs(
-                ["HCCL_RANKS", "WORLD_SIZE", "LOCAL_WORLD_SIZE"]
-                    .map(|name| (name, self.ranks().to_string())),
-            )
-            .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
+        command.args(words).envs(self.variables.of(rank, restarts)).stdin(if rank == 0 {
+            Stdio::inherit()
+        } else {
+            Stdio::null()
+        });
 
         let (launcher, core) = (getpid(), self.core_of(rank));
         let prepare = move || {

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs::{self, File};
+use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 
@@ -66,6 +67,45 @@ fn ranks_learn_their_places_and_their_job() {
     let [first, second] = [(); 2].map(|()| run("-n 2", "echo $HCCL_JOB"));
     assert_eq!(first.sorted_lines()[0], first.sorted_lines()[1]);
     assert_ne!(first.stdout, second.stdout);
+}
+
+/// The values of the variables with these `names` on each rank, where the user has set `preset`.
+fn values(flags: &str, preset: &[(&str, &str)], names: &str) -> Vec<String> {
+    let mut job = shell_ranks(flags, &format!("echo ${}", names.replace(' ', " $")));
+    let job = Running::start(job.env_remove("OMP_NUM_THREADS").envs(preset.to_vec())).finish();
+    job.exited_with(0).sorted_lines().into_iter().map(Into::into).collect()
+}
+
+#[test]
+fn ranks_get_torchruns_variables() {
+    let names = "ROLE_RANK ROLE_WORLD_SIZE ROLE_NAME GROUP_RANK GROUP_WORLD_SIZE MASTER_ADDR \
+        TORCHELASTIC_MAX_RESTARTS TORCHELASTIC_USE_AGENT_STORE OMP_NUM_THREADS HCCL_REPLACE_GLOO";
+    let expected = [0, 1].map(|rank| format!("{rank} 2 default 0 1 127.0.0.1 3 False 1 1"));
+    assert_eq!(values("-n 2 --bind --restart 3 --replace-gloo", &[], names), expected);
+    assert_eq!(values("-n 1", &[], "OMP_NUM_THREADS HCCL_REPLACE_GLOO"), [""]);
+
+    let [first, second] = [(); 2].map(|()| values("-n 2", &[], "TORCHELASTIC_RUN_ID HCCL_JOB"));
+    let (id, secret) = first[0].split_once(' ').unwrap();
+    assert!(first[0] == first[1] && !second[0].contains(id) && !id.contains(&secret[..16]));
+}
+
+#[test]
+fn the_users_address_is_kept_but_not_an_outer_launchers() {
+    let names = "MASTER_ADDR MASTER_PORT OMP_NUM_THREADS";
+    let mut preset = vec![("MASTER_ADDR", "::1"), ("MASTER_PORT", "7"), ("OMP_NUM_THREADS", "5")];
+    assert_eq!(values("-n 2", &preset, names), ["::1 7 5"; 2]);
+    preset.push(("TORCHELASTIC_RUN_ID", "outer"));
+    let inner = &values("-n 2", &preset, names)[0];
+    assert!(inner.starts_with("127.0.0.1 ") && !inner.contains(" 7 ") && inner.ends_with(" 5"));
+}
+
+#[test]
+fn the_port_is_free_for_a_server() {
+    let (roll, _job) = Roll::start(2, "echo $MASTER_PORT > port$RANK; touch $$; exec sleep 600");
+    let [first, second] = ["port0", "port1"].map(|it| fs::read_to_string(roll.0.path().join(it)));
+    let port = first.unwrap();
+    assert_eq!(port, second.unwrap());
+    TcpListener::bind((Ipv4Addr::LOCALHOST, port.trim().parse().unwrap())).unwrap();
 }
 
 #[test]
@@ -136,8 +176,9 @@ fn a_failed_rank_is_started_again_until_its_restarts_are_used_up() {
     assert_eq!(job.sorted_lines(), ["0", "1"]);
     job.said("rank 1 was killed by SIGKILL; starting it again (1 of 1)");
 
-    let job = run("-n 2 --restart 2", "echo $RANK; exit 7").exited_with(7);
-    assert_eq!(job.sorted_lines(), ["0", "0", "0", "1", "1", "1"]);
+    let job =
+        run("-n 2 --restart 2", "echo $RANK$TORCHELASTIC_RESTART_COUNT; exit 7").exited_with(7);
+    assert_eq!(job.sorted_lines(), ["00", "01", "02", "10", "11", "12"]);
 }
 
 #[test]

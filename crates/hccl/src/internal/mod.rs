@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 pub use dispatcher::Dispatcher;
+pub use hcomm::bootstrap::RUN_ID_PREFIX;
 pub use pending::Pending;
 
 pub use crate::api::{group_end, group_start};

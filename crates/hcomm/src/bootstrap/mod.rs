@@ -43,7 +43,7 @@ use serde::{Deserialize, Serialize};
 
 pub use elastic::{JobAddress, WaitingList, apply};
 pub use handle::{HANDLE_BYTES, Handle};
-pub use launcher::Launch;
+pub use launcher::{Launch, RUN_ID_PREFIX};
 pub use message::{RankInfo, Ticket};
 pub use network::{Family, Network};
 pub(crate) use roster::Roster;

@@ -2,7 +2,9 @@
 
 use std::cell::LazyCell;
 
-use super::known::{HCCL_RUN, HINTS, LAUNCHERS, Launcher, SRUN, TABLE, TORCHRUN, Variables};
+use super::known::{
+    HCCL_RUN, HINTS, LAUNCHERS, Launcher, SRUN, TABLE, TORCHRUN, Variables, torchruns_id,
+};
 use crate::bootstrap::Refusal;
 use crate::sys::process::Ancestor;
 
@@ -34,7 +36,7 @@ pub(super) fn innermost(
     let is_copy = |ours, theirs| variable(ours) == variable(theirs);
     if is_copy(HCCL_RUN.rank, TORCHRUN.rank)
         && is_copy(HCCL_RUN.ranks, TORCHRUN.ranks)
-        && TORCHRUN.job.iter().all(|name| variable(name).is_none())
+        && torchruns_id(variable).is_none()
     {
         // `hccl run` sets both pairs.
         found.retain(|&it| *it != TORCHRUN);
@@ -48,7 +50,7 @@ pub(super) fn innermost(
         }
     }
     // Programs copy a table's variables into PyTorch's, and only the table has the addresses.
-    if is_set(&TABLE) && is_set(&TORCHRUN) && variable(TORCHRUN.job[0]).is_none() {
+    if is_set(&TABLE) && is_set(&TORCHRUN) && torchruns_id(variable).is_none() {
         let is_same =
             TABLE.place(variable).is_ok_and(|table| TORCHRUN.place(variable) == Ok(table));
         found.retain(|&it| *it != TORCHRUN || !is_same);

@@ -44,6 +44,15 @@ pub(super) const OPEN_MPI_KEY: &str = "OMPI_MCA_orte_precondition_transports";
 /// Not a variable, but read like one: the `host:port` of MPICH's `mpirun`.
 pub(super) const MPICH_LAUNCHER: &str = "--control-port";
 
+pub(super) const RUN_ID: &str = "TORCHELASTIC_RUN_ID";
+/// How the run id starts that `hccl run` sets for PyTorch.
+pub const RUN_ID_PREFIX: &str = "hccl-run-";
+
+/// The run id, if `torchrun` or a script has set it.
+pub(super) fn torchruns_id(variable: Variables<'_>) -> Option<String> {
+    variable(RUN_ID).filter(|id| !id.starts_with(RUN_ID_PREFIX))
+}
+
 /// Of those that are equally near and agree, the first is used.
 pub(super) const LAUNCHERS: [&Launcher; 6] = [&HCCL_RUN, &TABLE, &TORCHRUN, &OPEN_MPI, &SRUN, &PMI];
 
@@ -67,7 +76,7 @@ pub(super) const TORCHRUN: Launcher = Launcher {
     ranks: "WORLD_SIZE",
     parents: &[],
     spread: &[Spread::LocalRanks("LOCAL_WORLD_SIZE"), Spread::Master],
-    job: &["TORCHELASTIC_RUN_ID"],
+    job: &[RUN_ID],
     local_job: &["TORCHELASTIC_RESTART_COUNT", "MASTER_ADDR", "MASTER_PORT"],
     root_source: None,
 };

@@ -12,8 +12,10 @@ use std::sync::Mutex;
 use sha2::{Digest, Sha256};
 
 use self::innermost::innermost;
+pub use self::known::RUN_ID_PREFIX;
 use self::known::{
-    Launcher, MPICH_LAUNCHER, OPEN_MPI_KEY, OPEN_MPI_LAUNCHER, RootSource, Spread, TABLE, Variables,
+    Launcher, MPICH_LAUNCHER, OPEN_MPI_KEY, OPEN_MPI_LAUNCHER, RUN_ID, RootSource, Spread, TABLE,
+    Variables, torchruns_id,
 };
 use super::handle::Role;
 use super::node_list::{first_slurm_node, open_mpi_addresses};
@@ -94,6 +96,7 @@ impl Launch {
         let identify = |&name: &&str| match (name, variable(name).unwrap_or_default()) {
             // MPICH names no job, but every rank's descriptor leads to the same launcher process.
             ("PMI_FD", fd) => fd.parse().ok().and_then(peer_of).map_or(0, |p| p.pid).to_string(),
+            (RUN_ID, _) => torchruns_id(variable).unwrap_or_default(),
             (_, value) => value,
         };
         let (more, root, role) = match on_one_server == Some(false) && ranks > 1 {

@@ -119,6 +119,19 @@ fn what_differs_between_servers_is_no_part_of_a_jobs_identity() {
 }
 
 #[test]
+fn the_run_id_of_hccl_run_is_not_taken_for_torchruns() {
+    let run = |id| {
+        let ours = "HCCL_RANK=0 HCCL_RANKS=4 RANK=0 WORLD_SIZE=4 LOCAL_WORLD_SIZE=4";
+        format!("{ours} {RUN_ID}={RUN_ID_PREFIX}{id}")
+    };
+    assert_place(&format!("slurmstepd ? > task {} {SLURM}", run(1)), Some((1, 2)));
+    // A script joins the ranks of one `hccl run` on each server into one job.
+    let script = "RANK=4 WORLD_SIZE=8 MASTER_ADDR=a";
+    let job = |id| read_below(&format!("a {} > b {script}", run(id))).unwrap().unwrap().job;
+    assert_eq!(job(1), job(2));
+}
+
+#[test]
 fn a_child_counts_bootstraps_although_its_parent_held_the_lock() {
     let (launch, _held) = (read(ALONE).unwrap().unwrap(), BOOTSTRAPS.lock());
     let mut status = -1;
