@@ -26,11 +26,13 @@ type Object<'a, 'py> = &'a Bound<'py, PyAny>;
 
 /// Starts waiting for the ranks of one new communicator, and returns the bytes that admit them.
 ///
-/// This process must live until all have joined.
+/// This process must live until all have joined. `config` may say where it listens.
 #[pyfunction]
-pub fn root_info(py: Python<'_>) -> PyResult<Vec<u8>> {
+#[pyo3(signature = (config=None))]
+pub fn root_info(py: Python<'_>, config: Option<&Config>) -> PyResult<Vec<u8>> {
     logging::follow_configuration(py)?;
-    Ok(py.detach(RootInfo::new).map_err(exception)?.to_bytes().into())
+    let config = Config::or_default(config);
+    Ok(py.detach(|| RootInfo::with_config(&config)).map_err(exception)?.to_bytes().into())
 }
 
 /// One rank's handle to a fixed set of ranks.
@@ -117,6 +119,11 @@ impl Communicator {
     /// Has `hccl status` call each rank by this number, in all communicators on the same links.
     fn _set_global_ranks(&self, numbers: Vec<usize>) -> PyResult<()> {
         hccl::internal::set_global_ranks(&self.world()?, &numbers).map_err(exception)
+    }
+
+    /// Lets this rank's receives take a shorter send, as Gloo's do.
+    fn _accept_shorter_sends(&self) -> PyResult<()> {
+        hccl::internal::accept_shorter_sends(&self.world()?).map_err(exception)
     }
 
     /// This rank's number.

@@ -44,7 +44,10 @@ class Backend(Group, c10d.Backend):
             membership = Membership(self._world.subset(ranks, settings.of_group()), settings)
         except CAUGHT as error:
             raise translate(error) from None
-        return Backend(membership, recorder.is_on())
+        return self._like(membership, recorder.is_on())
+
+    def _like(self, membership: Membership, is_recorded: bool = False) -> "Backend":
+        return Backend(membership, is_recorded)
 
     def perform_nocolor_split(self, device: object) -> None:
         """A rank that is left out of a new group has nothing to do."""
@@ -62,7 +65,7 @@ class Backend(Group, c10d.Backend):
             if shrink_flags & SHRINK_ABORT:
                 # Peers may be held up in its calls.
                 self._world.abort()
-            shrunk = Backend(self._membership.shrink(ranks_to_exclude, settings))
+            shrunk = self._like(self._membership.shrink(ranks_to_exclude, settings))
         except CAUGHT as error:
             raise translate(error) from None
         if membership_of(None) is self._membership:

@@ -11,6 +11,7 @@ from torch.autograd.graph import increment_version
 from torch.distributed import ReduceOp
 
 from .._native import Communicator, Request
+from ._devices import fill
 
 if TYPE_CHECKING:
     from .._native import _Op
@@ -115,7 +116,10 @@ class Call:
         # This goes unseen by autograd, whatever the thread's mode.
         with torch.inference_mode():
             for tensor, data in self.copies:
-                tensor.data.copy_(data)
+                if tensor.is_cpu:
+                    tensor.data.copy_(data)
+                else:
+                    fill(tensor, data)
         self.copies = []
 
 
@@ -133,7 +137,8 @@ def read_joined(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def storage_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    """Another device's tensor may have no address."""
+    return tensor.untyped_storage().data_ptr() if tensor.is_cpu else id(tensor)
 
 
 def overlapping(tensors: Sequence[Tensor]) -> set[int]:

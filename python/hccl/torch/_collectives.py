@@ -162,7 +162,9 @@ def send(call: Call, tensors: Tensors, destination: int, tag: int) -> None:
 
 
 def recv(call: Call, tensors: Tensors, source: int | None, tag: int) -> None:
-    call.make(call.world.recv, call.write(_only(tensors)), source, tag=_lane(tag))
+    if (out := call.write(tensor := _only(tensors))) is not tensor:
+        out.copy_(tensor.detach())  # A shorter send leaves the rest as it was.
+    call.make(call.world.recv, out, source, tag=_lane(tag))
 
 
 def recv_any_source(call: Call, tensors: Tensors, tag: int) -> None:

@@ -11,6 +11,7 @@ from torch.profiler import record_function
 from . import _collectives as ops
 from . import _shortcuts as shortcuts
 from ._call import Call
+from ._devices import on_host
 from ._errors import CAUGHT, BackendError
 from ._membership import Membership
 from ._monitored_barrier import monitored_barrier
@@ -26,6 +27,7 @@ def _collective(
     title: str, describe: Callable[..., None], shortcut: Callable[..., None] | None = None
 ) -> Method:
     """A method whose last argument is its options. If it has waited, it returns `_finished`."""
+    describe = on_host(title, describe)
 
     def run(self: "Group", *arguments: Any) -> dist.Work | None:
         opts, world = arguments[-1], self._world
@@ -71,6 +73,8 @@ def _trying_first(shortcut: Callable[..., None], method: Method) -> Method:
 
 
 def _transfer(title: str, describe: Callable[..., None]) -> Method:
+    describe = on_host(title, describe)
+
     def run(self: "Group", *arguments: Any) -> Work:
         call = Call(self._world, False, self._copier.unfilled)
         try:

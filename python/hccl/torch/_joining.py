@@ -50,8 +50,8 @@ def join_by_store(
 ) -> Membership:
     """With links of its own. `hccl status` shows the `global_ranks`, if each rank has one."""
     try:
-        root = share_root_info(store, rank, size, settings.join_timeout or settings.timeout)
-        job = Communicator(root, rank, size, settings.of_links())
+        timeout, config = settings.join_timeout or settings.timeout, settings.of_links()
+        job = Communicator(share_root_info(store, rank, size, timeout, config), rank, size, config)
         if len(global_ranks) == size:
             job._set_global_ranks(global_ranks)
         return Membership.of(job, settings)

@@ -29,7 +29,7 @@ class Membership:
     ) -> None:
         self.world, self.settings, self.job = world, settings, job
         self.completer, self.copier, self.hooks = Completer(), Copier(), AbortHooks()
-        self.is_recorded = False
+        self.backend_name, self.is_recorded = "hccl", False
         # Whoever takes one of these does the thing, and never gives it back.
         self._closing, self._dumping = threading.Lock(), threading.Lock()
         self.closer: threading.Thread | None = None
@@ -60,13 +60,17 @@ class Membership:
         """What to raise for one of `CAUGHT`. If the group has failed, its hooks run first."""
         if isinstance(error, Error):
             if self.is_recorded and self._dumping.acquire(blocking=False):
-                recorder.dump()
+                recorder.dump(self.backend_name)
             self.hooks.run()
         return translate(error)
 
     def abort(self) -> None:
         """Fails the group on every rank. Another thread closes it, since that waits."""
         self.world.abort()
+        self.close_soon()
+
+    def close_soon(self) -> None:
+        """As `close`, on another thread."""
         if self in _open and self._closing.acquire(blocking=False):
             # A daemon, because a callback may wait for a call that only the exit handler ends.
             closer = threading.Thread(target=self._close, name="hccl-close", daemon=True)

@@ -21,6 +21,13 @@ class Options:
 
 
 @dataclass
+class LinkOptions(Options):
+    """With variables for the links, if the group makes them."""
+
+    link_variables: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
 class Settings:
     """A group's options, checked."""
 
@@ -56,6 +63,8 @@ def settings_of(options: object, timeout: timedelta, name: str) -> Settings:
         raise ValueError(f"pg_options is {options!r}; pass an hccl.torch.Options")
     settings = Settings(timeout, name)
     of_links, variables = settings.link_variables, settings.variables
+    if isinstance(options, LinkOptions):
+        of_links.update(options.link_variables)
     for key, value in given.items():
         match key:
             case "group_name":

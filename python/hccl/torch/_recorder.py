@@ -27,13 +27,13 @@ def finished_work() -> dist.Work:
     return c10d.FakeWork()
 
 
-def dump() -> None:
+def dump(backend: str) -> None:
     """Writes the record to a file, if the user has named one."""
     is_wanted = (
         os.getenv("TORCH_FR_DUMP_TEMP_FILE") and os.getenv("TORCH_FR_DUMP_ON_TIMEOUT") != "0"
     )
     if is_wanted and dist.is_initialized():
         try:
-            c10d._dump_fr_trace_file(dist.get_rank(), backend="hccl")
+            c10d._dump_fr_trace_file(dist.get_rank(), backend=backend)
         except (RuntimeError, ValueError):
             logging.getLogger("hccl").exception("the flight recorder could not be dumped")

@@ -12,7 +12,7 @@ from datetime import timedelta
 
 from torch._C._distributed_c10d import Store
 
-from .._native import root_info
+from .._native import Config, root_info
 from ._errors import BackendError
 
 _SHORTEST_PAUSE = 0.001
@@ -20,15 +20,17 @@ _LONGEST_PAUSE = 0.1
 _MOST_NAMED = 8
 
 
-def share_root_info(store: Store, rank: int, size: int, timeout: timedelta) -> bytes:
+def share_root_info(
+    store: Store, rank: int, size: int, timeout: timedelta, config: Config
+) -> bytes:
     """Waits for the other ranks, and returns the same bytes on all."""
     prefix = f"hccl/{size}"
-    return (
-        _host(store, prefix, size, timeout) if rank == 0 else _visit(store, prefix, rank, timeout)
-    )
+    if rank == 0:
+        return _host(store, prefix, size, timeout, config)
+    return _visit(store, prefix, rank, timeout)
 
 
-def _host(store: Store, prefix: str, size: int, timeout: timedelta) -> bytes:
+def _host(store: Store, prefix: str, size: int, timeout: timedelta, config: Config) -> bytes:
     round_ = f"{prefix}/{secrets.token_hex(8)}"
     store.set(f"{prefix}/round", round_)
     signatures = {rank: f"{round_}/{rank}" for rank in range(1, size)}
@@ -39,7 +41,7 @@ def _host(store: Store, prefix: str, size: int, timeout: timedelta) -> bytes:
             more = ", ..." * (len(missing) > _MOST_NAMED)
             message = f"missing after {timeout}: {named}{more}; check that all have started"
             raise BackendError(f"hccl: rank 0: joining: {message}", missing)
-    root = root_info()
+    root = root_info(config)
     store.set(f"{round_}/root", root.hex())
     return root
 

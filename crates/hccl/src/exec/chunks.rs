@@ -118,6 +118,14 @@ impl Chunks {
         self.count = if self.length >= longest { 1 } else { longest.div_ceil(self.length) };
     }
 
+    /// Cuts a receive down to its first `bytes`, in chunks of this `length`.
+    pub fn truncate(&mut self, bytes: usize, length: usize) {
+        for grid in [&mut self.input.grid, &mut self.output.grid] {
+            (grid.unit, grid.total) = (grid.unit.min(bytes), grid.total.min(bytes));
+        }
+        (self.length, self.count) = (length, bytes.div_ceil(length.max(1)).max(1));
+    }
+
     /// The size of the larger buffer.
     pub fn bytes(&self) -> usize {
         self.input.grid.total.max(self.output.grid.total)

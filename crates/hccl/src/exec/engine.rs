@@ -122,6 +122,7 @@ impl Engine {
         let mut job = self.begin_numbered(id, std::slice::from_ref(request), |_, _| envelope)?;
         (job.has_started, job.calls[0].cursor) = (true, cursor);
         std::mem::swap(&mut job.calls[0].host.loans, &mut self.loans);
+        let error = error.filter(|error| job.calls[0].shorter_send(error).is_none());
         error.into_iter().for_each(|error| job.watch.handle(error, &mut self.state));
         Ok(job)
     }

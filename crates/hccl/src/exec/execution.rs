@@ -76,7 +76,7 @@ impl Execution {
     #[inline(always)]
     pub fn advance(&mut self, group: &mut Group, turn: &mut Turn<'_>) -> hcomm::Result<bool> {
         self.awaited.clear();
-        match &mut self.kind {
+        let outcome = match &mut self.kind {
             Kind::Call => self.run_on_host(group, turn),
             Kind::Search(..) => self.search(group, turn),
             Kind::Steps(steps) => {
@@ -86,7 +86,8 @@ impl Execution {
                 is_over
             }
             Kind::Failed => Ok(false),
-        }
+        };
+        outcome.or_else(|error| self.shorten(error, group, turn))
     }
 
     /// The peer whose next message is likely to let it go on.

@@ -45,7 +45,7 @@ pub(super) trait Backend {
 /// How far a call has got: its chunk and stage, and how many tasks and folds of that it has passed.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Cursor {
-    chunk: usize,
+    pub chunk: usize,
     stage: usize,
     pub tasks: usize,
     folds: usize,

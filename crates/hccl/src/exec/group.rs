@@ -92,6 +92,7 @@ pub(super) struct Group {
     /// The ranks that an error has given up on.
     pub lost: FxHashSet<usize>,
     pub lineage: Lineage,
+    pub accepts_shorter_sends: bool,
     pub is_shrinking: bool,
     pub is_closed: bool,
     /// How many of its jobs are touching their memory without the lock.
@@ -134,6 +135,7 @@ impl Group {
             closed_by: FxHashSet::default(),
             lost: FxHashSet::default(),
             lineage: Lineage { id, excluded: Vec::new() },
+            accepts_shorter_sends: false,
             is_shrinking: false,
             is_closed: false,
             unlocked_jobs: 0,

@@ -50,6 +50,8 @@ pub(super) struct HostCall {
     pub loans: VecDeque<Loan>,
     /// Whether it has all that it needs, and waits only to tell its lenders so.
     pub is_repaying: bool,
+    /// Whether it is a receive that would take a shorter send.
+    pub may_be_shorter: bool,
     counts_by_pair: bool,
     reducer: Option<Reducer>,
     /// For an average of integers, with the number of ranks.
@@ -92,6 +94,7 @@ impl HostCall {
     ) {
         let Program { blocks, scratch_slots, .. } = group.programs[program];
         self.counts_by_pair = request.signature.op.counts_by_pair();
+        self.may_be_shorter = group.may_be_shorter(request);
         self.reducer = request.reducer;
         self.mean = request.signature.mean().map(|mean| (mean, group.position.ranks as u16));
         self.growth = self.mean.map_or(1, |(mean, _)| mean.growth());
@@ -250,7 +253,8 @@ impl Backend for Host<'_, '_> {
             return Ok(self.note(Outcome::Done, piece.len));
         }
         let is_copy = task.sources.len() == 1 && !self.is_searching;
-        if let Some(message) = task.early.filter(|_| is_copy && self.call.chunks.count > 1) {
+        let is_long = self.call.chunks.count > 1 && (chunk > 0 || !self.call.may_be_shorter);
+        if let Some(message) = task.early.filter(|_| is_copy && is_long) {
             self.expect(piece, message, chunk)?;
         }
         let (call, endpoint, envelope) =

@@ -28,6 +28,7 @@ mod replays;
 mod report;
 mod resources;
 mod series;
+mod shorter;
 mod state;
 pub mod status;
 mod steps;

@@ -97,6 +97,14 @@ pub fn set_global_ranks(communicator: &Communicator, numbers: &[usize]) -> Resul
     communicator.member.with_state(|state, group| state.set_global_ranks(group, numbers))
 }
 
+/// Lets this rank's receives take a send of the same type and fewer elements, which fills their start.
+pub fn accept_shorter_sends(communicator: &Communicator) -> Result<()> {
+    communicator.member.with_state(|state, group| {
+        state.accept_shorter_sends(group);
+        Ok(())
+    })
+}
+
 /// As [`Communicator::close`], but unfinished calls fail here alone. To the others, this rank has
 /// exited, which matters only if they still need it.
 pub fn leave(communicator: &Communicator) -> Result<()> {
