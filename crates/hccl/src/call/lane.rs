@@ -20,7 +20,7 @@ pub(crate) fn is_graph_lane(lane: u64) -> bool {
 
 /// Refuses a lane on which a user's messages could be taken for the library's.
 #[inline(always)]
-pub(super) fn check(lane: u64) -> Result<()> {
+pub(crate) fn check(lane: u64) -> Result<()> {
     if lane < CHANNEL_LANES { Ok(()) } else { check_high(lane) }
 }
 

@@ -21,6 +21,7 @@ use crate::base::{Memory, Result};
 use crate::call::Form;
 use crate::ext::primitives::Thread;
 use crate::graph::Capture;
+use crate::sched::Task;
 
 /// More methods of a [`Stream`].
 pub trait StreamExt {
@@ -30,6 +31,13 @@ pub trait StreamExt {
     /// Has what is queued go on in the background now. Otherwise a small call does so only once a
     /// peer is waiting for it.
     fn start(&self);
+
+    /// Queues work on local memory, which is left out if an earlier task has failed. A graph cannot
+    /// hold it.
+    ///
+    /// `advance` handles about as many bytes as it is told, and says whether that was the last. It
+    /// runs, and is dropped, on any thread and under the stream's lock, so it must not block.
+    fn compute(&self, advance: impl FnMut(usize) -> bool + Send + 'static) -> Result<()>;
 
     /// Replaces the [timeout](crate::Config::timeout) of the calls that are queued from now on.
     /// With `None`, each has its communicator's again.
@@ -49,6 +57,14 @@ impl StreamExt for Stream {
 
     fn start(&self) {
         self.state.queue.leave_to_background();
+    }
+
+    fn compute(&self, mut advance: impl FnMut(usize) -> bool + Send + 'static) -> Result<()> {
+        self.state.refuse_in_capture("local work")?;
+        let earlier = self.state.queue.end();
+        let task =
+            Task::Compute(Box::new(move |bytes| earlier.result().is_err() || advance(bytes)));
+        self.state.queue.push_local(task, &[]).map(drop)
     }
 
     fn set_timeout(&self, timeout: Option<Duration>) {
@@ -73,6 +89,11 @@ pub fn latch() -> Event {
 /// Makes later waits for `event` ignore the records that earlier ones were for.
 pub fn reset(event: &Event) {
     event.forget_records();
+}
+
+/// Refuses a lane that the library keeps for itself, as a call on it would.
+pub fn check_lane(lane: u64) -> Result<()> {
+    crate::call::lane::check(lane)
 }
 
 /// The error that has spoilt `capture`, if one has.

@@ -15,6 +15,8 @@ pub(crate) enum Task {
     /// The job goes back to its engine when it is over.
     Job(Arc<Runtime>, Option<Box<Job>>),
     Write(Write),
+    /// See [`StreamExt::compute`](crate::internal::StreamExt::compute).
+    Compute(Box<dyn FnMut(usize) -> bool + Send>),
     /// Marks a point, or stands in for a task that has ended ahead of its turn.
     Over(Result<()>),
     Local(Box<dyn Local>),
@@ -52,6 +54,10 @@ impl Task {
                 write.advance(effort.budget());
                 if write.left == 0 { Progress::Done(Ok(())) } else { Progress::Moved }
             }
+            Self::Compute(advance) => match advance(effort.budget()) {
+                true => Progress::Done(Ok(())),
+                false => Progress::Moved,
+            },
             Self::Over(result) => Progress::Done(result.clone()),
             Self::Local(task) => task.poll(effort),
             Self::Replay(graph, run) => graph.poll(run, effort),

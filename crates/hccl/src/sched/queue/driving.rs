@@ -225,6 +225,8 @@ impl Queue {
     pub(super) fn hand_over(self: &Arc<Self>, tasks: &Tasks) {
         match tasks.entries.front().filter(|_| tasks.drivers == 0) {
             Some((Task::Job(runtime, _), _)) => runtime.poller.wake(),
+            // No further, since the next task may be a transfer that can stay posted.
+            Some((Task::Compute(_), _)) => self.send_for_worker(self.done.next()),
             Some(_) => {
                 // The worker counts as waiting, and transfers at the end may stay posted.
                 let is_posted =
