@@ -1,9 +1,12 @@
 from collections.abc import Callable, Sequence
-from typing import Literal, Protocol, Self, TypeAlias, final
+from typing import Any, Literal, Protocol, Self, TypeAlias, final, overload
 
-from typing_extensions import Buffer
+from typing_extensions import Buffer, disjoint_base
+
+from ._pickled import Pickled
 
 __version__: str
+NO_RANK: int
 TF_MOST_FUSED_BYTES: int
 
 class _DLPack(Protocol):
@@ -28,12 +31,16 @@ class Config:
         variables: dict[str, str] | None = None,
     ) -> Self: ...
 
-@final
+@disjoint_base
 class Request:
     def wait(self, timeout: float | None = None) -> bool: ...
     def done(self) -> bool: ...
     @property
     def source(self) -> int | None: ...
+
+@final
+class ArrayRequest(Request):
+    def result(self) -> Any: ...
 
 @final
 class Endings:
@@ -64,14 +71,33 @@ class Communicator:
         config: Config | None = None, *, invitation: bytes | None = None, rank: int | None = None
     ) -> Communicator: ...
     def subset(self, ranks: Sequence[int], config: Config | None = None) -> Communicator: ...
+    def split(
+        self, color: int | None, key: int = 0, config: Config | None = None
+    ) -> Communicator | None: ...
     def with_timeout(self, timeout: float) -> Communicator: ...
     @property
     def rank(self) -> int: ...
     @property
     def size(self) -> int: ...
+    @property
+    def servers(self) -> list[int]: ...
+    @property
+    def pickled(self) -> Pickled: ...
+    @overload
     def all_reduce(
         self, data: _Array, out: _Array | None = None, *, op: _Op = "sum", wait: bool = True
     ) -> Request: ...
+    @overload
+    def all_reduce(
+        self,
+        data: _Array,
+        out: _Array | None = None,
+        *,
+        op: _Op = "sum",
+        in_place: bool,
+        wait: bool = True,
+    ) -> Any: ...
+    @overload
     def reduce(
         self,
         data: _Array,
@@ -81,10 +107,52 @@ class Communicator:
         op: _Op = "sum",
         wait: bool = True,
     ) -> Request: ...
+    @overload
+    def reduce(
+        self,
+        data: _Array,
+        out: _Array | None = None,
+        *,
+        root: int,
+        op: _Op = "sum",
+        in_place: bool,
+        wait: bool = True,
+    ) -> Any: ...
+    @overload
+    def scan(
+        self,
+        data: _Array,
+        out: _Array,
+        *,
+        op: _Op = "sum",
+        exclusive: bool = False,
+        wait: bool = True,
+    ) -> Request: ...
+    @overload
+    def scan(
+        self,
+        data: _Array,
+        out: None = None,
+        *,
+        op: _Op = "sum",
+        exclusive: bool = False,
+        wait: bool = True,
+    ) -> Any: ...
     def broadcast(self, data: _Array, *, root: int, wait: bool = True) -> Request: ...
+    @overload
     def all_gather(
         self, data: _Array, out: _Array, *, counts: Sequence[int] | None = None, wait: bool = True
     ) -> Request: ...
+    @overload
+    def all_gather(
+        self,
+        data: _Array,
+        out: None = None,
+        *,
+        counts: Sequence[int] | None = None,
+        wait: bool = True,
+    ) -> Any: ...
+    @overload
     def reduce_scatter(
         self,
         data: _Array,
@@ -94,12 +162,31 @@ class Communicator:
         counts: Sequence[int] | None = None,
         wait: bool = True,
     ) -> Request: ...
+    @overload
+    def reduce_scatter(
+        self,
+        data: _Array,
+        out: None = None,
+        *,
+        op: _Op = "sum",
+        counts: Sequence[int] | None = None,
+        wait: bool = True,
+    ) -> Any: ...
+    @overload
     def gather(
         self, data: _Array, out: _Array | None, *, root: int, wait: bool = True
     ) -> Request: ...
+    @overload
+    def gather(self, data: _Array, *, root: int, wait: bool = True) -> Any: ...
+    @overload
     def scatter(
         self, data: _Array | None, out: _Array, *, root: int, wait: bool = True
     ) -> Request: ...
+    @overload
+    def scatter(
+        self, data: _Array | None, out: None = None, *, root: int, wait: bool = True
+    ) -> Any: ...
+    @overload
     def all_to_all(
         self,
         data: _Array,
@@ -109,6 +196,16 @@ class Communicator:
         recv_counts: Sequence[int] | None = None,
         wait: bool = True,
     ) -> Request: ...
+    @overload
+    def all_to_all(
+        self,
+        data: _Array,
+        out: None = None,
+        *,
+        send_counts: Sequence[int] | None = None,
+        recv_counts: Sequence[int] | None = None,
+        wait: bool = True,
+    ) -> Any: ...
     def barrier(self, *, wait: bool = True) -> Request: ...
     def send(
         self, data: _Array, destination: int, *, tag: int = 0, wait: bool = True
@@ -116,7 +213,30 @@ class Communicator:
     def recv(
         self, data: _Array, source: int | None = None, *, tag: int = 0, wait: bool = True
     ) -> Request: ...
+    @overload
+    def sendrecv(
+        self,
+        data: _Array,
+        out: _Array,
+        *,
+        destination: int,
+        source: int | None,
+        tag: int = 0,
+        recv_tag: int | None = None,
+    ) -> Request: ...
+    @overload
+    def sendrecv(
+        self,
+        data: _Array,
+        out: None = None,
+        *,
+        destination: int,
+        source: int | None,
+        tag: int = 0,
+        recv_tag: int | None = None,
+    ) -> Any: ...
     def capture(self, *others: Communicator) -> Graph: ...
+    def _refuse_in_capture(self, what: str) -> None: ...
     def abort(self) -> None: ...
     def _accept_shorter_sends(self) -> None: ...
     def _set_global_ranks(self, numbers: Sequence[int]) -> None: ...

@@ -178,8 +178,6 @@ def test_a_bad_argument_is_named_and_costs_nothing():
             (ValueError, "data is read-only", lambda: world.recv(b"1", 1)),
             (ValueError, "data is read-only", lambda: world.broadcast(frozen, root=1)),
             (ValueError, "out is read-only", lambda: world.all_gather(good[:2], frozen)),
-            (ValueError, "not contiguous", lambda: world.all_reduce(good[::2])),
-            (ValueError, "not contiguous", lambda: world.send(OnlyDLPack(np.eye(2).T), 1)),
             (ValueError, "lane", lambda: world.send(good, 1, tag=0x9E3779 << 40)),
             (ValueError, "lane", lambda: world.recv(good, tag=0xC2B2AE << 40)),
             (TypeError, "data is of type list", lambda: world.all_reduce([1.0])),

@@ -33,12 +33,16 @@ def test_no_page_has_examples_that_the_tests_do_not_know(language, pages):
 
 
 def test_arrays_and_graphs():
-    first, recovering = examples("python", "python")
+    first, new_arrays, objects, recovering = examples("python", "python")
     (graph,) = examples("graphs", "python")
     run_ranks_of(f"""{first}
 world, gradients = hccl.Communicator.from_env(), numpy.ones((3, 4), "float32")
 {graph}
 assert (gradients == 2).all()
+{new_arrays}
+assert (table.shape, total.min(), offset) == ((4, 3), 1, 2 * world.rank)
+{objects}
+assert (settings["rate"], names) == (0.1, ["rank 0", "rank 1"])
 if world.rank == 1:
     raise SystemExit
 {recovering}

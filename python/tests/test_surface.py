@@ -67,7 +67,10 @@ def python():
             yield f"{name}{member.signature(name=' ').lstrip()}"
             return
         yield f"{name}: {member.kind.value}"
-        for key, inner in sorted(member.members.items()):
+        # In a stub, a function with overloads is no member.
+        overloads = member.overloads if member.is_class else {}
+        named = [(key, it) for key, functions in overloads.items() for it in functions]
+        for key, inner in sorted([*member.members.items(), *named], key=lambda it: it[0]):
             is_module = not inner.is_alias and inner.is_module
             if not key.startswith("_") if is_module else inner.is_public and key != "__all__":
                 yield from describe(f"{name}.{key}", inner)

@@ -20,6 +20,8 @@ use pyo3::prelude::*;
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("Error", module.py().get_type::<error::Error>())?;
+    module.add("NO_RANK", communicator::NO_RANK)?;
+    module.add_class::<communicator::ArrayRequest>()?;
     module.add_class::<communicator::Communicator>()?;
     module.add_class::<config::Config>()?;
     module.add_class::<endings::Endings>()?;

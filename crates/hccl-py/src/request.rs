@@ -14,7 +14,7 @@ use crate::tracks::Route;
 use crate::waiting::Seconds;
 
 /// A call that has been made. It goes on, and keeps its arrays alive, even if this is dropped.
-#[pyclass(frozen, module = "hccl")]
+#[pyclass(frozen, subclass, module = "hccl")]
 pub struct Request {
     pub member: Arc<Member>,
     pub route: Route,

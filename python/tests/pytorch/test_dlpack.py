@@ -57,3 +57,26 @@ def test_8_bit_floats_keep_their_type():
             assert caught.value.kind == "mismatch"
 
     run(2, body)
+
+
+def test_tensors_may_be_strided_and_give_tensors():
+    def body(world):
+        def same(got, want):
+            assert type(got) is torch.Tensor
+            torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+        grid = torch.arange(8, dtype=torch.bfloat16).view(2, 4)
+        weights = torch.nn.Parameter(grid.clone())
+        with torch.device("meta"):
+            same(world.all_gather(grid.T), torch.cat([grid.T, grid.T]))
+        same(world.all_reduce(weights, in_place=False), 2 * grid)
+        same(world.scatter(None if world.rank else grid.T, root=0), grid.T.chunk(2)[world.rank])
+        lowest = torch.full_like(grid, -torch.inf)
+        same(world.scan(grid, op="max", exclusive=True), grid if world.rank else lowest)
+        same(world.scan(grid, op="prod", exclusive=True), grid**world.rank)
+        world.all_reduce(grid[:, 1], wait=False).wait()
+        assert grid.tolist() == [[0, 2, 2, 3], [4, 10, 6, 7]]
+        with pytest.raises(ValueError, match="may overlap"):
+            world.all_reduce(torch.ones(1).expand(2))
+
+    run(2, body)

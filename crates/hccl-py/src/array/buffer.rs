@@ -1,6 +1,7 @@
 //! Arrays with the buffer protocol. PyO3's own wrapper refuses scalars and `ctypes` arrays.
 
 use std::ffi::{CStr, c_char};
+use std::slice;
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::ffi;
@@ -18,7 +19,7 @@ pub(super) fn borrow(object: &Bound<'_, PyAny>) -> Option<PyResult<Array>> {
     let has_protocol = unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0;
     has_protocol.then(|| {
         let view = View::of(object)?;
-        Ok(Array { export: view.describe()?, _owner: Owner::Buffer(view) })
+        Ok(Array { export: view.describe()?, owner: Owner::Buffer(view) })
     })
 }
 
@@ -29,6 +30,23 @@ impl View {
         match unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), &mut *view, ffi::PyBUF_FULL_RO) } {
             0 => Ok(Self(view)),
             _ => Err(PyErr::fetch(object.py())),
+        }
+    }
+
+    pub(super) fn shape(&self) -> Vec<usize> {
+        self.per_dimension(self.0.shape).iter().map(|&extent| extent as usize).collect()
+    }
+
+    /// In bytes. `None` if the elements are reached through pointers.
+    pub(super) fn strides(&self) -> Option<Vec<isize>> {
+        self.0.suboffsets.is_null().then(|| self.per_dimension(self.0.strides).to_vec())
+    }
+
+    fn per_dimension(&self, list: *const isize) -> &[isize] {
+        match self.0.ndim {
+            // SAFETY: each list of the view that is not null has that many entries.
+            1.. if !list.is_null() => unsafe { slice::from_raw_parts(list, self.0.ndim as usize) },
+            _ => &[],
         }
     }
 

@@ -76,7 +76,7 @@ pub(super) fn borrow(object: &Bound<'_, PyAny>, assumed: Access) -> Option<PyRes
     Some(tensor.and_then(|tensor| {
         let export = tensor.describe(assumed)?;
         pytorch::check(object, &export)?;
-        Ok(Array { export, _owner: Owner::Tensor(tensor) })
+        Ok(Array { export, owner: Owner::Tensor(tensor) })
     }))
 }
 
@@ -117,6 +117,26 @@ impl Tensor {
             .or_else(|_| take(c"dltensor", c"used_dltensor").map(|it| Self::Unversioned(it.cast())))
     }
 
+    pub(super) fn shape(&self) -> Vec<usize> {
+        self.description().shape_and_strides().0.iter().map(|&extent| extent as usize).collect()
+    }
+
+    /// In bytes, for elements of this `size`.
+    pub(super) fn strides(&self, size: usize) -> Vec<isize> {
+        let (_, strides) = self.description().shape_and_strides();
+        strides.iter().map(|&stride| (stride as isize).wrapping_mul(size as isize)).collect()
+    }
+
+    fn description(&self) -> &Description {
+        // SAFETY: the tensor is not deleted yet, and `borrow` keeps none of another version.
+        unsafe {
+            match self {
+                Self::Unversioned(it) => &it.as_ref().description,
+                Self::Versioned(it) => &it.as_ref().description,
+            }
+        }
+    }
+
     fn describe(&self, assumed: Access) -> PyResult<Export> {
         let refuse = |message: String| Err(PyTypeError::new_err(message));
         // SAFETY: the tensor is not deleted yet, and every version starts with its number.
@@ -138,14 +158,7 @@ impl Tensor {
             let Description { type_code, bits, .. } = tensor;
             return refuse(format!("its {bits}-bit elements have the DLPack type {type_code}"));
         };
-        let per_dimension = |list: *const i64| match tensor.dimensions {
-            // SAFETY: the shape, and the strides unless they are null, have that many entries.
-            1.. if !list.is_null() => unsafe {
-                slice::from_raw_parts(list, tensor.dimensions as usize)
-            },
-            _ => &[],
-        };
-        let (shape, strides) = (per_dimension(tensor.shape), per_dimension(tensor.strides));
+        let (shape, strides) = tensor.shape_and_strides();
         let mut packed = 1_i64;
         let is_contiguous = shape.iter().zip(strides).rev().all(|(&extent, &stride)| {
             let fits = extent == 1 || stride == packed;
@@ -163,6 +176,17 @@ impl Tensor {
 }
 
 impl Description {
+    fn shape_and_strides(&self) -> (&[i64], &[i64]) {
+        let per_dimension = |list: *const i64| match self.dimensions {
+            // SAFETY: the shape, and the strides unless they are null, have that many entries.
+            1.. if !list.is_null() => unsafe {
+                slice::from_raw_parts(list, self.dimensions as usize)
+            },
+            _ => &[],
+        };
+        (per_dimension(self.shape), per_dimension(self.strides))
+    }
+
     fn element(&self) -> Option<Element> {
         let kind = match (self.type_code, self.lanes) {
             (0, 1) => Kind::Signed,

@@ -32,7 +32,7 @@ pub(super) enum Kind {
 #[derive(Clone, Copy, PartialEq)]
 pub struct Element {
     kind: Kind,
-    pub(super) scalar: DataType,
+    pub scalar: DataType,
 }
 
 impl Element {
@@ -102,6 +102,31 @@ impl Element {
                 "the reduction {name} does not apply to {self}; convert the data first"
             ))),
         }
+    }
+
+    /// Eight bytes of the scalar that a [`reduction`](Self::reduction) of no values gives.
+    pub fn identity(self, reduction: Reduction) -> u64 {
+        use Reduction::*;
+        let all_bits = u64::MAX >> 64_usize.saturating_sub(8 * self.scalar.size());
+        let sign = all_bits - (all_bits >> 1);
+        let float = |one, infinity| (one, infinity | sign, infinity);
+        let (one, least, greatest) = match (self.kind, self.scalar) {
+            (_, DataType::F16) => float(0x3c00, 0x7c00),
+            (_, DataType::Bf16) => float(0x3f80, 0x7f80),
+            (_, DataType::F32) => float(1_f32.to_bits().into(), f32::INFINITY.to_bits().into()),
+            (_, DataType::F64) => float(1_f64.to_bits(), f64::INFINITY.to_bits()),
+            (Kind::Signed, _) => (1, sign, sign - 1),
+            (Kind::Bool, _) => (1, 0, 1),
+            _ => (1, 0, all_bits),
+        };
+        let scalar = match reduction {
+            Product => one,
+            Min => greatest,
+            Max => least,
+            And => all_bits,
+            _ => 0,
+        };
+        scalar * (u64::MAX / all_bits)
     }
 }
 

@@ -4,12 +4,17 @@ mod buffer;
 mod dlpack;
 mod element;
 mod pytorch;
+mod staging;
+mod strides;
+mod template;
 
 use hccl::{Operands, Stream};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
 use element::Element;
+pub use staging::{Sides, scratch};
+pub use template::Template;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Access {
@@ -21,7 +26,7 @@ pub enum Access {
 /// Python code, so it must not happen under a lock.
 struct Array {
     export: Export,
-    _owner: Owner,
+    owner: Owner,
 }
 
 /// What an array's exporter says of it.
@@ -33,18 +38,25 @@ struct Export {
     is_read_only: bool,
 }
 
-#[expect(dead_code, reason = "they are only kept and dropped")]
 enum Owner {
     Buffer(buffer::View),
     Tensor(dlpack::Tensor),
+    Staging(Box<staging::Staging>),
 }
 
-// SAFETY: the memory belongs to no thread, and both owners attach to Python to let go of it.
+// SAFETY: the memory belongs to no thread, and its owners attach to Python to let go of it.
 unsafe impl Send for Array {}
 
 impl Array {
     /// `name` is the argument's.
     fn borrow(object: &Bound<'_, PyAny>, name: &str, access: Access) -> PyResult<Self> {
+        let array = Self::with_any_strides(object, name, access)?;
+        if array.is_contiguous() { Ok(array) } else { Err(not_contiguous(name)) }
+    }
+
+    /// No call may be given the result unless it [is contiguous](Self::is_contiguous).
+    #[inline(always)]
+    fn with_any_strides(object: &Bound<'_, PyAny>, name: &str, access: Access) -> PyResult<Self> {
         let array = match buffer::borrow(object) {
             // The buffer protocol lacks some types, such as bfloat16. It would also have told that
             // the array is immutable, as TensorFlow's are.
@@ -56,7 +68,8 @@ impl Array {
         };
         let Some(array) = array else {
             return Err(PyTypeError::new_err(format!(
-                "{name} is of type {}; pass an array with the buffer protocol or DLPack",
+                "{name} is of type {}; pass an array with the buffer protocol or DLPack, or use the \
+                 communicator's `pickled` calls",
                 object.get_type().name()?
             )));
         };
@@ -68,20 +81,33 @@ impl Array {
             error.set_cause(object.py(), Some(cause));
             error
         })?;
-        let Export { len, is_contiguous, is_read_only, .. } = array.export;
-        let fault = if is_read_only && access == Access::Write {
-            "is read-only, but the call writes it"
-        } else if len > 0 && !is_contiguous {
-            "is not contiguous in C order"
-        } else {
-            return Ok(array);
-        };
-        Err(PyValueError::new_err(format!("{name} {fault}; pass a copy")))
+        if array.export.is_read_only && access == Access::Write {
+            let message = format!("{name} is read-only, but the call writes it; pass a copy");
+            return Err(PyValueError::new_err(message));
+        }
+        Ok(array)
+    }
+
+    fn is_contiguous(&self) -> bool {
+        self.export.len == 0 || self.export.is_contiguous
+    }
+
+    fn shape(&self) -> Vec<usize> {
+        match &self.owner {
+            Owner::Buffer(view) => view.shape(),
+            Owner::Tensor(tensor) => tensor.shape(),
+            Owner::Staging(staging) => staging.original.shape(),
+        }
     }
 
     fn parts(&self) -> (*mut u8, usize) {
         (self.export.start, self.export.len * self.export.element.scalars())
     }
+}
+
+#[cold]
+fn not_contiguous(name: &str) -> PyErr {
+    PyValueError::new_err(format!("{name} is not contiguous in C order; pass a copy"))
 }
 
 /// The arrays of one call, which are of one type.
@@ -99,19 +125,22 @@ impl Arrays {
 
     /// For a call that is in place, or has one array. `access` is all that this rank does to it.
     pub fn one(data: &Bound<'_, PyAny>, access: Access) -> PyResult<Self> {
-        let data = Array::borrow(data, "data", access)?;
-        Ok(Self {
-            element: data.export.element,
-            input: None,
-            output: Some(data),
-            is_in_place: true,
-        })
+        Array::borrow(data, "data", access).map(Self::in_place)
+    }
+
+    #[inline(always)]
+    fn in_place(data: Array) -> Self {
+        Self { element: data.export.element, input: None, output: Some(data), is_in_place: true }
     }
 
     /// For a call that reads `data` and writes `out`.
     pub fn two(data: &Bound<'_, PyAny>, out: &Bound<'_, PyAny>) -> PyResult<Self> {
         let input = Array::borrow(data, "data", Access::Read)?;
-        let output = Array::borrow(out, "out", Access::Write)?;
+        Self::pair(input, Array::borrow(out, "out", Access::Write)?)
+    }
+
+    #[inline(always)]
+    fn pair(input: Array, output: Array) -> PyResult<Self> {
         let (element, other) = (input.export.element, output.export.element);
         if element != other {
             let message = format!("data holds {element} but out {other}; give both one type");

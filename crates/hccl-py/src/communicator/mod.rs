@@ -1,15 +1,25 @@
-//! `hccl.Communicator`.
+//! `hccl.Communicator`. This file has its methods as Python sees them, which must be in one block.
+
+mod calls;
+mod collectives;
+mod output;
+mod scan;
+mod split;
+mod transfers;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use hccl::internal::Pending;
-use hccl::{Blocks, Operands, RootInfo, Sender, Stream};
+use hccl::RootInfo;
 use pyo3::exceptions::PyValueError;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::array::{Access, Arrays};
+pub use output::ArrayRequest;
+pub use transfers::NO_RANK;
+
+use crate::array::Arrays;
 use crate::config::Config;
 use crate::error::exception;
 use crate::graph::Graph;
@@ -19,10 +29,10 @@ use crate::request::Request;
 use crate::tracks::Route;
 use crate::waiting::{self, Seconds};
 
-/// A call this long is worth waking a thread for, if its caller has other things to do.
-const BACKGROUND_BYTES: usize = 128 << 10;
-
 type Object<'a, 'py> = &'a Bound<'py, PyAny>;
+
+/// A call's request, or the array that it has made.
+type Answer<'py> = PyResult<Bound<'py, PyAny>>;
 
 /// Starts waiting for the ranks of one new communicator, and returns the bytes that admit them.
 ///
@@ -40,8 +50,9 @@ pub fn root_info(py: Python<'_>, config: Option<&Config>) -> PyResult<Vec<u8>> {
 /// Making one joins as number `rank` of `size`, and waits for the others, which pass the same
 /// `root_info`. All ranks then make the same collective calls in the same order.
 ///
-/// A call takes contiguous arrays with the buffer protocol or DLPack, and ignores their shapes.
-/// With `wait=False` it returns at once, and the arrays are its own until its request is over.
+/// A call takes arrays with the buffer protocol or DLPack. It writes to `out` and returns a request,
+/// or else returns a new array. With `wait=False` it returns a request at once, and the arrays are
+/// its own until that is over.
 #[pyclass(frozen, module = "hccl")]
 pub struct Communicator {
     pub member: Arc<Member>,
@@ -111,6 +122,20 @@ impl Communicator {
         self.world()?.subset(&ranks, &Config::or_default(config)).map(Self::of).map_err(exception)
     }
 
+    /// A communicator of the ranks that give the same `color`, numbered by `key` and then as here.
+    ///
+    /// All ranks call this. One whose color is `None` gets `None`.
+    #[pyo3(signature = (color, key=0, config=None))]
+    fn split(
+        &self,
+        py: Python<'_>,
+        color: Option<i64>,
+        key: i64,
+        config: Option<&Config>,
+    ) -> PyResult<Option<Self>> {
+        split::members(self, py, color, key)?.map(|ranks| self.subset(ranks, config)).transpose()
+    }
+
     /// This same communicator, with another limit on how long a call waits without progress.
     fn with_timeout(&self, timeout: Seconds) -> Self {
         Self { member: self.member.clone(), timeout: Some(timeout.0) }
@@ -138,121 +163,133 @@ impl Communicator {
         self.member.size
     }
 
-    /// Gives every rank the reduction of all ranks' `data`: in `out`, or else in place.
-    #[pyo3(signature = (data, out=None, *, op="sum", wait=true))]
-    fn all_reduce(
-        &self,
-        data: Object,
-        out: Option<Object>,
-        op: &str,
-        wait: bool,
-    ) -> PyResult<Request> {
-        let arrays = in_place_or_into(data, out)?;
-        let reduction = arrays.element.reduction(op)?;
-        self.collective(data.py(), arrays, wait, |world, data| world.all_reduce(data, reduction))
+    /// Each rank's server, numbered from 0. The ranks of one server share memory.
+    #[getter]
+    fn servers(&self) -> PyResult<Vec<usize>> {
+        Ok(self.world()?.servers())
     }
 
-    /// As `all_reduce`, but nothing is written on any rank but `root`.
-    #[pyo3(signature = (data, out=None, *, root, op="sum", wait=true))]
-    fn reduce(
+    /// The calls on Python objects. They unpickle what peers send, and so trust them to run code.
+    #[getter]
+    fn pickled<'py>(this: &Bound<'py, Self>) -> Answer<'py> {
+        let py = this.py();
+        py.import(intern!(py, "hccl._pickled"))?.call_method1(intern!(py, "Pickled"), (this,))
+    }
+
+    /// Gives every rank the reduction of all ranks' `data`: in `out`, or else `in_place`, or else
+    /// in a new array.
+    #[pyo3(signature = (data, out=None, *, op="sum", in_place=true, wait=true))]
+    fn all_reduce<'py>(
         &self,
-        data: Object,
-        out: Option<Object>,
+        data: Object<'_, 'py>,
+        out: Option<Object<'_, 'py>>,
+        op: &str,
+        in_place: bool,
+        wait: bool,
+    ) -> Answer<'py> {
+        collectives::reduce(self, (data, out.or(in_place.then_some(data))), (op, None), wait)
+    }
+
+    /// As `all_reduce`, but only `root` gets the result.
+    #[pyo3(signature = (data, out=None, *, root, op="sum", in_place=true, wait=true))]
+    fn reduce<'py>(
+        &self,
+        data: Object<'_, 'py>,
+        out: Option<Object<'_, 'py>>,
         root: usize,
         op: &str,
+        in_place: bool,
         wait: bool,
-    ) -> PyResult<Request> {
-        let is_root = self.rank() == root;
-        let arrays = if is_root { in_place_or_into(data, out) } else { Arrays::only_input(data) }?;
-        let reduction = arrays.element.reduction(op)?;
-        self.collective(data.py(), arrays, wait, |world, data| world.reduce(data, reduction, root))
+    ) -> Answer<'py> {
+        collectives::reduce(self, (data, out.or(in_place.then_some(data))), (op, Some(root)), wait)
+    }
+
+    /// Gives rank `r` the reduction of the `data` of ranks 0 to `r`, in that order.
+    ///
+    /// An `exclusive` scan stops before `r`, and gives rank 0 the identity of `op`.
+    #[pyo3(signature = (data, out=None, *, op="sum", exclusive=false, wait=true))]
+    fn scan<'py>(
+        &self,
+        data: Object<'_, 'py>,
+        out: Option<Object<'_, 'py>>,
+        op: &str,
+        exclusive: bool,
+        wait: bool,
+    ) -> Answer<'py> {
+        scan::scan(self, (data, out), (op, exclusive), wait)
     }
 
     /// Copies `root`'s `data` into everyone else's.
     #[pyo3(signature = (data, *, root, wait=true))]
     fn broadcast(&self, data: Object, root: usize, wait: bool) -> PyResult<Request> {
-        let access = if self.rank() == root { Access::Read } else { Access::Write };
-        let arrays = Arrays::one(data, access)?;
-        self.collective(data.py(), arrays, wait, |world, data| world.broadcast(data, root))
+        collectives::broadcast(self, data, root, wait)
     }
 
-    /// Fills `out` with all ranks' `data`, in rank order. `counts` gives their lengths, if they
+    /// Gives every rank all ranks' `data`, in rank order. `counts` gives their lengths, if they
     /// differ.
-    #[pyo3(signature = (data, out, *, counts=None, wait=true))]
-    fn all_gather(
+    #[pyo3(signature = (data, out=None, *, counts=None, wait=true))]
+    fn all_gather<'py>(
         &self,
-        data: Object,
-        out: Object,
+        data: Object<'_, 'py>,
+        out: Option<Object<'_, 'py>>,
         counts: Option<Vec<usize>>,
         wait: bool,
-    ) -> PyResult<Request> {
-        let arrays = Arrays::two(data, out)?;
-        let counts = counts.map(|counts| arrays.element.scale(counts));
-        self.collective(data.py(), arrays, wait, |world, data| match &counts {
-            Some(counts) => world.all_gather_v(data, Blocks::packed(counts)),
-            None => world.all_gather(data),
-        })
+    ) -> Answer<'py> {
+        collectives::all_gather(self, (data, out), counts, wait)
     }
 
     /// Cuts `data` into a block for each rank, and gives rank `r` the reduction of block `r`.
     /// `counts` gives the blocks' lengths, if they differ.
-    #[pyo3(signature = (data, out, *, op="sum", counts=None, wait=true))]
-    fn reduce_scatter(
+    #[pyo3(signature = (data, out=None, *, op="sum", counts=None, wait=true))]
+    fn reduce_scatter<'py>(
         &self,
-        data: Object,
-        out: Object,
+        data: Object<'_, 'py>,
+        out: Option<Object<'_, 'py>>,
         op: &str,
         counts: Option<Vec<usize>>,
         wait: bool,
-    ) -> PyResult<Request> {
-        let arrays = Arrays::two(data, out)?;
-        let reduction = arrays.element.reduction(op)?;
-        let counts = counts.map(|counts| arrays.element.scale(counts));
-        self.collective(data.py(), arrays, wait, |world, data| match &counts {
-            Some(counts) => world.reduce_scatter_v(data, Blocks::packed(counts), reduction),
-            None => world.reduce_scatter(data, reduction),
-        })
+    ) -> Answer<'py> {
+        collectives::reduce_scatter(self, (data, out), (op, counts), wait)
     }
 
-    /// Fills `root`'s `out` with all ranks' `data`, in rank order. The others may pass `None`.
-    #[pyo3(signature = (data, out, *, root, wait=true))]
-    fn gather(&self, data: Object, out: Object, root: usize, wait: bool) -> PyResult<Request> {
-        let is_root = self.rank() == root;
-        let arrays = if is_root { Arrays::two(data, out) } else { Arrays::only_input(data) }?;
-        self.collective(data.py(), arrays, wait, |world, data| world.gather(data, root))
-    }
-
-    /// Gives rank `r` block `r` of `root`'s `data`. The others may pass `None` for it.
-    #[pyo3(signature = (data, out, *, root, wait=true))]
-    fn scatter(&self, data: Object, out: Object, root: usize, wait: bool) -> PyResult<Request> {
-        let arrays =
-            if self.rank() == root { Arrays::two(data, out) } else { Arrays::only_output(out) }?;
-        self.collective(data.py(), arrays, wait, |world, data| world.scatter(data, root))
-    }
-
-    /// Sends block `j` of rank `i`'s `data` to block `i` of rank `j`'s `out`. If the blocks'
-    /// lengths differ, every rank gives both lists of counts.
-    #[pyo3(signature = (data, out, *, send_counts=None, recv_counts=None, wait=true))]
-    fn all_to_all(
+    /// Gives `root` all ranks' `data`, in rank order. The others may pass `None` for `out`, and
+    /// then get a request too.
+    #[pyo3(signature = (data, out=None, *, root, wait=true))]
+    fn gather<'py>(
         &self,
-        data: Object,
-        out: Object,
+        data: Object<'_, 'py>,
+        #[pyo3(from_py_with = even_none)] out: Option<Bound<'py, PyAny>>,
+        root: usize,
+        wait: bool,
+    ) -> Answer<'py> {
+        collectives::gather(self, (data, out.as_ref()), root, wait)
+    }
+
+    /// Gives rank `r` block `r` of `root`'s `data`. The others may pass `None` for it. Either all
+    /// ranks give `out`, or none does.
+    #[pyo3(signature = (data, out=None, *, root, wait=true))]
+    fn scatter<'py>(
+        &self,
+        data: Object<'_, 'py>,
+        out: Option<Object<'_, 'py>>,
+        root: usize,
+        wait: bool,
+    ) -> Answer<'py> {
+        collectives::scatter(self, (data, out), root, wait)
+    }
+
+    /// Makes block `j` of rank `i`'s `data` block `i` of rank `j`'s result. If the blocks' lengths
+    /// differ, every rank gives both lists of counts.
+    #[pyo3(signature = (data, out=None, *, send_counts=None, recv_counts=None, wait=true))]
+    fn all_to_all<'py>(
+        &self,
+        data: Object<'_, 'py>,
+        out: Option<Object<'_, 'py>>,
         send_counts: Option<Vec<usize>>,
         recv_counts: Option<Vec<usize>>,
         wait: bool,
-    ) -> PyResult<Request> {
-        if send_counts.is_some() != recv_counts.is_some() {
-            return Err(PyValueError::new_err("give both send_counts and recv_counts, or neither"));
-        }
-        let arrays = Arrays::two(data, out)?;
-        let scale = |counts| arrays.element.scale(counts);
-        let counts = send_counts.map(scale).zip(recv_counts.map(scale));
-        self.collective(data.py(), arrays, wait, |world, data| match &counts {
-            Some((sent, received)) => {
-                world.all_to_all_v(data, Blocks::packed(sent), Blocks::packed(received))
-            }
-            None => world.all_to_all(data),
-        })
+    ) -> Answer<'py> {
+        collectives::all_to_all(self, (data, out), (send_counts, recv_counts), wait)
     }
 
     /// Waits until every rank has got here.
@@ -267,22 +304,33 @@ impl Communicator {
     /// Sends `data` to the next receive of `destination` with the same `tag`. It may wait for that.
     #[pyo3(signature = (data, destination, *, tag=0, wait=true))]
     fn send(&self, data: Object, destination: usize, tag: u64, wait: bool) -> PyResult<Request> {
-        let (route, lane) = (Route::Send { to: destination, tag }, self.world()?.lane(tag));
-        self.call(data.py(), route, Arrays::one(data, Access::Read)?, wait, |data, _| {
-            lane.send(data, destination).map(|()| None)
-        })
+        let arrays = transfers::outgoing(data, destination)?;
+        transfers::send(self, data.py(), arrays, (destination, tag), wait)
     }
 
     /// Fills `data` from a send of the same type, length and `tag`. Without a `source` any rank may
     /// send it, and the request says which did.
     #[pyo3(signature = (data, source=None, *, tag=0, wait=true))]
     fn recv(&self, data: Object, source: Option<usize>, tag: u64, wait: bool) -> PyResult<Request> {
-        let (route, lane) = (Route::Recv { from: source, tag }, self.world()?.lane(tag));
-        self.call(data.py(), route, Arrays::one(data, Access::Write)?, wait, |data, _| match source
-        {
-            Some(source) => lane.recv(data, source).map(|()| None),
-            None => lane.recv_any(data).map(Some),
-        })
+        transfers::recv(self, data.py(), transfers::incoming(data, source)?, (source, tag), wait)
+    }
+
+    /// Makes a `send` of `data` and a `recv` together, so that neither waits for the other.
+    ///
+    /// `out` may overlap `data`. Without it the result is a new array like `data`. The receive has
+    /// the send's `tag`, unless there is a `recv_tag`.
+    #[pyo3(signature = (data, out=None, *, destination, source, tag=0, recv_tag=None))]
+    fn sendrecv<'py>(
+        &self,
+        data: Object<'_, 'py>,
+        out: Option<Object<'_, 'py>>,
+        destination: usize,
+        source: Option<usize>,
+        tag: u64,
+        recv_tag: Option<u64>,
+    ) -> Answer<'py> {
+        let source = (source, recv_tag.unwrap_or(tag));
+        transfers::sendrecv(self, (data, out), (destination, tag), source)
     }
 
     /// A graph that records the calls on this communicator and on the `others` that are made in its
@@ -290,6 +338,11 @@ impl Communicator {
     #[pyo3(signature = (*others))]
     fn capture(this: Py<Self>, others: Vec<Py<Self>>) -> Graph {
         Graph::new([this].into_iter().chain(others).collect())
+    }
+
+    /// Raises `ValueError` during a capture, since a graph cannot hold `what`.
+    fn _refuse_in_capture(&self, what: &str) -> PyResult<()> {
+        self.refuse_in_capture(what)
     }
 
     /// Fails this communicator on every rank, so that its calls end at once with an error.
@@ -375,70 +428,12 @@ impl Communicator {
         Self { timeout: self.timeout, ..Self::of(world) }
     }
 
-    /// Makes a collective `call` that cannot be queued, after those that are.
-    fn blocking<T: Send + 'static>(
-        &self,
-        py: Python<'_>,
-        call: fn(&hccl::Communicator) -> hccl::Result<T>,
-    ) -> PyResult<T> {
-        let world = self.world()?;
-        let finished = self.member.finish_collectives(py);
-        let outcome = finished.and_then(|()| waiting::elsewhere(py, move || call(&world)));
-        outcome.inspect_err(|_| self.abort())?.map_err(exception)
-    }
-
     fn world(&self) -> PyResult<hccl::Communicator> {
         self.member.world()
     }
-
-    fn collective(
-        &self,
-        py: Python<'_>,
-        arrays: Arrays,
-        wait: bool,
-        call: impl FnOnce(&hccl::Communicator, Operands<'_>) -> hccl::Result<()>,
-    ) -> PyResult<Request> {
-        let world = self.world()?;
-        let call = |data: Operands<'_>, _: &Stream| call(&world, data).map(|()| None);
-        self.call(py, Route::Collectives, arrays, wait, call)
-    }
-
-    fn call(
-        &self,
-        py: Python<'_>,
-        route: Route,
-        arrays: Arrays,
-        wait: bool,
-        call: impl FnOnce(Operands<'_>, &Stream) -> hccl::Result<Option<Sender>>,
-    ) -> PyResult<Request> {
-        if let Some(recorder) = self.member.recorder() {
-            let sender = recorder.record(arrays, call)?;
-            return Ok(Request { member: self.member.clone(), route, call: None, sender });
-        }
-        let is_large = arrays.bytes() >= BACKGROUND_BYTES;
-        let (call, sender) = self.member.queue(route, self.timeout, arrays, call)?;
-        self.request(py, (route, call, sender), wait, is_large)
-    }
-
-    /// The request for a call that has just been queued.
-    pub fn request(
-        &self,
-        py: Python<'_>,
-        (route, call, sender): (Route, Pending, Option<Sender>),
-        wait: bool,
-        is_large: bool,
-    ) -> PyResult<Request> {
-        if wait {
-            // The caller gets no request to go on with, and takes its arrays back.
-            let outcome = self.member.wait(py, (route, &call), Duration::MAX);
-            outcome.inspect_err(|_| self.abort())?.transpose().map_err(exception)?;
-        } else if is_large {
-            self.member.tracks().start(route);
-        }
-        Ok(Request { member: self.member.clone(), route, call: Some(call), sender })
-    }
 }
 
-fn in_place_or_into(data: Object, out: Option<Object>) -> PyResult<Arrays> {
-    out.map_or_else(|| Arrays::one(data, Access::Write), |out| Arrays::two(data, out))
+/// Tells an argument that is `None` from one that is left out.
+fn even_none<'py>(argument: Object<'_, 'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
+    Ok(Some(argument.clone()))
 }
