@@ -12,6 +12,7 @@ mod program;
 mod request;
 mod shareable;
 mod tensorflow;
+mod torch;
 mod tracks;
 mod waiting;
 
@@ -31,5 +32,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(communicator::root_info, module)?)?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     tensorflow::add_to(module)?;
+    torch::add_to(module)?;
     module.add_function(wrap_pyfunction!(program::run_program, module)?)
 }

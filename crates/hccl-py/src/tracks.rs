@@ -17,6 +17,8 @@ const TIDIED_IN_TURN: usize = 2;
 pub enum Route {
     #[default]
     Collectives,
+    /// The collectives of another lane.
+    Lane(u64),
     Send {
         to: usize,
         tag: u64,

@@ -23,7 +23,7 @@ __all__ = ["BackendError", "ElasticJob", "Options", "lost_ranks", "register", "r
 if _TORCH_VERSION >= (2, 14):
     from . import _switch
     from ._backend import Backend as _Backend
-    from ._backend_group import BackendGroup as _BackendGroup
+    from ._backend_group import in_group as _in_group
     from ._reconfiguring import ReconfigurableBackend as _ReconfigurableBackend
 else:
     from ._process_group import ProcessGroup as _ProcessGroup
@@ -64,8 +64,8 @@ def _create(group: Any, options: object) -> Any:
     if _TORCH_VERSION < (2, 14):
         return _ProcessGroup(_join(group, options))
     if group.enable_reconfigure:
-        return _BackendGroup(group.store, _ReconfigurableBackend(group, options, _recorder.is_on()))
-    return _Backend(_join(group, options), _recorder.is_on())
+        return _in_group(_ReconfigurableBackend(group, options, _recorder.is_on()), group)
+    return _in_group(_Backend(_join(group, options), _recorder.is_on()), group)
 
 
 def _follow_variable() -> None:

@@ -1,14 +1,17 @@
 """The backend, for PyTorch 2.14 and later."""
 
+import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 from torch.distributed.distributed_c10d import SHRINK_ABORT
 
+from . import _memory as memory
 from . import _recorder as recorder
 from ._errors import CAUGHT, translate
 from ._group import Group
@@ -18,10 +21,13 @@ from ._options import name_of, settings_of
 
 
 class Backend(Group, c10d.Backend):
+    _TYPE = c10d.ProcessGroup.BackendType.CUSTOM
+
     def __init__(self, membership: Membership, is_recorded: bool = False) -> None:
         c10d.Backend.__init__(self, membership.world.rank, membership.world.size)
         Group.__init__(self, membership)
         self._awaits_name = False
+        memory.offer_to_ddp()
         if is_recorded:
             self._expect_recorder()
 
@@ -88,13 +94,25 @@ class Backend(Group, c10d.Backend):
                 ):
                     self.serve(value)
 
-    def serve(self, group: c10d.ProcessGroup) -> None:
-        """Becomes the `group`'s backend, and a custom one.
+    def serve(self, group: c10d.ProcessGroup, devices: Iterable[str] = ("cpu",)) -> None:
+        """Becomes the `group`'s backend, and one of its own type.
 
         `shrink_group` says that a CPU's backend is Gloo, and DDP would crash on casting it to that.
         """
-        group._register_backend(torch.device("cpu"), group.BackendType.CUSTOM, self)
-        group._set_default_backend(group.BackendType.CUSTOM)
+        for device in devices:
+            group._register_backend(torch.device(device), self._TYPE, self)
+        group._set_default_backend(self._TYPE)
+
+    def supports_tensor_alloc(self, device: torch.device | int) -> bool:
+        """DDP gives an index, which for the CPU is -1."""
+        return device == -1 if isinstance(device, int) else device.type == "cpu"
+
+    def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        if device.type == "cpu":
+            # Ordinary memory is only slower.
+            with contextlib.suppress(*CAUGHT):
+                return memory.empty(size, dtype)
+        return torch.empty(size, dtype=dtype, device=device)
 
     def register_abort_hook(self, hook_id: int, hook: Callable[[], None]) -> None:
         if hook_id in recorder.HOOK_IDS:

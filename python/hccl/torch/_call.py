@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 from torch.distributed import ReduceOp
 
-from .._native import Communicator, Request
+from .._native import Communicator, Request, call_on_lists
+from . import _memory as memory
 from ._devices import fill
 
 if TYPE_CHECKING:
@@ -43,14 +43,26 @@ class Call:
     Earlier calls have yet to copy into the `unfilled` storages.
     """
 
-    __slots__ = ("copies", "outputs", "requests", "unfilled", "waits", "world")
+    __slots__ = ("copies", "outputs", "requests", "sequels", "unfilled", "waits", "world")
 
     def __init__(self, world: Communicator, waits: bool, unfilled: Collection[int]) -> None:
         self.world, self.waits, self.unfilled = world, waits, unfilled
         self.requests: list[Request] = []
         self.outputs: list[Tensor] = []
-        # Each output that has a stand-in, and that.
-        self.copies: list[tuple[Tensor, Tensor]] = []
+        # Each gives requests that can be made only when those above are over.
+        self.sequels: list[Callable[[], Iterator[Request]]] = []
+        # Each output that has a stand-in, and that or what makes it.
+        self.copies: list[tuple[Tensor, Tensor | Callable[[], Tensor]]] = []
+
+    def all_requests(self) -> Iterator[Request]:
+        """Each must be over before the next is asked for."""
+        yield from self.requests
+        for sequel in self.sequels:
+            yield from sequel()
+
+    def is_over_within(self, timeout: float | None) -> bool:
+        """The `timeout` is for each request."""
+        return all(request.wait(timeout) for request in self.all_requests())
 
     def make(self, method: Callable[..., Request], *arrays: Any, **options: Any) -> None:
         self.requests.append(method(*arrays, wait=self.waits, **options))
@@ -66,6 +78,24 @@ class Call:
                 raise
             request = method(data.detach().clone(), out, wait=self.waits, **options)
         self.requests.append(request)
+
+    def on_lists(
+        self, collective: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], **options: Any
+    ) -> None:
+        """Uses each tensor where it lies. Only those that overlap need a joined copy."""
+
+        def make(data: Sequence[Tensor], out: Sequence[Tensor]) -> None:
+            self.make(call_on_lists, self.world, collective, data, out, **options)
+
+        written, copied = len(self.outputs), len(self.copies)
+        try:
+            make([read(it) for it in inputs], [self.write(it) for it in outputs])
+        except (TypeError, ValueError):
+            del self.outputs[written:], self.copies[copied:]
+            make(
+                _split_like(read_joined(inputs), inputs) if inputs else [],
+                _split_like(self.write_joined(outputs), outputs) if outputs else [],
+            )
 
     def write(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Where to write what `tensor` is to hold, in elements of `dtype`."""
@@ -92,7 +122,6 @@ class Call:
             data = torch.empty(sum(counts), dtype=_dtype_of(tensors), device="cpu")
         for tensor, part in zip(tensors, data.split_with_sizes(counts), strict=True):
             self.write_via(tensor, part.view(tensor.shape))
-        increment_version(tensors)
         return data
 
     def read_operand(self, tensor: Tensor, reduction: Any) -> tuple[Tensor, _Op]:
@@ -116,18 +145,35 @@ class Call:
         # This goes unseen by autograd, whatever the thread's mode.
         with torch.inference_mode():
             for tensor, data in self.copies:
-                if tensor.is_cpu:
+                if callable(data):
+                    _fill_sparse(tensor, data)
+                elif tensor.is_cpu:
                     tensor.data.copy_(data)
                 else:
                     fill(tensor, data)
         self.copies = []
 
 
+def _fill_sparse(tensor: Tensor, values: Callable[[], Tensor]) -> None:
+    """Its indices and values are replaced, and only an inference tensor may get such as those."""
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        tensor.copy_(values())
+
+
+def native_op(tensor: Tensor, reduction: Any) -> _Op | None:
+    """How to reduce `tensor`, unless it must first be scaled or converted."""
+    return None if tensor.dtype in _FLOAT8 else OPS.get(hash(reduction))
+
+
+def _split_like(joined: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    return joined.split_with_sizes([tensor.numel() for tensor in tensors])
+
+
 def read(tensor: Tensor) -> Tensor:
     """The values of `tensor`, contiguous."""
     if _is_plain(tensor):
         return tensor
-    return tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return memory.stand_in(tensor.shape, tensor.dtype).copy_(tensor.detach())
 
 
 def read_joined(tensors: Sequence[Tensor]) -> Tensor:
@@ -137,8 +183,9 @@ def read_joined(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def storage_of(tensor: Tensor) -> int:
-    """Another device's tensor may have no address."""
-    return tensor.untyped_storage().data_ptr() if tensor.is_cpu else id(tensor)
+    """A sparse tensor, or another device's, may have no address."""
+    has_address = tensor.is_cpu and not tensor.is_sparse
+    return tensor.untyped_storage().data_ptr() if has_address else id(tensor)
 
 
 def overlapping(tensors: Sequence[Tensor]) -> set[int]:

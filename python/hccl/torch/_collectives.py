@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from ._call import Call, check_even_rows, overlapping, read, read_joined
+from ._call import Call, check_even_rows, native_op, overlapping, read, read_joined
 from ._sparse import all_reduce_sparse
 
 _T = TypeVar("_T")
@@ -38,11 +38,12 @@ def all_reduce_coalesced(call: Call, tensors: Tensors, opts: Any) -> None:
     is_alike = len({it.dtype for it in tensors}) == 1 and not any(it.is_sparse for it in tensors)
     if is_alike and sum(tensor.nbytes for tensor in tensors) <= _MOST_JOINED_BYTES:
         data, op = call.read_operand(read_joined(tensors), opts.reduceOp)
-        return call.make(call.world.all_reduce, call.write_joined(tensors, data), op=op)
-    # As above, each is reduced from what it holds now.
-    copies = {place: tensors[place].detach().clone() for place in overlapping(tensors)}
-    for place, tensor in enumerate(tensors):
-        _all_reduce(call, tensor, copies.get(place, tensor), opts)
+        call.make(call.world.all_reduce, call.write_joined(tensors, data), op=op)
+    else:
+        # As above, each is reduced from what it holds now.
+        copies = {place: tensors[place].detach().clone() for place in overlapping(tensors)}
+        for place, tensor in enumerate(tensors):
+            _all_reduce(call, tensor, copies.get(place, tensor), opts)
     increment_version(tensors)
 
 
@@ -61,9 +62,8 @@ def broadcast(call: Call, tensors: Tensors, opts: Any) -> None:
 
 
 def all_gather(call: Call, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> None:
-    parts = _one_per_rank(call, _only(outputs))
-    data, counts = read(_only(inputs)), _counts_if_uneven(parts)
-    call.make(call.world.all_gather, data, call.write_joined(parts), counts=counts)
+    call.on_lists("all_gather", [_only(inputs)], _one_per_rank(call, _only(outputs)))
+    increment_version(outputs[0])
 
 
 def all_gather_coalesced(
@@ -86,10 +86,9 @@ def all_gather_single_coalesced(call: Call, outputs: Tensors, inputs: Tensors, o
 
 
 def gather(call: Call, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> None:
-    data, out = read(_only(inputs)), None
-    if call.world.rank == opts.rootRank:
-        out = call.write_joined(_equal_parts(call, _only(outputs)))
-    call.make(call.world.gather, data, out, root=opts.rootRank)
+    parts = _equal_parts(call, _only(outputs)) if call.world.rank == opts.rootRank else []
+    call.on_lists("gather", [_only(inputs)], parts, root=opts.rootRank)
+    increment_version(parts)
 
 
 def gather_single(call: Call, output: Tensor, input: Tensor, opts: Any) -> None:
@@ -101,15 +100,18 @@ def gather_single(call: Call, output: Tensor, input: Tensor, opts: Any) -> None:
 
 
 def scatter(call: Call, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> None:
-    is_root = call.world.rank == opts.rootRank
-    data = read_joined(_equal_parts(call, _only(inputs))) if is_root else None
-    call.make(call.world.scatter, data, call.write(_only(outputs)), root=opts.rootRank)
+    parts = _equal_parts(call, _only(inputs)) if call.world.rank == opts.rootRank else []
+    call.on_lists("scatter", parts, [_only(outputs)], root=opts.rootRank)
 
 
 def reduce_scatter(call: Call, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> None:
     for output, parts in zip(outputs, inputs, strict=True):
-        data, counts = read_joined(_one_per_rank(call, parts)), _counts_if_uneven(parts)
-        reduce_scatter_single(call, output, data, opts, counts)
+        if op := native_op(output, opts.reduceOp):
+            call.on_lists("reduce_scatter", _one_per_rank(call, parts), [output], op=op)
+            increment_version(output)
+        else:
+            data, counts = read_joined(_one_per_rank(call, parts)), _counts_if_uneven(parts)
+            reduce_scatter_single(call, output, data, opts, counts)
 
 
 def reduce_scatter_single(
@@ -129,11 +131,8 @@ def reduce_scatter_single_coalesced(
 
 
 def all_to_all(call: Call, outputs: Tensors, inputs: Tensors, opts: Any) -> None:
-    sent, received = (
-        [it.numel() for it in _one_per_rank(call, side)] for side in (inputs, outputs)
-    )
-    data, out = read_joined(inputs), call.write_joined(outputs)
-    call.make(call.world.all_to_all, data, out, send_counts=sent, recv_counts=received)
+    call.on_lists("all_to_all", _one_per_rank(call, inputs), _one_per_rank(call, outputs))
+    increment_version(outputs)
 
 
 def all_to_all_single(

@@ -7,7 +7,7 @@ import contextlib
 import threading
 from collections import Counter
 
-from .._native import Error, Request
+from .._native import Error
 from ._call import Call, storage_of
 from ._watcher import LINGER, watcher
 
@@ -19,35 +19,51 @@ class Copier:
         self._lock = threading.Lock()
         # The storages with outputs that are not filled yet.
         self.unfilled: Counter[int] = Counter()
-        self._last_collective: Request | None = None
+        self._last_collective: Call | None = None
+        self._last_with_sequels: Call | None = None
 
     def follow(self, call: Call, is_collective: bool) -> None:
         """Takes note of a new call that has copies."""
-        last = call.requests[-1]
         with contextlib.suppress(Exception):  # As in `_fill`.
-            if is_collective and not self.unfilled and last.wait(LINGER):
+            if is_collective and not self.unfilled and call.is_over_within(LINGER):
                 return call.copy_back()
         storages = Counter(storage_of(tensor) for tensor, _ in call.copies)
         with self._lock:
             self.unfilled.update(storages)
         if is_collective:
-            self._last_collective = last
-        watcher.watch(iter([last]), lambda: self._fill(call, storages))
+            self._last_collective = call
+        if call.sequels:
+            self._last_with_sequels = call
+        watcher.watch(call.all_requests(), lambda: self._fill(call, storages))
 
     def finish_collectives(self) -> None:
         """Waits until their outputs are filled, so that the next collective finds them so."""
-        if self._last_collective is not None:
-            with contextlib.suppress(Error):  # The next one reports that.
-                self._last_collective.wait()
+        _finish(self._last_collective)
+        self.finish_sequels()
         watcher.catch_up()
+
+    def finish_sequels(self) -> None:
+        """Waits for the collectives whose later requests the communicator may not have yet."""
+        _finish(self._last_with_sequels)
 
     def _fill(self, call: Call, storages: Counter[int]) -> None:
         # The copies then remain, so its own work meets the same failure and reports it.
         with contextlib.suppress(Exception):
-            call.requests[-1].wait()
+            call.is_over_within(None)
             call.copy_back()
         with self._lock:
             self.unfilled.subtract(storages)
             for storage in storages:
                 if not self.unfilled[storage]:
                     del self.unfilled[storage]
+            # They would keep their tensors alive.
+            if self._last_collective is call:
+                self._last_collective = None
+            if self._last_with_sequels is call:
+                self._last_with_sequels = None
+
+
+def _finish(call: Call | None) -> None:
+    if call is not None:
+        with contextlib.suppress(Error):  # Its own work reports that, as does the next call.
+            call.is_over_within(None)

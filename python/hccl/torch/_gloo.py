@@ -6,7 +6,6 @@ import weakref
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 from torch.distributed.constants import default_pg_timeout
@@ -47,6 +46,8 @@ def _overloaded(name: str, count: int, options_at: int | None = -1) -> Method:
 
 
 class Gloo(Backend):
+    _TYPE = BACKEND_TYPE
+
     def _use(self, membership: Membership) -> None:
         super()._use(membership)
         if isinstance(membership.world, Communicator):
@@ -94,10 +95,6 @@ class Gloo(Backend):
     def options(self) -> GlooOptions:
         self._options._timeout = self._membership.settings.timeout
         return self._options
-
-    def serve(self, group: c10d.ProcessGroup) -> None:
-        group._register_backend(torch.device("cpu"), BACKEND_TYPE, self)
-        group._set_default_backend(BACKEND_TYPE)
 
 
 class _ReconfigurableGloo(Gloo, ReconfigurableBackend):

@@ -5,16 +5,18 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 from torch._C._autograd import _profiler_enabled
 from torch.profiler import record_function
 
+from .._native import Communicator, Request
 from . import _collectives as ops
-from . import _shortcuts as shortcuts
 from ._call import Call
 from ._devices import on_host
 from ._errors import CAUGHT, BackendError
 from ._membership import Membership
 from ._monitored_barrier import monitored_barrier
+from ._shortcuts import new_shortcuts
 from ._watcher import watcher
 from ._work import Work
 
@@ -23,9 +25,7 @@ Method = Callable[..., dist.Work | None]
 _UNSET = timedelta(0)
 
 
-def _collective(
-    title: str, describe: Callable[..., None], shortcut: Callable[..., None] | None = None
-) -> Method:
+def _collective(title: str, describe: Callable[..., None], shortcut: str | None = None) -> Method:
     """A method whose last argument is its options. If it has waited, it returns `_finished`."""
     describe = on_host(title, describe)
 
@@ -38,36 +38,30 @@ def _collective(
             if call.waits and call.unfilled:
                 self._copier.finish_collectives()
             describe(call, *arguments)
+            self._shortcuts.collectives += 1
+            if not call.waits:
+                return self._work(call, self._shortcuts.collectives)
+            if watcher.tasks:
+                watcher.catch_up()
+            if call.copies:
+                call.copy_back()
         except CAUGHT as error:
             raise self._membership.report(error) from None
-        self._collectives += 1
-        if not call.waits:
-            return self._work(call, self._collectives)
-        if watcher.tasks:
-            watcher.catch_up()
-        if call.copies:
-            call.copy_back()
         return self._finished
 
     method = _profiled(title, run)
     return method if shortcut is None else _trying_first(shortcut, method)
 
 
-def _trying_first(shortcut: Callable[..., None], method: Method) -> Method:
+def _trying_first(shortcut: str, method: Method) -> Method:
     def run(self: "Group", *arguments: Any) -> dist.Work | None:
-        opts = arguments[-1]
-        if opts.asyncOp or opts.timeout > _UNSET or self._copier.unfilled or _profiler_enabled():
-            return method(self, *arguments)
         try:
-            shortcut(self._world, *arguments)
-        except shortcuts.REFUSALS:
-            return method(self, *arguments)
+            made = not _profiler_enabled() and self._shortcuts.attempt(shortcut, arguments)
         except CAUGHT as error:
             raise self._membership.report(error) from None
-        self._collectives += 1
-        if watcher.tasks:
-            watcher.catch_up()
-        return self._finished
+        if isinstance(made, tuple):
+            return self._work_of(*made, self._membership.is_recorded)
+        return self._finished if made else method(self, *arguments)
 
     return run
 
@@ -100,38 +94,40 @@ def _profiled(title: str, run: Method) -> Method:
 
 class Group:
     def __init__(self, membership: Membership) -> None:
+        self._shortcuts = new_shortcuts()
         self._use(membership)
         self._coalesced: list[Call] | None = None
         self._finished: dist.Work | None = None
 
     def _use(self, membership: Membership) -> None:
-        self._membership, self._world = membership, membership.world
-        self._copier, self._collectives = membership.copier, 0
+        self._membership, self._copier = membership, membership.copier
+        self._use_world(membership.world)
+        self._shortcuts.collectives = 0
 
-    allreduce = allreduce_sparse = _collective("all_reduce", ops.all_reduce, shortcuts.all_reduce)
+    def _use_world(self, world: Communicator) -> None:
+        self._world = world
+        self._shortcuts.use_world(world if isinstance(world, Communicator) else None)
+
+    allreduce = allreduce_sparse = _collective("all_reduce", ops.all_reduce, "allreduce")
     allreduce_coalesced = _collective("all_reduce", ops.all_reduce_coalesced)
     reduce = _collective("reduce", ops.reduce)
-    broadcast = _collective("broadcast", ops.broadcast, shortcuts.broadcast)
+    broadcast = _collective("broadcast", ops.broadcast, "broadcast")
     allgather = _collective("all_gather", ops.all_gather)
     allgather_coalesced = _collective("all_gather", ops.all_gather_coalesced)
-    all_gather_single = _collective(
-        "all_gather", ops.all_gather_single, shortcuts.all_gather_single
-    )
+    all_gather_single = _collective("all_gather", ops.all_gather_single, "all_gather_single")
     all_gather_single_coalesced = _collective("all_gather", ops.all_gather_single_coalesced)
     gather = _collective("gather", ops.gather)
     gather_single = _collective("gather", ops.gather_single)
     scatter = _collective("scatter", ops.scatter)
     reduce_scatter = _collective("reduce_scatter", ops.reduce_scatter)
     reduce_scatter_single = _collective(
-        "reduce_scatter", ops.reduce_scatter_single, shortcuts.reduce_scatter_single
+        "reduce_scatter", ops.reduce_scatter_single, "reduce_scatter_single"
     )
     reduce_scatter_single_coalesced = _collective(
         "reduce_scatter", ops.reduce_scatter_single_coalesced
     )
     alltoall = _collective("all_to_all", ops.all_to_all)
-    all_to_all_single = _collective(
-        "all_to_all", ops.all_to_all_single, shortcuts.all_to_all_single
-    )
+    all_to_all_single = _collective("all_to_all", ops.all_to_all_single, "all_to_all_single")
     barrier = _collective("barrier", ops.barrier)
     send = _transfer("send", ops.send)
     recv = _transfer("recv", ops.recv)
@@ -155,11 +151,11 @@ class Group:
         watcher.catch_up()
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._world = self._world.with_timeout(timeout.total_seconds())
+        self._use_world(self._world.with_timeout(timeout.total_seconds()))
         self._membership.settings.timeout = timeout
 
     def _get_sequence_number_for_group(self) -> int:
-        return self._collectives
+        return self._shortcuts.collectives
 
     def _set_sequence_number_for_group(self) -> None:
         """All ranks count from 0, so there is nothing to agree on."""
@@ -173,6 +169,20 @@ class Group:
 
     def shutdown(self) -> None:
         self._membership.close()
+
+    def _explain(self, error: Exception) -> Exception:
+        return self._membership.report(error) if isinstance(error, CAUGHT) else error
+
+    def _work_of(
+        self, request: Request, output: Tensor, number: int, is_recorded: bool = False
+    ) -> Work:
+        """That of a shortcut."""
+        call = Call(self._world, False, ())
+        call.requests.append(request)
+        call.outputs.append(output)
+        if self._coalesced is not None:
+            self._coalesced.append(call)
+        return Work([call], self._membership, number, is_recorded)
 
     def _work(self, call: Call, number: int | None) -> Work:
         if call.copies:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from .._exit import script_has_failed
 from .._native import Communicator, Error
+from . import _memory as memory
 from . import _recorder as recorder
 from ._copier import Copier
 from ._deferred import deferred
@@ -88,6 +89,7 @@ class Membership:
     def _close(self) -> None:
         job, self.job = self.job, None
         try:
+            self.copier.finish_sequels()
             if job is not None:
                 job.close()
             self.world.close()
@@ -101,6 +103,7 @@ class Membership:
                 if _open == {self}:
                     deferred.stop()
                     watcher.stop()
+                    memory.release()
                 _open.remove(self)
 
 

@@ -19,6 +19,12 @@ def is_on() -> bool:
     return TORCH_VERSION >= (2, 15) and int(size) > 0
 
 
+def is_configured() -> bool:
+    """Whether the user has set it up, and so is to get every call with its stack."""
+    names = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_FR_DUMP_TEMP_FILE")
+    return is_on() and any(map(os.getenv, names))
+
+
 def finished_work() -> dist.Work:
     """For all blocking calls to return, or the recorder would show them as unfinished.
 

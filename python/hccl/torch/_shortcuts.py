@@ -1,52 +1,33 @@
-"""The commonest blocking calls, made on their tensors just as they are.
+"""The commonest calls, made in Rust on their tensors just as they are.
 
-Looking tensors over and keeping a `Call` takes longer than a small exchange. A call that raises one
-of `REFUSALS` here has not begun, and its namesake in `_collectives` copies or explains.
+A shortcut declines anything unusual, and its namesake in `_collectives` copies or explains.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from datetime import timedelta
+from types import SimpleNamespace
 
-from torch import Tensor
+import torch
 from torch._C import _increment_version
 
-from .._native import Communicator
-from ._call import OPS, check_even_rows
+from .._native import Shortcuts
+from ._call import OPS
+from ._watcher import watcher
 
-REFUSALS = (KeyError, TypeError, ValueError)
+# The methods that have one, each with its name in the flight recorder.
+METHODS = {
+    "allreduce": "all_reduce",
+    "broadcast": "broadcast",
+    "all_gather_single": "_all_gather_base",
+    "reduce_scatter_single": "_reduce_scatter_base",
+    "all_to_all_single": "all_to_all_single",
+}
 
-
-def all_reduce(world: Communicator, tensors: Sequence[Tensor], opts: Any) -> None:
-    (tensor,) = tensors
-    if tensor.is_sparse:  # DLPack would take long to refuse it.
-        raise ValueError
-    world.all_reduce(tensor, op=OPS[hash(opts.reduceOp)])
-
-
-def broadcast(world: Communicator, tensors: Sequence[Tensor], opts: Any) -> None:
-    (tensor,) = tensors
-    world.broadcast(tensor, root=opts.rootRank)
-
-
-def all_gather_single(world: Communicator, output: Tensor, input: Tensor, opts: Any) -> None:
-    world.all_gather(input, output)
-    _increment_version((output,))
+_READER = SimpleNamespace(
+    tensors=[torch.Tensor, torch.nn.Parameter],
+    reductions=OPS,
+    no_timeout=timedelta(0),
+)
 
 
-def reduce_scatter_single(world: Communicator, output: Tensor, input: Tensor, opts: Any) -> None:
-    world.reduce_scatter(input, output, op=OPS[hash(opts.reduceOp)])
-    _increment_version((output,))
-
-
-def all_to_all_single(
-    world: Communicator,
-    output: Tensor,
-    input: Tensor,
-    output_splits: list[int],
-    input_splits: list[int],
-    opts: Any,
-) -> None:
-    if input_splits or output_splits:
-        raise ValueError
-    check_even_rows(input, world.size)
-    world.all_to_all(input, output)
+def new_shortcuts() -> Shortcuts:
+    return Shortcuts(_READER, _increment_version, watcher.tasks)

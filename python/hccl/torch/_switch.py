@@ -1,9 +1,7 @@
 """Putting our backend wherever PyTorch and programs look for Gloo."""
 
 import functools
-import sys
-from collections.abc import Callable, Iterable
-from types import ModuleType
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,14 +11,16 @@ from torch.distributed.distributed_c10d import _world
 
 from . import _gloo as gloo
 from . import _recorder as recorder
-from ._backend_group import BackendGroup
+from ._backend import Backend
+from ._backend_group import BackendGroup, in_group
 from ._devices import device_types
 from ._errors import ArgumentError
 from ._gloo_options import options_for
 from ._joining import membership_of
+from ._rebinding import rebind
 
 _CPU = torch.device("cpu")
-# In a tuple, where `_rebind` does not look. PyTorch may be built without Gloo.
+# In a tuple, where `rebind` does not look. PyTorch may be built without Gloo.
 _ORIGINAL: tuple[Any, Any] = (
     getattr(c10d, "ProcessGroupGloo", None),
     dist.ProcessGroup.BackendType.GLOO,
@@ -30,13 +30,11 @@ _ORIGINAL: tuple[Any, Any] = (
 class GlooGroup(BackendGroup):
     """A group that has no other backend."""
 
-    def __init__(self, plain: Any, backend: gloo.Gloo, devices: Iterable[str]) -> None:
-        super().__init__(plain.get_group_store(), backend)
-        self.bound_device_id = plain.bound_device_id
-        # A backend can be given only with a device, which the next lines take back.
+    def __init__(self, store: c10d.Store, backend: Backend, devices: Sequence[str]) -> None:
+        super().__init__(store, backend, devices)
+        # A backend can be given only with a device, which the last line takes back.
         self._register_backend(_CPU, _ORIGINAL[1], _inert_gloo())
-        for device in ("cpu", *devices):
-            self._register_backend(torch.device(device), gloo.BACKEND_TYPE, backend)
+        backend.serve(self, devices)
 
     def getBackendName(self) -> str:
         return "gloo"
@@ -77,19 +75,11 @@ def replace() -> None:
         setattr(holder, "GLOO", gloo.BACKEND_TYPE)  # noqa: B010
     for method in ("name", "_get_backend_name"):
         setattr(dist.ProcessGroup, method, _naming_gloo(getattr(dist.ProcessGroup, method)))
-    _rebind(original, gloo.ProcessGroupGloo)
+    rebind((original, gloo.ProcessGroupGloo))
 
 
 def _create(group: Any, options: object) -> Any:
-    backend = gloo.make(group, options_for(options), recorder.is_on())
-    # PyTorch tells a backend of the group's others in no other way.
-    config = sys._getframe(1).f_locals.get("backend_config")
-    names = config.get_device_backend_map() if config else {}
-    is_alone = "cpu" in names and set(names.values()) == {"gloo"}
-    is_checked = c10d.get_debug_level() == c10d.DebugLevel.DETAIL and not group.enable_reconfigure
-    if is_alone and not is_checked:
-        return GlooGroup(group.process_group, backend, names)
-    return backend
+    return in_group(gloo.make(group, options_for(options), recorder.is_on()), group, GlooGroup)
 
 
 def _naming_gloo(name_of: Callable[[dist.ProcessGroup], str]) -> Callable[..., str]:
@@ -101,12 +91,3 @@ def _naming_gloo(name_of: Callable[[dist.ProcessGroup], str]) -> Callable[..., s
         return membership.backend_name if membership else given
 
     return name
-
-
-def _rebind(old: object, new: object) -> None:
-    """In all modules, since each that has imported `old` has a name of its own for it."""
-    for module in list(sys.modules.values()):
-        if issubclass(type(module), ModuleType):
-            # Any other way to them would load a lazy module.
-            names = object.__getattribute__(module, "__dict__")
-            names.update({name: new for name, value in list(names.items()) if value is old})

@@ -1,6 +1,7 @@
 """The handle of an asynchronous call."""
 
 import time
+from collections.abc import Iterator
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from torch._C._autograd import _profiler_enabled
 from torch.futures import Future
 from torch.profiler import record_function
 
+from .._native import Request
 from . import _interrupts as interrupts
 from ._call import Call
 from ._deferred import deferred
@@ -40,7 +42,6 @@ class Work(dist.Work):
     ) -> None:
         super().__init__()
         self._calls, self._membership, self._number = calls, membership, number
-        self._requests = [request for call in calls for request in call.requests]
         self._future: Future[list[Tensor]] | None = None
         self._is_recorded = is_recorded
         # The recorder's future, until a thread takes it out to complete it.
@@ -61,7 +62,7 @@ class Work(dist.Work):
         return True
 
     def is_completed(self) -> bool:
-        if not all(request.done() for request in self._requests):
+        if not all(request.done() for request in self._requests()):
             return False
         self.exception()
         return True
@@ -81,7 +82,8 @@ class Work(dist.Work):
         return self._outputs()
 
     def source_rank(self) -> int:
-        source = self._requests[0].source if self._requests else None
+        first = next(self._requests(), None)
+        source = first.source if first else None
         if source is None:
             raise BackendError("hccl: only a receive has a source rank, once it is over")
         return source
@@ -112,11 +114,11 @@ class Work(dist.Work):
         return _TIMEOUT if isinstance(error, StallError) else _COMM_ERROR
 
     def _record_when_over(self) -> None:
-        watcher.watch(iter(self._requests), self._record_outcome)
+        watcher.watch(self._requests(), self._record_outcome)
 
     def _record_outcome(self) -> None:
         try:
-            for request in self._requests:
+            for request in self._requests():
                 request.wait()
         except CAUGHT as error:
             self._record(error)
@@ -144,10 +146,10 @@ class Work(dist.Work):
             if completer.serve_in_order(complete, self._number):
                 return
         # To wait for a send or a receive would run its clock.
-        elif all(request.done() for request in self._requests):
+        elif all(request.done() for request in self._requests()):
             complete()
             return
-        watcher.watch(iter(self._requests), partial(completer.run_soon, complete))
+        watcher.watch(self._requests(), partial(completer.run_soon, complete))
 
     def _complete(self, future: Future[list[Tensor]], timeout: float | None) -> bool:
         try:
@@ -167,20 +169,25 @@ class Work(dist.Work):
     def _is_over_within(self, timeout: float | None) -> bool:
         start = time.monotonic()
         try:
-            for request in self._requests:
+            for request in self._requests():
                 left = timeout and max(0.0, timeout - (time.monotonic() - start))
                 if not request.wait(left):
                     return False
+            if self._records:
+                self._record(None)
+            if watcher.tasks:
+                watcher.catch_up()
+            for call in self._calls:
+                if call.copies:
+                    call.copy_back()
         except CAUGHT as error:
             raise self._membership.report(error) from None
-        if self._records:
-            self._record(None)
-        if watcher.tasks:
-            watcher.catch_up()
-        for call in self._calls:
-            if call.copies:
-                call.copy_back()
         return True
+
+    def _requests(self) -> Iterator[Request]:
+        """Each must be over before the next is asked for."""
+        for call in self._calls:
+            yield from call.all_requests()
 
     def _outputs(self) -> list[Tensor]:
         return [output for call in self._calls for output in call.outputs]

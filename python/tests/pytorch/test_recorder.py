@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
+from torch._C._distributed_c10d import _dump_fr_trace_json as dump_json
 
 from hccl.torch import BackendError
 from ranks import FORK
@@ -47,6 +48,36 @@ def test_finished_calls_are_listed_as_gloos_are():
     ours = run_group(2, body)
     assert [it[1:] for it in ours[0]] == [("completed", True)] * 11
     assert ours == run_group(2, body, "gloo")
+
+
+def test_calls_that_bypass_it_are_listed_as_if_they_had_not(monkeypatch):
+    def body(rank):
+        data, out = torch.ones(2, 3), torch.empty(4, 3)
+        for group in (None, dist.new_group(group_desc="other")):
+            dist.all_reduce(data.int(), group=group)
+            dist.barrier(group)
+            (dist.send, dist.recv)[rank](data, 1 - rank, group)
+            dist.all_gather_single(out, data, group)
+            # Only one rank's bypasses it.
+            dist.broadcast(data if rank else torch.ones(3, 2).t(), 1, group)
+            dist.reduce_scatter_single(data, out, group=group, async_op=True).wait()
+            dist.all_to_all_single(data, data.clone(), group=group)
+        with pytest.raises(BackendError, match="count"):
+            dist.all_reduce(torch.ones(1 + rank))
+        traces = [
+            json.loads(dump_json(backend="hccl")),
+            pickle.loads(c10d._dump_fr_trace(backend="hccl")),
+            pickle.loads(c10d._dump_fr_trace(onlyActive=True, backend="hccl")),
+        ]
+        for entry in [it for trace in traces for it in trace["entries"]]:
+            entry.update({key: None for key in entry if key.startswith(("time_", "thr", "frames"))})
+        return traces, dist.group.WORLD._get_backend(data.device)._shortcuts.bypassed
+
+    by_default = run_group(2, body)
+    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "2000")
+    configured = run_group(2, body)
+    assert [bypassed for _, bypassed in by_default + configured] == [5, 6, 0, 0]
+    assert [traces for traces, _ in by_default] == [traces for traces, _ in configured]
 
 
 def test_unfinished_and_failed_calls_stay_listed(tmp_path, monkeypatch):

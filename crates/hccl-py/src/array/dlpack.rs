@@ -1,16 +1,17 @@
 //! Arrays with DLPack, in version 1 or from before versions.
 
 use std::ffi::{CStr, c_int, c_void};
+use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use std::slice;
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyCapsule};
+use pyo3::types::{IntoPyDict, PyCapsule, PyType};
 use pyo3::{ffi, intern};
 
 use super::element::{Element, Kind};
-use super::{Access, Array, Export, Owner, pytorch};
+use super::{Access, Array, Export, Owner, Shape, pytorch};
 
 const MAJOR_VERSION: u32 = 1;
 /// The CPU, and the pinned host memory of CUDA and of ROCm.
@@ -53,11 +54,13 @@ pub(super) struct Unversioned {
 
 /// The start of `DLPackExchangeAPI`, which exports a tensor without running any Python code.
 #[repr(C)]
-struct Exchange {
+pub(super) struct Exchange {
     version: [u32; 2],
     previous: *const c_void,
     allocate: *const c_void,
     export: unsafe extern "C" fn(*mut ffi::PyObject, *mut *mut Versioned) -> c_int,
+    import: *const c_void,
+    describe: Option<unsafe extern "C" fn(*mut ffi::PyObject, *mut Description) -> c_int>,
 }
 
 /// A tensor that is ours to delete.
@@ -69,7 +72,7 @@ pub(super) enum Tensor {
 /// `None` if `object` lacks the protocol. Before version 1 nothing says whether a tensor may be
 /// written, so it is `assumed`.
 pub(super) fn borrow(object: &Bound<'_, PyAny>, assumed: Access) -> Option<PyResult<Array>> {
-    let tensor = match exchange_of(object) {
+    let tensor = match exchange_of(&object.get_type()) {
         Some(exchange) => Tensor::exchanged(exchange, object),
         None => Tensor::asked_of(&object.getattr(intern!(object.py(), "__dlpack__")).ok()?),
     };
@@ -80,12 +83,35 @@ pub(super) fn borrow(object: &Bound<'_, PyAny>, assumed: Access) -> Option<PyRes
     }))
 }
 
-fn exchange_of(object: &Bound<'_, PyAny>) -> Option<&'static Exchange> {
-    let capsule = object.get_type().getattr(intern!(object.py(), "__dlpack_c_exchange_api__"));
+pub(super) fn exchange_of(class: &Bound<'_, PyType>) -> Option<&'static Exchange> {
+    let capsule = class.getattr(intern!(class.py(), "__dlpack_c_exchange_api__"));
     let capsule = capsule.ok()?.cast_into::<PyCapsule>().ok()?;
     let table = capsule.pointer_checked(Some(c"dlpack_exchange_api")).ok()?;
     // SAFETY: every version of the table starts with its number, and lives as long as the process.
     unsafe { (table.cast::<u32>().read() == MAJOR_VERSION).then(|| table.cast().as_ref()) }
+}
+
+// SAFETY: the table never changes, and nothing here follows its other pointers.
+unsafe impl Sync for Exchange {}
+
+impl Exchange {
+    /// What `object` is now. Only a reference to it keeps its memory.
+    ///
+    /// # Safety
+    /// The table is that of the object's class.
+    #[inline]
+    pub(super) unsafe fn view(&self, object: &Bound<'_, PyAny>) -> Option<(Export, Shape)> {
+        let mut description = MaybeUninit::uninit();
+        // SAFETY: the caller answers for the table, and this thread is attached.
+        if unsafe { self.describe?(object.as_ptr(), description.as_mut_ptr()) } != 0 {
+            drop(PyErr::take(object.py()));
+            return None;
+        }
+        // SAFETY: it has been filled in, and its lists are valid until Python code runs.
+        let description = unsafe { description.assume_init_ref() };
+        let shape = description.shape_and_strides().0.iter().map(|&extent| extent as usize);
+        Some((description.export(false).ok()?, shape.collect()))
+    }
 }
 
 impl Tensor {
@@ -151,14 +177,22 @@ impl Tensor {
                 },
             }
         };
-        if !HOST_DEVICES.contains(&tensor.device_type) {
+        tensor.export(flags & UNWRITABLE != 0)
+    }
+}
+
+impl Description {
+    #[inline]
+    fn export(&self, is_read_only: bool) -> PyResult<Export> {
+        let refuse = |message: String| Err(PyTypeError::new_err(message));
+        if !HOST_DEVICES.contains(&self.device_type) {
             return refuse("it is not in the host's memory; copy it to the CPU".into());
         }
-        let Some(element) = tensor.element() else {
-            let Description { type_code, bits, .. } = tensor;
+        let Some(element) = self.element() else {
+            let Description { type_code, bits, .. } = self;
             return refuse(format!("its {bits}-bit elements have the DLPack type {type_code}"));
         };
-        let (shape, strides) = tensor.shape_and_strides();
+        let (shape, strides) = self.shape_and_strides();
         let mut packed = 1_i64;
         let is_contiguous = shape.iter().zip(strides).rev().all(|(&extent, &stride)| {
             let fits = extent == 1 || stride == packed;
@@ -166,16 +200,14 @@ impl Tensor {
             fits
         });
         Ok(Export {
-            start: tensor.data.wrapping_add(tensor.byte_offset as usize),
+            start: self.data.wrapping_add(self.byte_offset as usize),
             len: shape.iter().fold(1, |len, &extent| len.saturating_mul(extent as usize)),
             element,
             is_contiguous,
-            is_read_only: flags & UNWRITABLE != 0,
+            is_read_only,
         })
     }
-}
 
-impl Description {
     fn shape_and_strides(&self) -> (&[i64], &[i64]) {
         let per_dimension = |list: *const i64| match self.dimensions {
             // SAFETY: the shape, and the strides unless they are null, have that many entries.

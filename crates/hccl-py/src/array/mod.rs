@@ -3,18 +3,22 @@
 mod buffer;
 mod dlpack;
 mod element;
+mod lists;
 mod pytorch;
 mod staging;
 mod strides;
 mod template;
+mod tensor;
 
 use hccl::{Operands, Stream};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
-use element::Element;
+pub use element::Element;
+pub use lists::Lists;
 pub use staging::{Sides, scratch};
 pub use template::Template;
+pub use tensor::{Shape, Tensor, TensorReader};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Access {

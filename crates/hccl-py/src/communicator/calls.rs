@@ -15,7 +15,7 @@ use crate::tracks::Route;
 use crate::waiting;
 
 /// A call this long is worth waking a thread for, if its caller has other things to do.
-const BACKGROUND_BYTES: usize = 128 << 10;
+pub const BACKGROUND_BYTES: usize = 128 << 10;
 
 /// What a graph cannot hold, and what to do instead.
 pub(super) const STAGED: &str = "an array that is not contiguous in C order; pass a copy";

@@ -16,6 +16,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
+pub use calls::BACKGROUND_BYTES;
 pub use output::ArrayRequest;
 pub use transfers::NO_RANK;
 

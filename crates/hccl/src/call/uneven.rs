@@ -132,7 +132,11 @@ impl<'a> Arguments<'a> {
         blocks.check(if share == Share::All { name } else { "call" }, self.position.ranks)?;
         let own = blocks.ranges().nth(rank).unwrap_or_default();
         let end = blocks.ranges().map(|range| range.end).max().unwrap_or(0);
-        let needed = if whole { end } else { blocks.counts[rank] };
+        let needed = match share {
+            Share::Nothing => 0,
+            _ if whole => end,
+            _ => blocks.counts[rank],
+        };
         let bytes = extent(name, memory.start, Some(needed), size)?;
         extent(name, std::ptr::dangling(), Some(end), size)?;
         let given = match form {
@@ -149,7 +153,7 @@ impl<'a> Arguments<'a> {
         let base = memory.start.wrapping_sub(if whole { 0 } else { own.start * size });
         let address = |element: usize| base.addr().wrapping_add(element * size);
         for (index, range) in blocks.ranges().enumerate() {
-            if !range.is_empty() && (share == Share::All || index == rank) {
+            if !range.is_empty() && (share == Share::All || (index == rank && needed > 0)) {
                 hcomm::note_use(base.wrapping_add(range.start * size), range.len() * size);
                 placed.push((address(range.start)..address(range.end), index));
             }

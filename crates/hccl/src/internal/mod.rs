@@ -7,6 +7,8 @@ mod pending;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use hccl_plan::Collective;
+
 pub use dispatcher::Dispatcher;
 pub use hcomm::bootstrap::RUN_ID_PREFIX;
 pub use pending::Pending;
@@ -18,7 +20,7 @@ pub use crate::ext::primitives::batch::{batch_end, batch_start};
 use crate::DataType;
 use crate::api::{Communicator, Event, Operands, Stream};
 use crate::base::{Memory, Result};
-use crate::call::Form;
+use crate::call::{Blocks, Form, Op};
 use crate::ext::primitives::Thread;
 use crate::graph::Capture;
 use crate::sched::Task;
@@ -130,6 +132,26 @@ pub fn accept_shorter_sends(communicator: &Communicator) -> Result<()> {
 /// exited, which matters only if they still need it.
 pub fn leave(communicator: &Communicator) -> Result<()> {
     communicator.check_closable().map(|()| communicator.member.leave())
+}
+
+/// As [`Communicator::gather`], into the root's `blocks`. All ranks call this, with the same counts.
+pub fn gather_v<'a>(
+    communicator: &Communicator,
+    data: Operands<'a>,
+    blocks: Blocks<'a>,
+    root: usize,
+) -> Result<()> {
+    communicator.rooted_v((Op::Gather, Collective::Gather { root }), data, blocks)
+}
+
+/// The reverse of [`gather_v`].
+pub fn scatter_v<'a>(
+    communicator: &Communicator,
+    data: Operands<'a>,
+    blocks: Blocks<'a>,
+    root: usize,
+) -> Result<()> {
+    communicator.rooted_v((Op::Scatter, Collective::Scatter { root }), data, blocks)
 }
 
 /// The stream that [`Thread::new`] made.

@@ -140,6 +140,20 @@ impl Communicator {
         self.barrier_in(Some(stream.target()))
     }
 
+    /// A gather or a scatter in which the root has its blocks at these places. All ranks make this
+    /// form of the call, with the same counts.
+    pub(crate) fn rooted_v<'a>(
+        &self,
+        (op, collective): (Op, Collective),
+        data: Operands<'a>,
+        blocks: Blocks<'a>,
+    ) -> Result<()> {
+        self.run(op, collective, None, data, |call| {
+            call.position.check("root", collective.root().unwrap_or(0))?;
+            call.uneven(blocks)
+        })
+    }
+
     pub(crate) fn barrier_in(&self, target: Option<Target<'_>>) -> Result<()> {
         let nothing =
             Operands::new(DataType::U8, (Memory::NONE, Memory::NONE), Form::Separate, target);
