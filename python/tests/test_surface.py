@@ -16,7 +16,7 @@ from bs4 import BeautifulSoup
 from ranks import LONG_DEADLINE, ROOT, output_of
 
 TARGET = ROOT / os.environ.get("CARGO_TARGET_DIR", "target")
-PACKAGES = ("hccl", "npu_bridge")
+PACKAGES = ("hccl", "npu_bridge", "npu_device")
 
 
 def one_line(text):
@@ -70,7 +70,7 @@ def python():
         # In a stub, a function with overloads is no member.
         overloads = member.overloads if member.is_class else {}
         named = [(key, it) for key, functions in overloads.items() for it in functions]
-        for key, inner in sorted([*member.members.items(), *named], key=lambda it: it[0]):
+        for key, inner in sorted([*member.all_members.items(), *named], key=lambda it: it[0]):
             is_module = not inner.is_alias and inner.is_module
             if not key.startswith("_") if is_module else inner.is_public and key != "__all__":
                 yield from describe(f"{name}.{key}", inner)

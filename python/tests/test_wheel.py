@@ -50,6 +50,7 @@ def test_it_installs_from_a_git_url_and_works_elsewhere(tmp_path):
     files = zipfile.ZipFile(wheel).namelist()
     assert {"hccl/py.typed", "hccl/_native.pyi", "npu_bridge/npu_init.py"} <= set(files)
     assert "_hccl_autoload/__init__.py" in files
+    assert {"npu_device/py.typed", "npu_device/train/optimizer.py"} <= set(files)
     assert not [file for file in files if "tests/" in file]
 
     home = tmp_path / "home"

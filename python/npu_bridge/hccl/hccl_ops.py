@@ -19,7 +19,9 @@ import tensorflow as tf
 from hccl.manage.api import WORLD
 
 from .. import _fusion as _fusion_pass
+from .._autograph import unconverted
 from .._raw_ops import OPS
+from . import _transfer_gradients
 
 __all__ = [
     "all_to_all_v",
@@ -42,13 +44,10 @@ _R = TypeVar("_R")
 #: Numbers the nodes in the order that they are built.
 _PLACES = itertools.count()
 
+#: Added to a tag for its gradient, which must not meet the script's own sends the other way.
+_GRADIENT_TAGS = 2**62
+
 _fusion_pass.install()
-
-
-def _unconverted(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Spares `tf.function` from rewriting code that never branches on a tensor."""
-    wrapped: Callable[_P, _R] = tf.autograph.experimental.do_not_convert(function)
-    return wrapped
 
 
 def _group_first_or_last(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -66,7 +65,7 @@ def _group_first_or_last(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return either
 
 
-@_unconverted
+@unconverted
 def allreduce(
     tensor: TensorLike, reduction: str, fusion: int = 1, fusion_id: int = -1, group: str = WORLD
 ) -> tf.Tensor:
@@ -75,7 +74,7 @@ def allreduce(
     return _collective("HcomAllReduce", group, tensor, reduction=_reduction(reduction), **hints)
 
 
-@_unconverted
+@unconverted
 @_group_first_or_last
 def allgather(
     tensor: TensorLike, rank_size: int, group: str = WORLD, fusion: int = 0, fusion_id: int = -1
@@ -87,7 +86,7 @@ def allgather(
     return _with_rows(result, tensor, None if rows is None else rows * ranks)
 
 
-@_unconverted
+@unconverted
 def broadcast(
     tensor: Sequence[TensorLike],
     root_rank: int,
@@ -108,7 +107,7 @@ def broadcast(
     return list(_collective("HcomBroadcast", group, tensors, root_rank=root, **hints))
 
 
-@_unconverted
+@unconverted
 def reduce(
     tensor: TensorLike,
     reduction: str,
@@ -123,7 +122,7 @@ def reduce(
     return _collective("HcomReduce", group, tensor, reduction=reduction, root_rank=root, **hints)
 
 
-@_unconverted
+@unconverted
 @_group_first_or_last
 def reduce_scatter(
     tensor: TensorLike,
@@ -146,43 +145,71 @@ def reduce_scatter(
     return _with_rows(result, tensor, None if rows is None else rows // ranks)
 
 
-@_unconverted
+@unconverted
 def send(
-    tensor: TensorLike, sr_tag: int, dest_rank: int, group: str = WORLD
-) -> tf.Operation | None:
+    tensor: TensorLike,
+    sr_tag: int,
+    dest_rank: int,
+    group: str = WORLD,
+    *,
+    differentiable: bool = False,
+) -> tf.Operation | tf.Tensor | None:
     """Sends a copy to the `receive` with the same tag, without waiting for it.
 
     In a graph it returns the operation, which a session runs only if it is fetched or depended on.
+    If `differentiable`, it returns a scalar zero to add to the loss. That zero's gradient by
+    `tensor` is the one that the receiver sends back.
     """
     tag, destination = _integer("sr_tag", sr_tag), _integer("dest_rank", dest_rank)
-    return _op("HcomSend", group, tensor, sr_tag=tag, dest_rank=destination)
+    if not differentiable:
+        return _op("HcomSend", group, tensor, sr_tag=tag, dest_rank=destination)
+    tensor = tf.convert_to_tensor(tensor)
+    shape, dtype = tensor.shape, tensor.dtype
+    back = _gradient_tag(tag, dtype)
+    if not shape.is_fully_defined():
+        raise ValueError(f"the tensor's shape is {shape}; fix its gradient's with tf.ensure_shape")
+    return _transfer_gradients.send(
+        tensor,
+        forward=lambda it: send(it, tag, destination, group),
+        backward=lambda: receive(shape, dtype, back, destination, group),
+    )
 
 
-@_unconverted
+@unconverted
 def receive(
     shape: Sequence[int] | tf.TensorShape,
     data_type: Any,
     sr_tag: int,
     src_rank: int,
     group: str = WORLD,
+    *,
+    sources: Sequence[TensorLike] = (),
 ) -> tf.Tensor:
-    """The tensor that `src_rank` sends with the same tag. Tags match in any order."""
-    known = tf.TensorShape(shape)
+    """The tensor that `src_rank` sends with the same tag. Tags match in any order.
+
+    The result counts as depending on `sources`. Taking a gradient by one of them sends the
+    result's gradient back, to a `send` that is `differentiable`.
+    """
+    known, dtype = tf.TensorShape(shape), tf.as_dtype(data_type)
+    tag, source = _integer("sr_tag", sr_tag), _integer("src_rank", src_rank)
     if not known.is_fully_defined():
         raise ValueError(f"shape is {known}; give the length of every axis")
-    result = _op(
-        "HcomReceive",
-        group,
-        T=tf.as_dtype(data_type),
-        shape=known.as_list(),
-        sr_tag=_integer("sr_tag", sr_tag),
-        src_rank=_integer("src_rank", src_rank),
-    )
-    result.set_shape(known)
-    return result
+
+    def forward() -> tf.Tensor:
+        result = _op(
+            "HcomReceive", group, T=dtype, shape=known.as_list(), sr_tag=tag, src_rank=source
+        )
+        result.set_shape(known)
+        return result
+
+    tensors = [tf.convert_to_tensor(it) for it in tf.nest.flatten(sources)]
+    if not tensors:
+        return forward()
+    back = _gradient_tag(tag, dtype, *(it.dtype for it in tensors))
+    return _transfer_gradients.receive(tensors, forward, lambda it: send(it, back, source, group))
 
 
-@_unconverted
+@unconverted
 def all_to_all_v(
     send_data: TensorLike,
     send_counts: TensorLike,
@@ -201,7 +228,7 @@ def all_to_all_v(
     return result
 
 
-@_unconverted
+@unconverted
 def all_to_all_v_c(
     send_data: TensorLike,
     send_count_matrix: TensorLike,
@@ -267,6 +294,13 @@ def _integer(name: str, value: int, least: int = 0, most: int = 2**63 - 1) -> in
         limit = f"at least {least}" if number < least else f"at most {most}"
         raise ValueError(f"{name} is {number}; it must be {limit}")
     return number
+
+
+def _gradient_tag(tag: int, *dtypes: tf.DType) -> int:
+    for dtype in dtypes:
+        if not dtype.is_floating:
+            raise TypeError(f"a tensor of {dtype.name} has no gradient; use a floating-point type")
+    return _integer("sr_tag", tag, most=_GRADIENT_TAGS - 1) + _GRADIENT_TAGS
 
 
 def _reduction(reduction: str) -> str:

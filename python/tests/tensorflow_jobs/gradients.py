@@ -1,12 +1,13 @@
 """Gradients, against TensorFlow's own of the same computation on all ranks' inputs in one place."""
 
 import numpy as np
+import pytest
 import tensorflow as tf
 
 from hccl.manage.api import create_group
 from npu_bridge.hccl import hccl_ops
 
-from .harness import MODES, eagerly, job
+from .harness import MODES, eagerly, in_session, job, v1
 
 #: A row for each rank. Columns have ties, and one, two or no zeroes.
 INPUTS = np.float64([[1, 0, 0, 5, -2, 3], [2, 4, 0, 5, 7, -1], [3, -1, 6, 5, 7, -1]])
@@ -141,3 +142,58 @@ def check_a_tape_around_nested_functions(rank):
         with tf.GradientTape() as tape:
             result = weighted([tf.identity(it) for it in tensors])
         assert list(map(float, tape.gradient(result, tensors))) == list(range(10, 26, 2))
+
+
+@job(2)
+def check_sends_and_receives(rank):
+    """Both ranks send first, under one tag, and then pass on what they have made of the other's."""
+    peer = 1 - rank.index
+
+    def own_loss(ours):
+        first = hccl_ops.send(ours**2, 5, peer, differentiable=True)
+        theirs = hccl_ops.receive([6], tf.float64, 5, peer, sources=[first])
+        second = hccl_ops.send(theirs * ours, 6, peer, differentiable=True)
+        returned = hccl_ops.receive([6], tf.float64, 6, peer, sources=[second])
+        return loss(returned, rank.index)
+
+    def total_loss(inputs):
+        return {"all": sum(loss(inputs[it] ** 2 * inputs[1 - it], it) for it in range(2))}
+
+    def with_tape(function=own_loss):
+        return gradients(lambda ours: {"own": function(ours)}, INPUTS[rank.index])["own"]
+
+    def without_tape():
+        ours = v1.placeholder_with_default(INPUTS[rank.index], [6])
+        return tf.gradients(own_loss(ours), ours)[0]
+
+    found = [mode(with_tape) for mode in MODES]
+    found += [with_tape(tf.function(own_loss, autograph=False)), in_session(without_tape)]
+    expected = gradients(total_loss, INPUTS[:2])["all"][rank.index]
+    np.testing.assert_allclose(found, [expected] * 5, atol=1e-9)
+
+    def pipeline():
+        """A session runs both directions, though no gradient needs what was sent."""
+        weight = v1.get_variable("weight", initializer=[2.0, 3.0])
+        if rank.index == 0:
+            own = hccl_ops.send(weight, 0, 1, differentiable=True)
+        else:
+            own = tf.reduce_sum(
+                7 * hccl_ops.receive([2], tf.float32, 0, 0, sources=[weight]) + weight
+            )
+        return weight, v1.train.GradientDescentOptimizer(1).minimize(own)
+
+    with pytest.raises(TypeError, match="int32 has no gradient"):
+        hccl_ops.send([1], 0, peer, differentiable=True)
+    v1.disable_v2_behavior()
+    with pytest.raises(ValueError, match="ensure_shape"):
+        hccl_ops.send(v1.placeholder(tf.float32, [None]), 0, peer, differentiable=True)
+    weight, step = pipeline()
+    with v1.Session() as running:
+        running.run(weight.initializer)
+        running.run(step)
+        assert running.run(weight).tolist() == [[-5, -4], [1, 2]][rank.index]
+        # Nothing is left over for the same tag.
+        if rank.index == 0:
+            running.run(hccl_ops.send([8.0, 9.0], 0, 1))
+        else:
+            assert running.run(hccl_ops.receive([2], tf.float32, 0, 0)).tolist() == [8, 9]

@@ -52,8 +52,7 @@ def check_an_ascend_script_with_a_rank_table(rank):
             with pytest.raises(RuntimeError, match="initialize_system"):
                 get_rank_id()
         assert running.run(total).tolist() == [4, 2]
-        with pytest.raises(ValueError, match="pass 1"):
-            set_iteration_per_loop(running, total, 10)
+        assert running.run(set_iteration_per_loop(running, total, 10)).tolist() == [4, 2]
 
 
 @job(2)

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from ...hccl import hccl_ops
+from ..._replicas import assign_from_root
 
 __all__ = ["NPUBroadcastGlobalVariablesHook"]
 
@@ -20,8 +20,7 @@ class NPUBroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):  # typ
     def begin(self) -> None:
         variables = tf.compat.v1.global_variables()
         with tf.name_scope(type(self).__name__):
-            pairs = zip(variables, hccl_ops.broadcast(variables, self._root_rank), strict=True)
-            self._assignments = [tf.group(variable.assign(value)) for variable, value in pairs]
+            self._assignments = list(map(tf.group, assign_from_root(variables, self._root_rank)))
 
     def after_create_session(
         self, session: tf.compat.v1.Session, coord: tf.train.Coordinator

@@ -1,0 +1,5 @@
+"""Activations."""
+
+from npu_bridge.estimator.npu_unary_ops.npu_unary_ops import gelu
+
+__all__ = ["gelu"]

@@ -1,0 +1,5 @@
+"""Helpers for training."""
+
+from . import optimizer
+
+__all__ = ["optimizer"]
