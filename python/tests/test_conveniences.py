@@ -188,6 +188,27 @@ def test_copies_keep_their_place_among_calls_and_need_no_wait():
     run(2, body)
 
 
+def test_peers_get_right_results_from_a_rank_whose_replay_has_failed():
+    def body(world):
+        data = np.arange(100_000)
+        calls = [
+            (lambda: world.all_reduce(data[::2], in_place=False), 2 * data[::2]),
+            (lambda: world.scan(data), 2 * data),
+        ]
+        if world.rank == 0:
+            with world.subset([0]) as alone:
+                with world.capture(alone) as graph:
+                    alone.recv(bytearray(1), 0)
+                for call in graph.replay, *(call for call, _ in calls):
+                    with pytest.raises(hccl.Error):
+                        call()
+        else:
+            for call, want in calls:
+                same(call(), want)
+
+    run(2, body)
+
+
 @pytest.mark.parametrize("link", ["auto", "tcp"])
 def test_a_scan_reduces_from_left_to_right(link, monkeypatch):
     if link == "tcp":

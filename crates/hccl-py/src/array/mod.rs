@@ -16,7 +16,7 @@ use pyo3::prelude::*;
 
 pub use element::Element;
 pub use lists::Lists;
-pub use staging::{Sides, scratch};
+pub use staging::{Sides, deliver, scratch};
 pub use template::Template;
 pub use tensor::{Shape, Tensor, TensorReader};
 

@@ -1,5 +1,7 @@
 //! Contiguous copies that stand in for strided arrays.
 
+use std::time::Duration;
+
 use hccl::Stream;
 use hccl::internal::StreamExt;
 use pyo3::exceptions::{PyMemoryError, PyValueError};
@@ -84,6 +86,17 @@ pub fn scratch(bytes: usize) -> PyResult<Vec<u64>> {
         PyMemoryError::new_err(format!("cannot allocate {bytes} bytes for a copy; pass less data"))
     })?;
     Ok(memory)
+}
+
+/// Queues a `copy` of a result to the user's array, which is left out after a failure.
+///
+/// Work that peers depend on must not be, since the failure may be another communicator's.
+pub fn deliver(
+    stream: &Stream,
+    mut copy: impl FnMut(usize) -> bool + Send + 'static,
+) -> hccl::Result<()> {
+    let earlier = stream.pending();
+    stream.compute(move |bytes| earlier.wait_within(Duration::ZERO).is_err() || copy(bytes))
 }
 
 impl Array {
@@ -189,6 +202,6 @@ impl Arrays {
     pub unsafe fn unpack(&self, stream: &Stream) -> hccl::Result<()> {
         let mut stagings = self.stagings().filter(|it| it.needs_unpacking);
         // SAFETY: the caller keeps the staging alive, and it needs unpacking.
-        stagings.try_for_each(|it| stream.compute(unsafe { it.copier(Direction::Unpack) }))
+        stagings.try_for_each(|it| deliver(stream, unsafe { it.copier(Direction::Unpack) }))
     }
 }

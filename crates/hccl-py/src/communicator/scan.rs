@@ -13,7 +13,7 @@ use pyo3::exceptions::PyValueError;
 
 use super::output::Output;
 use super::{Answer, Communicator, Object};
-use crate::array::{Sides, Template, scratch};
+use crate::array::{Sides, Template, deliver, scratch};
 use crate::tracks::Route;
 
 /// The largest table that every rank collects whole, which saves an exchange.
@@ -50,8 +50,7 @@ pub(super) fn scan<'py>(
     let start = memory.as_mut_ptr().cast::<u8>();
     let rows = start.wrapping_add(row_bytes);
     let results = if is_exclusive { start } else { rows };
-    let delivery = is_short.then(|| (results.wrapping_add(rank * row_bytes), into));
-    let mut table = Table { rows, row_bytes, ranks, reducer, delivery, done: 0 };
+    let mut table = Table { rows, row_bytes, ranks, reducer, done: 0 };
 
     let tasks = |_: &_, stream: &Stream| {
         // SAFETY: each use is within `arrays` or `memory`, which `compound` keeps until it is over.
@@ -68,9 +67,13 @@ pub(super) fn scan<'py>(
             true => world.all_gather(collecting)?,
             false => world.all_to_all_v(collecting, columns, widths)?,
         }
-        // SAFETY: as above. The exchange has filled the rows, or else this is left out.
+        // SAFETY: as above.
         stream.compute(move |bytes| unsafe { table.accumulate(bytes) })?;
-        if !is_short {
+        if is_short {
+            let own = Row { from: results.wrapping_add(rank * bytes), into, bytes };
+            // SAFETY: as above.
+            deliver(stream, move |_| unsafe { own.copy() })?;
+        } else {
             world.all_to_all_v(on((results, ranks * width), (into, len)), widths, columns)?;
         }
         Ok(None)
@@ -84,8 +87,6 @@ struct Table {
     row_bytes: usize,
     ranks: usize,
     reducer: Reducer,
-    /// A row to copy once it is folded, and where to.
-    delivery: Option<(*mut u8, *mut u8)>,
     /// The bytes of each row that are folded.
     done: usize,
 }
@@ -97,22 +98,41 @@ impl Table {
     /// Folds about `bytes` more, and says whether that was all.
     ///
     /// # Safety
-    /// The rows, and both sides of the delivery, are valid and used by nothing else.
+    /// The rows are valid and used by nothing else.
     unsafe fn accumulate(&mut self, bytes: usize) -> bool {
-        let Self { rows, row_bytes, ranks, reducer, delivery, done } = *self;
+        let Self { rows, row_bytes, ranks, reducer, done } = *self;
         let len = bytes.div_ceil(ranks).next_multiple_of(CACHE_LINE).min(row_bytes - done);
         let part = |rank: usize| rows.wrapping_add(rank * row_bytes + done);
-        // SAFETY: the caller vouches for the rows, and these are whole scalars of each.
-        unsafe {
-            for rank in 1..ranks {
-                let operands = [part(rank - 1).cast_const(), part(rank)];
-                reducer.fold(part(rank), &operands, len, None, Store::Cached);
-            }
-            if let Some((row, into)) = delivery.filter(|_| len > 0) {
-                row.add(done).copy_to_nonoverlapping(into.add(done), len);
-            }
+        for rank in 1..ranks {
+            let operands = [part(rank - 1).cast_const(), part(rank)];
+            // SAFETY: the caller vouches for the rows, and these are whole scalars of each.
+            unsafe { reducer.fold(part(rank), &operands, len, None, Store::Cached) };
         }
         self.done += len;
         self.done == row_bytes
+    }
+}
+
+/// A short scan's result, and its output.
+struct Row {
+    from: *const u8,
+    into: *mut u8,
+    bytes: usize,
+}
+
+// SAFETY: the memory belongs to no thread.
+unsafe impl Send for Row {}
+
+impl Row {
+    /// Copies it all, and says so.
+    ///
+    /// # Safety
+    /// Both sides are valid.
+    unsafe fn copy(&self) -> bool {
+        if self.bytes > 0 {
+            // SAFETY: the caller vouches for both, and the table is no part of any array.
+            unsafe { self.from.copy_to_nonoverlapping(self.into, self.bytes) };
+        }
+        true
     }
 }

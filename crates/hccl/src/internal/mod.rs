@@ -34,8 +34,7 @@ pub trait StreamExt {
     /// peer is waiting for it.
     fn start(&self);
 
-    /// Queues work on local memory, which is left out if an earlier task has failed. A graph cannot
-    /// hold it.
+    /// Queues work on local memory. A graph cannot hold it.
     ///
     /// `advance` handles about as many bytes as it is told, and says whether that was the last. It
     /// runs, and is dropped, on any thread and under the stream's lock, so it must not block.
@@ -61,12 +60,9 @@ impl StreamExt for Stream {
         self.state.queue.leave_to_background();
     }
 
-    fn compute(&self, mut advance: impl FnMut(usize) -> bool + Send + 'static) -> Result<()> {
+    fn compute(&self, advance: impl FnMut(usize) -> bool + Send + 'static) -> Result<()> {
         self.state.refuse_in_capture("local work")?;
-        let earlier = self.state.queue.end();
-        let task =
-            Task::Compute(Box::new(move |bytes| earlier.result().is_err() || advance(bytes)));
-        self.state.queue.push_local(task, &[]).map(drop)
+        self.state.queue.push_local(Task::Compute(Box::new(advance)), &[]).map(drop)
     }
 
     fn set_timeout(&self, timeout: Option<Duration>) {
