@@ -25,7 +25,7 @@ def run_ranks_of(script):
     [
         ("rust", "README custom-operators graphs"),
         ("c", "custom-operators graphs"),
-        ("python", "graphs python pytorch settings tensorflow"),
+        ("python", "graphs jax python pytorch settings tensorflow"),
     ],
 )
 def test_no_page_has_examples_that_the_tests_do_not_know(language, pages):
@@ -76,6 +76,11 @@ def test_tensorflow():
     (example,) = examples("tensorflow", "python")
     start = "import os, tensorflow\ngradient = tensorflow.constant(float(os.environ['RANK']))"
     run_ranks_of(f"{start}\n{example}\nassert average == 0.5")
+
+
+def test_jax():
+    (example,) = examples("jax", "python")
+    assert "process 0 of 1" in output_of(sys.executable, "-c", example)
 
 
 def test_a_plan_is_as_shown():

@@ -51,12 +51,17 @@ def test_it_installs_from_a_git_url_and_works_elsewhere(tmp_path):
     assert {"hccl/py.typed", "hccl/_native.pyi", "npu_bridge/npu_init.py"} <= set(files)
     assert "_hccl_autoload/__init__.py" in files
     assert {"npu_device/py.typed", "npu_device/train/optimizer.py"} <= set(files)
+    assert "hccl_rs_jax.pth" in files
     assert not [file for file in files if "tests/" in file]
 
     home = tmp_path / "home"
     output_of(sys.executable, "-m", "venv", "--without-pip", home)
     output_of(*pip, "--python", home / "bin/python", "install", *offline, wheel)
     assert "success" in output_of(home / "bin/hccl", "test", "--ranks=2", "-e", "64K", cwd=home)
+
+    is_ready = [home / "bin/python", "-c", "import sys; print('hccl.jax' in sys.modules)"]
+    assert output_of(*is_ready, cwd=home) == "False\n"
+    assert output_of(home / "bin/hccl", "run", "-n1", "--jax", *is_ready, cwd=home) == "True\n"
 
     # Lend it PyTorch. What it has itself comes first.
     packages = Path(sysconfig.get_path("platlib", vars={"platbase": home}))

@@ -6,6 +6,7 @@ mod config;
 mod endings;
 mod error;
 mod graph;
+mod jax;
 mod logging;
 mod member;
 mod program;
@@ -31,6 +32,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<shareable::ShareableBytes>()?;
     module.add_function(wrap_pyfunction!(communicator::root_info, module)?)?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    jax::add_to(module)?;
     tensorflow::add_to(module)?;
     torch::add_to(module)?;
     module.add_function(wrap_pyfunction!(program::run_program, module)?)

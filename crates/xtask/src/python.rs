@@ -82,6 +82,7 @@ impl<'a> Environment<'a> {
         let script = "import sysconfig; print(sysconfig.get_path('platlib'))";
         let packages = PathBuf::from(self.program("python").args(["-c", script]).read()?);
         shell.write_file(packages.join("hccl_rs.pth"), sources.as_os_str().as_encoded_bytes())?;
+        shell.copy_file(sources.join("hccl_rs_jax.pth"), &packages)?;
         let describe = ["pep517", "write-dist-info", "--metadata-directory"];
         Ok(self.program("maturin").args(describe).arg(packages).ignore_stdout().run()?)
     }

@@ -36,6 +36,9 @@ pub struct Arguments {
     /// Serve every Gloo group of a PyTorch program
     #[arg(long)]
     pub replace_gloo: bool,
+    /// Run the CPU collectives of a JAX program
+    #[arg(long)]
+    pub jax: bool,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     pub program: Vec<OsString>,

@@ -54,6 +54,9 @@ impl Variables {
         if arguments.replace_gloo {
             this.set("HCCL_REPLACE_GLOO", 1);
         }
+        if arguments.jax {
+            this.set("HCCL_JAX", 1);
+        }
         Ok(this)
     }
 
