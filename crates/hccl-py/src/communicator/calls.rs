@@ -33,6 +33,7 @@ impl Communicator {
         outcome.inspect_err(|_| self.abort())?.map_err(exception)
     }
 
+    #[inline(always)]
     pub(super) fn collective(
         &self,
         py: Python<'_>,
@@ -46,6 +47,7 @@ impl Communicator {
     }
 
     /// The `call` must write only what `arrays` were borrowed to have written.
+    #[inline(always)]
     pub(super) fn call(
         &self,
         py: Python<'_>,
