@@ -6,7 +6,7 @@ use hcomm::bootstrap::Table;
 
 use crate::base::{Error, Result};
 
-/// One of HCCL's rank tables: version 1.0 or 1.2, or the `group_list` form.
+/// One of HCCL's rank tables: version 1.0, 1.2 or 2.0, or the `group_list` form.
 ///
 /// Ranks that hold equal tables find one another with nothing else in common.
 ///
@@ -23,7 +23,7 @@ use crate::base::{Error, Result};
 pub struct RankTable(pub(crate) Table);
 
 impl RankTable {
-    /// Reads and checks a table. One of version 2.0 is
+    /// Reads and checks a table. One of version 2.0 in which no ranks are found is
     /// [`Unsupported`](crate::ErrorKind::Unsupported).
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         Table::read(path.as_ref()).map(Self).map_err(|refusal| Error::from_hcomm(refusal.into()))

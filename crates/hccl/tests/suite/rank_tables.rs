@@ -20,6 +20,7 @@ const PLAIN: &str = include_str!("tables/v1.0.json");
 const SUPER_PODS: &str = include_str!("tables/v1.2.json");
 const GROUPS: &str = include_str!("tables/groups.json");
 const PODS: &str = include_str!("tables/pods.json");
+const BY_RANK: &str = include_str!("tables/v2.0.json");
 
 /// Names the server after the job, so that jobs stay apart.
 fn save(rank: &Rank, text: &str) -> PathBuf {
@@ -35,11 +36,14 @@ fn read(rank: &Rank, text: &str) -> hccl::Result<RankTable> {
 #[test]
 fn every_form_is_read_however_it_was_saved() {
     Job::threads(1).run(|rank| {
-        for text in [PLAIN, SUPER_PODS, GROUPS, PODS] {
+        for text in [PLAIN, SUPER_PODS, GROUPS, PODS, BY_RANK] {
             let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
             let wide = |order: fn(u16) -> [u8; 2]| windows.encode_utf16().flat_map(order).collect();
             let utf16: [Vec<u8>; 2] = [wide(u16::to_le_bytes), wide(u16::to_be_bytes)];
-            for bytes in [text.as_bytes(), windows.as_bytes(), &utf16[0], &utf16[1]] {
+            let capitals = text.to_uppercase();
+            for bytes in
+                [text.as_bytes(), capitals.as_bytes(), windows.as_bytes(), &utf16[0], &utf16[1]]
+            {
                 fs::write(rank.path("table"), bytes).unwrap();
                 let table = RankTable::read(rank.path("table")).unwrap();
                 let devices = [0, 1, 2, 3].map(|index| table.device(index));
@@ -54,7 +58,7 @@ fn a_wrong_table_is_refused_by_field_and_line() {
     let rank_1 = r#""rank_id": "1""#;
     let twice =
         r#""server_list": [{"server_id": "SERVER", "device": [{"device_id": 0, "rank_id": 3}]},"#;
-    let cases: [(&str, &str, &str, &[&str]); 20] = [
+    let cases: [(&str, &str, &str, &[&str]); 25] = [
         (PLAIN, rank_1, r#""rank_id": "2""#, &["rank_id at line 11 column 67", "one at line 9"]),
         (PLAIN, rank_1, r#""rank_id": "3""#, &["rank_id at line 11", "rank 1 is missing"]),
         (PLAIN, rank_1, r#""rank_id": "-1""#, &["rank_id at line 11", "\"-1\"", "whole number"]),
@@ -78,6 +82,11 @@ fn a_wrong_table_is_refused_by_field_and_line() {
         (PLAIN, "server_list", "prefill_device_list", &["prefill_device_list", "vllm-ascend"]),
         (PLAIN, "server_list", "servers", &["no server_list or group_list"]),
         (SUPER_PODS, "\"SERVER\" }", "\"other\" }", &["server_id at line 16", "\"other\""]),
+        (PLAIN, "completed", "Initializing", &["status at line 15", "wait until"]),
+        (PODS, "\"pod_name\": \"chief\",", "", &["line 7", "no pod_name"]),
+        (BY_RANK, "\"rank_id\": 1,", "", &["line 5", "no rank_id"]),
+        (BY_RANK, ", \"local_id\": 4", "", &["line 6", "no device_id or local_id"]),
+        (BY_RANK, "3,", "[{\"rank_id\": 0}],", &["ranks at line 4", "another at line 3"]),
         (PODS, "worker", "chief", &["pod_name at line 8", "one at line 7"]),
         (PODS, "\"worker\"", "\"w\", \"rank_id\": 1", &["devices at line 8", "one device"]),
     ];
@@ -89,9 +98,60 @@ fn a_wrong_table_is_refused_by_field_and_line() {
 }
 
 #[test]
-fn version_2_is_unsupported_and_several_servers_are_checked() {
+fn version_2_is_read_by_its_servers_or_by_its_ranks() {
+    Job::threads(3).run(|rank| {
+        assert_eq!(read(rank, &PLAIN.replace("1.0", "2.0")).unwrap().device(2), Some(6));
+        assert_error(read(rank, r#"{"version": "2.0"}"#), Unsupported, &["version 2.0", "rank_id"]);
+        let topology = r#"{"version": "2.0", "peer_list": [{"local_id": 0}], "edge_list": []}"#;
+        assert_error(read(rank, topology), InvalidArgument, &["peer_list", "topology file"]);
+        // Blanks and the order of keys do not count.
+        let order = [r#""rank_id": 2, "device_id": 6"#, r#""device_id":6,"rank_id":2"#];
+        let table = read(rank, &BY_RANK.replace(order[0], order[rank.index % 2])).unwrap();
+        let world = Communicator::from_rank_table(&table, rank.index, &Config::new()).unwrap();
+        assert_connected(&world, rank.index, 3);
+    });
+}
+
+#[test]
+fn a_table_without_servers_spans_them_by_master_addr() {
+    Job::on_servers(&[0, 1, 1]).run(|rank| {
+        let (table, config) =
+            (read(rank, BY_RANK).unwrap(), Config::new().variable("HCCL_TOKEN", 1));
+        let brief = config.clone().connect_timeout(Duration::from_millis(100));
+        let joined = Communicator::from_rank_table(&table, rank.index, &brief);
+        assert_error(joined, Timeout, &["names no servers", "MASTER_ADDR"]);
+        set_variable("MASTER_ADDR", ipv4(0));
+        rank.meet();
+        let world = Communicator::from_rank_table(&table, rank.index, &config).unwrap();
+        assert_eq!(world.servers(), [0, 1, 1]);
+        rank.meet();
+    });
+}
+
+#[test]
+fn a_server_that_is_cut_off_is_named_with_its_address() {
+    let cut = |servers: &Servers| drop(servers.run(1, "ip link set eth0 down"));
+    Job::on_servers(&[0, 1]).after(cut).run(|rank| {
+        let server = |(index, name)| {
+            let device = format!(r#""device": [{{"device_id": 0, "rank_id": {index}}}]"#);
+            format!(r#"{{"server_id": "{name}", "host_ip": "{}", {device}}}"#, ipv4(index))
+        };
+        let servers = [(0, "east"), (1, "west")].map(server).join(",");
+        let text =
+            format!(r#"{{"status": "completed", "version": "1.2", "server_list": [{servers}]}}"#);
+        let config = Config::new().variable("HCCL_TOKEN", 1);
+        let config = config.connect_timeout(Duration::from_millis(200));
+        let joined =
+            Communicator::from_rank_table(&read(rank, &text).unwrap(), rank.index, &config);
+        let (other, name) = [(1, "west"), (0, "east")][rank.index];
+        let place = format!("rank {other} on the server {name:?} at {}", ipv4(other));
+        assert_error(joined, Timeout, &[&place]);
+    });
+}
+
+#[test]
+fn several_servers_are_checked() {
     Job::threads(1).run(|rank| {
-        assert_error(read(rank, r#"{"version": "2.0"}"#), Unsupported, &["version 2.0"]);
         let spread = GROUPS.replacen("SERVER", "127.0.0.1", 1);
         assert_eq!(read(rank, &spread).unwrap().ranks(), 3);
         let repeating = spread.replace("\"2\"", "\"0\"");
@@ -109,6 +169,9 @@ fn other_files_are_refused() {
         assert_error(read(rank, &deep), InvalidArgument, &["line 7", "nested too deeply"]);
         File::create(rank.path("huge")).unwrap().set_len((64 << 20) + 1).unwrap();
         assert_error(RankTable::read(rank.path("huge")), InvalidArgument, &["over 64 MiB"]);
+        let padded = PLAIN.to_owned() + &" ".repeat(64 << 20);
+        fs::write(rank.path("huge"), padded).unwrap();
+        assert_eq!(RankTable::read(rank.path("huge")).unwrap().ranks(), 3);
         for end in 0..PODS.trim_end().len() {
             assert_error(read(rank, &PODS[..end]), InvalidArgument, &["EOF", "at line"]);
         }
@@ -229,6 +292,9 @@ fn variables_that_do_not_fit_the_table_are_named_unless_hccl_run_wins() {
             set_variable(name, value);
             assert_error(Communicator::from_env(), InvalidArgument, &[words]);
         }
+        set_variable("RANK_TABLE_FILE", save(rank, GROUPS).display());
+        set_variable("RANK_SIZE", 3);
+        assert_error(Communicator::from_env(), InvalidArgument, &["worker", "has no pod_name"]);
         set_variable("HCCL_RANK", 0);
         set_variable("HCCL_RANKS", 1);
         set_variable("HCCL_JOB", rank.job_name());

@@ -99,10 +99,13 @@ fn a_rank_table_is_whole_or_refused_in_few_words() {
     let groups = r#"{"status":"completed","group_list":[{"instance_list":[
         {"pod_name":"p","server_id":"a","devices":[{"device_id":0},{"device_id":1}]},
         {"rank_id":"2","server_id":"192.0.2.2","devices":[{"device_id":0}]}]}]}"#;
-    fuzz(30_000, &[servers, groups], |bytes| match Table::from_bytes("t".as_ref(), bytes) {
+    let ranks =
+        r#"{"version":"2.0","ranks":[{"rank_id":1,"local_id":0},{"rank_id":0,"device_id":1}]}"#;
+    fuzz(30_000, &[servers, groups, ranks], |bytes| match Table::from_bytes("t".as_ref(), bytes) {
         Ok(table) => {
             assert!(table.ranks() > 0 && table.device(table.ranks()).is_none());
             (0..table.ranks()).for_each(|rank| _ = table.super_pod(rank));
+            _ = table.whereabouts.note(&[0, table.ranks() - 1]);
             assert!(table.pod("p").into_iter().flatten().all(|&rank| rank < table.ranks()));
             true
         }

@@ -47,7 +47,7 @@ pub use launcher::{Launch, RUN_ID_PREFIX};
 pub use message::{RankInfo, Ticket};
 pub use network::{Family, Network};
 pub(crate) use roster::Roster;
-pub use table::Table;
+pub use table::{Table, Whereabouts};
 
 use self::message::{PackedRoster, Registration};
 use self::peer::Peer;
@@ -99,6 +99,9 @@ pub struct Terms {
     /// Its rank table's `backup_device_ip`, which may be no address of this server.
     #[serde(skip)]
     pub backup: Option<IpAddr>,
+    /// Where its rank table puts each rank.
+    #[serde(skip)]
+    pub whereabouts: Option<Arc<Whereabouts>>,
     /// How it may use RDMA.
     #[serde(skip)]
     pub rdma: crate::roce::Settings,

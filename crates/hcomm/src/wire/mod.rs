@@ -17,3 +17,4 @@ pub use refusal::{Member, Refusal};
 
 /// Changes with every change to what ranks send one another, here or on a link.
 pub(crate) const PROTOCOL: u16 = 6;
+pub(crate) use refusal::name_ranks;

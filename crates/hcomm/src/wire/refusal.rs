@@ -89,7 +89,7 @@ pub enum Refusal {
     Running { list: Vec<u8> },
 }
 
-fn name_ranks(ranks: &[usize]) -> String {
+pub(crate) fn name_ranks(ranks: &[usize]) -> String {
     let shown: Vec<_> = ranks.iter().take(SHOWN).map(usize::to_string).collect();
     match ranks.len() {
         1 => format!("rank {}", shown[0]),

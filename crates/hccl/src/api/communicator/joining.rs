@@ -179,8 +179,18 @@ impl JoinRequest {
     pub fn open(&self, endpoint: hcomm::Result<Endpoint>) -> Result<Member> {
         let (Terms { rank, ranks, .. }, settings) = (&self.terms, self.settings.clone()?);
         let endpoint = endpoint.map_err(|error| {
-            let is_missing = matches!(*error, hcomm::Error::Bootstrap(Refusal::Missing { .. }));
-            let (error, limit) = (Error::from_hcomm(error), settings.connect_timeout.name);
+            let refusal = if let hcomm::Error::Bootstrap(it) = &*error { Some(it) } else { None };
+            let is_missing = matches!(refusal, Some(Refusal::Missing { .. }));
+            let absent = match refusal {
+                Some(Refusal::Missing { ranks, .. }) => ranks.clone(),
+                Some(Refusal::NoRoot { .. }) => vec![0],
+                Some(Refusal::Unreachable { ranks, .. }) => vec![ranks.1],
+                _ => Vec::new(),
+            };
+            let (mut error, limit) = (Error::from_hcomm(error), settings.connect_timeout.name);
+            if let Some(note) = self.terms.whereabouts.as_ref().and_then(|it| it.note(&absent)) {
+                error = error.with_note(note);
+            }
             match (is_missing, &self.terms.key) {
                 (false, _) => error,
                 (true, KeyUse::Missing(why)) => {

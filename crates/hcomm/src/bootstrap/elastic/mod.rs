@@ -24,7 +24,7 @@ pub use list::WaitingList;
 
 use super::handle::Role;
 use super::root_server::RootServer;
-use super::{Handle, KeyUse, Terms};
+use super::{Handle, KeyUse, Terms, Whereabouts};
 use crate::error::{Result, failed_to};
 use crate::secure::Credential;
 use crate::sys::stream::Waker;
@@ -45,6 +45,7 @@ pub struct JobAddress {
     pub(super) key_use: KeyUse,
     pub(super) super_pod: Option<String>,
     pub(super) backup: Option<IpAddr>,
+    pub(super) whereabouts: Option<Arc<Whereabouts>>,
 }
 
 impl JobAddress {
@@ -60,6 +61,7 @@ impl JobAddress {
     pub fn describe(&self, terms: &mut Terms) {
         terms.pod = self.super_pod.clone().or(terms.pod.take());
         (terms.backup, terms.key) = (self.backup, self.key_use.clone());
+        terms.whereabouts = self.whereabouts.clone();
     }
 
     /// Whether ranks may come from other servers.

@@ -7,7 +7,7 @@ mod tests;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use sha2::{Digest, Sha256};
 
@@ -20,7 +20,7 @@ use self::known::{
 use super::handle::Role;
 use super::node_list::{first_slurm_node, open_mpi_addresses};
 use super::root_server::RootServer;
-use super::{Handle, JobAddress, KeyUse, Refusal, Table, Terms};
+use super::{Handle, JobAddress, KeyUse, Refusal, Table, Terms, Whereabouts};
 use crate::error::Result;
 use crate::secure::{Credential, users_key};
 use crate::sys::fork::PerProcess;
@@ -51,6 +51,7 @@ pub struct Launch {
     role: Role,
     super_pod: Option<String>,
     backup: Option<IpAddr>,
+    whereabouts: Option<Arc<Whereabouts>>,
 }
 
 impl Launch {
@@ -75,6 +76,7 @@ impl Launch {
             role: by_rank(rank),
             super_pod: table.super_pod(rank).map(Into::into),
             backup: table.backup(rank),
+            whereabouts: Some(table.whereabouts.clone()),
         }
     }
 
@@ -126,6 +128,7 @@ impl Launch {
             role,
             super_pod: None,
             backup: None,
+            whereabouts: None,
         }))
     }
 
@@ -173,6 +176,7 @@ impl Launch {
             key_use,
             super_pod: self.super_pod.clone(),
             backup: self.backup,
+            whereabouts: self.whereabouts.clone(),
         })
     }
 
@@ -286,7 +290,11 @@ fn rank_in(table: &Table, variable: Variables<'_>) -> Result<usize, String> {
             })
         }
         None => id.trim().parse().ok().filter(|&rank| rank < ranks).ok_or_else(|| {
-            format!("RANK_ID is {id:?}; set it to a pod_name of the table, or a rank below {ranks}")
+            let advice = match table.has_pods() {
+                true => "set it to a pod_name of the table, or a rank",
+                false => "the table has no pod_name, so set it to a rank",
+            };
+            format!("RANK_ID is {id:?}; {advice} below {ranks}")
         }),
     }
 }

@@ -22,7 +22,7 @@ const MAX_SUPER_POD_BYTES: usize = 1024;
 pub(super) struct RankEntry {
     /// An index into [`Listing::servers`], whose order means nothing.
     #[serde(skip)]
-    pub server: usize,
+    pub server: Option<usize>,
     pub device: u32,
     /// `device_ip`, `device_port` and `host_port`. They tell apart the tables of two jobs.
     addresses: [String; 3],
@@ -52,7 +52,8 @@ pub(super) struct Listing<'a> {
 pub(super) type Ranking = (Vec<RankEntry>, HashMap<String, Vec<usize>>);
 
 impl<'a> Listing<'a> {
-    pub fn read(table: &Object<'a>) -> Result<Self, Flaw> {
+    /// Returns `None` for a table of version 2.0 in which no ranks are found.
+    pub fn read(table: &Object<'a>) -> Result<Option<Self>, Flaw> {
         for (key, owner) in FOREIGN {
             if let Some(node) = table.optional(key)? {
                 return Err(node.flaw(format!("that is {owner}, so pass HCCL's own instead")));
@@ -63,23 +64,47 @@ impl<'a> Listing<'a> {
         if let Some(status) = table.optional("status")? {
             check_status(status)?;
         }
+        let version = table.optional("version")?.map(|it| it.string()).transpose()?;
+        let is_version_2 = matches!(version.as_deref(), Some("2" | "2.0"));
         let mut listing = Self::default();
         match (servers, groups) {
             (Some(servers), None) => listing.add_servers(table, servers)?,
             (None, Some(groups)) => listing.add_groups(groups)?,
             (Some(_), Some(groups)) => return Err(groups.flaw("keep either it or server_list")),
+            (None, None) if is_version_2 => match list_of_ranks(table)? {
+                Some(ranks) => listing.add_ranks(ranks)?,
+                None => return Ok(None),
+            },
             (None, None) => {
                 return Err("it has no server_list or group_list; pass a rank table".into());
             }
         }
-        table.required("status").map(|_| listing)
+        if !is_version_2 {
+            table.required("status")?;
+        }
+        Ok(Some(listing))
+    }
+
+    /// Ranks that are not listed by server.
+    fn add_ranks(&mut self, ranks: Node<'a>) -> Result<(), Flaw> {
+        for rank in ranks.objects()? {
+            let rank = rank?;
+            let device = rank.optional("device_id")?.or(rank.optional("local_id")?);
+            let device = device.ok_or_else(|| rank.lacks("device_id or local_id", "add one"))?;
+            // Which of its fields hold addresses is not known, so all tell two jobs apart.
+            let addresses = [rank.canonical(), String::new(), String::new()];
+            let entry =
+                RankEntry { server: None, device: device.number()?, addresses, backup: None };
+            self.entries.push((Some(rank.required("rank_id")?), entry));
+        }
+        Ok(())
     }
 
     fn add_servers(&mut self, table: &Object<'a>, servers: Node<'a>) -> Result<(), Flaw> {
         let version = table.required("version")?;
         // Tools that rewrite JSON turn a bare 1.0 into 1.
-        if !matches!(&*version.string()?, "1" | "1.0" | "1.2") {
-            return Err(version.flaw("expected \"1.0\" or \"1.2\""));
+        if !matches!(&*version.string()?, "1" | "1.0" | "1.2" | "2" | "2.0") {
+            return Err(version.flaw("expected \"1.0\", \"1.2\" or \"2.0\""));
         }
         for server in servers.objects()? {
             let server = server?;
@@ -142,10 +167,10 @@ impl<'a> Listing<'a> {
     fn add_instance(&mut self, instance: &Object<'a>) -> Result<(), Flaw> {
         let server = self.add_server(instance)?;
         let (pod, first) = (instance.optional("pod_name")?, self.entries.len());
-        let rank = match pod {
-            Some(_) => instance.optional("rank_id")?,
-            None => Some(instance.required("rank_id")?),
-        };
+        let rank = instance.optional("rank_id")?;
+        if pod.is_none() && rank.is_none() {
+            return Err(instance.lacks("pod_name", "add it, or else a rank_id"));
+        }
         let devices = instance.required("devices")?;
         for device in devices.objects()? {
             if rank.is_some() && self.entries.len() > first {
@@ -197,8 +222,25 @@ impl<'a> Listing<'a> {
     }
 }
 
+/// Version 2.0's own keys are unconfirmed, so its ranks are known by their `rank_id`.
+fn list_of_ranks<'a>(table: &Object<'a>) -> Result<Option<Node<'a>>, Flaw> {
+    let has_id = |entry: Object<'_>| !matches!(entry.optional("rank_id"), Ok(None));
+    let mut lists = table
+        .values("a list of ranks")
+        .filter(|list| list.entries().is_ok_and(|entries| entries.flatten().any(has_id)));
+    match (lists.next(), lists.next(), table.optional("peer_list")?) {
+        (Some(first), Some(second), _) => {
+            Err(second.flaw(format!("there is another at {}, so keep one", first.place())))
+        }
+        (None, _, Some(peers)) => Err(peers.flaw(
+            "that is the driver's topology file, which is not needed, so pass the rank table",
+        )),
+        (list, ..) => Ok(list),
+    }
+}
+
 fn check_status(status: Node<'_>) -> Result<(), Flaw> {
-    match &*status.string()? {
+    match &*status.keyword()? {
         "completed" => Ok(()),
         "initializing" => Err(status.flaw("wait until the table is filled in and \"completed\"")),
         _ => Err(status.flaw("expected \"completed\"")),
@@ -208,7 +250,7 @@ fn check_status(status: Node<'_>) -> Result<(), Flaw> {
 fn rank_entry(device: &Object<'_>, server: usize) -> Result<RankEntry, Flaw> {
     let text = |name| device.optional(name)?.map_or(Ok(String::new()), |node| node.string());
     Ok(RankEntry {
-        server,
+        server: Some(server),
         device: device.required("device_id")?.number()?,
         addresses: [text("device_ip")?, text("device_port")?, text("host_port")?],
         backup: text("backup_device_ip")

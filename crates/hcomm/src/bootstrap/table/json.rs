@@ -80,6 +80,11 @@ impl<'a> Node<'a> {
         }
     }
 
+    /// A string in lower case.
+    pub fn keyword(&self) -> Result<String, Flaw> {
+        self.string().map(|text| text.to_ascii_lowercase())
+    }
+
     pub fn number(&self) -> Result<u32, Flaw> {
         let number = self.string().ok().and_then(|text| text.parse().ok());
         number.ok_or_else(|| self.flaw(format!("expected a whole number from 0 to {}", u32::MAX)))
@@ -92,9 +97,9 @@ pub(super) struct Object<'a> {
 }
 
 impl<'a> Object<'a> {
-    /// A `null` counts as absent.
+    /// A key may be in any case, and a `null` counts as absent.
     pub fn optional(&self, name: &'static str) -> Result<Option<Node<'a>>, Flaw> {
-        let named = self.fields.iter().filter(|(key, _)| key == name);
+        let named = self.fields.iter().filter(|(key, _)| key.eq_ignore_ascii_case(name));
         let mut nodes = named.map(|(_, value)| Node { text: value.get(), name, ..self.node });
         match (nodes.next(), nodes.next()) {
             (Some(first), Some(second)) => {
@@ -105,13 +110,27 @@ impl<'a> Object<'a> {
     }
 
     pub fn required(&self, name: &'static str) -> Result<Node<'a>, Flaw> {
-        let missing = || format!("the object at {} has no {name}; add it", self.node.place());
-        self.optional(name)?.ok_or_else(missing)
+        self.optional(name)?.ok_or_else(|| self.lacks(name, "add it"))
+    }
+
+    pub fn lacks(&self, what: &str, advice: &str) -> Flaw {
+        format!("the object at {} has no {what}; {advice}", self.node.place())
+    }
+
+    /// The value of each field, whatever its key. Messages give them this `name`.
+    pub fn values(&self, name: &'static str) -> impl Iterator<Item = Node<'a>> {
+        self.fields.iter().map(move |(_, value)| Node { text: value.get(), name, ..self.node })
+    }
+
+    /// Its text without blanks, and with the keys in order.
+    pub fn canonical(&self) -> String {
+        let value = serde_json::from_str::<serde_json::Value>(self.node.text);
+        value.map(|it| it.to_string()).unwrap_or_default()
     }
 }
 
 /// Keeps a message short and printable, whatever the file holds.
-fn shorten(text: &str) -> String {
+pub(super) fn shorten(text: &str) -> String {
     let end = text.char_indices().nth(70).map_or(text.len(), |(end, _)| end);
     text[..end].replace(char::is_control, "?") + if end < text.len() { "..." } else { "" }
 }

@@ -3,21 +3,28 @@
 mod forms;
 mod json;
 mod server;
+mod whereabouts;
 
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::Read;
 use std::net::IpAddr;
 use std::path::Path;
+use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
 use self::forms::{Listing, RankEntry};
 use self::json::{Flaw, Node};
+use self::server::Server;
+pub use self::whereabouts::Whereabouts;
 use super::Refusal;
 use super::root_server::RootServer;
 
-const MAX_BYTES: u64 = 64 << 20;
+/// HCCL's limit for version 2.0.
+const MAX_BYTES: usize = 1 << 30;
+/// What is read of a file that does not start as a table does.
+const MAX_OTHER_BYTES: usize = 64 << 20;
 
 /// A checked table.
 #[derive(Clone, Debug)]
@@ -29,6 +36,7 @@ pub struct Table {
     super_pods: Vec<Option<String>>,
     /// Where the table puts rank 0, if it has several servers.
     root: Option<RootServer>,
+    pub(super) whereabouts: Arc<Whereabouts>,
     /// A hash that is the same however the file is laid out.
     pub(super) meaning: String,
 }
@@ -43,31 +51,39 @@ impl Table {
         let wrong = |flaw| Refusal::Table(in_file(path, flaw));
         let text = encoding_rs::UTF_8.decode(bytes).0;
         let table = Node::root(&text).and_then(Node::object).map_err(wrong)?;
-        if let Some(version) = table.optional("version").map_err(wrong)?
-            && matches!(&*version.string().map_err(wrong)?, "2" | "2.0")
-        {
-            let advice = "version 2.0 is not supported, so write the table in 1.0 or 1.2";
-            return Err(Refusal::Unsupported(in_file(path, version.flaw(advice))));
+        match Listing::read(&table).map_err(wrong)? {
+            Some(listing) => Self::from_listing(listing).map_err(wrong),
+            None => {
+                let advice = "this layout of version 2.0 is not known, so give it a server_list, \
+                              or a list whose entries have a rank_id";
+                let version = table.required("version").map_err(wrong)?;
+                Err(Refusal::Unsupported(in_file(path, version.flaw(advice))))
+            }
         }
-        Listing::read(&table).and_then(Self::from_listing).map_err(wrong)
     }
 
     fn from_listing(listing: Listing<'_>) -> Result<Self, Flaw> {
         let (entries, pods) = listing.ranking()?;
-        let names: Vec<_> =
-            entries.iter().map(|entry| &listing.servers[entry.server].name).collect();
+        let server = |entry: &RankEntry| entry.server.map(|index| &listing.servers[index]);
+        let names = Vec::from_iter(entries.iter().filter_map(server).map(|server| &server.name));
         let meaning = Sha256::digest(postcard::to_stdvec(&(names, &entries)).unwrap_or_default());
         let root = entries.first().filter(|_| listing.servers.len() > 1);
-        let root = root.map(|entry| RootServer {
-            port: entry.host_port(),
-            ..listing.servers[entry.server].root()
+        let root = root.and_then(|entry| {
+            Some(RootServer { port: entry.host_port(), ..server(entry)?.root() })
+        });
+        let whereabouts = Arc::new(Whereabouts {
+            servers: listing.servers.iter().map(Server::describe).collect(),
+            server_of: entries.iter().map(|entry| entry.server).collect(),
         });
         let super_pods = listing.servers.into_iter().map(|server| server.super_pod).collect();
-        Ok(Self { entries, pods, super_pods, root, meaning: format!("{meaning:x}") })
+        Ok(Self { entries, pods, super_pods, root, whereabouts, meaning: format!("{meaning:x}") })
     }
 
     /// Where its root is. If the table gives no address, `master` goes before a mere name.
     pub(super) fn root(&self, master: Option<RootServer>) -> Option<RootServer> {
+        if self.whereabouts.servers.is_empty() {
+            return master.filter(|it| !it.is_loopback());
+        }
         let root = self.root.clone()?;
         let has_address = root.hosts.iter().any(|host| host.parse::<IpAddr>().is_ok());
         match master {
@@ -78,7 +94,7 @@ impl Table {
 
     /// The `super_pod_id` of a rank's server.
     pub(super) fn super_pod(&self, rank: usize) -> Option<&str> {
-        self.super_pods[self.entries.get(rank)?.server].as_deref()
+        self.super_pods[self.entries.get(rank)?.server?].as_deref()
     }
 
     /// A rank's `backup_device_ip`.
@@ -96,6 +112,10 @@ impl Table {
         self.entries.get(rank).map(|entry| entry.device)
     }
 
+    pub(super) fn has_pods(&self) -> bool {
+        !self.pods.is_empty()
+    }
+
     /// The ranks of the pod with this name, in the order of its devices.
     pub(super) fn pod(&self, name: &str) -> Option<&[usize]> {
         self.pods.get(name).map(Vec::as_slice)
@@ -108,10 +128,18 @@ fn in_file(path: &Path, flaw: Flaw) -> String {
 
 /// Pipes have no length to ask for, so the limit is found by reading.
 fn load(path: &Path) -> Result<Vec<u8>, Flaw> {
-    let mut bytes = Vec::new();
-    match File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes)) {
-        Ok(len) if len as u64 <= MAX_BYTES => Ok(bytes),
-        Ok(_) => Err(format!("it is over {} MiB; check the path", MAX_BYTES >> 20)),
-        Err(error) => Err(format!("cannot read it: {error}; check the path")),
+    let unreadable = |error| format!("cannot read it: {error}; check the path");
+    let (mut file, mut bytes) = (File::open(path).map_err(unreadable)?, Vec::new());
+    let mut limit = MAX_OTHER_BYTES;
+    loop {
+        let more = (limit + 1 - bytes.len()) as u64;
+        file.by_ref().take(more).read_to_end(&mut bytes).map_err(unreadable)?;
+        if bytes.len() <= limit {
+            return Ok(bytes);
+        }
+        if limit == MAX_BYTES || !bytes[..16].contains(&b'{') {
+            return Err(format!("it is over {} MiB; check the path", limit >> 20));
+        }
+        limit = MAX_BYTES;
     }
 }

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use super::json::{Flaw, Node, Object};
+use super::json::{Flaw, Node, Object, shorten};
 use crate::bootstrap::root_server::RootServer;
 
 pub(super) struct Server<'a> {
@@ -22,8 +22,34 @@ impl<'a> Server<'a> {
         Ok(Self { name: id.string()?, id, addresses, super_pod: None })
     }
 
-    /// The first usable address, or else the first thing that may be a host's name.
+    /// Its name and its address, for a message.
+    pub fn describe(&self) -> String {
+        let name = shorten(&self.name);
+        match self.host() {
+            Some((_, host)) if host == self.name => format!("{name:?}"),
+            Some((_, host)) => format!("{name:?} at {}", shorten(&host)),
+            None => format!("{name:?}, which has no usable address"),
+        }
+    }
+
     pub fn root(&self) -> RootServer {
+        let advice = "give rank 0's server a host_ip";
+        match self.host() {
+            Some((node, host)) if host.parse::<IpAddr>().is_ok() => {
+                RootServer::at(&host, node.flaw("that is rank 0's server in the rank table"))
+            }
+            Some((node, name)) => {
+                RootServer::at(&name, node.flaw(format!("if that name does not resolve, {advice}")))
+            }
+            None => {
+                let origin = self.id.flaw(format!("that is no usable address, so {advice}"));
+                RootServer { origin, ..RootServer::default() }
+            }
+        }
+    }
+
+    /// The first usable address, or else the first thing that may be a host's name.
+    fn host(&self) -> Option<(Node<'a>, String)> {
         let is_address = |text: &str| {
             text.parse().is_ok_and(|ip: IpAddr| !ip.is_unspecified() && !ip.is_loopback())
         };
@@ -35,14 +61,6 @@ impl<'a> Server<'a> {
                     .all(|letter| letter.is_ascii_alphanumeric() || "-._".contains(letter))
         };
         let fields = || self.addresses.iter().filter_map(|node| Some((*node, node.string().ok()?)));
-        let advice = "give rank 0's server a host_ip";
-        if let Some((node, address)) = fields().find(|it| is_address(&it.1)) {
-            RootServer::at(&address, node.flaw("that is rank 0's server in the rank table"))
-        } else if let Some((node, name)) = fields().find(|it| is_name(&it.1)) {
-            RootServer::at(&name, node.flaw(format!("if that name does not resolve, {advice}")))
-        } else {
-            let origin = self.id.flaw(format!("that is no usable address, so {advice}"));
-            RootServer { origin, ..RootServer::default() }
-        }
+        fields().find(|it| is_address(&it.1)).or_else(|| fields().find(|it| is_name(&it.1)))
     }
 }
