@@ -83,7 +83,8 @@ fn strict_mode_gives_the_same_bits_on_every_layout() {
 #[test]
 fn every_value_of_hccl_algo_matches_the_reference() {
     const LAYOUT: &[usize] = &[0, 1, 2, 0, 3, 1, 0];
-    for name in ["ring", "H-D_R", "NHR", "NHR_V1", "NB", "AHC", "pipeline", "pairwise"] {
+    for name in ["fullmesh", "ring", "H-D_R", "NHR", "NHR_V1", "NB", "AHC", "pipeline", "pairwise"]
+    {
         Job::on_servers(LAYOUT).run(move |rank| {
             set_variable("HCCL_ALGO", format!("level0:NA;level1:{name};level2:{name}"));
             set_variable("HCCL_LOGIC_SUPERPOD_ID", LAYOUT[rank.index] / 3);

@@ -15,9 +15,13 @@ const OPERATORS: &[(&[&str], Collective)] = &[
     (&[], Gather { root: 0 }),
 ];
 
-/// Reads a value that is in lower case and has no blanks. An operator's own entry beats one for
-/// all operators, wherever it stands.
-pub(super) fn parse(text: &str) -> Option<Policy> {
+/// HCCL's names for algorithms, where they are not ours.
+const ALIASES: [(&str, Algorithm); 3] =
+    [("fullmesh", Algorithm::Mesh), ("H-D_R", Algorithm::Rhd), ("NHR_V1", Algorithm::Nhr)];
+
+/// Reads a value that has no blanks, in any case. An operator's own entry beats one for all
+/// operators, wherever it stands. An error quotes the word at fault, and lists the accepted ones.
+pub(super) fn parse(text: &str) -> Result<Policy, String> {
     let mut policy = Policy::default();
     let entries = text.split_terminator('/');
     for levels in entries.clone().filter(|entry| !entry.contains('=')) {
@@ -31,32 +35,46 @@ pub(super) fn parse(text: &str) -> Option<Policy> {
         }
     }
     for (name, levels) in entries.filter_map(|entry| entry.split_once('=')) {
-        let &(_, collective) = OPERATORS.iter().find(|(names, _)| names.contains(&name))?;
-        policy.prefer(collective, parse_levels(levels)?);
+        let operators =
+            OPERATORS.iter().flat_map(|&(names, it)| names.iter().map(move |&name| (name, it)));
+        policy.prefer(look_up(name, "an operator", operators)?, parse_levels(levels)?);
     }
-    Some(policy)
+    Ok(policy)
 }
 
-fn parse_levels(text: &str) -> Option<Preference> {
+fn parse_levels(text: &str) -> Result<Preference, String> {
     let mut preference = Preference::default();
-    for level in text.split_terminator(';') {
-        match level.split_once(':')? {
-            ("level0", "na" | "fullmesh") | ("level1" | "level2", "na") => {}
-            ("level1", name) => preference.between_servers = Some(algorithm(name)?),
-            ("level2", name) => preference.between_pods = Some(algorithm(name)?),
-            _ => return None,
+    for entry in text.strip_suffix(';').unwrap_or(text).split(';') {
+        let (level, name) = entry.split_once(':').unwrap_or((entry, ""));
+        let levels = ["level0", "level1", "level2"].into_iter().zip(0..);
+        let number = look_up(level, "a level, as in level1:ring", levels)?;
+        let ours = Algorithm::ALL.iter().map(|&it| (it.to_string(), Some(it)));
+        let theirs = ALIASES.map(|(name, it)| (name.to_owned(), Some(it)));
+        let names = [("NA".to_owned(), None)].into_iter().chain(theirs).chain(ours);
+        let role = format!("an algorithm of level{number}");
+        match number {
+            0 => look_up(name, &role, [("NA", ()), ("fullmesh", ())].into_iter())?,
+            1 => preference.between_servers = look_up(name, &role, names)?,
+            _ => preference.between_pods = look_up(name, &role, names)?,
         }
     }
-    (!text.is_empty()).then_some(preference)
+    Ok(preference)
 }
 
-/// By HCCL's name or by ours.
-fn algorithm(name: &str) -> Option<Algorithm> {
-    match name {
-        "h-d_r" => Some(Algorithm::Rhd),
-        "nhr_v1" => Some(Algorithm::Nhr),
-        _ => Algorithm::ALL.iter().copied().find(|algorithm| algorithm.to_string() == name),
+fn look_up<T>(
+    word: &str,
+    role: &str,
+    accepted: impl Iterator<Item = (impl Into<String>, T)>,
+) -> Result<T, String> {
+    let mut others = Vec::new();
+    for (name, meaning) in accepted {
+        let name: String = name.into();
+        if name.eq_ignore_ascii_case(word) {
+            return Ok(meaning);
+        }
+        others.push(name);
     }
+    Err(format!("{word:?} is not {role}; use one of {}", others.join(", ")))
 }
 
 #[cfg(test)]
@@ -86,10 +104,30 @@ mod tests {
     }
 
     #[test]
-    fn malformed_values_are_refused() {
-        for text in ["ring", "allreduce=", "level1:tree", "level3:ring", "/level1:nb", "=level1:nb"]
-        {
-            assert_eq!(parse(text), None, "{text}");
+    fn fullmesh_is_taken_at_every_level() {
+        assert_eq!(asked("level0:fullmesh;level1:fullmesh", AllReduce), [Some(Mesh), None]);
+        assert_eq!(
+            asked("AlltoAll=level0:FullMesh;level2:FULLMESH;", AllToAll),
+            [None, Some(Mesh)]
+        );
+    }
+
+    #[test]
+    fn a_refusal_quotes_the_word_at_fault_and_lists_the_accepted_ones() {
+        for (text, word, accepted) in [
+            ("ring", "ring", "level0, level1, level2"),
+            ("allreduce=", "", "level0, level1, level2"),
+            ("level0:NA;level1:Tree", "Tree", "NA, fullmesh, H-D_R, NHR_V1, mesh, ring"),
+            ("level0:ring", "ring", "NA, fullmesh"),
+            ("level1", "", "NA, fullmesh"),
+            ("level3:ring", "level3", "level2"),
+            ("/level1:nb", "", "level0"),
+            ("all_reduce=level1:nb", "all_reduce", "allreduce, allgather"),
+            ("=level1:nb", "", "alltoallvc"),
+        ] {
+            let message = parse(text).unwrap_err();
+            let quote = format!("{word:?} is not");
+            assert!(message.starts_with(&quote) && message.contains(accepted), "{message}");
         }
     }
 }

@@ -127,8 +127,10 @@ impl Config {
             return Err(Error::invalid(message));
         }
 
-        let mut policy =
-            variables.text("HCCL_ALGO").and_then(preferences::parse).unwrap_or_default();
+        let mut policy = variables
+            .text("HCCL_ALGO")
+            .and_then(|it| preferences::parse(it).ok())
+            .unwrap_or_default();
         (policy.strict, policy.algorithm) = (determinism == "strict", self.algorithm);
 
         // What the program has set beats the variable, so raising that would do nothing.

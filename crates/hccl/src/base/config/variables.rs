@@ -13,6 +13,8 @@ enum Syntax {
     OneOf(&'static [&'static str]),
     /// A test of the value in lower case and without blanks, and what to tell the user.
     Form(fn(&str) -> bool, &'static str),
+    /// A parser of the value without blanks, which says what is wrong.
+    Parsed(fn(&str) -> Result<(), String>),
 }
 use Syntax::*;
 
@@ -31,14 +33,7 @@ const VARIABLES: &[(&str, Option<&str>, Syntax)] = &[
     ("HCCL_BUFFSIZE", Some("hcclBufferSize"), Number(1..=u32::MAX as u64)),
     ("HCCL_DETERMINISTIC", Some("hcclDeterministic"), OneOf(&["false", "true", "strict"])),
     ("HCCL_OP_EXPANSION_MODE", Some("hcclOpExpansionMode"), OneOf(MODES)),
-    (
-        "HCCL_ALGO",
-        Some("hcclAlgo"),
-        Form(
-            |text| preferences::parse(text).is_some(),
-            "the form level0:NA;level1:ring, or such forms after allreduce= and the like, joined by /",
-        ),
-    ),
+    ("HCCL_ALGO", Some("hcclAlgo"), Parsed(|text| preferences::parse(text).map(drop))),
     ("HCCL_LINK", None, OneOf(&["shm", "tcp", "roce"])),
     (
         "HCCL_LINK_TIMEOUT",
@@ -125,27 +120,28 @@ impl Variables {
         for (name, _, syntax) in VARIABLES {
             let given = lookup(name).unwrap_or_default();
             let value = match syntax {
-                Form(..) => given.split_whitespace().collect::<String>().to_lowercase(),
+                Form(..) | Parsed(_) => given.split_whitespace().collect::<String>().to_lowercase(),
                 _ => given.trim().to_lowercase(),
             };
             if value.is_empty() {
                 continue;
             }
-            let (is_good, range) = match syntax {
-                Number(range) => (
+            let set_to =
+                |is_good: bool, range: &str| (!is_good).then(|| format!("set it to {range}"));
+            let advice = match syntax {
+                Number(range) => set_to(
                     is_in(&value, range.clone()),
-                    format!("a whole number from {} to {}", range.start(), range.end()),
+                    &format!("a whole number from {} to {}", range.start(), range.end()),
                 ),
-                OneOf(words) => {
-                    (words.iter().any(|word| word.eq_ignore_ascii_case(&value)), words.join(" or "))
-                }
-                Form(test, advice) => (test(&value), advice.to_string()),
+                OneOf(words) => set_to(
+                    words.iter().any(|word| word.eq_ignore_ascii_case(&value)),
+                    &words.join(" or "),
+                ),
+                Form(test, form) => set_to(test(&value), form),
+                Parsed(parse) => parse(&given.split_whitespace().collect::<String>()).err(),
             };
-            if !is_good {
-                return Err(Error::invalid(format!(
-                    "{} is {given:?}; set it to {range}",
-                    title(name)
-                )));
+            if let Some(advice) = advice {
+                return Err(Error::invalid(format!("{} is {given:?}; {advice}", title(name))));
             }
             values.insert(*name, value);
         }
