@@ -25,7 +25,7 @@ pub use links::{LinkModel, Links};
 pub use plan::{Algorithm, Plan};
 pub use round::Transfers;
 pub use schedule::{Buffer, Collective, Fold, Operand, Round, Schedule, Send, Span};
-pub use select::{Policy, Preference, Selector, estimate, reason, select};
+pub use select::{Policy, Preference, Selector, estimate, float8_reason, reason, select};
 pub use simulate::{Prediction, draw, simulate};
 pub use topology::Topology;
 pub use verify::{Block, Counterexample, Fault, Proof, Site, prove, verify, verify_streaming};

@@ -125,6 +125,11 @@ impl Plan {
         self.algorithm
     }
 
+    /// Whether it reduces each block in one fold of all ranks' inputs.
+    pub fn is_one_fold(self) -> bool {
+        self.route == Route::Flat && self.algorithm == Algorithm::Mesh
+    }
+
     pub(crate) fn is_pipeline(self) -> bool {
         self.route == Route::Lanes && self.algorithm == Algorithm::Pipeline
     }

@@ -1,7 +1,7 @@
 //! What selection promises, wherever its thresholds lie.
 
 use hccl_plan::Collective::{self, *};
-use hccl_plan::{Algorithm, Policy, Topology, select, verify};
+use hccl_plan::{Algorithm, Policy, Selector, Topology, select, verify};
 
 const SIZES: [usize; 5] = [0, 64, 1 << 16, 1 << 30, usize::MAX];
 const REDUCING: [Collective; 3] = [AllReduce, Reduce { root: 0 }, ReduceScatter];
@@ -87,4 +87,17 @@ fn blocks_of_many_servers_are_not_relayed_down_a_chain() {
         let plan = select(collective, &Topology::uniform(4000, 8), 64 << 20, &Policy::default());
         assert_eq!(plan.algorithm(), Algorithm::Rhd);
     }
+}
+
+#[test]
+fn floats_of_8_bits_take_one_fold_unless_their_f32s_cost_less_or_a_plan_is_forced() {
+    let folds_once = |servers, each, policy| {
+        let topology = Topology::uniform(servers, each);
+        Selector::new(topology, policy).select_float8(AllReduce, 64 << 20).is_one_fold()
+    };
+    let layouts = [(1, 64), (4, 1), (4, 2), (4, 16), (1, 65), (100, 1)];
+    let chosen = layouts.map(|(servers, each)| folds_once(servers, each, Policy::default()));
+    assert_eq!(chosen, [true, true, true, false, false, false]);
+    assert!(!folds_once(1, 4, Policy::new(false, Some(Algorithm::Ring))));
+    assert!(folds_once(100, 1, Policy::new(true, Some(Algorithm::Ring))));
 }

@@ -7,14 +7,9 @@ use crate::error::Result;
 use crate::framework::{self, Definition, define};
 use crate::kernel::{self, Initialize, Node, ShutDown};
 
-const REDUCIBLE: &CStr = c"T: {int8, int16, int32, int64, uint8, uint16, uint32, uint64, half, \
-                           bfloat16, float, double}";
-const MOVABLE: &CStr =
-    c"T: {bool, int8, int16, int32, int64, uint8, uint16, uint32, uint64, half, \
-                         bfloat16, float, double}";
-const MOVABLES: &CStr =
-    c"T: list({bool, int8, int16, int32, int64, uint8, uint16, uint32, uint64, \
-                          half, bfloat16, float, double})";
+/// TensorFlow's grammar cannot list the 8-bit floats, so `hccl_ops` checks the types instead.
+const TYPE: &CStr = c"T: type";
+const TYPES: &CStr = c"T: list(type)";
 const GROUP: &CStr = c"group: string";
 const MATCHING: &CStr = c"matching: {'order', 'name', 'frame'}";
 const REDUCTION: &CStr = c"reduction: {'sum', 'prod', 'max', 'min'}";
@@ -61,7 +56,7 @@ const OPS: [(Define, Definition); 12] = [
             keeps_shapes: true,
             ..unary(
                 c"HcomAllReduce",
-                &[REDUCIBLE, REDUCTION, GROUP, MATCHING, FUSION, FUSION_ID, PLACE, SIZE],
+                &[TYPE, REDUCTION, GROUP, MATCHING, FUSION, FUSION_ID, PLACE, SIZE],
             )
         },
     ),
@@ -71,7 +66,7 @@ const OPS: [(Define, Definition); 12] = [
             keeps_shapes: true,
             ..unary(
                 c"HcomReduce",
-                &[REDUCIBLE, REDUCTION, ROOT_RANK, GROUP, MATCHING, FUSION, FUSION_ID, PLACE, SIZE],
+                &[TYPE, REDUCTION, ROOT_RANK, GROUP, MATCHING, FUSION, FUSION_ID, PLACE, SIZE],
             )
         },
     ),
@@ -81,7 +76,7 @@ const OPS: [(Define, Definition); 12] = [
             keeps_shapes: true,
             ..unary(
                 c"HcomBroadcast",
-                &[MOVABLES, ROOT_RANK, GROUP, MATCHING, FUSION, FUSION_ID, PLACE, SIZE],
+                &[TYPES, ROOT_RANK, GROUP, MATCHING, FUSION, FUSION_ID, PLACE, SIZE],
             )
         },
     ),
@@ -89,14 +84,14 @@ const OPS: [(Define, Definition); 12] = [
         define::<Node<kernel::AllGather>>,
         unary(
             c"HcomAllGather",
-            &[MOVABLE, RANK_SIZE, GROUP, MATCHING, FUSION, FUSION_ID, PLACE, SIZE],
+            &[TYPE, RANK_SIZE, GROUP, MATCHING, FUSION, FUSION_ID, PLACE, SIZE],
         ),
     ),
     (
         define::<Node<kernel::ReduceScatter>>,
         unary(
             c"HcomReduceScatter",
-            &[REDUCIBLE, REDUCTION, RANK_SIZE, GROUP, MATCHING, FUSION, FUSION_ID, PLACE, SIZE],
+            &[TYPE, REDUCTION, RANK_SIZE, GROUP, MATCHING, FUSION, FUSION_ID, PLACE, SIZE],
         ),
     ),
     (
@@ -109,7 +104,7 @@ const OPS: [(Define, Definition); 12] = [
                 c"recv_counts: int64",
                 c"recv_displacements: int64",
             ],
-            ..unary(c"HcomAllToAllV", &[MOVABLE, GROUP, MATCHING])
+            ..unary(c"HcomAllToAllV", &[TYPE, GROUP, MATCHING])
         },
     ),
     (
@@ -118,7 +113,7 @@ const OPS: [(Define, Definition); 12] = [
             inputs: &[c"send_data: T", c"send_count_matrix: int64"],
             ..unary(
                 c"HcomAllToAllVC",
-                &[MOVABLE, c"rank: int >= 0", GROUP, MATCHING, FUSION, FUSION_ID, PLACE, SIZE],
+                &[TYPE, c"rank: int >= 0", GROUP, MATCHING, FUSION, FUSION_ID, PLACE, SIZE],
             )
         },
     ),
@@ -126,7 +121,7 @@ const OPS: [(Define, Definition); 12] = [
         define::<kernel::Sender>,
         Definition {
             output: None,
-            ..unary(c"HcomSend", &[MOVABLE, SR_TAG, c"dest_rank: int >= 0", GROUP])
+            ..unary(c"HcomSend", &[TYPE, SR_TAG, c"dest_rank: int >= 0", GROUP])
         },
     ),
     (
@@ -135,7 +130,7 @@ const OPS: [(Define, Definition); 12] = [
             inputs: &[],
             ..unary(
                 c"HcomReceive",
-                &[MOVABLE, c"shape: list(int)", SR_TAG, c"src_rank: int >= 0", GROUP],
+                &[TYPE, c"shape: list(int)", SR_TAG, c"src_rank: int >= 0", GROUP],
             )
         },
     ),
@@ -147,7 +142,7 @@ const OPS: [(Define, Definition); 12] = [
                 c"HcomFused",
                 &[
                     c"Tin: list(type)",
-                    MOVABLES,
+                    TYPES,
                     c"kind: string",
                     GROUP,
                     MATCHING,

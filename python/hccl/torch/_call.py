@@ -30,11 +30,12 @@ OPS: dict[int, _Op] = {
         (ReduceOp.BXOR, "bxor"),
     ]
 }
+# The 8-bit floats that the library only moves.
 _FLOAT8 = {
     dtype
     for dtype in vars(torch).values()
     if isinstance(dtype, torch.dtype) and str(dtype).startswith("torch.float8")
-}
+} - {torch.float8_e4m3fn, torch.float8_e5m2}
 
 
 class Call:
@@ -131,7 +132,8 @@ class Call:
             reduction.op == ReduceOp.PREMUL_SUM and (data.is_floating_point() or data.is_complex())
         ):
             raise ValueError(f"{reduction.op} does not apply to {data.dtype}")
-        if data.dtype in _FLOAT8:
+        # PyTorch cannot scale any 8-bit float.
+        if data.dtype in _FLOAT8 or (op is None and data.element_size() == 1):
             # An empty call has the ranks compare their types, which the conversion hides.
             self.make(self.world.all_gather, data.new_empty(0), data.new_empty(0))
             data = data.detach().float()

@@ -21,7 +21,7 @@ from hccl.manage.api import WORLD
 from .. import _fusion as _fusion_pass
 from .._autograph import unconverted
 from .._raw_ops import OPS
-from . import _transfer_gradients
+from . import _transfer_gradients, _types
 
 __all__ = [
     "all_to_all_v",
@@ -277,6 +277,14 @@ def _bytes(tensors: list[tf.Tensor]) -> int:
 def _op(kind: str, group: str, *inputs: Any, **attributes: Any) -> Any:
     if not isinstance(group, str):
         raise TypeError(f"group is {group!r}; give its name")
+    if kind == "HcomReceive":
+        dtypes = [attributes["T"]]
+    elif kind == "HcomBroadcast":
+        dtypes = [tensor.dtype for tensor in inputs[0]]
+    else:
+        inputs = (tf.convert_to_tensor(inputs[0]), *inputs[1:])
+        dtypes = [inputs[0].dtype]
+    _types.check(dtypes, reduces="reduction" in attributes)
     name = kind
     if group != WORLD:
         # TensorFlow numbers nodes of one name, and ranks outside a group build none of its ops.

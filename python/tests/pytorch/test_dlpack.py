@@ -80,3 +80,25 @@ def test_tensors_may_be_strided_and_give_tensors():
             world.all_reduce(torch.ones(1).expand(2))
 
     run(2, body)
+
+
+def test_every_pair_of_8_bit_floats_reduces_as_in_pytorch():
+    pairs = torch.cartesian_prod(*[torch.arange(256).byte()] * 2).t().contiguous()
+    ops = {"sum": torch.add, "prod": torch.mul, "min": torch.minimum, "max": torch.maximum}
+    ops["avg"] = lambda first, second: (first + second) / 2
+
+    def body(world):
+        for dtype, op in itertools.product([torch.float8_e4m3fn, torch.float8_e5m2], ops):
+            exact = ops[op](*pairs.view(dtype).float())
+            # Not every version of PyTorch saturates.
+            exact = exact.clamp(-448, 448) if dtype == torch.float8_e4m3fn else exact
+            world.all_reduce(data := pairs[world.rank].clone().view(dtype), op=op)
+            found, expected = data.float(), exact.to(dtype).float()
+            torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+            if op != "avg":
+                # Rank 0 gets the identity, which leaves any number as it is.
+                data = torch.tensor([-448.0, 3, 448]).to(dtype)
+                before = world.scan(data.clone(), op=op, exclusive=True).float()
+                assert world.rank or ops[op](before, data.float()).equal(data.float())
+
+    run(2, body)

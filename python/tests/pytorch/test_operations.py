@@ -288,6 +288,8 @@ def test_premultiplied_sums(rank):
         assert out == 3 * (rank + 1)
         dist.all_reduce(data, op)
         assert data.tolist() == [3, 6]
+        dist.all_reduce(data := torch.full((2,), 3.0).to(torch.float8_e4m3fn), op)
+        assert data.tolist() == [3, 3]
 
 
 @on_ranks(3)

@@ -10,7 +10,8 @@ from .harness import MODES, assert_same, eagerly, in_function, in_session, job, 
 
 REDUCTIONS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 INTEGERS = [tf.int8, tf.int16, tf.int32, tf.int64, tf.uint8, tf.uint16, tf.uint32, tf.uint64]
-NUMBERS = [*INTEGERS, tf.float16, tf.bfloat16, tf.float32, tf.float64]
+FLOAT8 = [tf.dtypes.experimental.float8_e4m3fn, tf.dtypes.experimental.float8_e5m2]
+NUMBERS = [*INTEGERS, *FLOAT8, tf.float16, tf.bfloat16, tf.float32, tf.float64]
 
 
 def sample(rank, shape, dtype=tf.float32):
@@ -31,7 +32,8 @@ def compare_reductions(rank, mode, shape, dtype):
         )
 
     def expected(function):
-        whole = function.reduce(inputs).astype(ours.dtype)
+        terms = inputs.astype(np.float32) if dtype in FLOAT8 else inputs
+        whole = function.reduce(terms).astype(ours.dtype)
         at_root = whole if rank.index == 1 else np.zeros_like(whole)
         return whole, at_root, np.split(whole, rank.size)[rank.index]
 

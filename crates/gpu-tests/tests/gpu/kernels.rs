@@ -2,7 +2,7 @@
 
 use hccl::{DataType, Reduction};
 use hcomm::cuda::{MAX_INPUTS, Memory, Stream};
-use hcomm::kernel::{Mean, Reducer, Store};
+use hcomm::kernel::{Reducer, Store, Widening};
 
 use crate::harness::{Job, first_gpu};
 use crate::values::Random;
@@ -28,14 +28,13 @@ fn compare(kind: (DataType, Reduction), inputs: &[Vec<u8>], shift: usize, diviso
         match Reducer::new(kind.0, kind.1) {
             Some(reducer) => reducer.fold(into, &on_host, bytes, Some(divisor), Store::Cached),
             None => {
-                let mean = Mean::of(kind.0).unwrap();
-                let sum = Reducer::for_collective(kind.0, kind.1).unwrap();
-                let mut wide = vec![vec![0; bytes * mean.growth()]; inputs.len()];
+                let mean = Widening::of(kind.0, kind.1).unwrap();
+                let mut wide = vec![vec![0; bytes * mean.growth]; inputs.len()];
                 let wide = Vec::from_iter(wide.iter_mut().map(Vec::as_mut_ptr));
                 on_host.iter().zip(&wide).for_each(|(&from, &to)| mean.widen(to, from, bytes));
                 let terms = Vec::from_iter(wide.iter().map(|term| term.cast_const()));
-                sum.fold(wide[0], &terms, bytes * mean.growth(), None, Store::Cached);
-                mean.divide(into, wide[0], bytes, inputs.len() as u16);
+                mean.reducer.fold(wide[0], &terms, bytes * mean.growth, None, Store::Cached);
+                mean.narrow(into, wide[0], bytes, inputs.len() as u16);
             }
         }
         stream.fold((on_gpu[last], &on_gpu, bytes), kind, divisor).unwrap();
@@ -47,7 +46,9 @@ fn compare(kind: (DataType, Reduction), inputs: &[Vec<u8>], shift: usize, diviso
 
 fn kinds(types: &[DataType]) -> impl Iterator<Item = (DataType, Reduction)> {
     let all = types.iter().flat_map(|&it| Reduction::ALL.iter().map(move |&with| (it, with)));
-    all.filter(|&(data_type, reduction)| reduction.applies_to(data_type))
+    all.filter(|&(data_type, reduction)| {
+        reduction.applies_to(data_type) && Stream::can_fold(data_type)
+    })
 }
 
 #[test]

@@ -51,10 +51,12 @@ impl Case {
             if let AllReduce | Broadcast | Reduce | Ring = self.op { 1 } else { world.size() };
         let (count, mut random) = (2 * blocks * self.count, Random::new(world.rank() + self.count));
         let bytes = count * self.data_type.size();
-        let mut expected = match self.reduction.applies_to(self.data_type) && count < 10_000 {
-            true => random.elements(self.data_type, count),
-            false => random.bytes(bytes),
-        };
+        let folds = hcomm::cuda::Stream::can_fold(self.data_type);
+        let mut expected =
+            match folds && self.reduction.applies_to(self.data_type) && count < 10_000 {
+                true => random.elements(self.data_type, count),
+                false => random.bytes(bytes),
+            };
         let buffer = Buffer::from_slice(stream, &expected).unwrap();
 
         let (base, Self { data_type, .. }) = (expected.as_mut_ptr(), self);

@@ -84,7 +84,8 @@ fn every_type_and_reduction() {
         let (world, stream) = rank.start();
         for &data_type in DataType::ALL {
             Case { data_type, ..Case::of(Op::AlltoAllV, 37) }.check(&world, &stream);
-            for &reduction in Reduction::ALL.iter().filter(|it| it.applies_to(data_type)) {
+            let folds = hcomm::cuda::Stream::can_fold(data_type);
+            for &reduction in Reduction::ALL.iter().filter(|it| folds && it.applies_to(data_type)) {
                 let case = Case::of(Op::ReduceScatter, 37);
                 Case { data_type, reduction, ..case }.check(&world, &stream);
             }

@@ -13,7 +13,7 @@ use crate::harness::{Job, fails};
 use crate::model::{Case, Op};
 
 #[test]
-fn bad_memory_and_streams() {
+fn bad_memory_types_and_streams() {
     Job::alone().run(|rank| {
         let (world, stream) = rank.start();
         let (buffer, host) = (Buffer::<f32>::zeroed(&stream, 8).unwrap(), [0_f32; 4]);
@@ -27,6 +27,11 @@ fn bad_memory_and_streams() {
             // SAFETY: the call is refused.
             let data = unsafe { stream.with_raw(input, output, 4, DataType::F32) };
             fails(world.all_reduce(data, Sum), InvalidArgument, words);
+        }
+        for data_type in [DataType::I128, DataType::F8E4M3, DataType::F8E5M2] {
+            // SAFETY: the call is refused.
+            let data = unsafe { stream.with_raw(sound, sound, 1, data_type) };
+            fails(world.all_reduce(data, Sum), Unsupported, &format!("reductions of {data_type}"));
         }
         if let Ok(other) = Device::open(1) {
             let elsewhere = Stream::new(other).unwrap();

@@ -175,9 +175,13 @@ impl Options {
     pub fn validate(&self, operator: Operator, ranks: usize) -> Result<()> {
         let (root, Named { name, value: data_type }) = (self.root, self.data_type);
         ensure!(root < ranks, "--root is {root}; it must be below the number of ranks, {ranks}");
+        let why = match data_type {
+            DataType::HiF8 => ", since this library has no confirmed description of its encoding",
+            _ => "",
+        };
         ensure!(
             !operator.reduces() || values::can_reduce(data_type),
-            "{name} cannot be reduced; pick another --datatype, or an operation that only moves data"
+            "{name} cannot be reduced{why}; pick another --datatype, or an operation that only moves data"
         );
         if let Some(op) = self.op.filter(|_| operator.reduces()) {
             ensure!(

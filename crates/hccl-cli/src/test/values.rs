@@ -1,6 +1,7 @@
 //! Inputs that differ by rank and index, and whose reduction is the same in any order.
 //!
 //! Integers wrap, so any bits will do. Floats are chosen so that no partial result is rounded.
+//! Those of 8-bit floats are kept in `f32`.
 
 use hccl::{DataType, Reduction, bf16, f16};
 
@@ -17,8 +18,10 @@ impl Number {
     fn of(data_type: DataType) -> Option<Self> {
         use DataType::*;
         Some(match data_type {
-            I8 | I16 | I32 | I64 => Self::Integer { signed: true },
+            I8 | I16 | I32 | I64 | I128 => Self::Integer { signed: true },
             U8 | U16 | U32 | U64 => Self::Integer { signed: false },
+            F8E4M3 => Self::Float { precision: 4 },
+            F8E5M2 => Self::Float { precision: 3 },
             Bf16 => Self::Float { precision: bf16::MANTISSA_DIGITS },
             F16 => Self::Float { precision: f16::MANTISSA_DIGITS },
             F32 => Self::Float { precision: f32::MANTISSA_DIGITS },
@@ -71,7 +74,7 @@ impl Values {
                     Reduction::Or => inputs.fold(0, |a, b| a | b),
                     Reduction::Xor => inputs.fold(0, |a, b| a ^ b),
                     Reduction::Average => inputs.sum::<i128>() / self.ranks as i128,
-                    _ => inputs.sum(),
+                    _ => inputs.fold(0, i128::wrapping_add),
                 }) as u128
             }
             Some((Number::Float { precision }, reduction)) => {
@@ -105,7 +108,10 @@ impl Values {
             Reduction::Or => random & own(),
             _ => random,
         };
-        self.wrap(signed, bits.into())
+        // An average's reference needs room for its sum.
+        let spare = if reduction == Reduction::Average { 16 } else { 0 };
+        let high = i128::from(bits.rotate_left(32) as i64 >> spare) << 64;
+        self.wrap(signed, high | i128::from(bits))
     }
 
     fn wrap(&self, signed: bool, value: i128) -> i128 {
@@ -122,7 +128,12 @@ impl Values {
         let exact = 1_usize << precision;
         // Where ranks are too many for all to contribute to an element, they take turns.
         let turn = (rank + index) % self.ranks;
+        let is_float8 = self.data_type.size() == 1;
         match reduction {
+            Reduction::Min | Reduction::Max if is_float8 => {
+                whole_up_to(exact) * f64::from(1 << ((random >> 1) % 14)) / 512.0
+            }
+            Reduction::Sum | Reduction::Average if is_float8 => whole_up_to(exact),
             Reduction::Min | Reduction::Max => whole_up_to(exact),
             Reduction::Product => match turn {
                 0 => whole_up_to(exact.min(256)),
@@ -138,6 +149,8 @@ impl Values {
 
     fn float_bits(&self, value: f64) -> u128 {
         match self.data_type {
+            DataType::F8E4M3 => hccl::F8E4M3::from_f32(value as f32).0.into(),
+            DataType::F8E5M2 => hccl::F8E5M2::from_f32(value as f32).0.into(),
             DataType::Bf16 => bf16::from_f32(value as f32).to_bits().into(),
             DataType::F16 => f16::from_f32(value as f32).to_bits().into(),
             DataType::F32 => (value as f32).to_bits().into(),

@@ -7,7 +7,8 @@ use crate::process::{Finished, HCCL, Running, command, hccl};
 
 const OPERATORS: &str = "all-reduce all-gather all-gather-v reduce-scatter reduce-scatter-v \
     broadcast reduce scatter gather all-to-all all-to-all-v all-to-all-vc send-recv";
-const REDUCIBLE: &str = "int8 int16 int32 int64 uint8 uint16 uint32 uint64 fp16 bfp16 fp32 fp64";
+const REDUCIBLE: &str = "int8 int16 int32 int64 uint8 uint16 uint32 uint64 fp16 bfp16 fp32 fp64 \
+                         int128 fp8e4m3 fp8e5m2";
 /// Awkward sizes from one element to many chunks.
 const QUICK: &str = "--json -b 1 -e 2M -f 35 -n 2 -w 1";
 
@@ -66,7 +67,7 @@ fn the_narrowest_float_is_exact_on_many_ranks() {
 
 #[test]
 fn types_that_cannot_be_reduced_can_be_moved() {
-    for data_type in ["int128", "hif8", "fp8e4m3", "fp8e5m2", "fp8e8m0"] {
+    for data_type in ["hif8", "fp8e4m3fnuz", "fp8e8m0"] {
         hccl(&format!("test all-gather --ranks 2 -d {data_type} {QUICK}")).passed_on(2);
     }
 }
@@ -157,7 +158,7 @@ fn bad_flags_are_named_once() {
         ("--ranks 100000", 2, "--ranks"),
         ("-b 2K -e 1K", 1, "above --maxbytes"),
         ("--ranks 2 -r 2", 1, "--root is 2"),
-        ("-d int128", 1, "int128 cannot be reduced"),
+        ("-d hif8", 1, "hif8 cannot be reduced, since"),
         ("-t 1 --memory plain", 1, "leave out --onlydevicetime"),
         ("send-recv --in-place", 1, "leave out --in-place"),
     ] {

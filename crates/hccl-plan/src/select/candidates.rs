@@ -11,7 +11,7 @@ use crate::topology::Topology;
 
 /// The cost model knows nothing of sockets, or of bursts that overflow a switch. So unless it is
 /// asked for, no larger team talks to all of its members, or relays each one's blocks down a chain.
-const MAX_DIRECT_SEATS: usize = 64;
+pub(super) const MAX_DIRECT_SEATS: usize = 64;
 
 /// An all-to-all needs every link anyway. Up to here it may also use them all at once.
 const MAX_MESH_RANKS: usize = 256;

@@ -2,6 +2,7 @@
 
 mod candidates;
 mod cost;
+mod float8;
 mod load;
 mod one_server;
 mod policy;
@@ -10,6 +11,7 @@ mod tests;
 
 use candidates::candidates;
 pub use cost::estimate;
+pub use float8::float8_reason;
 pub(crate) use one_server::MESH_MAX_RANKS;
 pub use policy::{Policy, Preference};
 
@@ -80,13 +82,20 @@ pub struct Selector {
     policy: Policy,
     /// By collective and size class, filled on first use. One server needs none.
     choices: Vec<[Option<Plan>; SIZE_CLASSES]>,
+    /// Likewise for 8-bit floats, and empty until they are used.
+    float8_choices: Vec<[Option<Plan>; SIZE_CLASSES]>,
 }
 
 impl Selector {
     /// A selector that has chosen nothing yet.
     pub fn new(topology: Topology, policy: Policy) -> Self {
         let kinds = if topology.servers() > 1 { Collective::KINDS } else { 0 };
-        Self { topology, policy, choices: vec![[None; SIZE_CLASSES]; kinds] }
+        Self {
+            topology,
+            policy,
+            choices: vec![[None; SIZE_CLASSES]; kinds],
+            float8_choices: Vec::new(),
+        }
     }
 
     /// The same as [`select`].
@@ -102,6 +111,18 @@ impl Selector {
     fn look_up(&mut self, collective: Collective, bytes: usize) -> Plan {
         *self.choices[collective.kind()][bytes.leading_zeros() as usize]
             .get_or_insert_with(|| select(collective, &self.topology, bytes, &self.policy))
+    }
+
+    /// The plan for a sum or a product of 8-bit floats. Unless it [is one fold](Plan::is_one_fold),
+    /// it is meant for their `f32`s.
+    pub fn select_float8(&mut self, collective: Collective, bytes: usize) -> Plan {
+        let select = || float8::select(collective, &self.topology, bytes, &self.policy);
+        if self.choices.is_empty() {
+            return select();
+        }
+        self.float8_choices.resize(Collective::KINDS, [None; SIZE_CLASSES]);
+        *self.float8_choices[collective.kind()][bytes.leading_zeros() as usize]
+            .get_or_insert_with(select)
     }
 
     /// Where the ranks are.

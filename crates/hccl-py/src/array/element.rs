@@ -98,6 +98,11 @@ impl Element {
             {
                 Ok(asked)
             }
+            (Kind::Minifloat(_), _)
+                if self.scalar != DataType::U8 && asked.applies_to(self.scalar) =>
+            {
+                Ok(asked)
+            }
             _ => Err(PyTypeError::new_err(format!(
                 "the reduction {name} does not apply to {self}; convert the data first"
             ))),
@@ -111,6 +116,9 @@ impl Element {
         let sign = all_bits - (all_bits >> 1);
         let float = |one, infinity| (one, infinity | sign, infinity);
         let (one, least, greatest) = match (self.kind, self.scalar) {
+            // It has no infinity, so its largest number stands in.
+            (_, DataType::F8E4M3) => float(0x38, 0x7e),
+            (_, DataType::F8E5M2) => float(0x3c, 0x7c),
             (_, DataType::F16) => float(0x3c00, 0x7c00),
             (_, DataType::Bf16) => float(0x3f80, 0x7f80),
             (_, DataType::F32) => float(1_f32.to_bits().into(), f32::INFINITY.to_bits().into()),

@@ -103,6 +103,8 @@ pub(super) fn data_type(number: c_int) -> Result<DataType> {
         19 => DataType::F16,
         22 => DataType::U32,
         23 => DataType::U64,
+        24 => DataType::F8E5M2,
+        25 => DataType::F8E4M3,
         _ => return Err(Error::invalid(format!("type number {number} cannot be sent; cast it"))),
     })
 }

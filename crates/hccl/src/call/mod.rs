@@ -137,6 +137,7 @@ pub(crate) struct Request<'a> {
     pub signature: Signature,
     pub pattern: Pattern,
     pub lane: u64,
+    /// What folds its own type. An average of integers has none.
     pub reducer: Option<Reducer>,
     /// A hash of the count vectors that all ranks must agree on.
     pub shared_counts: u64,
@@ -229,13 +230,12 @@ impl<'a> Arguments<'a> {
         let Self { op, pattern, reduction, lane, .. } = *self;
         lane::check(lane)?;
         let data_type = self.buffers.data_type;
-        let reducer = match reduction {
-            Some(reduction) => Some(
-                Reducer::for_collective(data_type, reduction)
-                    .ok_or_else(|| irreducible(data_type, reduction))?,
-            ),
-            None => None,
-        };
+        let reducer = reduction.and_then(|reduction| Reducer::new(data_type, reduction));
+        if let (Some(reduction), None) = (reduction, reducer)
+            && !reduction.applies_to(data_type)
+        {
+            return Err(irreducible(data_type, reduction));
+        }
         let root = match pattern {
             Pattern::Collective(collective) => collective.root().unwrap_or(0),
             _ => 0,
@@ -267,6 +267,10 @@ impl<'a> Arguments<'a> {
 pub(crate) fn irreducible(data_type: DataType, reduction: Reduction) -> Error {
     let message = match Reduction::Sum.applies_to(data_type) {
         true => format!("bitwise {reduction} needs integers, not {data_type}; convert them first"),
+        false if data_type == DataType::HiF8 => format!(
+            "data type {data_type} can be moved but not reduced, since this library has no confirmed \
+             description of its encoding; convert it first"
+        ),
         false => format!("data type {data_type} can be moved but not reduced; convert it first"),
     };
     Error::new(ErrorKind::Unsupported, message)

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use hcomm::Fingerprint;
-use hcomm::kernel::Mean;
+use hcomm::kernel::Widening;
 use strum::VariantArray;
 
 use crate::{DataType, Reduction};
@@ -69,10 +69,10 @@ impl Signature {
         [self.count, kinds | (self.root as u64) << 12 | u64::from(digest) << 32]
     }
 
-    /// How the call is done, if it averages integers.
+    /// How the call can be done, if its type cannot hold its partial results.
     #[inline]
-    pub fn mean(&self) -> Option<Mean> {
-        self.reduction.filter(|&it| it == Reduction::Average).and_then(|_| Mean::of(self.data_type))
+    pub fn widening(&self) -> Option<&'static Widening> {
+        Widening::of(self.data_type, self.reduction?)
     }
 
     /// What calls must share to be fused: the operation, type, reduction and root.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use hccl_plan::chunking::{SMALLEST_PIECE, piece_bytes};
-use hccl_plan::{Collective, Plan, Selector, Topology, reason};
+use hccl_plan::{Collective, Plan, Selector, Topology, float8_reason, reason};
 use hcomm::log::Level;
 use hcomm::rma::Channels;
 use hcomm::wire::{hash_of, hash_words};
@@ -13,6 +13,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::chunks::{CACHE_LINE, Grid};
 use super::program::{Placement, Program, lower, transfer};
 use super::series::{Series, SeriesTable};
+use crate::DataType;
 use crate::base::{Buffer, Effort, Error, Part, Result, Settings, trace};
 use crate::call::lane::{PAIRWISE, is_graph_lane};
 use crate::call::{Pattern, Position, Request, Signature};
@@ -209,6 +210,7 @@ impl Group {
     /// The index of the request's program, which is made on first use.
     #[inline(always)]
     pub fn program_for(&mut self, request: &Request<'_>) -> usize {
+        let is_float8 = rounds_float8(request);
         let choice = match request.pattern {
             Pattern::Collective(kind) => {
                 let by_pair = request.signature.op.counts_by_pair();
@@ -216,16 +218,24 @@ impl Group {
                     Some(index) => Choice::Operator(index),
                     None => {
                         let bytes = request.bytes_to_choose_by(self.position.ranks);
-                        Choice::Plan(kind, self.selector.select(kind, bytes))
+                        let plan = match is_float8 {
+                            true => self.selector.select_float8(kind, bytes),
+                            false => self.selector.select(kind, bytes),
+                        };
+                        Choice::Plan(kind, plan)
                     }
                 }
             }
             transfer => Choice::Transfer(transfer),
         };
-        let placement = match request.signature.mean() {
-            Some(_) => Placement::Widened,
-            None if request.in_place => Placement::InPlace,
-            None => Placement::Apart,
+        let is_widened = match choice {
+            Choice::Plan(_, plan) if is_float8 => !plan.is_one_fold(),
+            _ => is_float8 || request.signature.reduction.is_some() && request.reducer.is_none(),
+        };
+        let placement = match is_widened {
+            true => Placement::Widened,
+            false if request.in_place => Placement::InPlace,
+            false => Placement::Apart,
         };
         let key = (choice, placement);
         match &self.last_program {
@@ -255,7 +265,7 @@ impl Group {
         let (op, diagnostics) = (request.signature.op, self.settings.diagnostics);
         let bytes = request.bytes_to_choose_by(self.position.ranks);
         if diagnostics.logs_algorithms
-            && let Some((plan, why)) = self.explain(choice, bytes)
+            && let Some((plan, why)) = self.explain(choice, bytes, rounds_float8(request))
         {
             let (blocks, rounds) = (schedule.blocks, schedule.rounds.len());
             self.log(
@@ -274,10 +284,11 @@ impl Group {
     }
 
     /// The name of a collective's plan, and the reason for it.
-    fn explain(&self, choice: Choice, bytes: usize) -> Option<(String, String)> {
+    fn explain(&self, choice: Choice, bytes: usize, is_float8: bool) -> Option<(String, String)> {
         let Settings { policy, operators, .. } = &self.settings;
         match choice {
             Choice::Plan(kind, plan) => {
+                let reason = if is_float8 { float8_reason } else { reason };
                 Some((plan.to_string(), reason(kind, self.selector.topology(), bytes, policy)))
             }
             Choice::Operator(index) => Some((operators[index].name.clone(), Part::REASON.into())),
@@ -348,6 +359,13 @@ impl Group {
     pub fn rank_of(&self, endpoint: usize) -> Option<usize> {
         self.members.iter().position(|&member| member == endpoint)
     }
+}
+
+/// Whether it is a reduction of 8-bit floats whose partial results would be rounded.
+#[inline(always)]
+fn rounds_float8(request: &Request<'_>) -> bool {
+    matches!(request.signature.data_type, DataType::F8E4M3 | DataType::F8E5M2)
+        && request.signature.widening().is_some()
 }
 
 /// That of a `series`' next call, in the communicator with this `context` and digest of `settings`.

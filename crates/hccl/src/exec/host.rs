@@ -4,14 +4,14 @@ use std::collections::VecDeque;
 
 use hccl_plan::chunking::{LARGEST_PIECE, MESSAGE_BITS, WINDOW};
 use hcomm::bootstrap::MAX_RANKS;
-use hcomm::kernel::{CacheShare, Mean, Reducer, Store};
+use hcomm::kernel::{CacheShare, Reducer, Store, Widening};
 use hcomm::roce::DIRECT_FROM;
 use hcomm::{Context, Endpoint, Envelope, Fold, Loan, MAX_MESSAGE, Operand, Outcome, Staging};
 
 use super::chunks::{CACHE_LINE, Chunks, Piece};
 use super::executor::Backend;
 use super::group::Group;
-use super::program::{Block, FoldTask, Message, Program, SendTask, Source, Stage};
+use super::program::{Block, FoldTask, Message, Placement, Program, SendTask, Source, Stage};
 use crate::base::Effort;
 use crate::call::Request;
 
@@ -54,8 +54,8 @@ pub(super) struct HostCall {
     pub may_be_shorter: bool,
     counts_by_pair: bool,
     reducer: Option<Reducer>,
-    /// For an average of integers, with the number of ranks.
-    mean: Option<(Mean, u16)>,
+    /// For a widened program, with the number of ranks.
+    widening: Option<(&'static Widening, u16)>,
     /// How many times as long as the caller's blocks those in scratch are.
     growth: usize,
     outgrows_cache: bool,
@@ -92,12 +92,14 @@ impl HostCall {
         group: &Group,
         cache: CacheShare,
     ) {
-        let Program { blocks, scratch_slots, .. } = group.programs[program];
+        let Program { blocks, scratch_slots, placement, .. } = group.programs[program];
         self.counts_by_pair = request.signature.op.counts_by_pair();
         self.may_be_shorter = group.may_be_shorter(request);
-        self.reducer = request.reducer;
-        self.mean = request.signature.mean().map(|mean| (mean, group.position.ranks as u16));
-        self.growth = self.mean.map_or(1, |(mean, _)| mean.growth());
+        let widening =
+            (placement == Placement::Widened).then(|| request.signature.widening()).flatten();
+        self.reducer = widening.map(|it| it.reducer).or(request.reducer);
+        self.widening = widening.map(|it| (it, group.position.ranks as u16));
+        self.growth = widening.map_or(1, |it| it.growth);
         self.chunks.bind(request, (blocks, CACHE_LINE), |longest| match self.growth {
             1 => group.piece_length(request.pattern, longest),
             growth => group.piece_length(request.pattern, longest.saturating_mul(growth)) / growth,
@@ -154,17 +156,17 @@ impl HostCall {
         endpoint.cancel_send(&mut self.staging);
     }
 
-    /// Widens a mean's input into scratch, or divides its output out of that.
+    /// Widens the input into scratch, or narrows the output out of that.
     #[inline(never)]
     fn convert(&mut self, into: Block, from: Block, chunk: usize) {
-        let Some((mean, ranks)) = self.mean else { return };
+        let Some((widening, ranks)) = self.widening else { return };
         let (target, source) = (self.piece(into, chunk), self.piece(from, chunk));
         // SAFETY: the request's maker keeps its blocks valid. Lowering pairs each with a block of
         // the same number in this call's own scratch, which `piece` makes `growth` times as long.
         unsafe {
             match from {
-                Block::Input(_) => mean.widen(target.start, source.start, source.len),
-                _ => mean.divide(target.start, source.start, target.len, ranks),
+                Block::Input(_) => widening.widen(target.start, source.start, source.len),
+                _ => widening.narrow(target.start, source.start, target.len, ranks),
             }
         }
     }
@@ -243,7 +245,7 @@ impl Backend for Host<'_, '_> {
             return Ok(false);
         }
         let (into, unlocks) = ((piece.start, piece.len), self.turn.unlocks(piece.len));
-        if let Some(from) = self.call.mean.and_then(|_| task.converts()) {
+        if let Some(from) = self.call.widening.and_then(|_| task.converts()) {
             match unlocks {
                 true => {
                     self.call.unlocked = Some(Unlocked::Conversion { into: task.into, from, chunk })

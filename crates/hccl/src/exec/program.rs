@@ -68,7 +68,7 @@ impl FoldTask {
         reducer.filter(|_| self.sources.len() > 1).map(|reducer| (reducer, self.completes))
     }
 
-    /// In a [widened](Placement::Widened) program, the block that it widens or divides, if it does.
+    /// In a [widened](Placement::Widened) program, the block that it widens or narrows, if it does.
     pub fn converts(&self) -> Option<Block> {
         match (self.into, &self.sources[..]) {
             (_, &[Source::Local(from @ Block::Input(_))]) => Some(from),
@@ -85,6 +85,7 @@ pub(super) struct Program {
     pub blocks: usize,
     pub stages: Vec<Stage>,
     pub scratch_slots: usize,
+    pub placement: Placement,
     /// The endpoints that it receives from.
     pub senders: Vec<usize>,
 }
@@ -95,8 +96,8 @@ pub(super) enum Placement {
     #[default]
     Apart,
     InPlace,
-    /// In scratch, for a [`Mean`](hcomm::kernel::Mean). A first stage widens the caller's input into
-    /// it, a last one divides the output back, and no other touches the caller's memory.
+    /// In scratch, for a [`Widening`](hcomm::kernel::Widening). A first stage widens the caller's input
+    /// into it, a last one narrows the output, and no other touches the caller's memory.
     Widened,
 }
 
@@ -116,15 +117,21 @@ pub(super) fn lower(schedule: &Schedule, members: &[usize], placement: Placement
     let mut lowering = Lowering { members, placement, ..Lowering::default() };
     let mut stages: Vec<_> = schedule.rounds.iter().map(|round| lowering.stage(round)).collect();
     if placement == Placement::Widened {
-        let (widening, dividing) = lowering.conversions();
+        let (widening, narrowing) = lowering.conversions();
         stages.insert(0, widening);
-        stages.push(dividing);
+        stages.push(narrowing);
     }
     for fold in stages.iter_mut().flat_map(|stage| &mut stage.folds) {
         fold.write_only = !lowering.read.contains(&lowering.memory_of(fold.into));
     }
     let senders = lowering.received.into_keys().map(|rank| members[rank]).collect();
-    Program { blocks: schedule.blocks, stages, scratch_slots: lowering.slots.len(), senders }
+    Program {
+        blocks: schedule.blocks,
+        stages,
+        scratch_slots: lowering.slots.len(),
+        placement,
+        senders,
+    }
 }
 
 #[derive(Default)]
@@ -241,12 +248,12 @@ impl Lowering<'_> {
     /// The first and the last stage of a [widened](Placement::Widened) program.
     fn conversions(&mut self) -> (Stage, Stage) {
         let stage = || Stage { tasks: Vec::new(), awaits_loans: false, folds: Vec::new() };
-        let (mut widening, mut dividing) = (stage(), stage());
+        let (mut widening, mut narrowing) = (stage(), stage());
         for (&(buffer, index), &slot) in &self.slots {
             let wide = Block::Scratch { index, slot };
             let (stage, into, from) = match buffer {
                 Buffer::Input => (&mut widening, wide, Block::Input(index)),
-                Buffer::Output => (&mut dividing, Block::Output(index), wide),
+                Buffer::Output => (&mut narrowing, Block::Output(index), wide),
                 Buffer::Scratch => continue,
             };
             let sources = vec![Source::Local(from)];
@@ -254,7 +261,7 @@ impl Lowering<'_> {
             stage.folds.push(FoldTask { into, sources, completes, write_only, early });
             self.read.insert(from);
         }
-        (widening, dividing)
+        (widening, narrowing)
     }
 
     /// One name for the blocks that share their memory.

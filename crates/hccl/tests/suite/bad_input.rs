@@ -4,7 +4,7 @@ use std::ptr::null_mut;
 
 use hccl::ErrorKind::{InvalidArgument, NullBuffer, Unsupported};
 use hccl::Reduction::Sum;
-use hccl::{Blocks, Communicator, Config, DataType, F8E4M3, Operands, Stream, Transfer};
+use hccl::{Blocks, Communicator, Config, DataType, F8E4M3Fnuz, Operands, Stream, Transfer};
 
 use crate::harness::{Job, assert_error};
 use crate::streams::filled;
@@ -214,9 +214,9 @@ fn a_type_that_cannot_be_reduced_is_named() {
     refused(|world| {
         let blocks = Blocks::packed(&[1, 1]);
         for (result, name) in [
-            (world.all_reduce(&mut [0_i128], Sum), "i128"),
-            (world.all_reduce(&mut [0_i128; 0], Sum), "i128"),
-            (world.reduce(&mut [F8E4M3(0)], Sum, 1), "f8e4m3"),
+            (world.all_reduce(&mut [hccl::HiF8(0)], Sum), "description of its encoding"),
+            (world.all_reduce(&mut [hccl::F8E5M2Fnuz(0); 0], Sum), "f8e5m2fnuz"),
+            (world.reduce(&mut [F8E4M3Fnuz(0)], Sum, 1), "f8e4m3fnuz"),
             (world.reduce_scatter(&mut [hccl::HiF8(0); 2], Sum), "hif8"),
             (world.reduce_scatter_v(&mut [hccl::F8E8M0(0); 2], blocks, Sum), "f8e8m0"),
         ] {

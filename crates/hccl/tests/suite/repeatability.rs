@@ -1,8 +1,9 @@
 //! Floats that round: the same bits every time, and in strict mode the promised ones.
 
 use std::hash::{DefaultHasher, Hasher};
+use std::ops::{Add, Mul};
 
-use hccl::{Config, DataType, Reduction, bf16, f16};
+use hccl::{Algorithm, Communicator, Config, DataType, F8E4M3, F8E5M2, Reduction, bf16, f16};
 
 use crate::collectives::{check_in_any_style, with_every_algorithm};
 use crate::harness::{Job, Random, Rank};
@@ -10,7 +11,14 @@ use crate::model::{Case, Op, Style, Values, outcome};
 
 pub fn rounding_case(random: &mut Random, op: Op, ranks: usize) -> Case {
     let any = Case::random(random, op, ranks, 600 << 10);
-    let data_type = random.pick(&[DataType::F16, DataType::Bf16, DataType::F32, DataType::F64]);
+    let data_type = random.pick(&[
+        DataType::F8E4M3,
+        DataType::F8E5M2,
+        DataType::F16,
+        DataType::Bf16,
+        DataType::F32,
+        DataType::F64,
+    ]);
     Case {
         data_type,
         count: any.count * any.data_type.size() / data_type.size(),
@@ -76,6 +84,54 @@ fn strict_mode_rounds_16_bit_floats_only_once() {
         world.all_reduce(&mut halves, Reduction::Sum).unwrap();
         world.all_reduce(&mut brains, Reduction::Sum).unwrap();
         assert_eq!((halves[0].to_f32(), brains[0].to_f32()), (2052.0, 260.0));
+    });
+}
+
+/// The first and the last of 3 to 10 ranks cancel. Rounded with either, the others would be lost.
+pub fn check_8_bit_floats_are_rounded_once(world: &Communicator) {
+    let small = world.size() - 2;
+    let share = [-256.0, 256.0].get((world.rank() + 1) % world.size()).copied().unwrap_or(1.0);
+    for count in [1, 70_001] {
+        let mut precise = vec![F8E4M3::from_f32(share); count];
+        let mut wide = vec![F8E5M2::from_f32(share); count];
+        world.all_reduce(&mut precise[..], Reduction::Sum).unwrap();
+        world.all_reduce(&mut wide[..], Reduction::Sum).unwrap();
+        assert!(precise.iter().all(|it| it.to_f32() == small as f32), "{:?}", precise[0]);
+        assert!(wide.iter().all(|it| it.to_f32() == small as f32), "{:?}", wide[0]);
+    }
+}
+
+#[test]
+fn floats_of_8_bits_are_rounded_once_by_every_algorithm_on_any_layout() {
+    for job in [Job::threads(7), Job::on_servers(&[0, 1, 0, 2, 1, 0])] {
+        job.run(|rank| {
+            with_every_algorithm(&rank.join()).iter().for_each(check_8_bit_floats_are_rounded_once);
+            rank.meet();
+        });
+    }
+}
+
+#[test]
+fn every_pair_of_8_bit_floats_reduces_as_their_f32s_do() {
+    Job::threads(2).run(|rank| {
+        let pairs = Vec::from_iter((0..=u16::MAX).map(u16::to_le_bytes));
+        let (mesh, ring) = (rank.join(), Config::new().algorithm(Algorithm::Ring));
+        for world in [&mesh.subset(&[0, 1], &ring).unwrap(), &mesh] {
+            macro_rules! check {
+                ($float:ident, $reduction:ident, $combine:expr) => {
+                    let mut data = Vec::from_iter(pairs.iter().map(|it| $float(it[rank.index])));
+                    world.all_reduce(&mut data[..], Reduction::$reduction).unwrap();
+                    for (pair, found) in pairs.iter().zip(data) {
+                        let [a, b] = pair.map(|bits| $float(bits).to_f32());
+                        assert_eq!(found, $float::from_f32($combine(a, b)), "{a} and {b}");
+                    }
+                };
+            }
+            check!(F8E4M3, Sum, f32::add);
+            check!(F8E5M2, Sum, f32::add);
+            check!(F8E4M3, Product, f32::mul);
+            check!(F8E5M2, Product, f32::mul);
+        }
     });
 }
 

@@ -87,6 +87,11 @@ impl Stream {
         unsafe { self.launch(self.device().kernels().copy, Job::new(into, &[from], bytes)) }
     }
 
+    /// Whether [`fold`](Self::fold) has a kernel for a type that the host can reduce.
+    pub fn can_fold(data_type: DataType) -> bool {
+        !matches!(data_type, DataType::I128 | DataType::F8E4M3 | DataType::F8E5M2)
+    }
+
     /// Queues what [`Reducer::fold`](crate::kernel::Reducer::fold) does, with the same bits. An
     /// average of floats divides by `divisor`, and one of integers is the mean of the inputs.
     ///
@@ -95,7 +100,8 @@ impl Stream {
     /// `bytes` are multiples of the type's size.
     ///
     /// # Panics
-    /// Unless there are 1 to [`MAX_INPUTS`] inputs, and the reduction applies to the type.
+    /// Unless there are 1 to [`MAX_INPUTS`] inputs, the reduction applies to the type, and there is
+    /// [a kernel](Self::can_fold) for that.
     pub unsafe fn fold(
         &self,
         (into, inputs, bytes): (Address, &[Address], usize),
@@ -103,7 +109,7 @@ impl Stream {
         divisor: u32,
     ) -> Result<()> {
         use DataType::*;
-        assert!(!inputs.is_empty() && reduction.applies_to(data_type));
+        assert!(!inputs.is_empty() && reduction.applies_to(data_type) && Self::can_fold(data_type));
         let kernels = self.device().kernels();
         let kernel = match data_type {
             F16 => kernels.f16,

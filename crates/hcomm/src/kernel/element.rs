@@ -11,6 +11,10 @@ pub(super) trait Element {
     /// Whether it is converted on the way in and out.
     const IS_WIDENED: bool = false;
 
+    /// Whether a loop takes a block of vectors at a time. A total of many fills the registers alone,
+    /// and unrolling would only multiply its code.
+    const IS_UNROLLED: bool = true;
+
     unsafe fn widen<V: Vector>(vector: V) -> Self::Total<V>;
 
     unsafe fn combine<V: Vector, O: Operator>(total: &mut Self::Total<V>, next: V);

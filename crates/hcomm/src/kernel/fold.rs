@@ -33,6 +33,10 @@ impl FoldJob<'_> {
     /// `out + start` begins a cache line.
     #[inline(always)]
     pub unsafe fn run<V: Vector, E: Element, O: Operator>(&self) {
+        if !E::IS_UNROLLED {
+            // SAFETY: the caller vouches for the same.
+            return unsafe { self.run_rolled::<V, E, O>() };
+        }
         let vector = size_of::<V>();
         let (blocks, mut at) = blocks::<V>(self.start, self.end);
         // Conversions fill the processor's window, which then holds too few loads to hide a miss.
@@ -74,6 +78,26 @@ impl FoldJob<'_> {
         }
     }
 
+    /// One vector at a time, with ordinary stores.
+    #[inline(always)]
+    unsafe fn run_rolled<V: Vector, E: Element, O: Operator>(&self) {
+        let mut at = self.start;
+        // SAFETY: each step stays below `end`, and reads every input before it writes the same
+        // bytes of `out`, which may be one of them.
+        unsafe {
+            while at < self.end {
+                keep_rolled();
+                let partial = (self.end - at < size_of::<V>()).then_some(self.end - at);
+                let [result] = self.fold_at::<V, E, O, 1>(at, partial);
+                match partial {
+                    Some(bytes) => result.store_partial(self.out.add(at), bytes),
+                    None => self.out.add(at).cast::<V>().write_unaligned(result),
+                }
+                at += size_of::<V>();
+            }
+        }
+    }
+
     /// Folds the `N` vectors at offset `at`, or just the `partial` bytes there.
     #[inline(always)]
     unsafe fn fold_at<V: Vector, E: Element, O: Operator, const N: usize>(
@@ -87,8 +111,10 @@ impl FoldJob<'_> {
             let (first, rest) = self.inputs.split_first().unwrap_unchecked();
             let mut vectors = [load::<V>(first.add(at), 0, partial); N];
             let mut totals = [E::widen(vectors[0]); N];
-            for (i, total) in totals.iter_mut().enumerate().skip(1) {
-                *total = E::widen(load(first.add(at), i, partial));
+            if const { N > 1 } {
+                for (i, total) in totals.iter_mut().enumerate().skip(1) {
+                    *total = E::widen(load(first.add(at), i, partial));
+                }
             }
             for input in rest {
                 keep_rolled();

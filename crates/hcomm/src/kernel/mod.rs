@@ -5,10 +5,11 @@
 
 mod copy;
 mod element;
+mod float8;
 mod float_mode;
 mod fold;
+mod int128;
 mod isa;
-mod mean;
 mod prefetch;
 mod processor;
 mod reducer;
@@ -19,10 +20,11 @@ mod tests;
 mod types;
 mod vector;
 mod walk;
+mod widening;
 
 pub use copy::{copy, copy_twice};
-pub use mean::Mean;
 pub(crate) use processor::may_share_by_streaming;
 pub use reducer::Reducer;
 pub use store::{CacheShare, Store};
 pub use types::{DataType, Reduction};
+pub use widening::Widening;

@@ -8,7 +8,7 @@ use super::isa::Isa;
 use super::scalar::Reduce;
 use super::vector::Vector;
 use super::walk::unaligned_head;
-use super::{DataType, Mean, Reduction, Store, float_mode};
+use super::{DataType, Reduction, Store, float_mode, float8, int128};
 use crate::sys::fork::PerProcess;
 
 /// One reduction on one type, using the best instructions that this processor has.
@@ -22,22 +22,12 @@ pub struct Reducer {
 
 impl Reducer {
     /// Returns `None` unless the reduction [applies to](Reduction::applies_to) the type, and for an
-    /// average of integers, which takes a [`Mean`].
+    /// average of integers, which takes a [`Widening`](super::Widening).
     #[inline]
     pub fn new(data_type: DataType, reduction: Reduction) -> Option<Self> {
-        Self::for_collective(data_type, reduction).filter(|it| it.data_type == data_type)
-    }
-
-    /// As [`new`](Self::new), but an average of integers gets the reducer of its [`Mean`].
-    #[inline]
-    pub fn for_collective(data_type: DataType, reduction: Reduction) -> Option<Self> {
         type Table = [[Option<Reducer>; Reduction::ALL.len()]; DataType::ALL.len()];
         static ALL: PerProcess<Table> = PerProcess::new(|| {
-            let isas = [Isa::best(), Isa::light()];
-            let choose = |data_type, reduction| match Mean::of(data_type) {
-                Some(mean) if reduction == Reduction::Average => Some(mean.reducer(isas)),
-                _ => Reducer::with_isas(isas, data_type, reduction),
-            };
+            let choose = |t, r| Reducer::with_isas([Isa::best(), Isa::light()], t, r);
             from_fn(|t| from_fn(|r| choose(DataType::ALL[t], Reduction::ALL[r])))
         });
         ALL[data_type as usize][reduction as usize]
@@ -52,13 +42,8 @@ impl Reducer {
         Some(Self { wide: wide?, light: light?, data_type })
     }
 
-    /// One whose kernel needs no particular instruction set.
-    pub(super) fn scalar(kernel: FoldKernel, data_type: DataType) -> Self {
-        Self { wide: kernel, light: kernel, data_type }
-    }
-
     /// Sets each element of `out` to the left fold of the same element of `inputs`, in one pass.
-    /// 16-bit floats are accumulated in `f32` and rounded once.
+    /// Floats of 8 and 16 bits are accumulated in `f32` and rounded once.
     ///
     /// `ranks` is `Some(n)` when this fold completes the reduction. An average then divides by
     /// `n`, and is otherwise a plain sum. Other reductions ignore it.
@@ -120,7 +105,7 @@ impl Reducer {
         // SAFETY: the caller vouches for the job, and `Isa` for the kernel's instruction set.
         unsafe {
             match self.data_type {
-                F16 | Bf16 | F32 | F64 => float_mode::call(kernel, job),
+                F8E4M3 | F8E5M2 | F16 | Bf16 | F32 | F64 => float_mode::call(kernel, job),
                 // Some processors take longer to read the mode than to do a short fold.
                 _ => kernel(job),
             }
@@ -137,6 +122,8 @@ pub(super) fn select<V: Vector>(data_type: DataType, reduction: Reduction) -> Op
     if reduction == Reduction::Average {
         type Average = Reduce<{ Reduction::Average as u8 }>;
         return match data_type {
+            F8E4M3 => Some(V::fold::<float8::E4M3, Average>),
+            F8E5M2 => Some(V::fold::<float8::E5M2, Average>),
             F16 => Some(V::fold::<element::F16, Average>),
             Bf16 => Some(V::fold::<element::Bf16, Average>),
             F32 => Some(V::fold::<f32, Average>),
@@ -153,11 +140,20 @@ pub(super) fn select<V: Vector>(data_type: DataType, reduction: Reduction) -> Op
         U32 => select_operator::<V, u32, u32>(reduction),
         I64 => select_operator::<V, i64, u64>(reduction),
         U64 => select_operator::<V, u64, u64>(reduction),
+        I128 => match reduction {
+            Reduction::Sum => int128::fold::<Reduce<{ Reduction::Sum as u8 }>>,
+            Reduction::Product => int128::fold::<Reduce<{ Reduction::Product as u8 }>>,
+            Reduction::Min => int128::fold::<Reduce<{ Reduction::Min as u8 }>>,
+            Reduction::Max => int128::fold::<Reduce<{ Reduction::Max as u8 }>>,
+            bitwise => select_operator::<V, u8, u8>(bitwise),
+        },
+        F8E4M3 => select_operator::<V, float8::E4M3, float8::E4M3>(reduction),
+        F8E5M2 => select_operator::<V, float8::E5M2, float8::E5M2>(reduction),
         F16 => select_operator::<V, element::F16, element::F16>(reduction),
         Bf16 => select_operator::<V, element::Bf16, element::Bf16>(reduction),
         F32 => select_operator::<V, f32, f32>(reduction),
         F64 => select_operator::<V, f64, f64>(reduction),
-        I128 | HiF8 | F8E4M3 | F8E5M2 | F8E8M0 | F8E4M3Fnuz | F8E5M2Fnuz => return None,
+        HiF8 | F8E8M0 | F8E4M3Fnuz | F8E5M2Fnuz => return None,
     })
 }
 

@@ -30,8 +30,8 @@ macro_rules! named {
 named! {
     /// The type of a buffer's elements.
     ///
-    /// Every type can be moved. All but [`I128`](Self::I128) and the 8-bit floats can also be
-    /// reduced.
+    /// Every type can be moved. All can also be reduced, except for the 8-bit floats other than
+    /// [`F8E4M3`](Self::F8E4M3) and [`F8E5M2`](Self::F8E5M2).
     pub enum DataType {
         /// Signed 8-bit integer.
         I8 = "i8",
@@ -57,13 +57,15 @@ named! {
         F32 = "f32",
         /// IEEE 754 double-precision float.
         F64 = "f64",
-        /// Signed 128-bit integer. It cannot be reduced.
+        /// Signed 128-bit integer.
         I128 = "i128",
         /// HiFloat8, an 8-bit float of tapered precision. It cannot be reduced.
         HiF8 = "hif8",
-        /// 8-bit float with 4 exponent bits and 3 mantissa bits. It cannot be reduced.
+        /// 8-bit float with 4 exponent bits and 3 mantissa bits, known as E4M3FN. It is reduced in
+        /// `f32` and rounded once. It has no infinity, so a result beyond 448 in size becomes ±448.
         F8E4M3 = "f8e4m3",
-        /// 8-bit float with 5 exponent bits and 2 mantissa bits. It cannot be reduced.
+        /// 8-bit float with 5 exponent bits and 2 mantissa bits. It is reduced in `f32` and rounded
+        /// once, and overflows to infinity.
         F8E5M2 = "f8e5m2",
         /// 8-bit power of two, used as a scale. It cannot be reduced.
         F8E8M0 = "f8e8m0",
@@ -122,9 +124,11 @@ impl Reduction {
     pub const fn applies_to(self, data_type: DataType) -> bool {
         use DataType::*;
         match data_type {
-            I8 | U8 | I16 | U16 | I32 | U32 | I64 | U64 => true,
-            F16 | Bf16 | F32 | F64 => !matches!(self, Self::And | Self::Or | Self::Xor),
-            I128 | HiF8 | F8E4M3 | F8E5M2 | F8E8M0 | F8E4M3Fnuz | F8E5M2Fnuz => false,
+            I8 | U8 | I16 | U16 | I32 | U32 | I64 | U64 | I128 => true,
+            F8E4M3 | F8E5M2 | F16 | Bf16 | F32 | F64 => {
+                !matches!(self, Self::And | Self::Or | Self::Xor)
+            }
+            HiF8 | F8E8M0 | F8E4M3Fnuz | F8E5M2Fnuz => false,
         }
     }
 }

@@ -22,6 +22,9 @@ pub(super) unsafe trait Vector: Copy {
     /// Runs [`FoldJob::run`], compiled for this instruction set.
     unsafe extern "C" fn fold<E: Element, O: Operator>(job: &FoldJob);
 
+    /// Runs [`Float8::convert`](super::float8::Float8::convert), compiled for this instruction set.
+    unsafe extern "C" fn convert<const IS_E4M3: bool, const WIDENS: bool>(job: &FoldJob);
+
     /// Runs [`CopyJob::run`], compiled for this instruction set.
     unsafe fn copy(job: CopyJob);
 
@@ -44,7 +47,16 @@ pub(super) unsafe trait Vector: Copy {
     /// [`Scalar::canonical`] on each lane.
     unsafe fn canonical<T: Scalar>(self) -> Self;
 
-    /// Converts to `f32`, in whichever lane order `narrow_f16` undoes.
+    /// Shifts zeros into each 16-bit lane.
+    unsafe fn shift_right_u16(self, bits: i32) -> Self;
+
+    /// Puts each byte in the upper half of a 16-bit lane, in order.
+    unsafe fn widen_bytes(self) -> [Self; 2];
+
+    /// The upper half of each 16-bit lane, in order.
+    unsafe fn narrow_bytes(wide: [Self; 2]) -> Self;
+
+    /// Converts to `f32`, in order.
     unsafe fn widen_f16(self) -> [Self; 2];
 
     /// Rounds to nearest even, and makes NaNs canonical.
@@ -74,7 +86,7 @@ pub(super) unsafe trait Vector: Copy {
     }
 }
 
-/// Implements [`Vector::fold`] and [`Vector::copy`], compiled with these target features.
+/// Implements [`Vector::fold`], [`Vector::convert`] and [`Vector::copy`], with these target features.
 macro_rules! entry_points {
     ($($features:literal)?) => {
         $(#[target_feature(enable = $features)])?
@@ -84,6 +96,15 @@ macro_rules! entry_points {
             // SAFETY: `Isa::of` gives this out only if the processor has the features, and the
             // caller of `Reducer::fold` vouches for the buffers.
             unsafe { job.run::<Self, E, O>() }
+        }
+
+        $(#[target_feature(enable = $features)])?
+        unsafe extern "C" fn convert<const IS_E4M3: bool, const WIDENS: bool>(
+            job: &crate::kernel::fold::FoldJob,
+        ) {
+            // SAFETY: `Isa::of` gives this out only if the processor has the features, and the
+            // caller of `Widening`'s methods vouches for the buffers.
+            unsafe { crate::kernel::float8::Float8::<IS_E4M3>::convert::<Self, WIDENS>(job) }
         }
 
         $(#[target_feature(enable = $features)])?

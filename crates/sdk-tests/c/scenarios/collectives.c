@@ -199,8 +199,16 @@ static void use_the_narrowest_and_widest_types(Rank *me) {
     finish(me,
            HcclAllGather(numbers(me->id, 4), out, 1, HCCL_DATA_TYPE_INT128, me->comm, me->stream));
     CHECK(has_numbers(out, 4, 0, 0) && has_numbers(out + 4, 4, 1, 0) && is_blank(out + 8, 1));
+    uint64_t wide[2] = {UINT64_MAX, 1};
+    finish(me, HcclAllReduce(wide, wide, 1, HCCL_DATA_TYPE_INT128, SUM, me->comm, me->stream));
+    CHECK(wide[0] == UINT64_MAX - 1 && wide[1] == 3);
+    /* 1 and the largest number, in E4M3 and in E5M2. */
+    uint8_t a[2] = {0x38, 0x7e}, b[2] = {0x3c, 0x7b};
+    finish(me, HcclAllReduce(a, a, 2, HCCL_DATA_TYPE_FP8E4M3, SUM, me->comm, me->stream));
+    finish(me, HcclAllReduce(b, b, 2, HCCL_DATA_TYPE_FP8E5M2, SUM, me->comm, me->stream));
+    CHECK(a[0] == 0x40 && a[1] == 0x7e && b[0] == 0x40 && b[1] == 0x7c);
 }
 
-TEST(integers_wrap_and_int128_has_16_bytes) {
+TEST(the_narrowest_and_widest_types_overflow_each_in_its_way) {
     on_joined_processes(2, use_the_narrowest_and_widest_types);
 }

@@ -17,9 +17,7 @@ TEST(switching_nics_succeeds_as_hccl_does_where_it_cannot_apply) {
 
 TEST(some_types_cannot_be_reduced) {
     Rank me = alone();
-    const HcclDataType types[] = {HCCL_DATA_TYPE_INT128, HCCL_DATA_TYPE_HIF8,
-                                  HCCL_DATA_TYPE_FP8E4M3, HCCL_DATA_TYPE_FP8E5M2,
-                                  HCCL_DATA_TYPE_FP8E8M0};
+    const HcclDataType types[] = {HCCL_DATA_TYPE_HIF8, HCCL_DATA_TYPE_FP8E8M0};
     int32_t *buffer = blank(4);
     for (size_t i = 0; i < LENGTH(types); i++) {
         FAILS_WITH(HCCL_E_NOT_SUPPORT,

@@ -64,7 +64,12 @@ impl<'a> GpuCall<'a> {
     /// refused here. This has no effect.
     pub fn new(peers: &'a Peers, stream: &'a Stream, request: &Request<'_>) -> Result<Self> {
         let Position { rank, ranks } = peers.position;
+        let Signature { data_type, reduction, .. } = request.signature;
         let (schedule, is_by_pair) = match request.pattern {
+            _ if reduction.is_some() && !Stream::can_fold(data_type) => {
+                let what = format!("reductions of {data_type}");
+                return Err(unsupported(&what, "convert the data, or reduce it on the host"));
+            }
             _ if request.lane != 0 => {
                 return Err(unsupported("lanes", "use a communicator for each"));
             }
@@ -265,7 +270,8 @@ fn check_memory(
     program: &Program,
     chunks: &Chunks,
 ) -> Result<()> {
-    let alignment = request.reducer.map_or(1, |_| request.signature.data_type.size() as u64);
+    let alignment =
+        request.signature.reduction.map_or(1, |_| request.signature.data_type.size() as u64);
     let sent = program.stages.iter().flat_map(|stage| &stage.tasks).map(|task| task.block);
     let folded = program.stages.iter().flat_map(|stage| &stage.folds).flat_map(|fold| {
         let local = |source: &Source| if let Source::Local(it) = *source { Some(it) } else { None };

@@ -30,6 +30,7 @@ impl Program<'_> {
         // Few kinds in each graph, or little would be fused.
         let ops = [(); 3].map(|()| shared.pick(&Vec::from_iter(Op::all())));
         let types = [(); 2].map(|()| shared.pick(self.types));
+        let widest = types.iter().map(|it| it.size()).fold(8, usize::max);
         for _ in 0..CALLS {
             let slots = own.permutation(arena.slots);
             let slot = |index: usize| arena.bytes.as_ptr().wrapping_add(index * arena.slot_bytes);
@@ -42,7 +43,7 @@ impl Program<'_> {
             if shared.one_in(40) {
                 world.barrier_on(stream)?;
             }
-            let most = (arena.slot_bytes - 32) / 8 / self.worlds[0].size();
+            let most = (arena.slot_bytes - 32) / widest / self.worlds[0].size();
             let most = if shared.one_in(5) { most } else { most.min(20) };
             let count = shared.below(most);
             let call = Call { op: shared.pick(&ops), data_type: shared.pick(&types), count };
@@ -145,14 +146,15 @@ fn compare(job: Job, strict: bool, types: &'static [DataType]) {
 
 #[test]
 fn floats_match_bit_for_bit_in_strict_mode() {
-    const FLOATS: &[DataType] = &[DataType::F16, DataType::Bf16, DataType::F32, DataType::F64];
+    const FLOATS: &[DataType] =
+        &[DataType::F8E4M3, DataType::F16, DataType::Bf16, DataType::F32, DataType::F64];
     compare(Job::processes(3), true, FLOATS);
     compare(Job::threads(5), true, FLOATS);
 }
 
 #[test]
 fn integers_match_in_the_default_mode() {
-    const INTEGERS: &[DataType] = &[DataType::U8, DataType::I32, DataType::U64];
+    const INTEGERS: &[DataType] = &[DataType::U8, DataType::I32, DataType::U64, DataType::I128];
     compare(Job::threads(1), false, INTEGERS);
     compare(Job::threads(2), false, INTEGERS);
     compare(Job::processes(4), false, INTEGERS);

@@ -65,8 +65,10 @@ pub struct Case {
 }
 
 impl Case {
-    /// The reducible types come first in [`DataType::ALL`].
-    pub const REDUCIBLE: &[DataType] = DataType::ALL.split_at(12).0;
+    pub const REDUCIBLE: &[DataType] = {
+        use DataType::*;
+        &[I8, U8, I16, U16, I32, U32, I64, U64, I128, F8E4M3, F8E5M2, F16, Bf16, F32, F64]
+    };
 
     pub fn reductions(data_type: DataType) -> Vec<Reduction> {
         Reduction::ALL.iter().copied().filter(|reduction| reduction.applies_to(data_type)).collect()

@@ -51,12 +51,18 @@ impl Case {
         }
         let sign = random.pick(&[-1.0, 1.0]);
         let near_one = 0.5 + random.bits() as f64 / u64::MAX as f64;
+        let is_float8 = self.data_type.size() == 1;
         let value = match (self.reduction, self.values) {
             (Reduction::Min | Reduction::Max, _) if random.one_in(8 * self.ranks) => f64::NAN,
             (Reduction::Min | Reduction::Max, _) if index.is_multiple_of(7) => sign * 0.0,
             (Reduction::Min | Reduction::Max, _) => sign * near_one,
             (Reduction::Product, Values::Rounding) => sign * near_one,
             (_, Values::Rounding) => sign * near_one * random.pick(&[0.01, 1.0, 100.0]),
+            // These are exact in `f32` but not in 8 bits, so they show any rounding before the last.
+            (Reduction::Product, _) if is_float8 && rank < 14 => sign * random.pick(&[0.75, 1.5]),
+            (Reduction::Sum | Reduction::Average, _) if is_float8 => {
+                sign * near_one * random.pick(&[0.1, 1.0, 20.0])
+            }
             // Few enough factors of two for the range of f16, and sums that bf16 holds.
             (Reduction::Product, _) if rank < 14 => sign * random.pick(&[0.5, 1.0, 2.0]),
             (Reduction::Product, _) => sign,
@@ -91,9 +97,12 @@ impl Case {
     fn reduce_integers(&self, inputs: impl Iterator<Item = i128>) -> i128 {
         let spare = 128 - 8 * self.data_type.size();
         let wrap = |value: i128| match self.data_type {
-            I8 | I16 | I32 | I64 => value << spare >> spare,
+            I8 | I16 | I32 | I64 | I128 => value << spare >> spare,
             _ => ((value as u128) << spare >> spare) as i128,
         };
+        if self.reduction == Reduction::Average {
+            return mean(inputs.map(wrap), self.ranks as i128);
+        }
         let total = inputs.map(wrap).reduce(|a, b| match self.reduction {
             Reduction::Min => a.min(b),
             Reduction::Max => a.max(b),
@@ -101,10 +110,9 @@ impl Case {
             Reduction::Or => a | b,
             Reduction::Xor => a ^ b,
             Reduction::Product => wrap(a.wrapping_mul(b)),
-            Reduction::Average => a + b,
-            _ => wrap(a + b),
+            _ => wrap(a.wrapping_add(b)),
         });
-        total.unwrap() / self.divisor() as i128
+        total.unwrap()
     }
 
     fn divisor(&self) -> usize {
@@ -112,12 +120,21 @@ impl Case {
     }
 }
 
+/// Truncated toward zero, without a sum that could overflow.
+fn mean(terms: impl Iterator<Item = i128>, count: i128) -> i128 {
+    let (whole, rest) = terms.fold((0, 0), |sum, it| (sum.0 + it / count, sum.1 + it % count));
+    let (whole, rest) = (whole + rest / count, rest % count);
+    if whole.signum() * rest.signum() < 0 { whole + rest.signum() } else { whole }
+}
+
 fn is_float(data_type: DataType) -> bool {
-    matches!(data_type, F16 | Bf16 | F32 | F64)
+    matches!(data_type, F8E4M3 | F8E5M2 | F16 | Bf16 | F32 | F64)
 }
 
 fn encode(data_type: DataType, value: f64) -> u128 {
     match data_type {
+        F8E4M3 => hccl::F8E4M3::from_f32(value as f32).0.into(),
+        F8E5M2 => hccl::F8E5M2::from_f32(value as f32).0.into(),
         F16 => f16::from_f32(value as f32).to_bits().into(),
         Bf16 => bf16::from_f32(value as f32).to_bits().into(),
         F32 => (value as f32).to_bits().into(),
@@ -127,6 +144,8 @@ fn encode(data_type: DataType, value: f64) -> u128 {
 
 fn decode(data_type: DataType, bits: u128) -> f64 {
     match data_type {
+        F8E4M3 => hccl::F8E4M3(bits as u8).to_f32().into(),
+        F8E5M2 => hccl::F8E5M2(bits as u8).to_f32().into(),
         F16 => f16::from_bits(bits as u16).into(),
         Bf16 => bf16::from_bits(bits as u16).into(),
         F32 => f32::from_bits(bits as u32).into(),

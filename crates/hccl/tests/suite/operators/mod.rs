@@ -87,6 +87,7 @@ fn an_operator_runs_on_its_own_communicator_until_it_is_replaced() {
     Job::threads(3).run(|rank| {
         let plain = rank.join_with(&Config::new().algorithm(Algorithm::Mesh));
         let reversed = plain.with_operator(&folding(backwards)).unwrap();
+        crate::repeatability::check_8_bit_floats_are_rounded_once(&reversed);
         let extended = reversed.with_operator(&shifting(1)).unwrap();
         let replaced = extended.with_operator(&folding(forwards)).unwrap();
         let subset = reversed.subset(&[0, 1, 2], &Config::new()).unwrap();

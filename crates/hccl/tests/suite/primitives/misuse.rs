@@ -67,8 +67,8 @@ fn bad_arguments_are_named() {
         ] {
             assert_error(result, InvalidArgument, &[words]);
         }
-        let wide = Buffer::<i128>::zeroed(1)?;
-        assert_error(main.reduce(&wide, &wide, Sum), Unsupported, &["not reduced"]);
+        let scale = Buffer::<hccl::F8E8M0>::zeroed(1)?;
+        assert_error(main.reduce(&scale, &scale, Sum), Unsupported, &["not reduced"]);
         let _guard = data.read()?;
         assert_error(main.copy(&data, &data), Busy, &["guard"]);
 

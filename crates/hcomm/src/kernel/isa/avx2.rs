@@ -125,6 +125,26 @@ unsafe impl Vector for Avx2 {
 
     #[inline]
     #[target_feature(enable = "avx2,f16c")]
+    unsafe fn shift_right_u16(self, bits: i32) -> Self {
+        _mm256_srl_epi16(self, _mm_cvtsi32_si128(bits))
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx2,f16c")]
+    unsafe fn widen_bytes(self) -> [Self; 2] {
+        let (quarters, zeros) = (swap_middle_quarters(self), _mm256_setzero_si256());
+        [_mm256_unpacklo_epi8(zeros, quarters), _mm256_unpackhi_epi8(zeros, quarters)]
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx2,f16c")]
+    unsafe fn narrow_bytes([low, high]: [Self; 2]) -> Self {
+        let (low, high) = (_mm256_srli_epi16::<8>(low), _mm256_srli_epi16::<8>(high));
+        swap_middle_quarters(_mm256_packus_epi16(low, high))
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx2,f16c")]
     unsafe fn widen_f16(self) -> [Self; 2] {
         let low = _mm256_cvtph_ps(_mm256_castsi256_si128(self));
         let high = _mm256_cvtph_ps(_mm256_extracti128_si256::<1>(self));
@@ -164,6 +184,13 @@ unsafe impl Vector for Avx2 {
 #[target_feature(enable = "avx2,f16c")]
 fn splat(bits: u16) -> Avx2 {
     _mm256_set1_epi16(bits as i16)
+}
+
+/// Packing and unpacking work on each half of a register apart, which this makes up for.
+#[inline]
+#[target_feature(enable = "avx2,f16c")]
+fn swap_middle_quarters(vector: Avx2) -> Avx2 {
+    _mm256_permute4x64_epi64::<0b11_01_10_00>(vector)
 }
 
 /// Which 16-bit floats have a magnitude above `limit`.

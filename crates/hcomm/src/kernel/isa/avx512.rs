@@ -112,6 +112,28 @@ unsafe impl Vector for Avx512 {
 
     #[inline]
     #[target_feature(enable = "avx512bw,avx512dq")]
+    unsafe fn shift_right_u16(self, bits: i32) -> Self {
+        _mm512_srl_epi16(self, _mm_cvtsi32_si128(bits))
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx512bw,avx512dq")]
+    unsafe fn widen_bytes(self) -> [Self; 2] {
+        let low = _mm512_cvtepu8_epi16(_mm512_castsi512_si256(self));
+        let high = _mm512_cvtepu8_epi16(_mm512_extracti64x4_epi64::<1>(self));
+        [_mm512_slli_epi16::<8>(low), _mm512_slli_epi16::<8>(high)]
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx512bw,avx512dq")]
+    unsafe fn narrow_bytes([low, high]: [Self; 2]) -> Self {
+        let low = _mm512_cvtepi16_epi8(_mm512_srli_epi16::<8>(low));
+        let high = _mm512_cvtepi16_epi8(_mm512_srli_epi16::<8>(high));
+        _mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high)
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx512bw,avx512dq")]
     unsafe fn widen_f16(self) -> [Self; 2] {
         let low = _mm512_cvtph_ps(_mm512_castsi512_si256(self));
         let high = _mm512_cvtph_ps(_mm512_extracti64x4_epi64::<1>(self));

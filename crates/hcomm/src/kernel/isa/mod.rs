@@ -20,6 +20,9 @@ use crate::sys::fork::PerProcess;
 pub(super) struct Isa {
     select: fn(DataType, Reduction) -> Option<FoldKernel>,
     copy: unsafe fn(CopyJob),
+    /// To `f32` and back.
+    pub e4m3_conversions: [FoldKernel; 2],
+    pub e5m2_conversions: [FoldKernel; 2],
 }
 
 impl Isa {
@@ -60,7 +63,12 @@ impl Isa {
     }
 
     fn of<V: Vector>() -> Option<Self> {
-        V::is_available().then_some(Self { select: reducer::select::<V>, copy: V::copy })
+        V::is_available().then_some(Self {
+            select: reducer::select::<V>,
+            copy: V::copy,
+            e4m3_conversions: [V::convert::<true, true>, V::convert::<true, false>],
+            e5m2_conversions: [V::convert::<false, true>, V::convert::<false, false>],
+        })
     }
 
     #[inline]

@@ -130,6 +130,25 @@ unsafe impl Vector for Neon {
         }
     }
 
+    #[inline]
+    #[target_feature(enable = "neon")]
+    unsafe fn shift_right_u16(self, bits: i32) -> Self {
+        vshlq_u16(self, vdupq_n_s16(-bits as i16))
+    }
+
+    #[inline]
+    #[target_feature(enable = "neon")]
+    unsafe fn widen_bytes(self) -> [Self; 2] {
+        let bytes = vreinterpretq_u8_u16(self);
+        [vshll_n_u8::<8>(vget_low_u8(bytes)), vshll_high_n_u8::<8>(bytes)]
+    }
+
+    #[inline]
+    #[target_feature(enable = "neon")]
+    unsafe fn narrow_bytes([low, high]: [Self; 2]) -> Self {
+        vreinterpretq_u16_u8(vuzp2q_u8(vreinterpretq_u8_u16(low), vreinterpretq_u8_u16(high)))
+    }
+
     // The f16 conversions are assembly because their intrinsics need a newer Rust than we do.
     #[inline]
     #[target_feature(enable = "neon")]

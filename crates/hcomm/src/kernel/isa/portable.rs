@@ -40,7 +40,7 @@ unsafe impl Vector for Portable {
     #[inline(always)]
     unsafe fn fence() {}
 
-    #[inline(always)]
+    #[inline]
     unsafe fn combine<T: Scalar, O: Operator>(self, other: Self) -> Self {
         self.combine_lanes::<T, O>(other)
     }
@@ -51,6 +51,18 @@ unsafe impl Vector for Portable {
             *lane = lane.canonical();
         }
         self
+    }
+
+    unsafe fn shift_right_u16(self, bits: i32) -> Self {
+        cast(cast::<_, [u16; 8]>(self).map(|lane| lane >> bits))
+    }
+
+    unsafe fn widen_bytes(self) -> [Self; 2] {
+        cast(cast::<_, [u8; 16]>(self).map(|byte| u16::from(byte) << 8))
+    }
+
+    unsafe fn narrow_bytes([low, high]: [Self; 2]) -> Self {
+        cast(cast::<_, [u16; 16]>([low, high]).map(|lane| (lane >> 8) as u8))
     }
 
     unsafe fn widen_f16(self) -> [Self; 2] {

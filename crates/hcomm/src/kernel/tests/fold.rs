@@ -6,7 +6,9 @@ use super::reference::Format;
 use super::values::{Random, special_values};
 use super::{STORES, runnable_isas};
 use crate::kernel::isa::Isa;
-use crate::kernel::{DataType, Reducer, Reduction, Store, float_mode};
+use crate::kernel::{DataType, Reducer, Reduction, Store, Widening, float_mode};
+
+const FLOAT8: [DataType; 2] = [DataType::F8E4M3, DataType::F8E5M2];
 
 /// Flush-to-zero with denormals-are-zero, rounding toward zero, and trapping on every exception.
 #[cfg(target_arch = "x86_64")]
@@ -228,13 +230,77 @@ fn every_16_bit_float() {
     }
 }
 
+#[test]
+fn every_pair_of_8_bit_floats() {
+    let isas = runnable_isas();
+    let pairs = [0, 8].map(|shift| Vec::from_iter((0..1 << 16).map(|pair: u64| pair >> shift)));
+    for (case, _) in cases().filter(|(case, _)| FLOAT8.contains(&case.data_type)) {
+        case.check(&isas, &pairs);
+    }
+}
+
+/// Ranks on different processors must agree on the order of the widened elements too.
+#[test]
+fn floats_of_8_bits_widen_exactly_and_every_f32_narrows_to_the_nearest() {
+    // Each possible tie, and its neighbours.
+    let wide = (0..1 << 16).flat_map(|high: u32| [0, 1, 0xffff].map(|low| high << 16 | low));
+    let (wide, narrow) = (Vec::from_iter(wide.map(f32::from_bits)), Vec::from_iter(0..=255_u8));
+    for data_type in FLOAT8 {
+        let Some(Format::Float(float)) = Format::of(data_type) else { panic!() };
+        let rounded = Vec::from_iter(wide.iter().map(|&it| float.encode(it.into()) as u8));
+        for (name, isa) in runnable_isas() {
+            let widening = Widening::with_isa(&isa, data_type, Reduction::Sum).unwrap();
+            let (mut floats, mut bytes) = ([-1_f32; 256], vec![0xa5_u8; wide.len()]);
+            let (widened, narrowed) = (floats.as_mut_ptr().cast(), bytes.as_mut_ptr());
+            // SAFETY: each buffer has one element more than is converted, which makes a tail.
+            in_float_mode(ODD_FLOAT_MODES[2], &|| unsafe {
+                widening.widen(widened, narrow.as_ptr(), narrow.len() - 1);
+                widening.narrow(narrowed, wide.as_ptr().cast(), wide.len() - 1, 3);
+            });
+            assert_eq!((floats[255], bytes.pop()), (-1.0, Some(0xa5)), "{name}");
+            for (bits, &found) in (0..255).zip(&floats) {
+                let value = float.decode(bits) as f32;
+                let is_same =
+                    found.to_bits() == value.to_bits() || found.is_nan() && value.is_nan();
+                assert!(is_same, "{name}: {data_type} {bits:#x} is {value}, not {found}");
+            }
+            let wrong = bytes.iter().zip(&rounded).position(|(found, value)| found != value);
+            assert_eq!(wrong.map(|at| (wide[at], bytes[at], rounded[at])), None, "{name}");
+        }
+    }
+}
+
+#[test]
+fn integers_of_128_bits_carry_and_compare_across_their_halves() {
+    use Reduction::*;
+    let (a, b) = (i128::from(u64::MAX), -3 << 100 | 5);
+    let answers = [(Sum, a + b), (Product, a.wrapping_mul(b)), (Min, b), (Max, a), (Xor, a ^ b)];
+    for (reduction, answer) in answers {
+        let (mut ours, theirs) = ([a; 301], [b; 301]);
+        let (out, reducer) =
+            (ours.as_mut_ptr().cast::<u8>(), Reducer::new(DataType::I128, reduction));
+        let inputs = [out.cast_const(), theirs.as_ptr().cast()];
+        // SAFETY: both arrays are longer.
+        unsafe { reducer.unwrap().fold(out, &inputs, 300 * 16, Some(2), Store::Streaming) };
+        assert_eq!((&ours[..300], ours[300]), (&[answer; 300][..], a), "{reduction}");
+    }
+}
+
 /// Pins the reference itself to answers known by hand.
 #[test]
 fn known_answers() {
     use DataType::*;
     use Reduction::*;
-    let answers: [(_, _, &[u64], u64); 9] = [
-        // 256 + 1 + 1 and 2048 + 1 + 1: rounding after each step would lose both ones.
+    let answers: [(_, _, &[u64], u64); 15] = [
+        // 16 + 1 + 1 and 8 + 1 + 1: rounding after each step would lose both ones.
+        (F8E4M3, Sum, &[0x58, 0x38, 0x38], 0x59),
+        (F8E5M2, Sum, &[0x48, 0x3c, 0x3c], 0x49),
+        // Twice the lowest number saturates in one, and is infinite in the other.
+        (F8E4M3, Sum, &[0xfe, 0xfe], 0xfe),
+        (F8E5M2, Sum, &[0xfb, 0xfb], 0xfc),
+        (F8E4M3, Max, &[0xff, 0x38], 0x7f),
+        (F8E5M2, Sum, &[0x7c, 0xfc], 0x7e),
+        // 256 + 1 + 1 and 2048 + 1 + 1, likewise.
         (Bf16, Sum, &[0x4380, 0x3f80, 0x3f80], 0x4381),
         (F16, Sum, &[0x6800, 0x3c00, 0x3c00], 0x6801),
         // The sum is past the largest f16, but the average is not.
@@ -293,7 +359,8 @@ fn empty_folds_accept_null() {
 
 #[test]
 fn types_that_only_move_have_no_reducer() {
-    for &data_type in DataType::ALL.iter().filter(|&&data_type| Format::of(data_type).is_none()) {
+    use DataType::*;
+    for data_type in [HiF8, F8E8M0, F8E4M3Fnuz, F8E5M2Fnuz] {
         assert!(
             Reduction::ALL.iter().all(|&reduction| Reducer::new(data_type, reduction).is_none())
         );
@@ -303,7 +370,8 @@ fn types_that_only_move_have_no_reducer() {
 #[test]
 fn only_integers_have_bitwise_reducers() {
     for &data_type in DataType::ALL {
-        let is_integer = matches!(Format::of(data_type), Some(Format::Integer { .. }));
+        let is_integer = data_type == DataType::I128
+            || matches!(Format::of(data_type), Some(Format::Integer { .. }));
         for reduction in [Reduction::And, Reduction::Or, Reduction::Xor] {
             assert_eq!(Reducer::new(data_type, reduction).is_some(), is_integer, "{data_type}");
         }

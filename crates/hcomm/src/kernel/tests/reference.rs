@@ -12,17 +12,20 @@ pub enum Format {
 }
 
 impl Format {
+    /// `None` for the types that only move, and for the one whose bits do not fit a `u64`.
     pub fn of(data_type: DataType) -> Option<Self> {
         use DataType::*;
         let bits = 8 * data_type.size() as u32;
         Some(match data_type {
             I8 | I16 | I32 | I64 => Self::Integer { bits, signed: true },
             U8 | U16 | U32 | U64 => Self::Integer { bits, signed: false },
+            F8E4M3 => Self::Float(Float { exponent: 4, mantissa: 3 }),
+            F8E5M2 => Self::Float(Float { exponent: 5, mantissa: 2 }),
             F16 => Self::Float(Float { exponent: 5, mantissa: 10 }),
             Bf16 => Self::Float(Float { exponent: 8, mantissa: 7 }),
             F32 => Self::Float(Float { exponent: 8, mantissa: 23 }),
             F64 => Self::Float(Float { exponent: 11, mantissa: 52 }),
-            I128 | HiF8 | F8E4M3 | F8E5M2 | F8E8M0 | F8E4M3Fnuz | F8E5M2Fnuz => return None,
+            I128 | HiF8 | F8E8M0 | F8E4M3Fnuz | F8E5M2Fnuz => return None,
         })
     }
 
@@ -84,7 +87,15 @@ impl Float {
         ((1 << self.exponent) - 1) << self.mantissa
     }
 
+    /// E4M3 has numbers where others have infinity and all NaNs but the last.
+    fn has_infinity(self) -> bool {
+        self.exponent != 4
+    }
+
     pub fn quiet_nan(self) -> u64 {
+        if !self.has_infinity() {
+            return self.sign() - 1;
+        }
         self.infinity() | 1 << (self.mantissa - 1)
     }
 
@@ -92,12 +103,14 @@ impl Float {
         (1 << (self.exponent - 1)) - 1
     }
 
-    fn decode(self, bits: u64) -> f64 {
+    pub fn decode(self, bits: u64) -> f64 {
         if self.mantissa == 52 {
             return f64::from_bits(bits);
         }
         let magnitude = bits & (self.sign() - 1);
-        let value = if magnitude >= self.infinity() {
+        let value = if magnitude == self.quiet_nan()
+            || self.has_infinity() && magnitude >= self.infinity()
+        {
             if magnitude == self.infinity() { f64::INFINITY } else { f64::NAN }
         } else {
             let binade = (magnitude >> self.mantissa).saturating_sub(1);
@@ -106,7 +119,7 @@ impl Float {
         if bits & self.sign() == 0 { value } else { -value }
     }
 
-    fn encode(self, value: f64) -> u64 {
+    pub fn encode(self, value: f64) -> u64 {
         if value.is_nan() {
             return self.quiet_nan();
         }
@@ -116,7 +129,8 @@ impl Float {
         let exponent = (value.abs().to_bits() >> 52) as i32 - 1023;
         let binade = (exponent + self.bias() - 1).max(0) as u64;
         let steps = (value.abs() / self.spacing(binade)).round_ties_even() as u64;
-        let magnitude = steps.saturating_add(binade << self.mantissa).min(self.infinity());
+        let limit = if self.has_infinity() { self.infinity() } else { self.quiet_nan() - 1 };
+        let magnitude = steps.saturating_add(binade << self.mantissa).min(limit);
         if value.is_sign_negative() { magnitude | self.sign() } else { magnitude }
     }
 
