@@ -24,7 +24,7 @@ def run_ranks_of(script):
     ("language", "pages"),
     [
         ("rust", "README custom-operators graphs"),
-        ("c", "custom-operators graphs"),
+        ("c", "compatibility custom-operators graphs"),
         ("python", "graphs jax python pytorch settings tensorflow"),
     ],
 )

@@ -37,6 +37,7 @@ impl Code {
     pub const EVENT_PENDING: Self = Self { hccl: 20, acl: 507_006 };
     pub const STILL_WAITING: Self = Self { hccl: 20, acl: 507_046 };
     pub const REMOTE: Self = Self { hccl: 21, acl: 507_000 };
+    pub const SUSPENDED: Self = Self { hccl: 22, acl: 507_900 };
     pub const RETRY: Self = Self { hccl: 23, acl: 507_000 };
     pub const MEMORY: Self = Self { hccl: 24, acl: 207_001 };
 }
@@ -105,6 +106,7 @@ impl From<hccl::Error> for Failure {
             ErrorKind::Unsupported => (Code::UNSUPPORTED, Printed::Always),
             ErrorKind::Mismatch => (Code::ARGUMENT, Printed::Once),
             ErrorKind::PeerLost | ErrorKind::Aborted => (Code::REMOTE, Printed::Once),
+            ErrorKind::Suspended => (Code::SUSPENDED, Printed::Once),
             ErrorKind::RetryFailed => (Code::RETRY, Printed::Once),
             ErrorKind::Timeout => (Code::TIMEOUT, Printed::Once),
             ErrorKind::OutOfMemory => (Code::MEMORY, Printed::Once),
@@ -137,7 +139,7 @@ fn without_call(cause: &str) -> &str {
     parts.filter(|(call, _)| call.contains('#')).map_or(cause, |(_, rest)| rest)
 }
 
-/// For when a communicator or a stream is made: it may fail anew in the words of an older one.
+/// For when a communicator or a stream is made or recovers: it may fail anew in the words of an older one.
 pub fn forget_what_was_said() {
     lock(&SAID).clear();
 }

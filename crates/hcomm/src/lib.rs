@@ -28,7 +28,8 @@ pub use link::net::rail::rdma as roce;
 pub use link::net::{Healing, Retry};
 pub use link::{Fault, Notice};
 pub use memory::{
-    Allocation, Reservation, check_bounds, free_and_total_memory, note_use, snapshot_under_way,
+    Allocation, PeerBlock, Reservation, check_bounds, free_and_total_memory, note_use,
+    snapshot_under_way,
 };
 pub use sys::poller::{Poller, Ready};
 pub use wire::{Envelope, Fingerprint, Key, MAX_MESSAGE};

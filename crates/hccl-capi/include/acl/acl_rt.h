@@ -20,12 +20,16 @@ typedef enum aclrtFloatOverflowMode {
 aclError aclInit(const char *configPath);
 /* Succeeds without aclInit too. */
 aclError aclFinalize(void);
+/* Always 1.0.0, which stands for no release of CANN. */
+aclError aclrtGetVersion(int32_t *majorVersion, int32_t *minorVersion, int32_t *patchVersion);
 /* Never null. */
 const char *aclrtGetSocName(void);
 /* HCCL_DEVICE_COUNT, 16 by default, narrowed by ASCEND_RT_VISIBLE_DEVICES. */
 aclError aclrtGetDeviceCount(uint32_t *count);
 /* Makes the device's default context current. A thread that has set none is on device 0. */
 aclError aclrtSetDevice(int32_t deviceId);
+/* The same. */
+int32_t rtSetDevice(int32_t deviceId);
 /* Undoes one aclrtSetDevice. The last waits for the default stream, and renews it. */
 aclError aclrtResetDevice(int32_t deviceId);
 aclError aclrtGetDevice(int32_t *deviceId);
@@ -33,8 +37,13 @@ aclError aclrtGetDevice(int32_t *deviceId);
 aclError aclrtSetDeviceSatMode(aclrtFloatOverflowMode mode);
 /* Waits for every stream of the thread's device, and reports the first failure. */
 aclError aclrtSynchronizeDevice(void);
-/* Ends the device's queued work at once, which fails the communicators of unfinished calls. */
+/* Aborts all the device's streams, lets halted ones take work again, and suspends all its
+ * communicators until HcclCommResume. It waits for no peer, so `timeout` has no effect. */
 aclError aclrtDeviceTaskAbort(int32_t deviceId, uint32_t timeout);
+/* Any two devices reach each other's memory, enabled or not. The ids differ, and `flags` is 0. */
+aclError aclrtDeviceCanAccessPeer(int32_t *canAccessPeer, int32_t deviceId, int32_t peerDeviceId);
+aclError aclrtDeviceEnablePeerAccess(int32_t peerDeviceId, uint32_t flags);
+aclError aclrtDeviceDisablePeerAccess(int32_t peerDeviceId);
 
 /* ---- Contexts: a device and a default stream ---- */
 
@@ -48,6 +57,7 @@ aclError aclrtSetCurrentContext(aclrtContext context);
 /* ---- Streams: queues that run in order ---- */
 
 #define ACL_STREAM_FAST_LAUNCH 0x1u
+#define ACL_STREAM_FAST_SYNC 0x2u
 
 #define ACL_CONTINUE_ON_FAILURE 0u
 #define ACL_STOP_ON_FAILURE 1u
@@ -65,12 +75,17 @@ aclError aclrtCreateStreamWithConfig(aclrtStream *stream, uint32_t priority, uin
 aclError aclrtDestroyStream(aclrtStream stream);
 /* Ends queued work instead, which fails the communicators of unfinished calls. */
 aclError aclrtDestroyStreamForce(aclrtStream stream);
+/* Drops queued work, and suspends the communicators of unfinished calls. If there was any, the next
+ * synchronize gives ACL_ERROR_RT_STREAM_ABORT, unless HcclCommResume comes first. Null is an error. */
+aclError aclrtStreamAbort(aclrtStream stream);
 /* Waits for queued work, and reports the first failure since the last time. */
 aclError aclrtSynchronizeStream(aclrtStream stream);
 /* In milliseconds, or -1 for no limit. The work goes on after ACL_ERROR_RT_STREAM_SYNC_TIMEOUT. */
 aclError aclrtSynchronizeStreamWithTimeout(aclrtStream stream, int32_t timeout);
 aclError aclrtStreamQuery(aclrtStream stream, aclrtStreamStatus *status);
-/* With ACL_STOP_ON_FAILURE, a failure ends the stream's work, and every later use returns it. */
+/* With ACL_STOP_ON_FAILURE, a failure on this stream halts all streams of its context: they drop
+ * their work, and every later use returns the failure. That lasts until aclrtDeviceTaskAbort, or
+ * until this stream is destroyed or set to continue. */
 aclError aclrtSetStreamFailureMode(aclrtStream stream, uint64_t mode);
 
 /* ---- Host functions in stream order ---- */
@@ -120,6 +135,7 @@ aclError aclrtRecordEvent(aclrtEvent event, aclrtStream stream);
 aclError aclrtResetEvent(aclrtEvent event, aclrtStream stream);
 /* Holds up the stream, not the caller. */
 aclError aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event);
+/* Gives ACL_ERROR_RT_STREAM_ABORT if its latest record was dropped. */
 aclError aclrtSynchronizeEvent(aclrtEvent event);
 aclError aclrtQueryEventStatus(aclrtEvent event, aclrtEventRecordedStatus *status);
 /* Complete unless the event's latest record, or the latest wait for it, is still queued. */
@@ -190,6 +206,12 @@ aclError aclrtMemcpy(void *dst, size_t destMax, const void *src, size_t count,
                      aclrtMemcpyKind kind);
 aclError aclrtMemcpyAsync(void *dst, size_t destMax, const void *src, size_t count,
                           aclrtMemcpyKind kind, aclrtStream stream);
+/* `height` rows of `width` bytes. A pitch is the bytes from one row's start to the next, and at
+ * least `width`. The queued form takes at most 5,242,880 rows. */
+aclError aclrtMemcpy2d(void *dst, size_t dpitch, const void *src, size_t spitch, size_t width,
+                       size_t height, aclrtMemcpyKind kind);
+aclError aclrtMemcpy2dAsync(void *dst, size_t dpitch, const void *src, size_t spitch, size_t width,
+                            size_t height, aclrtMemcpyKind kind, aclrtStream stream);
 aclError aclrtMemset(void *devPtr, size_t maxCount, int32_t value, size_t count);
 aclError aclrtMemsetAsync(void *devPtr, size_t maxCount, int32_t value, size_t count,
                           aclrtStream stream);

@@ -73,12 +73,21 @@ HcclResult HcclGetCommName(HcclComm comm, char *commName);
 HcclResult HcclCommGetHandleWithName(const char *commName, HcclComm *comm);
 /* Stores the code of what has failed the communicator, on any rank, or HCCL_SUCCESS. */
 HcclResult HcclGetCommAsyncError(HcclComm comm, HcclResult *asyncError);
+/* Stores the HcclOpExpansionMode that the communicator's config or variable asks for, or else HOST.
+ * All run on the host. `infoLen` is the size of that enum. */
+HcclResult HcclConfigGetInfo(HcclComm comm, HcclConfigType cfgType, uint32_t infoLen, void *info);
 /* Static text, never null. */
 const char *HcclGetErrorString(HcclResult code);
 
-/* These two give HCCL_E_NOT_SUPPORT. */
+/* Drops the communicator's unfinished calls, and refuses more with HCCL_E_SUSPENDING. Other ranks
+ * get that code too: at once if a call was dropped, and otherwise when they wait for this one. */
 HcclResult HcclCommSuspend(HcclComm comm);
+/* Drops what is unfinished, and makes the communicator work again. Every rank calls it, equally
+ * often, and none waits. The device's streams forget what aborts and suspensions have dropped. */
 HcclResult HcclCommResume(HcclComm comm);
+/* `commId` is a communicator's name. One that has failed and is not suspended is INVALID. So is an
+ * unknown name, which also gives HCCL_E_NOT_FOUND. */
+HcclResult HcclCommGetStatus(const char *commId, HcclCommStatus *status);
 /* Moves the TCP traffic of each listed rank to its table's backup_device_ip, or without one to its
  * other addresses, or back. Call it alike on all ranks; it does not wait. A rank with one address
  * stays, with a warning in the log. */
@@ -106,13 +115,34 @@ HcclResult HcclCommActivateCommMemory(HcclComm comm, void *virPtr, size_t size, 
                                       aclrtDrvMemHandle handle, uint64_t flags);
 HcclResult HcclCommDeactivateCommMemory(HcclComm comm, void *virPtr);
 
-/* The window is the whole mapping, or allocation, that holds the `size` bytes at `addr`. */
+/* ---- Windows: memory of the runtime that the ranks of one server reach through pointers ---- */
+
+/* The window is the whole mapping, or allocation, that holds the `size` bytes at `addr`. Ranks'
+ * windows pair up in the order of these calls, which wait for no peer. */
 HcclResult HcclCommSymWinRegister(HcclComm comm, void *addr, uint64_t size,
                                   HcclCommSymWindow *winHandle, uint32_t flag);
+/* Returns once no peer's pointer leads to the window. If a peer that has one is stopped for
+ * HCCL_CONNECT_TIMEOUT, it gives HCCL_E_TIMEOUT, and can be repeated. */
 HcclResult HcclCommSymWinDeregister(HcclCommSymWindow winHandle);
 /* Finds the window that holds the `size` bytes at `ptr`, and how far into it they start. */
 HcclResult HcclCommSymWinGet(HcclComm comm, void *ptr, size_t size, HcclCommSymWindow *winHandle,
                              size_t *offset);
+/* The address of byte `offset` of that rank's window, to read and write. It waits for the peer to
+ * register that, for at most HCCL_CONNECT_TIMEOUT. A peer on another server gives
+ * HCCL_E_NOT_SUPPORT. Once either rank has deregistered or exited, it leads to memory that nothing
+ * else uses. The caller's own rank gives its own memory. */
+HcclResult HcclSymWinGetPeerPointer(HcclCommSymWindow winHandle, size_t offset, uint32_t peerRank,
+                                    void **ptr);
+
+/* A window that is shared with chosen ranks only. The calls above take its handle too. `flag` has
+ * no effect. */
+HcclResult HcclCommRegister(HcclComm comm, void *addr, uint64_t size, void **handle, uint32_t flag);
+/* Shares it with these ranks, each of which lists the caller in turn. Two ranks' windows pair up in
+ * the order of their exchanges with each other, and may differ in size. It does not wait. */
+HcclResult HcclCommExchangeMem(HcclComm comm, void *windowHandle, uint32_t *peerRanks,
+                               uint32_t peerRankNum);
+/* As HcclCommSymWinDeregister. */
+HcclResult HcclCommDeregister(HcclComm comm, void *handle);
 
 #ifdef __cplusplus
 }

@@ -102,7 +102,8 @@ pub unsafe extern "C" fn aclrtLaunchCallback(
             // It is refused, and the stream beside this one stays out of the capture.
             NO_BLOCK if stream.is_capturing() => Ok(stream.call(deliver)?),
             NO_BLOCK => {
-                let (aside, turn) = (stream.aside.get_or_init(Box::default), Event::new());
+                let aside = stream.aside.get_or_init(|| Box::new(stream.halt.stream()));
+                let turn = Event::new();
                 stream.record(&turn)?;
                 aside.wait(&turn)?;
                 Ok(aside.call(deliver)?)

@@ -6,6 +6,7 @@ use std::collections::btree_map::Entry;
 use std::ffi::c_int;
 use std::sync::Mutex;
 
+use hccl::internal::Halt;
 use hcomm::sys::fork::PerProcess;
 
 use super::device::{self, Device};
@@ -18,6 +19,7 @@ use crate::pointers::Out;
 struct Context {
     device: Device,
     is_default: bool,
+    halt: Halt,
     /// Made on first use.
     stream: Mutex<Option<Handle>>,
 }
@@ -38,7 +40,7 @@ thread_local! {
 }
 
 fn create(device: Device, is_default: bool) -> Result<Handle> {
-    CONTEXTS.insert(Context { device, is_default, stream: Mutex::new(None) })
+    CONTEXTS.insert(Context { device, is_default, halt: Halt::default(), stream: Mutex::new(None) })
 }
 
 fn with_default<T>(device: Device, act: impl FnOnce(&mut DefaultContext) -> T) -> Result<T> {
@@ -82,8 +84,14 @@ pub fn default_stream() -> Result<Handle> {
     let mut stream = lock(&context.stream);
     match *stream {
         Some(handle) => Ok(handle),
-        None => Ok(*stream.insert(stream::create(context.device)?)),
+        None => Ok(*stream.insert(stream::create(context.device, &context.halt)?)),
     }
+}
+
+/// A new stream of the thread's context.
+pub(super) fn new_stream() -> Result<Handle> {
+    let (_, context) = current()?;
+    stream::create(context.device, &context.halt)
 }
 
 pub fn enter_default(device: Device) -> Result {

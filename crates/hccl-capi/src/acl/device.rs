@@ -102,6 +102,15 @@ pub extern "C" fn aclrtGetSocName() -> *const c_char {
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn aclrtGetVersion(major: Out<i32>, minor: Out<i32>, patch: Out<i32>) -> c_int {
+    acl_call("aclrtGetVersion", || {
+        major.set("majorVersion", 1)?;
+        minor.set("minorVersion", 0)?;
+        patch.set("patchVersion", 0)
+    })
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn aclrtGetDeviceCount(count: Out<u32>) -> c_int {
     acl_call("aclrtGetDeviceCount", || count.set("count", visible()?.len() as u32))
 }
@@ -109,6 +118,11 @@ pub extern "C" fn aclrtGetDeviceCount(count: Out<u32>) -> c_int {
 #[unsafe(no_mangle)]
 pub extern "C" fn aclrtSetDevice(device: i32) -> c_int {
     acl_call("aclrtSetDevice", || context::enter_default(checked("deviceId", device)?))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn rtSetDevice(device: i32) -> c_int {
+    acl_call("rtSetDevice", || context::enter_default(checked("deviceId", device)?))
 }
 
 #[unsafe(no_mangle)]
@@ -144,15 +158,5 @@ pub extern "C" fn aclrtSynchronizeDevice() -> c_int {
         let outcomes: Vec<_> = streams().map(|(_, stream)| stream.synchronize()).collect();
         retired::sweep();
         Ok(outcomes.into_iter().collect::<hccl::Result<()>>()?)
-    })
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn aclrtDeviceTaskAbort(device: i32, _timeout: u32) -> c_int {
-    acl_call("aclrtDeviceTaskAbort", || {
-        let device = checked("deviceId", device)?;
-        let streams = STREAMS.iter().filter(|(_, stream)| stream.device == device);
-        streams.for_each(|(_, stream)| stream.cancel_all());
-        Ok(())
     })
 }

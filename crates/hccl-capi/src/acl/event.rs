@@ -39,6 +39,15 @@ impl DeviceEvent {
         !self.event.is_complete()
             && self.event.since(&self.event).is_err_and(|error| error.kind() == ErrorKind::Busy)
     }
+
+    fn synchronize(&self) -> Result {
+        self.event.synchronize()?;
+        if hccl::internal::was_dropped(&self.event) {
+            let message = "the event's stream dropped its record; record it again";
+            return Err(Failure::new(Code::SUSPENDED, message).printed(Printed::Once));
+        }
+        Ok(())
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -90,7 +99,7 @@ pub extern "C" fn aclrtStreamWaitEvent(stream: Handle, event: Handle) -> c_int {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn aclrtSynchronizeEvent(event: Handle) -> c_int {
-    acl_call("aclrtSynchronizeEvent", || Ok(get(event)?.event.synchronize()?))
+    acl_call("aclrtSynchronizeEvent", || get(event)?.synchronize())
 }
 
 #[unsafe(no_mangle)]

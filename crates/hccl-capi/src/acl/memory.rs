@@ -1,7 +1,7 @@
 //! Device and host memory. Both are memory that peers can read in place.
 
 use std::ffi::{c_int, c_void};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use hcomm::sys::fork::PerProcess;
@@ -17,7 +17,7 @@ use crate::pointers::Out;
 struct Pool {
     argument: &'static str,
     allocator: &'static str,
-    blocks: PerProcess<Mutex<AddressMap<Allocation>>>,
+    blocks: PerProcess<Mutex<AddressMap<Arc<Allocation>>>>,
 }
 
 static DEVICE: Pool = Pool::new("devPtr", "aclrtMalloc");
@@ -33,7 +33,7 @@ impl Pool {
 
     fn take(&self, memory: Out<*mut c_void>, size: usize) -> Result {
         memory.set_with(self.argument, || {
-            let allocation = allocate(size)?;
+            let allocation = Arc::new(allocate(size)?);
             let start = allocation.as_ptr().cast();
             lock(&self.blocks).insert(Span::new(self.argument, start, size)?, allocation);
             Ok(start)
@@ -73,8 +73,8 @@ fn could_fit(size: usize) -> bool {
 }
 
 /// The allocation that holds all of `span`.
-pub fn allocation_holding(span: Span) -> Option<Region> {
-    [&DEVICE, &HOST].into_iter().find_map(|pool| Some(lock(&pool.blocks).holding(span)?.0))
+pub fn allocation_holding(span: Span) -> Option<(Region, Arc<Allocation>)> {
+    [&DEVICE, &HOST].into_iter().find_map(|pool| lock(&pool.blocks).holding(span).cloned())
 }
 
 pub(super) fn check_attribute(name: &str, attribute: c_int) -> Result {

@@ -8,7 +8,7 @@ use std::ops::Deref;
 use std::sync::OnceLock;
 
 use hccl::Stream;
-use hccl::internal::StreamExt;
+use hccl::internal::{Halt, StreamExt};
 
 use super::device::Device;
 use super::{callback, capture, context, retired, time_limit};
@@ -19,6 +19,8 @@ use crate::pointers::Out;
 pub struct DeviceStream {
     stream: Stream,
     pub device: Device,
+    /// Its context's.
+    pub(super) halt: Halt,
     /// Where callbacks run that must not hold up the stream.
     pub(super) aside: OnceLock<Box<Stream>>,
 }
@@ -38,10 +40,10 @@ impl DeviceStream {
         std::iter::once(&self.stream).chain(self.aside.get().map(Box::as_ref))
     }
 
-    pub(super) fn cancel_all(&self) {
+    fn end_all(&self, end: fn(&Stream)) {
         // The one beside it first, whose callbacks would start as their waits end.
-        self.aside.get().inspect(|aside| aside.cancel());
-        self.stream.cancel();
+        self.aside.get().inspect(|aside| end(aside));
+        end(&self.stream);
     }
 }
 
@@ -59,9 +61,33 @@ pub fn get(stream: Handle) -> Result<Held<'static, DeviceStream>> {
     STREAMS.get(resolve(stream)?)
 }
 
-pub(super) fn create(device: Device) -> Result<Handle> {
+pub(super) fn create(device: Device, halt: &Halt) -> Result<Handle> {
     failure::forget_what_was_said();
-    STREAMS.insert(DeviceStream { stream: Stream::new(), device, aside: OnceLock::new() })
+    let (stream, halt) = (halt.stream(), halt.clone());
+    STREAMS.insert(DeviceStream { stream, device, halt, aside: OnceLock::new() })
+}
+
+fn of_device(device: Device) -> impl Iterator<Item = Held<'static, DeviceStream>> {
+    STREAMS.iter().map(|(_, stream)| stream).filter(move |stream| stream.device == device)
+}
+
+/// Drops the work of all the device's streams, and lets the halted ones take more. `meanwhile`
+/// runs when they are empty and take none.
+pub fn abort_all<T>(device: Device, meanwhile: impl FnOnce() -> T) -> T {
+    failure::forget_what_was_said();
+    // Otherwise one that waits for an event would go on as its record is dropped.
+    let halts = Vec::from_iter(of_device(device).map(|stream| stream.halt.clone()));
+    halts.iter().for_each(Halt::impose);
+    of_device(device).for_each(|stream| stream.end_all(Stream::abort));
+    let result = meanwhile();
+    halts.iter().for_each(Halt::lift);
+    result
+}
+
+/// What aborts and suspensions have dropped no longer fails or halts the device's streams.
+pub fn excuse_all(device: Device) {
+    failure::forget_what_was_said();
+    of_device(device).for_each(|stream| stream.queues().for_each(Stream::excuse));
 }
 
 pub(super) fn destroy(handle: Handle) -> Result {
@@ -73,6 +99,7 @@ pub(super) fn destroy(handle: Handle) -> Result {
         // Whoever wanted to know of a failure has synchronized.
         stream.queues().for_each(|queue| _ = queue.synchronize());
     }
+    stream.stop_on_failure(false);
     drop(stream);
     drop(STREAMS.remove(handle)?);
     retired::sweep();
@@ -81,7 +108,7 @@ pub(super) fn destroy(handle: Handle) -> Result {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn aclrtCreateStream(stream: Out<Handle>) -> c_int {
-    acl_call("aclrtCreateStream", || stream.set_with("stream", || create(context::device()?)))
+    acl_call("aclrtCreateStream", || stream.set_with("stream", context::new_stream))
 }
 
 #[unsafe(no_mangle)]
@@ -90,9 +117,7 @@ pub extern "C" fn aclrtCreateStreamWithConfig(
     _priority: u32,
     _flag: u32,
 ) -> c_int {
-    acl_call("aclrtCreateStreamWithConfig", || {
-        stream.set_with("stream", || create(context::device()?))
-    })
+    acl_call("aclrtCreateStreamWithConfig", || stream.set_with("stream", context::new_stream))
 }
 
 #[unsafe(no_mangle)]
@@ -103,8 +128,17 @@ pub extern "C" fn aclrtDestroyStream(stream: Handle) -> c_int {
 #[unsafe(no_mangle)]
 pub extern "C" fn aclrtDestroyStreamForce(stream: Handle) -> c_int {
     acl_call("aclrtDestroyStreamForce", || {
-        STREAMS.get(stream)?.cancel_all();
+        STREAMS.get(stream)?.end_all(Stream::cancel);
         destroy(stream)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn aclrtStreamAbort(stream: Handle) -> c_int {
+    acl_call("aclrtStreamAbort", || {
+        STREAMS.get(stream)?.end_all(Stream::abort);
+        failure::forget_what_was_said();
+        Ok(())
     })
 }
 

@@ -36,6 +36,7 @@ struct Mapping {
     reservation: Arc<Mutex<Reservation>>,
     offset: usize,
     physical: Handle,
+    allocation: Arc<Allocation>,
 }
 
 impl Drop for Mapping {
@@ -62,6 +63,11 @@ pub fn reservation_holding(span: Span) -> Option<Region> {
 /// The mapping that holds all of `span`, and the physical memory behind it.
 pub fn mapping_holding(span: Span) -> Option<(Region, Handle)> {
     lock(&SPACE).mappings.holding(span).map(|(region, mapping)| (*region, mapping.physical))
+}
+
+/// The mapping that holds all of `span`, and the allocation that it shows.
+pub fn mapped_allocation(span: Span) -> Option<(Region, Arc<Allocation>)> {
+    lock(&SPACE).mappings.holding(span).map(|(region, it)| (*region, it.allocation.clone()))
 }
 
 impl Properties {
@@ -192,10 +198,10 @@ pub extern "C" fn aclrtMapMem(
         let mut space = lock(&SPACE);
         let (range, reservation) = space.reservations.holding(span).ok_or_else(unreserved)?;
         let (offset, reservation) = (span.start - range.span.start, reservation.clone());
-        let placed = lock(&reservation).place(offset, size, allocation);
+        let placed = lock(&reservation).place(offset, size, allocation.clone());
         let was_vacant = placed.map_err(|error| Failure::new(Code::MEMORY, error))?;
         require!(was_vacant, "some of {span} are mapped already; unmap them first");
-        space.mappings.insert(span, Mapping { reservation, offset, physical: handle });
+        space.mappings.insert(span, Mapping { reservation, offset, physical: handle, allocation });
         Ok(())
     })
 }

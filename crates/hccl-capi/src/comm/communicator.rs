@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use hccl::Communicator;
 
+use super::config::Inherited;
 use super::identity::{Identity, NAME_BYTES};
 use super::window;
 use crate::acl::context;
-use crate::failure::{Code, Failure, Result, hccl_call, require, unsupported};
+use crate::failure::{Code, Failure, Result, hccl_call, require};
 use crate::handles::{Handle, Handles};
 use crate::operators::Resources;
 use crate::pointers::{In, Out};
@@ -19,7 +20,7 @@ pub struct Member {
     pub resources: Resources,
     pub communicator: Communicator,
     pub identity: Arc<Identity>,
-    pub window_gibibytes: u64,
+    pub inherited: Inherited,
 }
 
 impl Deref for Member {
@@ -79,6 +80,20 @@ pub extern "C" fn HcclCommGetHandleWithName(name: In<u8>, comm: Out<Handle>) -> 
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn HcclConfigGetInfo(comm: Handle, key: c_int, len: u32, info: Out<c_int>) -> c_int {
+    const OP_EXPANSION_MODE: c_int = 0;
+    hccl_call("HcclConfigGetInfo", || {
+        let (mode, size) = (COMMUNICATORS.get(comm)?.inherited.expansion_mode, size_of::<c_int>());
+        require!(
+            key == OP_EXPANSION_MODE,
+            "cfgType is {key}; pass HCCL_CONFIG_TYPE_OP_EXPANSION_MODE"
+        );
+        require!(len as usize == size, "infoLen is {len}; pass the value's size, {size}");
+        info.set("info", mode)
+    })
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn HcclGetCommAsyncError(comm: Handle, result: Out<c_int>) -> c_int {
     const FUNCTION: &str = "HcclGetCommAsyncError";
     hccl_call(FUNCTION, || {
@@ -87,25 +102,6 @@ pub extern "C" fn HcclGetCommAsyncError(comm: Handle, result: Out<c_int>) -> c_i
             Ok(failure.map_or(0, |error| Failure::from(error).report(FUNCTION).hccl))
         })
     })
-}
-
-fn refuse_to_park(function: &str, comm: Handle) -> c_int {
-    hccl_call(function, || {
-        COMMUNICATORS.get(comm)?;
-        Err(unsupported(
-            "a communicator cannot be suspended or resumed; destroy it and make another",
-        ))
-    })
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn HcclCommSuspend(comm: Handle) -> c_int {
-    refuse_to_park("HcclCommSuspend", comm)
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn HcclCommResume(comm: Handle) -> c_int {
-    refuse_to_park("HcclCommResume", comm)
 }
 
 #[unsafe(no_mangle)]

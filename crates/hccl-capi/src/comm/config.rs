@@ -2,6 +2,7 @@
 //! the size that it states.
 
 use std::borrow::Cow;
+use std::ffi::c_int;
 use std::fmt::Display;
 
 use hccl::Config;
@@ -24,20 +25,32 @@ const DEFAULT_WINDOW_GIBIBYTES: u64 = 16;
 const EXPANSION_MODES: [&str; 7] =
     ["HOST", "AI_CPU", "AIV", "AIV_ONLY", "CCU_MS", "CCU_SCHED", "AI_CPU"];
 
+/// What this crate keeps of a communicator's config, and hands down to those made from it.
+#[derive(Clone, Copy)]
+pub struct Inherited {
+    /// The most that one symmetric window may be asked to hold.
+    pub window_gibibytes: u64,
+    /// An `HcclOpExpansionMode`.
+    pub expansion_mode: c_int,
+}
+
 /// What a caller has asked of a new communicator.
-#[derive(Default)]
 pub struct Options {
     config: Config,
     /// Empty if it is to be generated.
     pub name: Vec<u8>,
     udi: String,
-    window_gibibytes: Option<u64>,
+    pub inherited: Inherited,
 }
 
 impl Options {
     /// For a communicator that has no parent, before any config is read.
     pub fn of_process() -> Self {
-        let mut options = Self::default();
+        let mode = std::env::var("HCCL_OP_EXPANSION_MODE").unwrap_or_default();
+        let mut options = Self::inherited(Inherited {
+            window_gibibytes: DEFAULT_WINDOW_GIBIBYTES,
+            expansion_mode: reported_mode(&mode),
+        });
         if let Some(level) = determinism::chosen() {
             options.config = options.config.variable(determinism::VARIABLE, level);
         }
@@ -45,8 +58,8 @@ impl Options {
     }
 
     /// For a sub-communicator, before any config is read. The `hccl` crate hands down the rest.
-    pub fn inherited(window_gibibytes: u64) -> Self {
-        Self { window_gibibytes: Some(window_gibibytes), ..Self::default() }
+    pub fn inherited(inherited: Inherited) -> Self {
+        Self { config: Config::new(), name: Vec::new(), udi: String::new(), inherited }
     }
 
     /// These options, overridden by the fields that are set in `config`.
@@ -68,7 +81,10 @@ impl Options {
         self.udi = fields.text("hcclUdi", 160, 128)?.unwrap_or_default().into_owned();
 
         let mode = word(288, 0);
-        self.set_variable("HCCL_OP_EXPANSION_MODE", mode.map(expansion_mode).transpose()?);
+        let spelling = mode.map(expansion_mode).transpose()?;
+        self.set_variable("HCCL_OP_EXPANSION_MODE", spelling);
+        self.inherited.expansion_mode =
+            spelling.map_or(self.inherited.expansion_mode, reported_mode);
         self.agree_on("hcclOpExpansionMode", mode);
         let (class, service_level) = (word(292, UNSET), word(296, UNSET));
         if let Some(class) = class {
@@ -99,7 +115,7 @@ impl Options {
         self.agree_on("hcclQos", word(2228, UNSET));
         let window = wide(2232, DEFAULT_WINDOW_GIBIBYTES);
         self.agree_on("hcclSymWinMaxMemSizePerRank", window);
-        self.window_gibibytes = window.or(self.window_gibibytes);
+        self.inherited.window_gibibytes = window.unwrap_or(self.inherited.window_gibibytes);
         Ok(self)
     }
 
@@ -110,11 +126,6 @@ impl Options {
             "" => config.name(name),
             udi => config.name(format!("{name} ({udi})")),
         }
-    }
-
-    /// The most that one symmetric window may be asked to hold.
-    pub fn window_gibibytes(&self) -> u64 {
-        self.window_gibibytes.unwrap_or(DEFAULT_WINDOW_GIBIBYTES)
     }
 
     fn set_variable(&mut self, variable: &str, value: Option<impl Display>) {
@@ -133,6 +144,16 @@ impl Options {
 fn expansion_mode(mode: u32) -> Result<&'static str> {
     let spelling = EXPANSION_MODES.get(mode as usize - 1).copied();
     spelling.ok_or_else(|| invalid(format!("hcclOpExpansionMode is {mode}; set it to 0 to 7")))
+}
+
+/// The `HcclOpExpansionMode` for a value of the variable. Where it has none, that is the host's.
+fn reported_mode(spelling: &str) -> c_int {
+    match spelling.trim().to_ascii_uppercase().as_str() {
+        "AI_CPU" | "AICPU_TS" => 0,
+        "AIV" | "AIV_ONLY" => 1,
+        "HOST_TS" => 3,
+        _ => 2,
+    }
 }
 
 /// The bytes of a config that can be trusted. A field that is not wholly among them is unset.

@@ -49,8 +49,8 @@ impl Newcomer {
     /// Gives the caller its handle.
     pub fn admit(self, communicator: Communicator) -> Result {
         let Self { identity, options, comm } = self;
-        let (resources, window_gibibytes) = (Resources::default(), options.window_gibibytes());
-        let member = Member { resources, communicator, identity, window_gibibytes };
+        let (resources, inherited) = (Resources::default(), options.inherited);
+        let member = Member { resources, communicator, identity, inherited };
         COMMUNICATORS.insert(member).map(|handle| comm.set(handle))
     }
 }
@@ -235,7 +235,7 @@ pub unsafe extern "C" fn HcclCreateSubCommConfig(
             "subCommRankId is {rank}; pass the index in rankIds of the caller, rank {own}"
         );
 
-        let options = Options::inherited(parent.window_gibibytes);
+        let options = Options::inherited(parent.inherited);
         let options = if config.is_null() { options } else { options.with(&config)? };
         let Identity { seat: Seat { device, origin, .. }, name } = &*parent.identity;
         let seat = Seat { device: *device, origin: origin.derive(&ranks), rank };

@@ -12,6 +12,7 @@ mod memory_range;
 mod point_to_point;
 mod recovery;
 mod result_text;
+mod suspension;
 pub mod types;
 mod uneven;
 mod window;

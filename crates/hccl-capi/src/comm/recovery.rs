@@ -75,6 +75,6 @@ pub fn succeed(
     let Identity { seat: Seat { device, origin, .. }, name } = &*parent.identity;
     let origin = origin.derive(&[communicator.size()]);
     let seat = Seat { device: *device, origin, rank: communicator.rank() };
-    let options = Options::inherited(parent.window_gibibytes);
+    let options = Options::inherited(parent.inherited);
     Newcomer::new(seat, options, (name, ending), handle)?.admit(communicator)
 }

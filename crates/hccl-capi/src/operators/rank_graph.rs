@@ -54,25 +54,31 @@ fn list(
     function: &str,
     (comm, number): (Handle, u32),
     topic: Topic,
-    (list, length): (Out<*mut u32>, Out<u32>),
+    into: (Out<*mut u32>, Out<u32>),
 ) -> c_int {
-    hccl_call(function, || {
-        let member = COMMUNICATORS.get(comm)?;
-        let (list, length) = (list.target("the list")?, length.target("the list's length")?);
-        let (layer, layers) = (layer(&member, number)?, graph(&member)?.layers().len());
-        let (own, ranks) = instance(layer, member.rank());
-        let make = || match topic {
-            Topic::Layers => (0..layers as u32).collect(),
-            Topic::Ranks => ranks.iter().map(|&rank| rank as u32).collect(),
-            Topic::Sizes => layer.instances().iter().map(|ranks| ranks.len() as u32).collect(),
-            Topic::Instance => vec![own as u32],
-        };
-        let mut known = lock(&member.resources.lists.numbers);
-        let numbers = known.entry((topic, number)).or_insert_with(make);
-        list.set(numbers.as_mut_ptr());
-        length.set(numbers.len() as u32);
-        Ok(())
-    })
+    hccl_call(function, || write_list(&*COMMUNICATORS.get(comm)?, number, topic, into))
+}
+
+fn write_list(
+    member: &Member,
+    number: u32,
+    topic: Topic,
+    (list, length): (Out<*mut u32>, Out<u32>),
+) -> Result {
+    let (list, length) = (list.target("the list")?, length.target("the list's length")?);
+    let (layer, layers) = (layer(member, number)?, graph(member)?.layers().len());
+    let (own, ranks) = instance(layer, member.rank());
+    let make = || match topic {
+        Topic::Layers => (0..layers as u32).collect(),
+        Topic::Ranks => ranks.iter().map(|&rank| rank as u32).collect(),
+        Topic::Sizes => layer.instances().iter().map(|ranks| ranks.len() as u32).collect(),
+        Topic::Instance => vec![own as u32],
+    };
+    let mut known = lock(&member.resources.lists.numbers);
+    let numbers = known.entry((topic, number)).or_insert_with(make);
+    list.set(numbers.as_mut_ptr());
+    length.set(numbers.len() as u32);
+    Ok(())
 }
 
 #[unsafe(no_mangle)]
@@ -92,6 +98,25 @@ pub extern "C" fn HcclRankGraphGetRanksByLayer(
     count: Out<u32>,
 ) -> c_int {
     list("HcclRankGraphGetRanksByLayer", (comm, layer), Topic::Ranks, (ranks, count))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn HcclRankGraphGetRanksByTopoInst(
+    comm: Handle,
+    number: u32,
+    id: u32,
+    ranks: Out<*mut u32>,
+    count: Out<u32>,
+) -> c_int {
+    hccl_call("HcclRankGraphGetRanksByTopoInst", || {
+        let member = COMMUNICATORS.get(comm)?;
+        let (own, _) = instance(layer(&member, number)?, member.rank());
+        require!(
+            id == 0 || id as usize == own,
+            "topoInstId is {id}, but this rank is in instance {own} of layer {number}; pass that"
+        );
+        write_list(&member, number, Topic::Ranks, (ranks, count))
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -70,6 +70,11 @@ impl Event {
         }
     }
 
+    pub(crate) fn was_dropped(&self) -> bool {
+        let Ok(Some(mark)) = self.latest() else { return false };
+        mark.point.get().is_some_and(Point::has_finished) && mark.reached.get().is_none()
+    }
+
     /// Whether a wait would pass at once.
     pub fn is_complete(&self) -> bool {
         let Ok(current) = self.marks().map(|marks| marks.current.clone()) else { return true };

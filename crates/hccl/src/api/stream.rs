@@ -71,16 +71,18 @@ impl Stream {
     #[inline(always)]
     pub fn synchronize(&self) -> Result<()> {
         self.state.check_synchronize()?;
+        let excused = self.state.queue.done.excused();
         self.state.queue.wait_for_all();
-        self.state.queue.take_failure()
+        self.state.queue.take_failure(excused)
     }
 
     /// As [`synchronize`](Self::synchronize), but returns `false` if `timeout` runs out first. The
     /// calls then go on.
     pub fn synchronize_within(&self, timeout: Duration) -> Result<bool> {
         self.state.check_synchronize()?;
+        let excused = self.state.queue.done.excused();
         match self.state.queue.wait_until(Ticket::MAX, Instant::now().checked_add(timeout)) {
-            true => self.state.queue.take_failure().map(|()| true),
+            true => self.state.queue.take_failure(excused).map(|()| true),
             false => Ok(false),
         }
     }

@@ -37,6 +37,8 @@ pub enum ErrorKind {
     /// As [`PeerLost`](Self::PeerLost), for a connection that could not be made again while
     /// `HCCL_OP_RETRY_ENABLE` or `HCCL_OP_RETRY_PARAMS` is set.
     RetryFailed,
+    /// A rank has suspended the communicator or aborted a stream, through the C interface.
+    Suspended,
 }
 
 /// A failure, with a message that says who, in what, and what to do next.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use super::error::{Error, Result};
+use super::error::{Error, ErrorKind, Result};
 use super::sync::{Lock, Signal};
 
 /// A task's number in its stream, from 1.
@@ -51,6 +51,8 @@ pub(crate) struct Completions {
     /// The first failure that has not been reported, and whether there is one.
     failure: Lock<Option<(Ticket, Error)>>,
     has_failure: AtomicBool,
+    /// Up to this ticket, a task that was dropped by a suspension no longer counts as a failure.
+    excused: AtomicU64,
     /// The last snapshot that a fork was taking as a task ended, and the first such task.
     during_snapshot: (AtomicU64, AtomicU64),
     /// Whether the stream has been dropped.
@@ -90,7 +92,12 @@ impl Completions {
     #[cold]
     fn note_failure(&self, ticket: Ticket, error: Error) {
         let mut failure = self.failure.lock();
-        failure.get_or_insert((ticket, error));
+        failure.take_if(|(ticket, error)| is_excused(*ticket, error, self.excused()));
+        match &mut *failure {
+            // The first may yet be excused, and must not take this one with it.
+            Some((_, first)) if is_suspension(first) && !is_suspension(&error) => *first = error,
+            first => _ = first.get_or_insert((ticket, error)),
+        }
         self.has_failure.store(true, Relaxed);
     }
 
@@ -101,13 +108,37 @@ impl Completions {
     /// The unreported failure, if it happened no later than the task with `ticket`.
     pub fn failure_by(&self, ticket: Ticket) -> Option<Error> {
         let failure = self.has_failure().then(|| self.failure.lock())?;
-        failure.as_ref().filter(|(failed, _)| *failed <= ticket).map(|(_, error)| error.clone())
+        let (failed, error) = failure.as_ref()?;
+        (*failed <= ticket && !self.excuses(*failed, error)).then(|| error.clone())
     }
 
-    pub fn take_failure(&self) -> Result<()> {
+    /// `excused` is from before the caller began to wait, so that it learns of what was dropped
+    /// meanwhile.
+    pub fn take_failure(&self, excused: Ticket) -> Result<()> {
         let mut failure = self.failure.lock();
         self.has_failure.store(false, Relaxed);
-        failure.take().map_or(Ok(()), |(_, error)| Err(error))
+        let counts = |(ticket, error): &(_, _)| !is_excused(*ticket, error, excused);
+        failure.take().filter(counts).map_or(Ok(()), |(_, error)| Err(error))
+    }
+
+    /// Replaces the unreported failure, if there is one.
+    pub fn restate_failure(&self, restate: impl FnOnce(&Error) -> Error) {
+        if let Some((_, error)) = &mut *self.failure.lock() {
+            *error = restate(error);
+        }
+    }
+
+    pub fn excuse_up_to(&self, ticket: Ticket) {
+        self.excused.store(ticket, Relaxed);
+    }
+
+    #[inline(always)]
+    pub fn excused(&self) -> Ticket {
+        self.excused.load(Relaxed)
+    }
+
+    pub fn excuses(&self, ticket: Ticket, error: &Error) -> bool {
+        is_excused(ticket, error, self.excused())
     }
 
     /// In a forked child: whether the task with `ticket` had succeeded when `snapshot` was begun.
@@ -119,4 +150,12 @@ impl Completions {
             && (noted.load(Relaxed) != snapshot || ticket < first_ticket.load(Relaxed))
             && (!self.has_failure() || self.failure.try_lock().is_some_and(|it| is_sound(&it)))
     }
+}
+
+fn is_excused(ticket: Ticket, error: &Error, excused: Ticket) -> bool {
+    ticket <= excused && is_suspension(error)
+}
+
+fn is_suspension(error: &Error) -> bool {
+    error.kind() == ErrorKind::Suspended
 }

@@ -3,6 +3,7 @@
 //! A step holds no sequence number and no state of a run, so it can be kept and queued again.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
@@ -51,13 +52,27 @@ impl Primitive {
 /// A thread's notifies. They change only under its runtime's lock.
 pub(crate) struct Notifies {
     /// The records that no wait has taken.
-    pub counts: [AtomicU64; NOTIFIES],
+    counts: [AtomicU64; NOTIFIES],
+    /// The context in which they were made.
+    context: AtomicU64,
     pub has_sleeper: AtomicBool,
 }
 
 impl Default for Notifies {
     fn default() -> Self {
-        Self { counts: [const { AtomicU64::new(0) }; NOTIFIES], has_sleeper: false.into() }
+        let counts = [const { AtomicU64::new(0) }; NOTIFIES];
+        Self { counts, context: 0.into(), has_sleeper: false.into() }
+    }
+}
+
+impl Notifies {
+    /// The records of one notify. Those from before its communicator was resumed are forgotten.
+    pub fn count(&self, index: usize, context: u64) -> &AtomicU64 {
+        if self.context.load(Relaxed) != context {
+            self.context.store(context, Relaxed);
+            self.counts.iter().for_each(|count| count.store(0, Relaxed));
+        }
+        &self.counts[index]
     }
 }
 

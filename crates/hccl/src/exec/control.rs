@@ -10,9 +10,9 @@ use hcomm::{Endpoint, Envelope, Key, Notice, Ready};
 use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
-use super::clock;
 use super::execution::Execution;
 use super::state::{GroupId, State};
+use super::{clock, windows};
 use crate::base::{Details, Error};
 use crate::call::CallName;
 use crate::health::{Blame, Cause, Message, survey};
@@ -43,6 +43,11 @@ pub(super) enum ControlMessage {
     Health(Message),
     Survey(survey::Message),
     Clock(clock::Message),
+    /// In place of `Closed`.
+    Suspended {
+        context: u64,
+    },
+    Window(windows::Message),
 }
 
 impl State {
@@ -155,6 +160,12 @@ impl State {
                     self.group(group).closed_by.insert(from);
                 }
             }
+            Ok(ControlMessage::Suspended { context }) => {
+                if let Some(group) = self.groups.find(context) {
+                    self.group(group).closed_by.insert(from);
+                    self.group(group).suspended_by.insert(from);
+                }
+            }
             Ok(ControlMessage::Mismatch { context, rank, settings, recent, otherwise }) => {
                 if let Some(id) = self.groups.find(context) {
                     let group = self.group(id);
@@ -171,6 +182,7 @@ impl State {
             Ok(ControlMessage::Health(message)) => self.hear(from, message),
             Ok(ControlMessage::Survey(message)) => self.hear_survey(from, message),
             Ok(ControlMessage::Clock(message)) => self.hear_clock(from, message),
+            Ok(ControlMessage::Window(message)) => self.hear_window(from, message),
             Err(_) => {}
         }
         self.send_outbox();
@@ -194,6 +206,9 @@ impl State {
             }
         }
         self.endpoint.repeat_announcement(asker, context);
+        if self.suspended.contains(&context) {
+            return self.post(asker, &ControlMessage::Suspended { context });
+        }
         if self.endpoint.has_closed(context) {
             return self.post(asker, &ControlMessage::Closed { context });
         }

@@ -17,7 +17,7 @@ fn commit_context() -> u64 {
 
 impl State {
     pub fn context(&mut self, id: GroupId) -> u64 {
-        self.group(id).id
+        self.group(id).origin
     }
 
     pub fn settings(&mut self, id: GroupId) -> Settings {

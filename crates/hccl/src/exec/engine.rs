@@ -187,6 +187,7 @@ impl Engine {
     fn new_job(&mut self, id: GroupId, calls: usize) -> Box<Job> {
         let mut job = self.spare.pop().unwrap_or_default();
         (job.watch, job.bytes, job.live, job.has_started) = (Watch::new(id), 0, calls, false);
+        job.context = self.state.groups.get(id).id;
         self.state.waits.caller = Thread::current();
         if job.calls.len() < calls {
             job.calls.resize_with(calls, Default::default);

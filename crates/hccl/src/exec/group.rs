@@ -13,6 +13,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::chunks::{CACHE_LINE, Grid};
 use super::program::{Placement, Program, lower, transfer};
 use super::series::{Series, SeriesTable};
+use super::windows::Windows;
 use crate::DataType;
 use crate::base::{Buffer, Effort, Error, Part, Result, Settings, trace};
 use crate::call::lane::{PAIRWISE, is_graph_lane};
@@ -78,7 +79,11 @@ pub(super) struct Lineage {
 }
 
 pub(super) struct Group {
+    /// Its context, which changes when it is resumed.
     pub id: u64,
+    /// Its first context.
+    pub origin: u64,
+    pub resumes: u64,
     pub position: Position,
     /// Each rank's endpoint.
     pub members: Vec<usize>,
@@ -90,6 +95,8 @@ pub(super) struct Group {
     pub programs: Vec<Program>,
     /// Endpoints that have closed this communicator, but live on for others.
     pub closed_by: FxHashSet<usize>,
+    /// Those of them that have only suspended it.
+    pub suspended_by: FxHashSet<usize>,
     /// The ranks that an error has given up on.
     pub lost: FxHashSet<usize>,
     pub lineage: Lineage,
@@ -102,6 +109,7 @@ pub(super) struct Group {
     pub prompted: FxHashMap<usize, Duration>,
     pub idle_tracks: Vec<trace::Track>,
     pub resources: Resources,
+    pub windows: Windows,
     /// The shape of the last call, and how it ran if it was short.
     last_call: Option<(Shape, Option<ShortCall>)>,
     selector: Selector,
@@ -128,12 +136,15 @@ impl Group {
         let remembered = if diagnoses { HISTORY_FOR_DIAGNOSIS } else { HISTORY };
         Self {
             id,
+            origin: id,
+            resumes: 0,
             position: Position { rank, ranks: members.len() },
             members,
             is_local: topology.servers() <= 1,
             health: Ok(context),
             programs: Vec::new(),
             closed_by: FxHashSet::default(),
+            suspended_by: FxHashSet::default(),
             lost: FxHashSet::default(),
             lineage: Lineage { id, excluded: Vec::new() },
             accepts_shorter_sends: false,
@@ -143,6 +154,7 @@ impl Group {
             prompted: FxHashMap::default(),
             idle_tracks: Vec::new(),
             resources: Resources::default(),
+            windows: Windows::default(),
             selector: Selector::new(topology, settings.policy),
             last_call: None,
             last_program: None,
@@ -156,13 +168,27 @@ impl Group {
         }
     }
 
+    /// The context that it gets when it is next resumed. All ranks arrive at it without talking.
+    pub fn next_context(&self) -> u64 {
+        hash_of(&("resumed", self.origin, self.resumes + 1))
+    }
+
+    /// Goes on in a new `context`, and numbers its calls from the start.
+    pub fn restart(&mut self, context: Context) {
+        (self.id, self.resumes) = (context.id(), self.resumes + 1);
+        (self.health, self.series) = (Ok(context), SeriesTable::default());
+        (self.closed_by, self.suspended_by, self.lost) = Default::default();
+        (self.numbered, self.resources.awaited) = (self.history.started, None);
+        self.resources.channels.iter_mut().for_each(|channels| channels.restart(self.id));
+    }
+
     /// The context and the endpoints of a new communicator of these ranks. Its members arrive at
     /// the same context without talking, since each counts the uses of the same list.
     pub fn child(&mut self, ranks: &[usize]) -> (u64, Vec<usize>) {
         let uses = self.children.entry(ranks.to_vec()).or_default();
         *uses += 1;
         let members = ranks.iter().map(|&rank| self.members[rank]).collect();
-        (hash_of(&("subset", self.id, *uses, ranks)), members)
+        (hash_of(&("subset", self.origin, *uses, ranks)), members)
     }
 
     /// How to run the request, if it is short enough for the fast path.

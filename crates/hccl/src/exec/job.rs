@@ -8,6 +8,7 @@ use super::execution::{Execution, Kind};
 use super::group::Group;
 use super::host::Turn;
 use super::state::State;
+use super::suspension::outlived;
 use super::watch::Watch;
 use crate::base::{Effort, Error, Nap, Progress, Result, Storage, trace};
 
@@ -28,6 +29,8 @@ pub(crate) struct Job {
     pub bytes: usize,
     /// The buffers that it keeps alive.
     pub storage: Vec<Arc<Storage>>,
+    /// Its group's context when it was begun.
+    pub(super) context: u64,
     /// The first `live` are not over. The rest are spare.
     pub(super) calls: Vec<Execution>,
     pub(super) live: usize,
@@ -85,6 +88,9 @@ impl Job {
     /// Does what can be done now. After `Done`, the calls' memory is their caller's again.
     #[inline(always)]
     pub(super) fn poll(&mut self, state: &mut State, effort: Effort) -> Progress<Result<()>> {
+        if self.context != state.group(self.watch.group).id {
+            return self.fail(state, outlived());
+        }
         if !self.has_started {
             self.start(state);
         }
@@ -105,9 +111,7 @@ impl Job {
         let look_again =
             (!moved && effort >= Effort::Thorough).then(|| self.watch.review(calls, state));
         if let Some(error) = self.failure(state.group(self.watch.group)) {
-            self.calls.iter_mut().for_each(|call| call.host.abandon(&mut state.endpoint));
-            self.watch.end_stall(state);
-            return self.end(state, Err(error));
+            return self.fail(state, error);
         }
         if self.calls[..self.live].iter().any(|call| call.host.has_unlocked_work()) {
             state.group(self.watch.group).unlocked_jobs += 1;
@@ -138,6 +142,13 @@ impl Job {
         {
             self.watch.handle(error, state);
         }
+    }
+
+    #[cold]
+    fn fail(&mut self, state: &mut State, error: Error) -> Progress<Result<()>> {
+        self.calls.iter_mut().for_each(|call| call.host.abandon(&mut state.endpoint));
+        self.watch.end_stall(state);
+        if self.has_started { self.end(state, Err(error)) } else { Progress::Done(Err(error)) }
     }
 
     #[inline(always)]

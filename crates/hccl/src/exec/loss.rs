@@ -5,6 +5,7 @@ use hcomm::{Envelope, Fault};
 
 use super::group::{Group, Lineage};
 use super::state::{GroupId, State};
+use super::suspension::{SUSPENDED, suspended_by};
 use crate::base::{Error, ErrorKind, Nap, Progress, Result};
 use crate::call::Signature;
 use crate::health::{MAX_EXCLUDED, ShrinkError};
@@ -60,6 +61,7 @@ impl State {
     pub(super) fn note_exit(&mut self, endpoint: usize) {
         self.exits.note(endpoint, &mut self.outbox);
         self.warnings.forget(endpoint);
+        self.groups.ids().into_iter().for_each(|id| self.group(id).windows.part_from(endpoint));
     }
 
     /// Fails every group that shares the link to `endpoint`, since a send that was counted as
@@ -122,6 +124,12 @@ impl State {
     /// The error for needing an endpoint that has gone.
     pub(super) fn loss_of(&mut self, id: GroupId, endpoint: usize) -> Error {
         let (group, host) = (self.groups.get(id), self.endpoint.host(endpoint));
+        if group.suspended_by.contains(&endpoint)
+            && !self.exits.contains(endpoint)
+            && let Some(rank) = group.rank_of(endpoint)
+        {
+            return suspended_by(rank, SUSPENDED);
+        }
         let message = format!(
             "{} has exited or closed its communicator (host {host}), but is still needed; \
              see its own output",

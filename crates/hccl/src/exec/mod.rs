@@ -32,12 +32,16 @@ mod shorter;
 mod state;
 pub mod status;
 mod steps;
+mod suspension;
 mod waits;
 mod watch;
+mod windows;
 
 pub(crate) use engine::Engine;
 pub(crate) use job::Job;
 pub(crate) use replays::{Identity, Membership, agreement_lane, in_graph};
 pub(crate) use state::{GroupId, State};
+pub(crate) use suspension::Stop;
 pub(crate) use waits::work_in_background;
 pub(crate) use watch::Attention;
+pub(crate) use windows::{Patience, WindowId};

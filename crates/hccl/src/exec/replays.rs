@@ -42,7 +42,7 @@ impl State {
     pub fn membership(&mut self, id: GroupId) -> (Membership, bool) {
         let group = self.groups.get(id);
         let (rank, ranks) = (group.position.rank, group.position.ranks);
-        let (communicator, label) = ((self.node.job, group.id), group.label());
+        let (communicator, label) = ((self.node.job, group.origin), group.label());
         (Membership { communicator, label, rank, ranks }, !group.is_local)
     }
 

@@ -52,7 +52,7 @@ impl Group {
         let more = if shown.len() < self.members.len() { " and more" } else { "" };
         match &self.settings.name {
             Some(name) => Some(format!("{:?}", name.chars().take(40).collect::<String>())),
-            None => (self.id != 0).then(|| format!("the subset {shown:?}{more}")),
+            None => (self.origin != 0).then(|| format!("the subset {shown:?}{more}")),
         }
     }
 

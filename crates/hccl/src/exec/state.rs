@@ -38,6 +38,8 @@ pub(crate) struct State {
     pub(super) cache_share: CacheShare,
     /// The endpoints whose latest group with this one has failed, or has left them out.
     pub(super) abandoned: BTreeSet<usize>,
+    /// The contexts that this rank has suspended.
+    pub(super) suspended: BTreeSet<u64>,
 }
 
 #[derive(Default)]
@@ -90,6 +92,7 @@ impl State {
             news,
             scratch: Vec::new(),
             abandoned: BTreeSet::new(),
+            suspended: BTreeSet::new(),
         }
     }
 
@@ -200,7 +203,9 @@ impl State {
     /// Ends a group here alone.
     pub fn leave(&mut self, id: GroupId) {
         self.shut(id, Error::new(ErrorKind::Aborted, "the communicator is closed; make a new one"));
-        self.group(id).is_closed = true;
+        let group = self.groups.get(id);
+        group.is_closed = true;
+        self.suspended.remove(&group.id);
         self.abort_shrinking(id);
     }
 
@@ -211,7 +216,7 @@ impl State {
 
     /// From here on no peer accepts data from the group's buffers, and no call of it begins to
     /// touch them.
-    fn shut(&mut self, id: GroupId, error: Error) {
+    pub(super) fn shut(&mut self, id: GroupId, error: Error) {
         let health = &mut self.groups.get(id).health;
         if health.is_ok()
             && let Ok(context) = std::mem::replace(health, Err(error))
@@ -232,7 +237,7 @@ impl State {
         self.abandoned.extend(&group.members);
         let error = error.among(group.position.ranks);
         group.lost.extend(error.lost_ranks());
-        self.page.set_failure(error.to_string());
+        self.page.set_failure(Some(error.to_string()));
         if group.settings.diagnostics.logs_history_on_failure {
             group
                 .recent_calls()

@@ -180,7 +180,7 @@ impl Rma<'_, '_> {
             Action::Offer(peer) => channels().offer(on, peer)?.into(),
             Action::Attach(peer) => channels().attach(on, peer)?.into(),
             Action::RecordHere(ref notifies, index) => {
-                notifies.counts[index].fetch_add(1, Relaxed);
+                notifies.count(index, on.context.id()).fetch_add(1, Relaxed);
                 if notifies.has_sleeper.swap(false, Relaxed) {
                     on.endpoint.poller().wake();
                 }
@@ -188,7 +188,10 @@ impl Rma<'_, '_> {
             }
             Action::WaitHere(ref notifies, index) => {
                 let take = |count: u64| count.checked_sub(1);
-                let is_over = notifies.counts[index].fetch_update(Relaxed, Relaxed, take).is_ok();
+                let is_over = notifies
+                    .count(index, on.context.id())
+                    .fetch_update(Relaxed, Relaxed, take)
+                    .is_ok();
                 let sleeps = !is_over && self.turn.effort == Effort::BeforeSleep;
                 notifies.has_sleeper.fetch_or(sleeps, Relaxed);
                 if is_over { Advance::Over(0) } else { Advance::Waiting(self.own) }

@@ -37,6 +37,10 @@ impl MemberRef {
         self.handle.as_ptr() == Arc::as_ptr(member)
     }
 
+    fn is_group(&self, runtime: &Runtime, group: GroupId) -> bool {
+        std::ptr::eq(self.runtime.as_ptr(), runtime) && self.group == group
+    }
+
     pub fn upgrade(&self) -> Result<Arc<Member>> {
         self.handle.upgrade().ok_or_else(|| self.gone())
     }
@@ -130,11 +134,15 @@ impl InFlight {
         jobs.for_each(|(_, mut job)| _ = job.poll(Effort::Glance));
     }
 
+    pub fn uses(&self, runtime: &Runtime, group: GroupId) -> bool {
+        self.members.iter().any(|(it, lost)| it.is_group(runtime, group) && lost.is_none())
+    }
+
     /// Lets go of a group that has failed and is being closed. Its steps fail from now on.
     #[cold]
     pub fn forget(&mut self, runtime: &Runtime, group: GroupId) {
         for (it, lost) in &mut self.members {
-            if std::ptr::eq(it.runtime.as_ptr(), runtime) && it.group == group && lost.is_none() {
+            if it.is_group(runtime, group) && lost.is_none() {
                 *lost = runtime.lock().state.health(group).err();
             }
         }

@@ -24,7 +24,7 @@ use crate::base::{
     ClaimList, Effort, Error, Lock, Maker, Point, Progress, Result, Room, check_maker,
 };
 use crate::call::{Op, Pattern, Request, Signature, Step};
-use crate::exec::{GroupId, State, agreement_lane};
+use crate::exec::{GroupId, Stop, agreement_lane};
 use crate::sched::{After, Member, Queue, Replay, ReplayRun, Runtime, Task};
 
 pub(super) struct Shared {
@@ -49,6 +49,10 @@ struct Runner {
     reserved: VecDeque<Envelope>,
     current: Vec<Envelope>,
     is_running: bool,
+    /// How many replays are not over.
+    queued: usize,
+    /// How often its communicators had been resumed when the stage was last `Captured`.
+    resumes: u64,
     last: Option<Point<Queue>>,
     room: Room,
 }
@@ -93,6 +97,8 @@ impl Shared {
             reserved: VecDeque::new(),
             current: Vec::new(),
             is_running: false,
+            queued: 0,
+            resumes: 0,
             last: None,
             room: Room::default(),
         };
@@ -141,9 +147,17 @@ impl Shared {
         let mut open = queue.open()?;
         let mut guard = self.runner.lock();
         let runner = &mut *guard;
+        let mut resumes = 0;
         for member in &handles {
-            let health = member.with_state(State::health);
-            health.map_err(|error| error.met_by(member.position.rank, "replaying a graph"))?;
+            resumes += member
+                .with_state(|state, group| state.health(group).map(|()| state.resumes(group)))
+                .map_err(|error| error.met_by(member.position.rank, "replaying a graph"))?;
+        }
+        // A suspension may have cut the agreement short on some ranks, so all make it again.
+        if resumes != runner.resumes && runner.queued == 0 {
+            runner.in_flight.clear();
+            runner.reserved.clear();
+            (runner.stage, runner.resumes) = (Stage::Captured, resumes);
         }
         let ticket = self.buffers.claim(&mut runner.room, queue, |conflicts| {
             let last = runner
@@ -173,6 +187,7 @@ impl Shared {
         if let Stage::Captured = runner.stage {
             runner.stage = Stage::Agreeing(self.propose(&runner.reserved, &handles));
         }
+        runner.queued += 1;
         drop(guard);
         let run = ReplayRun { timeout: open.timeout(), has_started: false };
         open.push(Task::Replay(self.clone(), run), Vec::new(), self.bytes);
@@ -204,16 +219,22 @@ impl Replay for Shared {
             Stage::Captured | Stage::Agreeing(_) => runner.compile(self, effort),
         };
         runner.is_running = !matches!(progress, Progress::Done(_));
+        runner.queued -= usize::from(!runner.is_running);
         progress
     }
 
-    fn cancel(&self, run: &ReplayRun, how: &str) {
+    fn cancel(&self, run: &ReplayRun, stop: Stop<'_>) {
         let mut runner = self.runner.lock();
-        runner.in_flight.fail_all(|state, group| state.abort(group, how));
+        runner.in_flight.fail_all(|state, group| state.stop(group, stop));
+        runner.queued -= 1;
         if run.has_started {
             runner.in_flight.clear();
             runner.is_running = false;
         }
+    }
+
+    fn uses(&self, runtime: &Runtime, group: GroupId) -> bool {
+        self.runner.lock().in_flight.uses(runtime, group)
     }
 
     fn forget(&self, runtime: &Runtime, group: GroupId) {

@@ -3,8 +3,9 @@
 
 mod dispatcher;
 mod pending;
+mod window;
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::Arc;
 use std::time::Duration;
 
 use hccl_plan::Collective;
@@ -12,6 +13,7 @@ use hccl_plan::Collective;
 pub use dispatcher::Dispatcher;
 pub use hcomm::bootstrap::RUN_ID_PREFIX;
 pub use pending::Pending;
+pub use window::SharedWindow;
 
 pub use crate::api::{group_end, group_start};
 pub use crate::exec::status;
@@ -23,7 +25,31 @@ use crate::base::{Memory, Result};
 use crate::call::{Blocks, Form, Op};
 use crate::ext::primitives::Thread;
 use crate::graph::Capture;
-use crate::sched::Task;
+use crate::sched::{self, Bytes, Task, Write};
+
+/// What streams share that [halt](StreamExt::stop_on_failure) together.
+#[derive(Clone, Default, derive_more::Debug)]
+#[debug("Halt {{ .. }}")]
+pub struct Halt(Arc<sched::Halt>);
+
+impl Halt {
+    /// A new stream that shares it.
+    pub fn stream(&self) -> Stream {
+        let stream = Stream::new();
+        stream.state.queue.share_halt(&self.0);
+        stream
+    }
+
+    /// Halts its streams as if they were [aborted](StreamExt::abort), unless they are halted.
+    pub fn impose(&self) {
+        self.0.impose(&sched::Halt::aborted());
+    }
+
+    /// Lets its streams take work again.
+    pub fn lift(&self) {
+        self.0.lift();
+    }
+}
 
 /// More methods of a [`Stream`].
 pub trait StreamExt {
@@ -44,8 +70,26 @@ pub trait StreamExt {
     /// With `None`, each has its communicator's again.
     fn set_timeout(&self, timeout: Option<Duration>);
 
-    /// Makes a failure [`cancel`](Stream::cancel) all behind it, and every later use return it.
+    /// Makes a failure [`cancel`](Stream::cancel) all behind it, and every later use return it. The
+    /// same goes for the streams that share its [`Halt`]. Switching it off again ends that.
     fn stop_on_failure(&self, stop: bool);
+
+    /// As [`cancel`](Stream::cancel), but the communicators of unfinished calls are [suspended](suspend).
+    fn abort(&self);
+
+    /// What suspensions and aborts have dropped so far no longer fails or halts it.
+    fn excuse(&self);
+
+    /// Queues a copy of `height` rows of `width` bytes. Each side is a start and a pitch.
+    ///
+    /// # Safety
+    /// As for [`Operands::raw`], for every row. Each pitch is at least `width`.
+    unsafe fn copy_rows(
+        &self,
+        from: (*const u8, usize),
+        into: (*mut u8, usize),
+        width_and_height: (usize, usize),
+    ) -> Result<()>;
 
     /// Whether it is part of `capture`.
     fn is_part_of(&self, capture: &Capture) -> bool;
@@ -70,7 +114,32 @@ impl StreamExt for Stream {
     }
 
     fn stop_on_failure(&self, stop: bool) {
-        self.state.queue.stops_on_failure.store(stop, Relaxed);
+        if self.state.queue.check_maker().is_ok() {
+            self.state.queue.stop_on_failure(stop);
+        }
+    }
+
+    fn abort(&self) {
+        if self.state.queue.check_maker().is_ok() {
+            self.state.queue.abort();
+        }
+    }
+
+    fn excuse(&self) {
+        if self.state.queue.check_maker().is_ok() {
+            self.state.queue.excuse();
+        }
+    }
+
+    unsafe fn copy_rows(
+        &self,
+        (from, from_pitch): (*const u8, usize),
+        (into, into_pitch): (*mut u8, usize),
+        (width, height): (usize, usize),
+    ) -> Result<()> {
+        let gaps = (from_pitch - width, into_pitch - width);
+        let bytes = Bytes::Rows { from, width: width.max(1), gaps };
+        self.state.enqueue_write(Write { into, bytes, left: width * height }, &[])
     }
 
     fn is_part_of(&self, capture: &Capture) -> bool {
@@ -92,6 +161,11 @@ pub fn reset(event: &Event) {
 /// Refuses a lane that the library keeps for itself, as a call on it would.
 pub fn check_lane(lane: u64) -> Result<()> {
     crate::call::lane::check(lane)
+}
+
+/// Whether the stream of `event`'s latest record has dropped it.
+pub fn was_dropped(event: &Event) -> bool {
+    event.was_dropped()
 }
 
 /// The error that has spoilt `capture`, if one has.
@@ -148,6 +222,24 @@ pub fn scatter_v<'a>(
     root: usize,
 ) -> Result<()> {
     communicator.rooted_v((Op::Scatter, Collective::Scatter { root }), data, blocks)
+}
+
+/// Drops the communicator's unfinished calls, on every rank, and refuses more until [`resume`].
+pub fn suspend(communicator: &Communicator) -> Result<()> {
+    communicator.member.check_maker().map(|()| communicator.member.suspend())
+}
+
+/// Suspends the communicator, and makes it work again whatever has failed it. All its ranks call
+/// this equally often, and none waits.
+pub fn resume(communicator: &Communicator) -> Result<()> {
+    let member = &communicator.member;
+    let resumed = member.check_maker().and_then(|()| member.resume());
+    resumed.map_err(|error| error.met_by(communicator.rank(), "resuming"))
+}
+
+/// Whether this rank has suspended the communicator, or has learnt that another has.
+pub fn is_suspended(communicator: &Communicator) -> bool {
+    communicator.member.with_state(|state, group| Ok(state.is_suspended(group))).unwrap_or(false)
 }
 
 /// The stream that [`Thread::new`] made.

@@ -8,10 +8,11 @@ use hcomm::Endpoint;
 use super::driver::wait;
 use super::elastic::Elastic;
 use super::progress::ProgressThread;
+use super::queue::Queue;
 use super::runtime::{Locked, Runtime};
 use crate::base::{Config, Maker, Point, Result, Settings, check_maker};
 use crate::call::{Position, Request, Step};
-use crate::exec::{GroupId, Job, State};
+use crate::exec::{GroupId, Job, State, Stop};
 
 /// Dropping it waits for its queued calls.
 pub(crate) struct Member {
@@ -127,6 +128,35 @@ impl Member {
     /// Ends the communicator here alone.
     pub fn leave(&self) {
         self.end(|engine| engine.state.leave(self.group));
+    }
+
+    /// Drops the communicator's calls here, and on every rank if any was unfinished. It takes no
+    /// more until it is resumed.
+    pub fn suspend(&self) {
+        self.end(|engine| match engine.streams(self.group).unfinished().count() {
+            0 => engine.state.suspend(self.group),
+            _ => engine.state.stop(self.group, Stop::SUSPEND),
+        });
+        let streams = Vec::from_iter(self.runtime.lock().streams(self.group).unfinished());
+        streams.iter().for_each(|last| self.drop_calls(&last.queue));
+    }
+
+    /// Suspends it, and goes on in a new context. The ranks meet there without waiting, since each
+    /// counts its calls of this.
+    pub fn resume(&self) -> Result<()> {
+        self.suspend();
+        let streams = std::mem::take(self.runtime.lock().streams(self.group));
+        for queue in streams.all() {
+            // Again, for a replay that another thread was queueing.
+            self.drop_calls(&queue);
+            queue.excuse();
+        }
+        self.runtime.lock().state.resume(self.group)
+    }
+
+    fn drop_calls(&self, queue: &Queue) {
+        let health = self.runtime.lock().state.health(self.group);
+        health.unwrap_or_else(|error| queue.suspend(&self.runtime, self.group, &error));
     }
 
     /// Waits for a job that is in the middle of a piece, so that none touches its memory afterwards.

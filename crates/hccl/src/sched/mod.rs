@@ -26,7 +26,7 @@ pub(crate) use callback::Callbacks;
 pub(crate) use driver::{LONGEST_SHARED_NAP, sweep, wait};
 pub(crate) use elastic::Elastic;
 pub(crate) use member::Member;
-pub(crate) use queue::Queue;
+pub(crate) use queue::{Halt, Queue};
 pub(crate) use runtime::Runtime;
 pub(crate) use sides::Batch;
 pub(crate) use task::{After, Local, RECHECK, Replay, ReplayRun, Task};

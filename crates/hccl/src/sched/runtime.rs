@@ -135,6 +135,10 @@ impl Streams {
         self.kept = self.known.len();
     }
 
+    pub(super) fn all(&self) -> impl Iterator<Item = Arc<Queue>> {
+        self.known.values().filter_map(|(queue, _)| queue.upgrade())
+    }
+
     /// The last call of each stream that has yet to finish it.
     pub(super) fn unfinished(&self) -> impl Iterator<Item = Point<Queue>> {
         let last = |(queue, ticket): &(Weak<Queue>, _)| {

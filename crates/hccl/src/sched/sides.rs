@@ -45,7 +45,7 @@ struct Join(Point<Queue>);
 impl Local for Join {
     fn poll(&mut self, effort: Effort) -> Progress<Result<()>> {
         match After::task(self.0.clone()).poll(effort) {
-            Progress::Done(_) => Progress::Done(self.0.queue.take_failure()),
+            Progress::Done(_) => Progress::Done(self.0.queue.take_failure(0)),
             unfinished => unfinished,
         }
     }
@@ -58,6 +58,6 @@ impl Drop for Join {
         if !self.0.has_finished() {
             self.0.queue.cancel();
         }
-        drop(self.0.queue.take_failure());
+        drop(self.0.queue.take_failure(0));
     }
 }

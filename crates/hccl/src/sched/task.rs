@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use super::runtime::Runtime;
 use super::write::Write;
-use crate::base::{Effort, Point, Progress, Result, Timeline};
-use crate::exec::{GroupId, Job};
+use crate::base::{Effort, Error, Point, Progress, Result, Timeline};
+use crate::exec::{GroupId, Job, Stop};
 
 /// Waits that have no timeout of their own look again this often, to see a stream stopped.
 pub(crate) const RECHECK: Duration = Duration::from_millis(100);
@@ -31,7 +31,8 @@ pub(crate) trait Local: Send {
 /// A graph, as the queues of its replays see it. The methods are as [`Task`]'s.
 pub(crate) trait Replay: Send + Sync {
     fn poll(&self, run: &mut ReplayRun, effort: Effort) -> Progress<Result<()>>;
-    fn cancel(&self, run: &ReplayRun, how: &str);
+    fn cancel(&self, run: &ReplayRun, stop: Stop<'_>);
+    fn uses(&self, runtime: &Runtime, group: GroupId) -> bool;
     fn forget(&self, runtime: &Runtime, group: GroupId);
 }
 
@@ -72,18 +73,31 @@ impl Task {
         }
     }
 
-    /// Ends it now, which fails its communicators. They say `how` this rank caused that.
+    /// Ends it now, which stops its communicators.
     #[cold]
-    pub fn cancel(self, how: &str) {
+    pub fn cancel(self, stop: Stop<'_>) {
         match self {
             Self::Job(runtime, Some(job)) => {
                 let mut engine = runtime.lock();
-                engine.state.abort(job.watch.group, how);
+                engine.state.stop(job.watch.group, stop);
                 // A job of a failed group ends at its next poll.
                 engine.glance(&mut Some(job));
             }
-            Self::Replay(graph, run) => graph.cancel(&run, how),
+            Self::Replay(graph, run) => graph.cancel(&run, stop),
             _ => {}
+        }
+    }
+
+    /// Ends it if it is of this group, which has been suspended with this `error`. A graph's other
+    /// communicators are suspended too. The error is met in its turn.
+    #[cold]
+    pub fn suspend(&mut self, runtime: &Runtime, group: GroupId, error: &Error) {
+        match self {
+            Self::Replay(graph, _) if graph.uses(runtime, group) => {
+                std::mem::replace(self, Self::Over(Err(error.clone()))).cancel(Stop::SUSPEND);
+            }
+            Self::Replay(..) => {}
+            _ => self.forget(runtime, group),
         }
     }
 

@@ -6,6 +6,12 @@ use std::ops::Range;
 pub(crate) enum Bytes {
     From(*const u8),
     Repeated(u8),
+    /// Rows of `width` bytes, with these gaps between them in the source and in the target.
+    Rows {
+        from: *const u8,
+        width: usize,
+        gaps: (usize, usize),
+    },
 }
 
 /// Copies or fills memory, a part at a time.
@@ -31,11 +37,19 @@ impl Write {
         match self.bytes {
             Bytes::From(source) => source.addr()..source.addr() + self.left,
             Bytes::Repeated(_) => 0..0,
+            Bytes::Rows { from, width, gaps } => self.rows_at(from, width, gaps.0),
         }
     }
 
     pub fn writes(&self) -> Range<usize> {
-        self.into.addr()..self.into.addr() + self.left
+        match self.bytes {
+            Bytes::Rows { width, gaps, .. } => self.rows_at(self.into, width, gaps.1),
+            _ => self.into.addr()..self.into.addr() + self.left,
+        }
+    }
+
+    fn rows_at(&self, start: *const u8, width: usize, gap: usize) -> Range<usize> {
+        start.addr()..start.addr() + self.left + self.left.saturating_sub(1) / width * gap
     }
 
     /// Does all of it, and leaves it to be done again.
@@ -45,10 +59,18 @@ impl Write {
 
     /// Does at most `budget` bytes of it, and tells how many.
     pub fn advance(&mut self, budget: usize) -> usize {
-        let len = self.left.min(budget);
-        self.left -= len;
+        let (before, end) = (self.left, self.left.saturating_sub(budget));
+        while self.left > end {
+            self.advance_in_row(self.left - end);
+        }
+        before - end
+    }
+
+    fn advance_in_row(&mut self, budget: usize) {
+        let mut len = budget;
         // SAFETY: `Stream::write` has checked that `left` bytes at both pointers are valid and apart,
-        // or a graph has taken them from checked requests. `left` falls as they advance.
+        // or a graph has taken them from checked requests. The caller of `copy_rows` vouches for
+        // its rows. `left` falls as they advance, and `advance` keeps `budget` within it.
         unsafe {
             match &mut self.bytes {
                 Bytes::From(source) => {
@@ -56,9 +78,16 @@ impl Write {
                     *source = source.add(len);
                 }
                 Bytes::Repeated(byte) => self.into.write_bytes(*byte, len),
+                Bytes::Rows { from, width, gaps } => {
+                    let rest = (self.left - 1) % *width + 1;
+                    len = len.min(rest);
+                    self.into.copy_from(*from, len);
+                    let gaps = if len == rest { *gaps } else { (0, 0) };
+                    *from = from.wrapping_add(len).wrapping_add(gaps.0);
+                    self.into = self.into.wrapping_add(gaps.1);
+                }
             }
-            self.into = self.into.add(len);
         }
-        len
+        (self.into, self.left) = (self.into.wrapping_add(len), self.left - len);
     }
 }

@@ -4,10 +4,10 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use super::{Endpoint, Link, Outcome, connect};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::link::shm::{Dialler, Presence};
 use crate::link::{Notice, Packet, token};
-use crate::memory::Segment;
+use crate::memory::{PeerBlock, Segment};
 use crate::secure::OBSERVER;
 use crate::sys::poller::Ready;
 use crate::sys::tcp::Connection;
@@ -68,6 +68,14 @@ impl Endpoint {
 
     pub(crate) fn take_segment(&mut self, rank: usize, context: u64) -> Option<Segment> {
         self.offers.remove(&(rank, context))
+    }
+
+    /// Maps the `len` bytes at `offset` of `rank`'s heap for writing, which that has granted.
+    pub fn map_block(&mut self, rank: usize, offset: usize, len: usize) -> Result<PeerBlock> {
+        match self.link(rank)? {
+            Link::Shm((link, _)) => link.map_block(offset, len),
+            Link::Net(_) => Err(Error::Damaged(rank).into()),
+        }
     }
 
     /// Handles what the poller found. After an error this endpoint takes no connections for a

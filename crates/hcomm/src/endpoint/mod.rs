@@ -50,6 +50,13 @@ pub struct Context {
     lease: Lease,
 }
 
+impl Context {
+    /// The number in its messages' keys.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+}
+
 /// One rank's links. A communicator and all that are made from it share them.
 pub struct Endpoint {
     /// By rank, each from its first use.

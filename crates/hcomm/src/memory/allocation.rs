@@ -28,6 +28,11 @@ impl Allocation {
         self.heap.mapping.start().wrapping_add(self.range.start)
     }
 
+    /// Where it lies in the heap, by which a peer [maps](crate::Endpoint::map_block) it.
+    pub fn offset(&self) -> usize {
+        self.range.start
+    }
+
     /// In a forked child, the [number](super::snapshot_under_way) of the snapshot that is at this
     /// allocation's addresses. Without one, they must not be followed.
     pub fn snapshot(&self) -> Option<u64> {

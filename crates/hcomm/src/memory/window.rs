@@ -1,4 +1,4 @@
-//! The one kind of memory that peers write.
+//! The HCCL buffer, which peers write.
 //!
 //! It is a segment of its own, so that a write that comes after its owner has let go hits nothing.
 

@@ -93,6 +93,13 @@ impl Channels {
         Ok(channels)
     }
 
+    /// Goes on in a new `context`, with the same windows. No request or signal carries over.
+    pub fn restart(&mut self, context: u64) {
+        self.envelope.key.context = context;
+        self.far.values_mut().for_each(|traffic| *traffic = Traffic::default());
+        self.signals.clear();
+    }
+
     /// The start and the length of `owner`'s window, which is this rank's or has been attached.
     pub fn window(&self, owner: usize) -> (*mut u8, usize) {
         (self.windows[&owner].start(), self.windows[&owner].len())

@@ -272,6 +272,33 @@ impl Mapping {
         Ok(())
     }
 
+    /// A second, writable mapping of `len` bytes of this one's segment, from the page at `offset`.
+    pub fn writable_alias(&self, offset: usize, len: usize) -> Result<Self> {
+        assert!(offset.saturating_add(len) <= self.len);
+        let (from, place) = (self.start.wrapping_byte_add(offset), Self::reserve(len)?);
+        // SAFETY: both calls change only `place`, which nothing has used. With an old length of 0,
+        // Linux maps a shared mapping's pages a second time and leaves the first alone.
+        unsafe {
+            mm::mremap_fixed(from, 0, place.len, MremapFlags::MAYMOVE, place.start).and_then(|_| {
+                mm::mprotect(place.start, place.len, MprotectFlags::READ | MprotectFlags::WRITE)
+            })
+        }
+        .map_err(failed_to("map a peer's memory"))?;
+        Ok(place)
+    }
+
+    /// Puts zeroes of its own in place of all its pages, in one step for all threads. If the kernel
+    /// refuses those, it becomes inaccessible. Tells whether the old pages are out of reach.
+    pub fn detach(&mut self) -> bool {
+        // Shared, so that `ulimit -d` does not count them.
+        let zeroes = (Access::Write.protection(), MapFlags::SHARED);
+        [zeroes, (ProtFlags::empty(), MapFlags::PRIVATE)].into_iter().any(|(protection, flags)| {
+            let flags = flags | MapFlags::FIXED | MapFlags::NORESERVE;
+            // SAFETY: `self` owns what `FIXED` replaces, and `&mut` ends every borrow of it.
+            unsafe { mm::mmap_anonymous(self.start, self.len, protection, flags) }.is_ok()
+        })
+    }
+
     /// Makes a range inaccessible again, as it was when reserved.
     ///
     /// # Safety

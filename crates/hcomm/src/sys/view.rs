@@ -38,6 +38,12 @@ impl View {
         Ok(Some(self.start().wrapping_add(offset)))
     }
 
+    /// A writable mapping of its own for `len` bytes from the page at `offset`, or `None` past the
+    /// segment's end.
+    pub fn writable_alias(&mut self, offset: usize, len: usize) -> Result<Option<Mapping>> {
+        self.reach(offset, len)?.map(|_| self.mapping.writable_alias(offset, len)).transpose()
+    }
+
     pub fn hold(&self) -> Hold {
         self.mapping.clone()
     }

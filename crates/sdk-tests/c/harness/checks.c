@@ -13,11 +13,14 @@ void check(bool holds, const char *place) {
 
 void check_equal(long long found, long long expected, const char *place) {
     if (found == expected) return;
-    fprintf(stderr, "%s gave %lld, not %lld\n", place, found, expected);
+    fprintf(stderr, "%s gave %lld, not %lld (latest message: %s)\n", place, found, expected,
+            recent_message());
     _exit(1);
 }
 
-void check_failure(int code, int expected, const char *words, const char *place) {
+void print_no_errors(void) { OK(setenv("ASCEND_GLOBAL_LOG_LEVEL", "4", 1)); }
+
+void check_message(int code, int expected, const char *words, const char *place) {
     if (expected != ANY_CODE) check_equal(code, expected, place);
     const char *message = recent_message();
     if (code == 0 || strchr(message, ' ') == NULL || strstr(message, words) == NULL) {
@@ -25,8 +28,12 @@ void check_failure(int code, int expected, const char *words, const char *place)
                 words);
         _exit(1);
     }
+}
+
+void check_failure(int code, int expected, const char *words, const char *place) {
+    check_message(code, expected, words, place);
     /* The Rust side matches these lines with the library's own. */
-    dprintf(STDOUT_FILENO, "%s\n", message);
+    dprintf(STDOUT_FILENO, "%s\n", recent_message());
 }
 
 static bool find_warning(const char *words) {

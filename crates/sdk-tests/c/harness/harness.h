@@ -43,6 +43,7 @@ void enrol(const char *name, void (*run)(void));
 enum { ANY_CODE = -1 };
 void check(bool holds, const char *place);
 void check_equal(long long found, long long expected, const char *place);
+void check_message(int code, int expected, const char *words, const char *place);
 void check_failure(int code, int expected, const char *words, const char *place);
 /* Waits until some rank has printed a stall warning with these words, and accounts for it. */
 void await_warning(const char *words);
@@ -56,6 +57,11 @@ int or_synchronize(int code, aclrtStream stream);
 #define FAILS_WITH(code, call, words) check_failure(call, code, words, AT(__LINE__, #call))
 /* The same, where HCCL leaves the code open. */
 #define FAILS(call, words) FAILS_WITH(ANY_CODE, call, words)
+
+/* For failures that ranks meet in no fixed order, and so print in none. It comes first. */
+void print_no_errors(void);
+/* As FAILS_WITH, after that. */
+#define FAILS_QUIETLY(code, call, words) check_message(call, code, words, AT(__LINE__, #call))
 
 /* Waits for another thread or process, for long enough that only a fault runs out of time. */
 #define EVENTUALLY(condition)                       \

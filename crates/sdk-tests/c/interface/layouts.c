@@ -14,6 +14,7 @@
     static_assert(offsetof(type, field) == (offset) && sizeof(((type *)0)->field) == (size), #field)
 
 TYPE(aclError, 4, 4);
+TYPE(aclFloat16, 2, 2);
 TYPE(HcclComm, 8, 8);
 TYPE(HcclCommSymWindow, 8, 8);
 TYPE(aclrtStream, 8, 8);

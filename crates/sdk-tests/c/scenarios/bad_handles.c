@@ -44,6 +44,10 @@ static void refuse_communicator(HcclComm comm, int code) {
     REFUSED(HcclCommDeactivateCommMemory(comm, in));
     REFUSED(HcclCommSymWinRegister(comm, in, 4, &made, 1));
     REFUSED(HcclCommSymWinGet(comm, in, 4, &made, &offset));
+    REFUSED(HcclCommRegister(comm, in, 4, &made, 0));
+    REFUSED(HcclCommExchangeMem(comm, in, &id, 1));
+    REFUSED(HcclCommDeregister(comm, in));
+    REFUSED(HcclConfigGetInfo(comm, HCCL_CONFIG_TYPE_OP_EXPANSION_MODE, 4, out));
     REFUSED(HcclCommDestroy(comm));
 }
 
@@ -110,6 +114,7 @@ static void refuse_as_anything_else(void *handle) {
     FAILS(aclrtDestroyContext(handle), "");
     FAILS(aclrtFreePhysical(handle), "");
     FAILS(HcclCommSymWinDeregister(handle), "");
+    FAILS(HcclSymWinGetPeerPointer(handle, 0, 0, &(void *){NULL}), "");
     FAILS(aclprofStart(handle), "");
     FAILS(aclprofStop(handle), "");
     FAILS(aclprofDestroyConfig(handle), "");

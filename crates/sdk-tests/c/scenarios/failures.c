@@ -108,18 +108,6 @@ static void poll_until_failed(const Rank *me) {
     FAILS_WITH(HCCL_E_REMOTE, health(me), "rank 0");
 }
 
-static void abort_the_device(Rank *me) {
-    if (me->id == 0) {
-        OK(all_reduce(me, 8));
-        OK(aclrtDeviceTaskAbort(0, 0));
-        FAILS(aclrtSynchronizeStream(me->stream), "");
-    }
-    poll_until_failed(me);
-    meet();
-}
-
-TEST(aborting_a_device_fails_its_calls_everywhere) { on_joined_processes(2, abort_the_device); }
-
 static void force_a_stream_away(Rank *me) {
     if (me->id == 0) {
         OK(all_reduce(me, 8));

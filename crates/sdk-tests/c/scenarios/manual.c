@@ -46,3 +46,19 @@ static void pass_a_message(Rank *me) {
 }
 
 TEST(the_manuals_operator) { on_joined_processes(2, pass_a_message); }
+
+static void write_a_window_and_recover(Rank *me) {
+    enum { bytes = COUNT * sizeof(int32_t) };
+    int32_t *buffer = blank(COUNT), *data = numbers(me->id, COUNT), device = me->id;
+    uint32_t peer = 1 - me->id;
+    HcclComm comm = me->comm;
+    aclrtStream stream = me->stream;
+    HcclCommSymWindow window;
+    void *theirs;
+#include "compatibility-0.inc"
+    CHECK(has_numbers(buffer, COUNT, peer, 0));
+#include "compatibility-1.inc"
+    check_all_reduce(me);
+}
+
+TEST(the_manuals_window_and_recovery) { on_joined_processes(2, write_a_window_and_recover); }

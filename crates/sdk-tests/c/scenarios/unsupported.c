@@ -2,13 +2,6 @@
 
 #include "../harness/harness.h"
 
-TEST(suspending_is_not_supported) {
-    Rank me = alone();
-    FAILS_WITH(HCCL_E_NOT_SUPPORT, HcclCommSuspend(me.comm), "");
-    FAILS_WITH(HCCL_E_NOT_SUPPORT, HcclCommResume(me.comm), "");
-    check_all_reduce(&me);
-}
-
 TEST(switching_nics_succeeds_as_hccl_does_where_it_cannot_apply) {
     HcclComm comm = alone().comm;
     OK(HcclCommWorkingDevNicSet(comm, &(uint32_t){0}, &(bool){true}, 1));

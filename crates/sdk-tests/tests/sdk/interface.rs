@@ -15,7 +15,8 @@ fn checks(language: &str) -> std::process::Command {
 fn each_header_compiles_alone_and_twice() {
     let headers = "hccl/hccl_types.h hccl/hccl.h hccl/hccl_comm.h hccl/hccl_rs.h \
                    hccl/hccl_rank_graph.h hccl/hccl_res.h hccl/hcomm_primitives.h \
-                   acl/acl_base.h acl/acl_rt.h acl/acl.h acl/acl_prof.h";
+                   hccl/hccl_sym_win.h acl/acl_base.h acl/acl_rt.h acl/acl.h acl/acl_prof.h \
+                   acl/acl_op.h acl/acl_op_compiler.h";
     let folder = tempfile::tempdir().unwrap();
     for (index, header) in headers.split_whitespace().enumerate() {
         let text = format!("#include <{header}>\n#include \"{header}\"\n");

@@ -24,7 +24,7 @@ static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
 fn manuals_examples() -> PathBuf {
     let folder = workshop("manual");
     fs::create_dir(&folder).unwrap();
-    for page in ["custom-operators", "graphs"] {
+    for page in ["compatibility", "custom-operators", "graphs"] {
         let blocks = xtask::docs::examples(&format!("docs/{page}.md"), "c").unwrap();
         for (index, code) in blocks.iter().flat_map(|block| block.split("\n\n")).enumerate() {
             fs::write(folder.join(format!("{page}-{index}.inc")), code).unwrap();

@@ -160,8 +160,8 @@ impl Page {
         self.write();
     }
 
-    pub fn set_failure(&mut self, failure: String) {
-        self.text.failure = Some(failure);
+    pub fn set_failure(&mut self, failure: Option<String>) {
+        self.text.failure = failure;
         self.write();
     }
 

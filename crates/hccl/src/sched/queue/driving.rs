@@ -204,6 +204,9 @@ impl Queue {
     /// Polls the next task. `Done` means that there is none.
     #[inline(always)]
     fn advance(&self, tasks: &mut Tasks, attention: Attention, effort: Effort) -> Progress<()> {
+        if !tasks.entries.is_empty() && self.heed_halt(tasks) {
+            return Progress::Moved;
+        }
         let Some((task, _)) = tasks.entries.front_mut() else { return Progress::Done(()) };
         if let Task::Job(_, Some(job)) = task {
             job.watch.attention = attention;
@@ -215,8 +218,8 @@ impl Queue {
         tasks.entries.pop_front();
         let has_failed = result.is_err();
         self.finish(tasks, result);
-        if has_failed && let Err(cause) = self.check_running() {
-            self.cancel_all(tasks, &format!("stopped a stream at a failure ({cause})"));
+        if has_failed {
+            self.heed_halt(tasks);
         }
         Progress::Moved
     }

@@ -1,23 +1,24 @@
 //! A stream's tasks, and how they are queued and ended.
 
 mod driving;
+mod stopping;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, MutexGuard};
+use std::sync::{Arc, MutexGuard, OnceLock};
 use std::time::Duration;
 
+pub(crate) use self::stopping::Halt;
 use super::member::Member;
-use super::runtime::Runtime;
 use super::task::{After, Task};
 use super::worker::Worker;
 use crate::base::{
-    Claims, Completions, Error, ErrorKind, Lock, Maker, Point, Progress, Result, Storage, Ticket,
-    Use, as_cohort_of, check_maker,
+    Claims, Completions, Lock, Maker, Point, Progress, Result, Storage, Ticket, Use, as_cohort_of,
+    check_maker,
 };
 use crate::call::{Request, Step};
-use crate::exec::{Engine, GroupId, Job};
+use crate::exec::{Engine, Job};
 
 /// A task this long is worth the cost of waking a thread. A shorter one waits for its stream to be
 /// synchronized or queried, or for a peer to ask after it.
@@ -30,8 +31,9 @@ pub(crate) struct Queue {
     pub done: Completions,
     /// The last ticket whose task was not over at once.
     last_queued: AtomicU64,
-    /// Whether a failure cancels all behind it, and refuses all that comes later.
-    pub stops_on_failure: AtomicBool,
+    /// Whether a failure here halts all the queues that share `halt`.
+    stops_on_failure: AtomicBool,
+    halt: OnceLock<Arc<Halt>>,
     maker: Maker,
     worker: Worker,
     /// Where a group's transfers run that are on this stream but of further communicators.
@@ -221,26 +223,12 @@ impl Queue {
         }
     }
 
-    /// Reports the first failure since the last time.
-    pub fn take_failure(&self) -> Result<()> {
-        match self.done.has_failure() {
-            true => self.check_running().and_then(|()| self.done.take_failure()),
-            false => Ok(()),
-        }
-    }
-
-    /// Ends every task now, which fails the communicators of those that are calls.
-    pub fn cancel(&self) {
-        // The sides first, or they would take the end of the tasks ahead for their turn.
-        self.sides.lock().iter().for_each(|side| side.cancel());
-        let is_panicking = std::thread::panicking();
-        let how = if is_panicking { "panicked" } else { "stopped a stream that held its calls" };
-        self.cancel_all(&mut self.tasks.lock(), how);
-    }
-
-    /// See [`Task::forget`].
-    pub(super) fn forget(&self, runtime: &Runtime, group: GroupId) {
-        self.tasks.lock().entries.iter_mut().for_each(|(task, _)| task.forget(runtime, group));
+    /// Reports why it is halted, or else the [first failure](Completions::take_failure) since the
+    /// last time.
+    #[inline(always)]
+    pub fn take_failure(&self, excused: Ticket) -> Result<()> {
+        self.check_running()?;
+        if self.done.has_failure() { self.done.take_failure(excused) } else { Ok(()) }
     }
 
     /// Waits for all its tasks, and ends its threads.
@@ -255,26 +243,14 @@ impl Queue {
         self.worker.dismiss();
     }
 
-    fn check_running(&self) -> Result<()> {
-        if self.done.has_failure() && self.stops_on_failure.load(Relaxed) {
-            return self.done.failure_by(Ticket::MAX).map_or(Ok(()), Err);
-        }
-        Ok(())
-    }
-
-    #[cold]
-    fn cancel_all(&self, tasks: &mut Tasks, how: &str) {
-        while let Some((task, keeps)) = tasks.entries.pop_front() {
-            // It lets go of its memory before its ticket says so.
-            task.cancel(how);
-            drop(keeps);
-            self.finish(tasks, Err(Error::new(ErrorKind::Aborted, "the stream was stopped")));
-        }
-        self.done.moved.raise();
+    /// Ends a task that has had its turn.
+    #[inline(always)]
+    fn finish(&self, tasks: &mut Tasks, result: Result<()>) {
+        self.end_task(tasks, result.inspect_err(|error| self.halt_at(error)));
     }
 
     #[inline(always)]
-    fn finish(&self, tasks: &mut Tasks, result: Result<()>) {
+    fn end_task(&self, tasks: &mut Tasks, result: Result<()>) {
         self.done.finish(result, |ticket| {
             if !tasks.notices.is_empty() {
                 tasks.give_notice(ticket);

@@ -9,7 +9,7 @@ use super::outbox::{HALF_BYTES, Lease};
 use super::ring::{CELLS, Half, Promise, Ring};
 use super::sockets::Sockets;
 use crate::error::{Error, Result};
-use crate::memory::{Access, Mapping, Segment};
+use crate::memory::{Access, Mapping, PeerBlock, Segment};
 use crate::sys::view::{Hold, View};
 use crate::wire::{Envelope, Fingerprint, Key, Wanted};
 
@@ -102,6 +102,12 @@ impl ShmLink {
         // The peer may have dozed off while we could not see its naps.
         self.news = true;
         Ok(())
+    }
+
+    /// `len` bytes at `offset` of the peer's heap, for writing too.
+    pub fn map_block(&mut self, offset: usize, len: usize) -> Result<PeerBlock> {
+        let block = self.remote.as_mut().map(|it| PeerBlock::new(&mut it.heap, offset, len));
+        block.transpose()?.flatten().ok_or_else(|| self.damaged())
     }
 
     pub fn is_attached(&self) -> bool {

@@ -1,6 +1,6 @@
 //! The shared-memory link.
 //!
-//! A rank writes only its own memory, and maps its peers' read-only. Its outbox holds one half of
+//! For messages, a rank writes only its own memory, and maps its peers' read-only. Its outbox holds one half of
 //! each of its links, and the slots through which it stages data that peers cannot reach.
 
 mod frame;
