@@ -83,9 +83,10 @@ impl Sender {
         for record in buffer.chunks_exact_mut(RECORD) {
             let room = SpanMut::from(&mut record[HEADER_BYTES..RECORD - TAG_BYTES]);
             let most = room.len();
-            let source = Some(*span).filter(|span| span.len() >= most);
-            let len = if source.is_some() { most } else { room.gather(span, later) };
-            *span = source.map_or(*span, |span| span.skip(most));
+            let (source, len) = match span.len() >= most {
+                true => (Some(std::mem::replace(span, span.skip(most))), most),
+                false => (None, room.gather(span, later)),
+            };
             if len > 0 {
                 cipher.seal(&mut record[..HEADER_BYTES + len + TAG_BYTES], source);
                 self.unwritten.end += HEADER_BYTES + len + TAG_BYTES;
