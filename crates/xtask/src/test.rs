@@ -153,10 +153,7 @@ fn over_tcp(shell: &Shell, built: &Programs) -> Result<()> {
 
 fn across_servers(shell: &Shell, built: &Programs) -> Result<()> {
     let suite = built.named("suite")?;
-    // These do little but wait.
-    let threads = (3 * thread::available_parallelism()?.get()).to_string();
-    let suite = || suite.command(shell).env("SUITE_SPREAD", "1").env("RUST_TEST_THREADS", &threads);
-    filters::run(suite, ACROSS_SERVERS)
+    filters::run(|| suite.command(shell).env("SUITE_SPREAD", "1"), ACROSS_SERVERS)
 }
 
 /// Every test program that has no stage of its own.
