@@ -24,7 +24,7 @@ pub struct Member {
     tracks: Mutex<Tracks>,
     /// That of its latest capture.
     recorder: Mutex<Weak<Recorder>>,
-    was_interrupted: AtomicBool,
+    pub was_interrupted: AtomicBool,
     world: Mutex<Result<Communicator, Closed>>,
 }
 

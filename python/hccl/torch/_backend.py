@@ -27,6 +27,7 @@ class Backend(Group, c10d.Backend):
         c10d.Backend.__init__(self, membership.world.rank, membership.world.size)
         Group.__init__(self, membership)
         self._awaits_name = False
+        self._finished = recorder.finished_work()
         memory.offer_to_ddp()
         if is_recorded:
             self._expect_recorder()
@@ -127,7 +128,7 @@ class Backend(Group, c10d.Backend):
     registerAbortHook, unregisterAbortHook = register_abort_hook, unregister_abort_hook
 
     def _expect_recorder(self) -> None:
-        self._membership.is_recorded, self._finished = True, recorder.finished_work()
+        self._membership.is_recorded = True
 
     @property
     def options(self) -> c10d.Backend.Options:

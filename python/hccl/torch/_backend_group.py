@@ -1,6 +1,6 @@
 """A process group that holds our backend and no other, for PyTorch 2.14 and later."""
 
-import os
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -17,6 +17,7 @@ from . import _recorder as recorder
 from ._backend import Backend
 from ._journal import Journaled, journal_for
 from ._shortcuts import METHODS
+from ._work import Finished
 
 # Before 2.16, `torch.distributed` calls some methods by other names.
 _BYPASSED = {name: name for name in METHODS} | {
@@ -49,8 +50,9 @@ class BackendGroup(dist.ProcessGroup):
         That is only while nothing watches the dispatcher. The methods are built-in functions, which
         PyTorch's C++ does not take for overrides.
         """
-        if recorder.is_configured() or os.getenv("TORCH_DIST_NAN_CHECK") == "1":
+        if recorder.is_configured():
             return
+        _notice_nan_checks()
         backend, membership = self._backend, self._backend._membership
         journaled = Journaled(
             membership.backend_name, name, description, membership.settings, backend._shortcuts
@@ -58,6 +60,7 @@ class BackendGroup(dist.ProcessGroup):
         shared = SimpleNamespace(
             shortcuts=backend._shortcuts,
             backend=backend,
+            finished=Finished(membership),
             observers=[_profiler_enabled, torch._C._len_torch_dispatch_stack],
             async_observers=[c10d._allow_inflight_collective_as_graph_input],
             journal=journal_for(journaled) if recorder.is_on() else None,
@@ -82,6 +85,20 @@ class BackendGroup(dist.ProcessGroup):
         # A cycle would keep the group's store, and so its port, after the group is destroyed.
         group, dispatch = weakref.ref(self), getattr(dist.ProcessGroup, method)
         return lambda *arguments, **named: dispatch(group(), *arguments, **named)
+
+
+@functools.cache
+def _notice_nan_checks() -> None:
+    """They register their hook from C++."""
+    if hook := getattr(c10d, "NanCheckHook", None):
+        attach = hook.attach
+
+        def attach_and_notice(pg: dist.ProcessGroup) -> Any:
+            if isinstance(pg, BackendGroup):
+                pg._stop_bypassing()
+            return attach(pg)
+
+        hook.attach = staticmethod(attach_and_notice)
 
 
 def in_group(backend: Backend, description: Any, kind: type[BackendGroup] = BackendGroup) -> Any:

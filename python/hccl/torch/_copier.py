@@ -20,7 +20,7 @@ class Copier:
         # The storages with outputs that are not filled yet.
         self.unfilled: Counter[int] = Counter()
         self._last_collective: Call | None = None
-        self._last_with_sequels: Call | None = None
+        self._with_sequels: set[Call] = set()
 
     def follow(self, call: Call, is_collective: bool) -> None:
         """Takes note of a new call that has copies."""
@@ -33,18 +33,24 @@ class Copier:
         if is_collective:
             self._last_collective = call
         if call.sequels:
-            self._last_with_sequels = call
+            self._with_sequels.add(call)
         watcher.watch(call.all_requests(), lambda: self._fill(call, storages))
 
     def finish_collectives(self) -> None:
         """Waits until their outputs are filled, so that the next collective finds them so."""
         _finish(self._last_collective)
-        self.finish_sequels()
+        for call in list(self._with_sequels):
+            _finish(call)
         watcher.catch_up()
 
     def finish_sequels(self) -> None:
-        """Waits for the collectives whose later requests the communicator may not have yet."""
-        _finish(self._last_with_sequels)
+        """Waits for the collectives whose later requests the communicator may not have yet.
+
+        This is for closing, which waits for no peer once the user has broken off a wait.
+        """
+        for call in list(self._with_sequels):
+            if not call.world._was_interrupted():
+                _finish(call)
 
     def _fill(self, call: Call, storages: Counter[int]) -> None:
         # The copies then remain, so its own work meets the same failure and reports it.
@@ -59,8 +65,7 @@ class Copier:
             # They would keep their tensors alive.
             if self._last_collective is call:
                 self._last_collective = None
-            if self._last_with_sequels is call:
-                self._last_with_sequels = None
+            self._with_sequels.discard(call)
 
 
 def _finish(call: Call | None) -> None:

@@ -12,7 +12,6 @@ from torch.distributed.constants import default_pg_timeout
 
 from .._native import Communicator, __version__
 from . import _gloo_options
-from . import _recorder as recorder
 from ._backend import Backend
 from ._gloo_options import GlooOptions, options_for
 from ._group import Method
@@ -142,8 +141,7 @@ class ProcessGroupGloo(Gloo, metaclass=_CoversEveryGloo):
         _announce(rank)
         # Once a group has held it, it lives while any C++ does, such as the checks of DETAIL.
         self.serve(dist.ProcessGroup(store, rank, size))
-        # Its callers count on work even from a blocking call, and on its end when they drop it.
-        self._finished = recorder.finished_work()
+        # Its callers count on its end when they drop it.
         weakref.finalize(self, self._membership.close_soon).atexit = False
 
 

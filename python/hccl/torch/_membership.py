@@ -89,10 +89,12 @@ class Membership:
     def _close(self) -> None:
         job, self.job = self.job, None
         try:
-            self.copier.finish_sequels()
-            if job is not None:
-                job.close()
-            self.world.close()
+            try:
+                self.copier.finish_sequels()
+            finally:
+                if job is not None:
+                    job.close()
+                self.world.close()
         except CAUGHT as error:
             raise translate(error) from None
         finally:

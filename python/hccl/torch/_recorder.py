@@ -26,7 +26,7 @@ def is_configured() -> bool:
 
 
 def finished_work() -> dist.Work:
-    """For all blocking calls to return, or the recorder would show them as unfinished.
+    """For blocking calls to return. Without any, the recorder would show them as unfinished.
 
     This one is written in C++, so asking it calls no Python.
     """

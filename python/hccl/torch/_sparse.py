@@ -46,6 +46,7 @@ class _Sum:
         self.counting = call.requests[-1]
         self._requests: list[Request] = []
         self._error: Exception | None = None
+        self._has_gathered = False
 
     def gather_entries(self) -> None:
         """The counting must be over. An error is kept for `result`."""
@@ -61,10 +62,18 @@ class _Sum:
             self._error = error
         except RuntimeError as error:  # PyTorch's allocator raises this.
             self._error = MemoryError(str(error))
+            self._world.abort()
+        except BaseException:
+            self._error = ValueError("the sparse sum was interrupted, which has aborted its group")
+            self._world.abort()
+            raise
+        finally:
+            self._has_gathered = True
 
     def requests(self) -> Iterator[Request]:
         """Those that follow the counting, which must be over."""
-        watcher.catch_up()
+        if not self._has_gathered:
+            watcher.catch_up()
         yield from self._requests
 
     def result(self) -> Tensor:

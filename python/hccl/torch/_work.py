@@ -193,5 +193,15 @@ class Work(dist.Work):
         return [output for call in self._calls for output in call.outputs]
 
 
+class Finished(Work):
+    """That of any blocking call, which PyTorch waits for at once."""
+
+    def __init__(self, membership: Membership) -> None:
+        super().__init__([], membership, None)
+
+    def wait(self, timeout: timedelta = _NO_TIMEOUT) -> bool:
+        return True
+
+
 def _value_of(future: Future[list[Tensor]]) -> list[Tensor]:
     return future.wait()

@@ -1,6 +1,7 @@
 """The calls that bypass PyTorch's dispatcher, and memory that is used where it lies."""
 
 import gc
+import signal
 import weakref
 
 import pytest
@@ -11,6 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hccl.torch import BackendError, _call, _memory
+from hccl.torch._joining import membership_of
+from hccl.torch._watcher import watcher
+from ranks import FORK
 
 from .groups import needs_torch, on_ranks, run_group, same
 
@@ -67,6 +71,9 @@ def test_whatever_watches_the_dispatcher_sees_every_call(rank):
     dist.all_reduce(data)
     assert seen[-1] == "ALLREDUCE"
     assert (data.item(), bypassed()) == (8, 0)
+    torch._C._distributed_c10d.NanCheckHook.attach(checked := dist.new_group())
+    with pytest.raises(RuntimeError, match="NaN"):
+        dist.all_reduce(torch.tensor([torch.nan]), group=checked)
 
 
 @on_ranks(2)
@@ -75,7 +82,8 @@ def test_a_groups_other_forms_of_call_still_work(rank):
     group.allreduce(data, dist.ReduceOp.MAX).wait()
     group.allreduce([data], dist.ReduceOp.SUM).wait()
     group.allreduce([data], opts=dist.AllreduceOptions()).wait()
-    group.broadcast(data, 0).wait()
+    (blocking := dist.BroadcastOptions()).asyncOp = False
+    assert group.broadcast([data], blocking).wait()
     assert data.item() == 8
     with pytest.raises(BackendError, match="count"):
         dist.all_reduce(torch.ones(1 + rank), group=group)
@@ -113,6 +121,17 @@ def test_lists_are_used_where_they_lie(rank):
         assert firsts([own]) == [10 + rank]
         dist.reduce_scatter(own, parts(mine))
         assert firsts([own]) == [30 + 3 * rank]
+        dist.reduce_scatter(own, [torch.full((count, 2), value)[:, 0] for value in mine])
+        assert firsts([own]) == [30 + 3 * rank]
+
+
+@on_ranks(2)
+def test_a_list_is_not_taken_for_a_tensor_of_as_many_elements(rank):
+    whole = torch.zeros(24)
+    parts = [whole[:4], whole[8:12]] if rank == 0 else None
+    dist.gather_single(torch.ones(8), torch.empty(16), 0)
+    dist.gather(torch.full((8,), rank + 1.0)[:4], parts, 0)
+    assert rank == 1 or whole.tolist() == [1] * 4 + [0] * 4 + [2] * 4 + [0] * 12
 
 
 @on_ranks(2)
@@ -139,6 +158,37 @@ def test_sparse_sums_go_on_in_the_background(rank):
     if rank == 1:
         assert work.wait()
         assert last.to_dense().tolist() == [4, 0, 8]
+
+
+@on_ranks(2)
+def test_many_sparse_sums_may_wait_for_a_late_rank(rank):
+    if rank == 1:
+        dist.recv(torch.empty(1), 0)
+    tensors = [torch.tensor([0.0, index]).to_sparse() for index in range(400)]
+    with watcher._running:  # All their counts arrive before any is looked at.
+        works = [dist.all_reduce(it, async_op=True) for it in tensors]
+        if rank == 0:
+            membership_of(None).world.send(torch.empty(1), 1)
+        membership_of(None).world.barrier()
+    assert all(work.wait() for work in works)
+    assert [it.to_dense()[1].item() for it in tensors] == list(range(0, 800, 2))
+
+
+def test_closing_does_not_wait_for_an_interrupted_sparse_sum():
+    closed = FORK.Event()
+
+    def body(rank):
+        if rank == 0:
+            work = dist.all_reduce(torch.ones(1).to_sparse(), async_op=True)
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+            with pytest.raises(KeyboardInterrupt):
+                work.wait()
+            dist.destroy_process_group()
+            closed.set()
+        closed.wait()
+
+    run_group(2, body)
 
 
 @pytest.mark.skipif(torch.accelerator.device_count() > 0, reason="DDP is then left as it is")

@@ -8,6 +8,7 @@ mod split;
 mod transfers;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use hccl::RootInfo;
@@ -145,6 +146,11 @@ impl Communicator {
     /// Has `hccl status` call each rank by this number, in all communicators on the same links.
     fn _set_global_ranks(&self, numbers: Vec<usize>) -> PyResult<()> {
         hccl::internal::set_global_ranks(&self.world()?, &numbers).map_err(exception)
+    }
+
+    /// Whether the user has broken off a wait, after which `close` waits for no peer.
+    fn _was_interrupted(&self) -> bool {
+        self.member.was_interrupted.load(Relaxed)
     }
 
     /// Lets this rank's receives take a shorter send, as Gloo's do.

@@ -26,6 +26,8 @@ struct Group {
     shortcuts: Py<Shortcuts>,
     /// It explains errors, and makes the work of asynchronous calls.
     backend: Py<PyAny>,
+    /// What a blocking call returns.
+    finished: Py<PyAny>,
     /// Each tells whether something is watching the dispatcher: for any call, or for one that is
     /// asynchronous.
     observers: Vec<Py<PyAny>>,
@@ -83,7 +85,7 @@ impl Bypass {
         }
         match shortcuts.follow(py, queued)? {
             Some(call) => backend.call_method1(py, intern!(py, "_work_of"), call).map(Some),
-            None => Ok(Some(py.None())),
+            None => Ok(Some(self.group.finished.clone_ref(py))),
         }
     }
 }

@@ -148,7 +148,10 @@ impl<'a> Arguments<'a> {
                 "the {name} has {given} elements, but the counts and displacements call for {needed}"
             )));
         }
-        check_bounds(name, memory.start, bytes)?;
+        // Where the length is known, the blocks may be separate allocations.
+        if matches!(form, Form::Raw { .. }) {
+            check_bounds(name, memory.start, bytes)?;
+        }
 
         let base = memory.start.wrapping_sub(if whole { 0 } else { own.start * size });
         let address = |element: usize| base.addr().wrapping_add(element * size);

@@ -194,7 +194,9 @@ impl Group {
     /// How to run the request, if it is short enough for the fast path.
     #[inline(always)]
     pub fn short_call(&mut self, request: &Request<'_>) -> Option<ShortCall> {
-        let shape = (request.signature.fingerprint(0), request.pattern.code(), request.in_place);
+        // A gather into blocks has the signature of an even one of as many elements.
+        let fingerprint = request.signature.fingerprint(u32::from(request.shared_counts != 0));
+        let shape = (fingerprint, request.pattern.code(), request.in_place);
         match self.last_call {
             Some((last, call)) if last == shape => {
                 debug_assert!(call == self.find_short_call(request));
