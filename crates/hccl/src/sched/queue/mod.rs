@@ -14,8 +14,8 @@ use super::member::Member;
 use super::task::{After, Task};
 use super::worker::Worker;
 use crate::base::{
-    Claims, Completions, Lock, Maker, Point, Progress, Result, Storage, Ticket, Use, as_cohort_of,
-    check_maker,
+    Claims, Completions, ErrorKind, Lock, Maker, Point, Progress, Result, Storage, Ticket, Use,
+    as_cohort_of, check_maker,
 };
 use crate::call::{Request, Step};
 use crate::exec::{Engine, Job};
@@ -227,8 +227,12 @@ impl Queue {
     /// last time.
     #[inline(always)]
     pub fn take_failure(&self, excused: Ticket) -> Result<()> {
-        self.check_running()?;
-        if self.done.has_failure() { self.done.take_failure(excused) } else { Ok(()) }
+        match self.check_running() {
+            Ok(()) if !self.done.has_failure() => Ok(()),
+            Err(cause) if cause.kind() != ErrorKind::Suspended => Err(cause),
+            // An abort halts it only for a moment, and must not be reported again afterwards.
+            running => self.done.take_failure(excused).and(running),
+        }
     }
 
     /// Waits for all its tasks, and ends its threads.
