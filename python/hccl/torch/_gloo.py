@@ -8,12 +8,14 @@ from typing import Any
 
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
+from torch._C._autograd import _profiler_enabled
 from torch.distributed.constants import default_pg_timeout
 
 from .._native import Communicator, __version__
 from . import _gloo_options
 from ._backend import Backend
 from ._gloo_options import GlooOptions, options_for
+from ._gloo_profiling import recorded
 from ._group import Method
 from ._joining import join
 from ._membership import Membership
@@ -28,18 +30,23 @@ _FAILURE_HOOK = -(1 << 63)
 _announcing = threading.Lock()
 
 
-def _overloaded(name: str, count: int, options_at: int | None = -1) -> Method:
+def _overloaded(name: str, title: str, count: int, options_at: int | None = -1) -> Method:
     """A method that PyTorch calls with `count` arguments, and programs in any form that Gloo's has.
 
-    PyTorch's binding knows those forms, and calls this again in the long one.
+    PyTorch's binding knows those forms, and calls this again in the long one. The profiler
+    shows it by its `title`.
     """
-    method, binding = getattr(Backend, name), getattr(c10d.Backend, name)
+    method: Method = getattr(Backend, name)
+    binding: Method = getattr(c10d.Backend, name, method)
 
     def call(self: "Gloo", *arguments: Any, **named: Any) -> dist.Work | None:
         is_long = len(arguments) == count and not named
-        is_long = is_long and (options_at is None or hasattr(arguments[options_at], "asyncOp"))
-        work: dist.Work | None = (method if is_long else binding)(self, *arguments, **named)
-        return work
+        if not (is_long and (options_at is None or hasattr(arguments[options_at], "asyncOp"))):
+            return binding(self, *arguments, **named)
+        if not _profiler_enabled():
+            return method(self, *arguments)
+        with recorded(title, arguments):
+            return method(self, *arguments)
 
     return call
 
@@ -58,23 +65,33 @@ class Gloo(Backend):
     def _like(self, membership: Membership, is_recorded: bool = False) -> Backend:
         return Gloo(membership, is_recorded)
 
-    allreduce = _overloaded("allreduce", 2)
-    allreduce_coalesced = _overloaded("allreduce_coalesced", 2)
-    reduce = _overloaded("reduce", 2)
-    broadcast = _overloaded("broadcast", 2)
-    allgather = _overloaded("allgather", 3)
-    allgather_coalesced = _overloaded("allgather_coalesced", 3)
-    all_gather_single = _overloaded("all_gather_single", 3)
-    gather = _overloaded("gather", 3)
-    scatter = _overloaded("scatter", 3)
-    reduce_scatter = _overloaded("reduce_scatter", 3)
-    reduce_scatter_single = _overloaded("reduce_scatter_single", 3)
-    alltoall = _overloaded("alltoall", 3)
-    all_to_all_single = _overloaded("all_to_all_single", 5)
-    barrier = _overloaded("barrier", 1)
-    send = _overloaded("send", 3, None)
-    recv = _overloaded("recv", 3, None)
-    monitored_barrier = _overloaded("monitored_barrier", 2, 0)  # type: ignore[assignment]
+    def merge(self, store: c10d.Store, opts: Any, rank: int, size: int) -> Backend:
+        return make(*_describe(store, rank, size, opts._timeout), False)
+
+    allreduce = _overloaded("allreduce", "all_reduce", 2)
+    allreduce_sparse = _overloaded("allreduce_sparse", "sparse_all_reduce", 2)
+    allreduce_coalesced = _overloaded("allreduce_coalesced", "all_reduce", 2)
+    reduce = _overloaded("reduce", "reduce", 2)
+    broadcast = _overloaded("broadcast", "broadcast", 2)
+    allgather = _overloaded("allgather", "all_gather", 3)
+    allgather_coalesced = _overloaded("allgather_coalesced", "all_gather", 3)
+    all_gather_single = _overloaded("all_gather_single", "all_gather", 3)
+    all_gather_single_coalesced = _overloaded("all_gather_single_coalesced", "all_gather", 3)
+    gather = _overloaded("gather", "gather", 3)
+    gather_single = _overloaded("gather_single", "gather", 3)
+    scatter = _overloaded("scatter", "scatter", 3)
+    reduce_scatter = _overloaded("reduce_scatter", "reduce_scatter", 3)
+    reduce_scatter_single = _overloaded("reduce_scatter_single", "reduce_scatter", 3)
+    reduce_scatter_single_coalesced = _overloaded(
+        "reduce_scatter_single_coalesced", "reduce_scatter", 3
+    )
+    alltoall = _overloaded("alltoall", "all_to_all", 3)
+    all_to_all_single = _overloaded("all_to_all_single", "all_to_all", 5)
+    barrier = _overloaded("barrier", "barrier", 1)
+    send = _overloaded("send", "send", 3, None)
+    recv = _overloaded("recv", "recv", 3, None)
+    recv_anysource = _overloaded("recv_anysource", "recvAnySource", 2, None)
+    monitored_barrier = _overloaded("monitored_barrier", "monitored_barrier", 2, 0)  # type: ignore[assignment]
 
     def _monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool) -> None:
         is_unset = timeout < timedelta(0)

@@ -22,7 +22,7 @@ from ranks import DEADLINE, die, output_of, run_ranks
 
 from .groups import needs_torch, same
 
-pytestmark = needs_torch(2, 16)
+pytestmark = needs_torch(2, 14)
 
 CPU = torch.device("cpu")
 LINE = f"hccl: hccl-rs {hccl.__version__} serves this program's Gloo groups\n"
@@ -136,6 +136,10 @@ def test_a_backend_made_directly_takes_gloos_forms(switched):
         gc.collect()
         membership.closer.join()
 
+        alone = dist.ProcessGroup(store, 0, 1)
+        ProcessGroupGloo(dist.HashStore(), 0, 1).serve(alone)
+        assert is_ours(alone.merge_remote_group(dist.PrefixStore("c", store), 2, group_name="two"))
+
         waiting = ProcessGroupGloo(store, rank, 2, enable_reconfigure=True)
         assert isinstance(waiting, ProcessGroupGloo)
         assert waiting.supports_reconfigure
@@ -205,6 +209,22 @@ def test_gloos_interfaces_count_unless_ours_are_set(switched):
         assert variables() == membership_of(None).settings.link_variables == whole_names
 
     switched(1, body)
+
+
+def test_the_profiler_has_gloos_records(switched):
+    def body(rank, store):
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+        with torch.autograd.profiler.profile(record_shapes=True) as profile:
+            dist.all_gather_single(torch.ones(4, 3), torch.ones(2, 3))
+            work = dist.all_reduce(torch.ones(5), async_op=True)
+        work.wait()
+        events = [it for it in profile.function_events if it.name.startswith("gloo:")]
+        assert [(it.name, it.is_async, it.input_shapes) for it in events] == [
+            ("gloo:all_gather", True, [[2, 3]]),
+            ("gloo:all_reduce", True, [[5]]),
+        ]
+
+    switched(2, body)
 
 
 def test_a_dead_rank_is_named_and_the_rest_stay_gloos(switched):
