@@ -55,6 +55,12 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         options: Vec<String>,
     },
+    /// Train with real packages on Gloo and in its place; `packages --help` lists its options
+    #[command(disable_help_flag = true)]
+    Packages {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        options: Vec<String>,
+    },
     /// Count the instructions of a repeated 8-byte AllReduce, with callgrind
     Instructions,
     /// Build a manylinux wheel and an SDK archive into target/dist
@@ -118,6 +124,10 @@ fn run(task: Task) -> Result<()> {
         Task::Ptx { check: true } => cuda::check(&shell),
         Task::Ptx { check: false } => cuda::write_ptx(&shell),
         Task::Bench { options } => Environment::prepare(&shell)?.bench(&options),
+        Task::Packages { options } => {
+            packages::install(&shell, &["g++", "iproute2"])?;
+            Environment::prepare_packages(&shell)?.compare_packages(&options)
+        }
         Task::Instructions => instructions::run(&shell),
         Task::Dist => dist::build(&shell),
         Task::Python { arguments } => Environment::prepare(&shell)?.test(&arguments),

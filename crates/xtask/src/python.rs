@@ -17,19 +17,33 @@ pub struct Environment<'a> {
 impl<'a> Environment<'a> {
     /// Makes it or brings it up to date, and enters it.
     pub fn prepare(shell: &'a Shell) -> Result<Self> {
-        let home = home(shell);
+        Self::prepare_in(shell, home(shell), "dev")
+    }
+
+    /// As [`prepare`](Self::prepare), for another that holds the real packages of `bench/packages`.
+    pub fn prepare_packages(shell: &'a Shell) -> Result<Self> {
+        // Otherwise DeepSpeed may compile its operators for GPUs.
+        shell.set_var("DS_BUILD_OPS", "0");
+        Self::prepare_in(shell, xtask::target(shell).join("packages"), "packages")
+    }
+
+    fn prepare_in(shell: &'a Shell, home: PathBuf, group: &str) -> Result<Self> {
         if !home.join("bin/uv").exists() {
             let venv = cmd!(shell, "python3 -m venv {home}").run();
             venv.context("the tests need Python 3.11 or later, with its venv module")?;
             cmd!(shell, "{home}/bin/pip install --quiet uv").run()?;
         }
-        let environment = Self::enter(shell)?;
-        environment.install("dev").map(|()| environment)
+        let environment = Self::enter_at(shell, home)?;
+        environment.install(group).map(|()| environment)
     }
 
     /// Puts the programs of one that is prepared first on `shell`'s path.
     pub fn enter(shell: &'a Shell) -> Result<Self> {
-        let bin = home(shell).join("bin");
+        Self::enter_at(shell, home(shell))
+    }
+
+    fn enter_at(shell: &'a Shell, home: PathBuf) -> Result<Self> {
+        let bin = home.join("bin");
         let path = env::var_os("PATH").unwrap_or_default();
         let folders = [bin.clone()].into_iter().chain(env::split_paths(&path));
         shell.set_var("PATH", env::join_paths(folders)?);
@@ -65,6 +79,12 @@ impl<'a> Environment<'a> {
         self.install_package("release")?;
         let bench = self.program("python").args(["-m", "bench", "--sdk"]).arg(sdk);
         Ok(bench.arg("--folder").arg(folder).args(arguments).quiet().run()?)
+    }
+
+    pub fn compare_packages(&self, arguments: &[String]) -> Result<()> {
+        cmd!(self.shell, "cargo build --locked --release -p hccl-py").run()?;
+        self.install_package("release")?;
+        Ok(self.program("python").args(["-m", "bench.packages"]).args(arguments).quiet().run()?)
     }
 
     /// Makes this checkout importable, with the extension module and the program that Cargo has built.
