@@ -50,8 +50,6 @@ def on_host(title: str, describe: Callable[..., None]) -> Callable[..., None]:
         call.outputs = [originals.get(id(output), output) for output in call.outputs]
         if writes:
             call.copies += outputs.pairs
-        if not call.requests:
-            call.copy_back()
 
     return run
 
@@ -60,8 +58,12 @@ def fill(tensor: Tensor, data: Tensor) -> None:
     """Copies `data` from the host, on any thread, without waiting for the program's streams."""
     streams, device = _streams_of(tensor.device), tensor.device
     with streams.stream(_own_stream(device)) if streams else contextlib.nullcontext():
-        # The indices and values of a sparse tensor's `data` would be replaced only in that.
-        (tensor if tensor.is_sparse else tensor.data).copy_(data)
+        if tensor.is_sparse:
+            # Its indices and values are replaced, and must be of its own kind.
+            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                tensor.copy_(data)
+        else:
+            tensor.data.copy_(data)
     if streams:
         _own_stream(device).synchronize()
 

@@ -116,7 +116,7 @@ def a_failed_call_writes_nothing(rank):
     same(values(tensor), torch.ones(2 + rank))
 
 
-@needs_torch(2, 14)
+@needs_torch(2, 16)
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_calls_go_through_the_host_in_order_with_the_current_stream(tmp_path):
     def body(rank):

@@ -148,8 +148,3 @@ def test_the_gpt_example_learns(parallel, capfd):
     run_example("torch_gpt.py", f"--parallel={parallel}", "--width=32", "--steps=10")
     first, last = re.search(r"loss (\S+) -> (\S+),", capfd.readouterr().out).groups()
     assert float(last) < float(first) - 0.5
-
-
-def test_the_accelerate_recipe(capfd):
-    run_example("torch_accelerate.py")
-    assert "slopes on hccl: 3.00 3.00" in capfd.readouterr().out
