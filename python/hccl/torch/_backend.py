@@ -18,6 +18,7 @@ from ._group import Group
 from ._joining import membership_of
 from ._membership import Membership
 from ._options import name_of, settings_of
+from ._version import TORCH_VERSION
 
 
 class Backend(Group, c10d.Backend):
@@ -106,6 +107,8 @@ class Backend(Group, c10d.Backend):
 
     def supports_tensor_alloc(self, device: torch.device | int) -> bool:
         """DDP gives an index, which for the CPU is -1."""
+        if TORCH_VERSION < (2, 16):  # It cannot call `allocate_tensor`.
+            return False
         return device == -1 if isinstance(device, int) else device.type == "cpu"
 
     def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: torch.device) -> Tensor:

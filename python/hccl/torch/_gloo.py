@@ -123,12 +123,15 @@ def make(group: Any, options: object, is_recorded: bool) -> Gloo:
         backend: Gloo = _ReconfigurableGloo(group, options, is_recorded)
     else:
         backend = Gloo(join(group, options), is_recorded)
-    _announce(group.group_rank)
+    _introduce(backend, group)
     return backend
 
 
-def _announce(group_rank: int) -> None:
-    rank = dist.get_rank() if dist.is_initialized() else group_rank
+def _introduce(backend: Gloo, group: Any) -> None:
+    """To PyTorch's C++, and the first one to the user."""
+    # Once a group has held it, it lives while any C++ does, such as the checks of DETAIL.
+    backend.serve(dist.ProcessGroup(group.store, group.group_rank, group.group_size))
+    rank = dist.get_rank() if dist.is_initialized() else group.group_rank
     if rank == 0 and _announcing.acquire(blocking=False) and sys.stderr is not None:
         sys.stderr.write(f"hccl: hccl-rs {__version__} serves this program's Gloo groups\n")
 
@@ -155,9 +158,7 @@ class ProcessGroupGloo(Gloo, metaclass=_CoversEveryGloo):
     def __init__(self, store: c10d.Store, rank: int, size: int, *rest: Any, **named: Any) -> None:
         group, options = _describe(store, rank, size, *rest, **named)
         super().__init__(join(group, options))
-        _announce(rank)
-        # Once a group has held it, it lives while any C++ does, such as the checks of DETAIL.
-        self.serve(dist.ProcessGroup(store, rank, size))
+        _introduce(self, group)
         # Its callers count on its end when they drop it.
         weakref.finalize(self, self._membership.close_soon).atexit = False
 

@@ -7,14 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._autograd import _record_function_with_args_enter
 from torch.futures import Future
 
 
 @contextlib.contextmanager
 def recorded(title: str, arguments: Sequence[Any]) -> Iterator[None]:
     """As Gloo's, the record has the shapes of the call's inputs, and is asynchronous."""
-    *_, inputs = (it for it in ([], *arguments[:2]) if isinstance(it, Tensor | list | tuple))
-    record = torch.autograd._record_function_with_args_enter(f"gloo:{title}", *_flat(inputs))
+    # Outputs come before inputs.
+    inputs = [it for it in arguments[:2] if isinstance(it, Tensor | list | tuple)][-1:]
+    record = _record_function_with_args_enter(f"gloo:{title}", *_flat(inputs))
     ending: Future[None] = Future()
     with torch._C.DisableTorchFunctionSubclass():
         torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(record, ending)

@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 import hccl.torch
 from hccl.torch import BackendError
 from hccl.torch._joining import membership_of
+from hccl.torch._version import TORCH_VERSION
 from ranks import DEADLINE, die, output_of, run_ranks
 
 from .groups import needs_torch, same
@@ -67,9 +68,10 @@ def test_every_way_to_a_gloo_group_leads_to_ours(switched, capfd):
             groups += [dist.group.WORLD] * (name != "fake")
             if name == "gloo":
                 mesh = dist.init_device_mesh("cpu", (2, 1))
-                groups += [*mesh.get_all_groups(), dist.split_group(split_ranks=[[0, 1]])]
-                groups.append(dist.new_group(backend="cpu:gloo,cuda:gloo"))
+                groups += [*mesh.get_all_groups(), dist.new_group(backend="cpu:gloo,cuda:gloo")]
                 assert trains(dist.group.WORLD)._get_ddp_logging_data()["backend_name"] == "gloo"
+            if name == "gloo" and TORCH_VERSION >= (2, 16):
+                groups.append(dist.split_group(split_ranks=[[0, 1]]))
                 entries = json.loads(torch._C._distributed_c10d._dump_fr_trace_json())["entries"]
                 assert entries[-1]["profiling_name"].startswith("gloo:")
             if name == "cpu:gloo,cuda:fake":
