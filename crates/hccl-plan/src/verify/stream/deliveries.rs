@@ -2,7 +2,7 @@
 
 use super::{Ledger, Receipt};
 use crate::player::Source;
-use crate::schedule::{Buffer, Send, Span};
+use crate::schedule::{Buffer, Span};
 use crate::verify::{Block, Contract, Counterexample, Fault, Site};
 
 pub(super) struct Deliveries {
@@ -44,14 +44,12 @@ impl Deliveries {
 }
 
 impl Ledger for Deliveries {
-    fn begin(&mut self, _: usize) {}
-
-    fn send(&mut self, at: Site, send: Send) -> Result<usize, Counterexample> {
-        let block = Block::of(send.blocks, 0);
+    fn send(&mut self, at: Site, _: usize, blocks: Span) -> Result<(), Counterexample> {
+        let block = Block::of(blocks, 0);
         if block.buffer == Buffer::Input && self.is_written(at.rank, block.index) {
             return Err(Counterexample { fault: Fault::Overwritten { at, block }, in_place: true });
         }
-        Ok(0)
+        Ok(())
     }
 
     fn fold(

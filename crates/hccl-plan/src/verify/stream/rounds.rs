@@ -82,9 +82,9 @@ impl<'a> Rounds<'a> {
         if self.checks_form {
             self.check(at, &self.ranks[rank].player.round)?;
         }
-        ledger.begin(rank);
-        for send in round.sends() {
-            let receipt = Receipt { round: at.round, number: ledger.send(at, send)? };
+        for (number, send) in round.sends().enumerate() {
+            ledger.send(at, number, send.blocks)?;
+            let receipt = Receipt { round: at.round, number };
             self.ranks[rank].blocks_untaken += send.blocks.count;
             if self.ranks[send.to].player.deliver(rank, send.blocks, receipt) {
                 self.woken.push_back(send.to);

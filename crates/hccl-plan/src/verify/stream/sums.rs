@@ -1,147 +1,224 @@
 //! The ledger of a window of blocks, in which each rank's input is a hash and every fold adds.
 
-use std::ops::Range;
-
+use super::cells::{Cells, Spare, Values};
+use super::window::{Part, Window};
 use super::{Ledger, Receipt};
 use crate::dice;
 use crate::player::Source;
-use crate::schedule::Buffer::{Input, Output, Scratch};
-use crate::schedule::{Send, Span};
+use crate::schedule::Buffer::{self, Input, Output, Scratch};
+use crate::schedule::Span;
 use crate::verify::{Block, Contract, Counterexample, Fault, Site};
 
 /// The low bits of a sum count its inputs, so only a block that was never written is zero.
 const COUNT_MASK: u64 = (1 << 24) - 1;
 const UNDEFINED: u64 = 0;
 
-/// A hash, over a count of one.
-fn input_of(rank: usize) -> u64 {
-    dice::roll(rank as u64) & !COUNT_MASK | 1
+/// A hash, over a count of one. Where each block has a single source, all ranks may have the same.
+fn input_of(contract: Contract<'_>, rank: usize) -> u64 {
+    let seed = if contract.shares(0).len() > 1 { rank } else { 0 };
+    dice::roll(seed as u64) & !COUNT_MASK | 1
 }
 
-/// A rank's cells in the window. A buffer stays empty until it is written.
+/// One operand of a fold, whose blocks have the numbers of those that the fold writes.
+#[derive(Clone, Copy)]
+pub(super) enum Term {
+    Local(Buffer),
+    /// All but the first `taken` blocks of a send of that rank's current round.
+    Sent {
+        from: u32,
+        number: u32,
+        taken: u32,
+    },
+}
+
+impl From<&Source<Receipt>> for Term {
+    fn from(source: &Source<Receipt>) -> Self {
+        match source {
+            Source::Local(span) => Self::Local(span.buffer),
+            Source::Sent(letter) => Self::Sent {
+                from: letter.from as u32,
+                number: letter.cargo.number as u32,
+                taken: letter.taken as u32,
+            },
+        }
+    }
+}
+
+/// A send's part in the window, as it was when the round began.
+#[derive(Clone, Copy)]
+enum Sent {
+    Same(u64),
+    /// In `sent_sums`, from `start` on. The rest is as in its [`Part`].
+    Each {
+        start: usize,
+        skipped: u32,
+        period: u32,
+    },
+}
+
 #[derive(Clone, Default)]
 struct Memory {
-    output: Vec<u64>,
-    scratch: Vec<u64>,
-    /// What its current round sends, as it was when the round began.
-    sent: Vec<u64>,
+    output: Cells,
+    scratch: Cells,
+    /// The latest round that sent blocks of the window, and its sends by their numbers.
+    round: usize,
+    sent: Vec<Sent>,
+    sent_sums: Vec<u64>,
 }
 
 pub(super) struct Sums<'a> {
     contract: Contract<'a>,
-    window: Range<usize>,
+    pub window: Window,
+    width: usize,
     ranks: Vec<Memory>,
-    /// The sums of the fold in progress, and its latest local operand.
+    spare: Spare,
+    /// The sums of the fold in progress, once they differ.
     totals: Vec<u64>,
-    operand: Vec<u64>,
 }
 
 impl<'a> Sums<'a> {
     pub fn new(contract: Contract<'a>) -> Self {
-        let ranks = vec![Memory::default(); contract.ranks];
-        Self { contract, window: 0..0, ranks, totals: Vec::new(), operand: Vec::new() }
+        let (ranks, window) = (vec![Memory::default(); contract.ranks], Window::Adjacent(0..0));
+        Self { contract, window, width: 0, ranks, spare: Spare::new(), totals: Vec::new() }
     }
 
-    pub fn restart(&mut self, window: Range<usize>) {
+    pub fn restart(&mut self, window: Window) {
         for (rank, memory) in self.ranks.iter_mut().enumerate() {
-            memory.output.clear();
-            memory.scratch.clear();
             // A broadcast's root has its input in its output.
-            if !self.contract.may_write(rank, Block { buffer: Output, index: 0 }) {
-                memory.output.resize(window.len(), input_of(rank));
+            let is_input = !self.contract.may_write(rank, Block { buffer: Output, index: 0 });
+            let output = if is_input { input_of(self.contract, rank) } else { UNDEFINED };
+            memory.output.fill(output, &mut self.spare);
+            memory.scratch.fill(UNDEFINED, &mut self.spare);
+            memory.round = usize::MAX;
+        }
+        (self.width, self.window) = (window.len(), window);
+    }
+
+    pub fn send_part(&mut self, at: Site, number: usize, part: Part) -> Result<(), Counterexample> {
+        let Memory { output, scratch, round, sent, sent_sums } = &mut self.ranks[at.rank];
+        if std::mem::replace(round, at.round) != at.round {
+            sent.clear();
+            sent_sums.clear();
+        }
+        sent.resize(number, Sent::Same(UNDEFINED));
+        sent.push(match read(self.contract, at, [output, scratch], part.blocks.buffer, part)? {
+            Values::Same(sum) => Sent::Same(sum),
+            Values::Each { sums, stride } => {
+                let start = sent_sums.len();
+                sent_sums.extend(sums.iter().step_by(stride));
+                Sent::Each { start, skipped: part.skipped as u32, period: part.period as u32 }
             }
-        }
-        self.window = window;
-    }
-
-    /// The part of `span` that is in the window, and how many of its blocks come before that.
-    fn clip(&self, span: Span) -> Option<(Span, usize)> {
-        if span.first >= self.window.end || span.nth(span.count - 1) < self.window.start {
-            return None;
-        }
-        if span.count == 1 {
-            return Some((span, 0));
-        }
-        let stride = span.stride.max(1);
-        let before =
-            |bound: usize| bound.saturating_sub(span.first).div_ceil(stride).min(span.count);
-        let (skipped, end) = (before(self.window.start), before(self.window.end));
-        (skipped < end)
-            .then(|| (Span { count: end - skipped, stride, ..span.after(skipped) }, skipped))
-    }
-
-    /// Copies blocks of the window to `self.operand`.
-    fn read(&mut self, at: Site, span: Span) -> Result<(), Counterexample> {
-        let (memory, own) = (&self.ranks[at.rank], input_of(at.rank));
-        let cells = if span.buffer == Scratch { &memory.scratch } else { &memory.output };
-        let first = span.first - self.window.start;
-        self.operand.clear();
-        if cells.is_empty() {
-            self.operand.resize(span.count, UNDEFINED);
-        } else {
-            self.operand.extend((0..span.count).map(|k| cells[first + k * span.stride]));
-        }
-        if span.buffer != Input {
-            return match self.operand.iter().position(|&sum| sum == UNDEFINED) {
-                Some(k) => Err(Fault::Undefined { at, block: Block::of(span, k) }.into()),
-                None => Ok(()),
-            };
-        }
-        // In place, an input lasts until its output is written. If none is read after that, a call
-        // gives the same results either way.
-        if let Some(k) = self.operand.iter().position(|&sum| sum != UNDEFINED && sum != own) {
-            let fault = Fault::Overwritten { at, block: Block::of(span, k) };
-            return Err(Counterexample { fault, in_place: true });
-        }
-        self.operand.fill(own);
+        });
         Ok(())
     }
 
-    fn write(&mut self, rank: usize, into: Span) {
-        let memory = &mut self.ranks[rank];
-        let cells = if into.buffer == Scratch { &mut memory.scratch } else { &mut memory.output };
-        cells.resize(self.window.len(), UNDEFINED);
-        let first = into.first - self.window.start;
-        self.totals.iter().enumerate().for_each(|(k, &sum)| cells[first + k * into.stride] = sum);
+    pub fn fold_part(
+        &mut self,
+        at: Site,
+        into: Part,
+        terms: impl ExactSizeIterator<Item = Term>,
+        completes: bool,
+    ) -> Result<(), Counterexample> {
+        let (adds, mut same) = (terms.len() > 1, 0_u64);
+        self.totals.clear();
+        for term in terms {
+            let values = match term {
+                Term::Local(buffer) => {
+                    let Memory { output, scratch, .. } = &self.ranks[at.rank];
+                    read(self.contract, at, [output, scratch], buffer, into)?
+                }
+                Term::Sent { from, number, taken } => {
+                    self.ranks[from as usize].sent(number as usize, taken as usize + into.skipped)
+                }
+            };
+            match values {
+                Values::Same(sum) => same = same.wrapping_add(sum),
+                Values::Each { sums, stride } => {
+                    self.totals.resize(into.cells.count, 0);
+                    let pairs = self.totals.iter_mut().zip(sums.iter().step_by(stride));
+                    pairs.for_each(|(sum, more)| *sum = sum.wrapping_add(*more));
+                }
+            }
+        }
+        self.totals.iter_mut().for_each(|sum| *sum = sum.wrapping_add(same));
+        let totals = match &self.totals[..] {
+            [] => Values::Same(same),
+            sums => Values::Each { sums, stride: 1 },
+        };
+        let is_last = |sum: u64| adds && sum & COUNT_MASK >= self.contract.ranks as u64;
+        if let Some((k, _)) = totals.position(|sum| is_last(sum) != completes) {
+            let block = Block::of(into.blocks, k);
+            return Err(Fault::Completes { at, block, expected: !completes }.into());
+        }
+        let Memory { output, scratch, .. } = &mut self.ranks[at.rank];
+        let cells = if into.blocks.buffer == Scratch { scratch } else { output };
+        cells.write(into.cells, totals, self.width, &mut self.spare);
+        Ok(())
     }
 
     pub fn judge(&self) -> Result<(), Fault> {
-        let total = (0..self.contract.ranks).map(input_of).fold(0, u64::wrapping_add);
-        let expected = self.window.clone().map(|index| match self.contract.shares(index) {
-            shares if shares.len() == 1 => input_of(shares.start),
-            _ => total,
-        });
-        let expected: Vec<_> = expected.collect();
-        for (rank, memory) in
-            self.ranks.iter().enumerate().filter(|(_, memory)| memory.output != expected)
-        {
-            let outputs = self.contract.outputs(rank);
-            for index in outputs.start.max(self.window.start)..outputs.end.min(self.window.end) {
-                let (block, cell) = (Block { buffer: Output, index }, index - self.window.start);
-                match memory.output.get(cell).copied().unwrap_or(UNDEFINED) {
-                    UNDEFINED => return Err(Fault::NeverWritten { rank, block }),
-                    sum if sum != expected[cell] => return Err(Fault::WrongSum { rank, block }),
-                    _ => {}
-                }
+        let inputs = self.contract.shares(0).map(|rank| input_of(self.contract, rank));
+        let expected = inputs.fold(0, u64::wrapping_add);
+        for (rank, memory) in self.ranks.iter().enumerate() {
+            let outputs = Some(self.contract.outputs(rank)).filter(|range| !range.is_empty());
+            let Some(part) = outputs.and_then(|range| self.window.clip(Output.blocks(range)))
+            else {
+                continue;
+            };
+            if let Some((k, sum)) = memory.output.read(part.cells).position(|sum| sum != expected) {
+                let block = Block::of(part.blocks, k);
+                return Err(match sum {
+                    UNDEFINED => Fault::NeverWritten { rank, block },
+                    _ => Fault::WrongSum { rank, block },
+                });
             }
         }
         Ok(())
     }
 }
 
-impl Ledger for Sums<'_> {
-    fn begin(&mut self, rank: usize) {
-        self.ranks[rank].sent.clear();
+impl Memory {
+    /// The window's sums in one of its sends, from that span's `k`th block on.
+    fn sent(&self, number: usize, k: usize) -> Values<'_> {
+        match self.sent.get(number).copied().unwrap_or(Sent::Same(UNDEFINED)) {
+            Sent::Same(sum) => Values::Same(sum),
+            Sent::Each { start, skipped, period } => {
+                let first = start + k.saturating_sub(skipped as usize) / period as usize;
+                Values::Each { sums: self.sent_sums.get(first..).unwrap_or_default(), stride: 1 }
+            }
+        }
     }
+}
 
-    /// The receipt is where the span's first block would be in `sent`, were it in the window.
-    fn send(&mut self, at: Site, send: Send) -> Result<usize, Counterexample> {
-        let Some((blocks, skipped)) = self.clip(send.blocks) else { return Ok(0) };
-        self.read(at, blocks)?;
-        let sent = &mut self.ranks[at.rank].sent;
-        let receipt = sent.len().wrapping_sub(skipped);
-        sent.extend_from_slice(&self.operand);
-        Ok(receipt)
+/// The sums of `part`'s blocks in one of a rank's buffers.
+fn read<'a>(
+    contract: Contract<'_>,
+    at: Site,
+    [output, scratch]: [&'a Cells; 2],
+    buffer: Buffer,
+    part: Part,
+) -> Result<Values<'a>, Counterexample> {
+    let values = if buffer == Scratch { scratch } else { output }.read(part.cells);
+    let block = |k| Block::of(part.blocks.within(buffer), k);
+    if buffer != Input {
+        return match values.position(|sum| sum == UNDEFINED) {
+            Some((k, _)) => Err(Fault::Undefined { at, block: block(k) }.into()),
+            None => Ok(values),
+        };
+    }
+    // In place, an input lasts until its output is written. If none is read after that, a call
+    // gives the same results either way.
+    let own = input_of(contract, at.rank);
+    if let Some((k, _)) = values.position(|sum| sum != UNDEFINED && sum != own) {
+        let fault = Fault::Overwritten { at, block: block(k) };
+        return Err(Counterexample { fault, in_place: true });
+    }
+    Ok(Values::Same(own))
+}
+
+impl Ledger for Sums<'_> {
+    fn send(&mut self, at: Site, number: usize, blocks: Span) -> Result<(), Counterexample> {
+        self.window.clip(blocks).map_or(Ok(()), |part| self.send_part(at, number, part))
     }
 
     fn fold(
@@ -151,32 +228,7 @@ impl Ledger for Sums<'_> {
         sources: &[Source<Receipt>],
         completes: bool,
     ) -> Result<(), Counterexample> {
-        let Some((into, skipped)) = self.clip(into) else { return Ok(()) };
-        self.totals.clear();
-        self.totals.resize(into.count, 0);
-        for source in sources {
-            let operand = match *source {
-                Source::Local(span) => {
-                    self.read(at, into.within(span.buffer)).map(|()| &self.operand[..])?
-                }
-                Source::Sent(letter) => {
-                    &self.ranks[letter.from].sent
-                        [letter.cargo.number.wrapping_add(letter.taken + skipped)..]
-                }
-            };
-            self.totals
-                .iter_mut()
-                .zip(operand)
-                .for_each(|(sum, more)| *sum = sum.wrapping_add(*more));
-        }
-        let is_last =
-            |sum: &u64| sources.len() > 1 && sum & COUNT_MASK >= self.contract.ranks as u64;
-        if let Some(k) = self.totals.iter().position(|sum| is_last(sum) != completes) {
-            return Err(
-                Fault::Completes { at, block: Block::of(into, k), expected: !completes }.into()
-            );
-        }
-        self.write(at.rank, into);
-        Ok(())
+        let Some(into) = self.window.clip(into) else { return Ok(()) };
+        self.fold_part(at, into, sources.iter().map(Term::from), completes)
     }
 }
