@@ -92,12 +92,14 @@ pub struct Plan {
     pub(crate) route: Route,
     /// How the top level cuts the data.
     pub(crate) cut: Cut,
+    /// Whether a server's domains are a level. On one server they are the top one.
+    pub(crate) uses_domains: bool,
 }
 
 impl Plan {
     #[inline]
     pub(crate) fn flat(algorithm: Algorithm, cut: Cut) -> Self {
-        Self { algorithm, top: algorithm, route: Route::Flat, cut }
+        Self { algorithm, top: algorithm, route: Route::Flat, cut, uses_domains: false }
     }
 
     /// The part that `rank` plays.
@@ -109,6 +111,9 @@ impl Plan {
         let ranks = topology.ranks();
         assert!(rank < ranks, "there is no rank {rank} among {ranks}");
         assert!(collective.root().is_none_or(|root| root < ranks), "no root for {collective:?}");
+        if let Some((plan, inside)) = self.between_domains(topology) {
+            return plan.schedule(collective, inside, rank);
+        }
         match self.route {
             Route::Flat => {
                 algorithms::flat(self.algorithm, collective, self.cut, Seat { rank, ranks })
@@ -130,6 +135,12 @@ impl Plan {
         self.route == Route::Flat && self.algorithm == Algorithm::Mesh
     }
 
+    /// If the top level is between the domains of the only server: the plan for its inside.
+    pub(crate) fn between_domains(self, topology: &Topology) -> Option<(Self, &Topology)> {
+        let inside = topology.inside(0).filter(|_| self.uses_domains && topology.servers() == 1)?;
+        Some((Self { uses_domains: false, ..self }, inside))
+    }
+
     pub(crate) fn is_pipeline(self) -> bool {
         self.route == Route::Lanes && self.algorithm == Algorithm::Pipeline
     }
@@ -146,6 +157,7 @@ impl fmt::Display for Plan {
             Route::Leaders => " by leaders",
             Route::Lanes => " in lanes",
             Route::RoundRobin => " by servers",
-        })
+        })?;
+        f.write_str(if self.uses_domains { " with domains" } else { "" })
     }
 }

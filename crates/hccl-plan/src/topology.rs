@@ -6,7 +6,8 @@ use std::ops::{Range, RangeInclusive};
 
 use crate::links::Links;
 
-/// Ranks on servers, and servers in super pods.
+/// Ranks on servers, and servers in super pods. A server may have domains: sockets or core
+/// complexes, whose ranks are nearer to each other than to the rest.
 ///
 /// Pods are numbered in the order of their first ranks. So are servers, one pod after another.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,10 +18,21 @@ pub struct Topology {
     pods: Vec<Range<usize>>,
     server_of: Vec<usize>,
     pod_of: Vec<usize>,
+    /// Missing unless some server has several.
+    domains: Option<Box<Domains>>,
     server_sizes: RangeInclusive<usize>,
     pod_sizes: RangeInclusive<usize>,
     is_regular: bool,
     has_rdma: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Domains {
+    /// Each server as a cluster of its own, with its domains for servers and its lanes for ranks.
+    insides: Vec<Topology>,
+    /// Each rank's domain, numbered through all servers.
+    domain_of: Vec<usize>,
+    count: usize,
 }
 
 impl Topology {
@@ -70,6 +82,7 @@ impl Topology {
             pods,
             server_of,
             pod_of,
+            domains: None,
             server_sizes,
             pod_sizes,
             is_regular,
@@ -80,6 +93,51 @@ impl Topology {
     /// Says whether RDMA joins the servers. All ranks must say the same, whatever links they get.
     pub fn with_rdma(self, has_rdma: bool) -> Self {
         Self { has_rdma, ..self }
+    }
+
+    /// Says which domain of its server each rank is in, under any labels. All ranks must say the same.
+    pub fn with_domains(self, label_of: impl Fn(usize) -> u32) -> Self {
+        let (mut insides, mut domain_of, mut count) = (Vec::new(), vec![0; self.ranks()], 0);
+        for ranks in &self.servers {
+            let inside = Self::new(ranks.iter().map(|&rank| (label_of(rank), 0)));
+            for (lane, &rank) in ranks.iter().enumerate() {
+                domain_of[rank] = count + inside.server_of(lane);
+            }
+            count += inside.servers();
+            insides.push(inside);
+        }
+        let domains = || Box::new(Domains { insides, domain_of, count });
+        Self { domains: (count > self.servers()).then(domains), ..self }
+    }
+
+    /// Whether some server has several domains.
+    pub fn has_domains(&self) -> bool {
+        self.domains.is_some()
+    }
+
+    /// How many domains all servers have together.
+    pub(crate) fn domains(&self) -> usize {
+        self.domains.as_ref().map_or(self.servers(), |domains| domains.count)
+    }
+
+    pub(crate) fn domain_of(&self, rank: usize) -> usize {
+        self.domains.as_ref().map_or(self.server_of[rank], |domains| domains.domain_of[rank])
+    }
+
+    /// A server of several domains as a cluster, with those for servers and its lanes for ranks.
+    pub(crate) fn inside(&self, server: usize) -> Option<&Self> {
+        Some(&self.domains.as_ref()?.insides[server]).filter(|inside| inside.servers() > 1)
+    }
+
+    /// The same for the largest server.
+    pub(crate) fn inside_largest(&self) -> Option<&Self> {
+        let insides = self.domains.as_ref()?.insides.iter();
+        insides.max_by_key(|it| (it.ranks(), it.servers())).filter(|inside| inside.servers() > 1)
+    }
+
+    /// Whether all ranks are equally near.
+    pub(crate) fn is_flat(&self) -> bool {
+        self.servers() <= 1 && !self.has_domains()
     }
 
     /// The links that selection assumes.
@@ -148,7 +206,11 @@ impl fmt::Display for Topology {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let plural = |count| if count == 1 { "" } else { "s" };
         let (ranks, servers) = (self.ranks(), self.servers());
-        write!(f, "{ranks} rank{} on {servers} server{}", plural(ranks), plural(servers))?;
+        write!(f, "{ranks} rank{}", plural(ranks))?;
+        if self.has_domains() {
+            write!(f, " in {} domains", self.domains())?;
+        }
+        write!(f, " on {servers} server{}", plural(servers))?;
         if self.pods() > 1 {
             write!(f, " in {} super pods", self.pods())?;
         }

@@ -33,6 +33,7 @@ fn a_ring_takes_its_textbook_time_however_many_passes_are_extrapolated() {
     let free = LinkModel { bandwidth: f64::INFINITY, latency: 0.0, overhead: 0.0, burst: 0.0 };
     let links = Links {
         memory: free,
+        domain: free,
         network: LinkModel { bandwidth: 1e8, latency: 1e-3, ..free },
         pod: free,
     };
@@ -52,7 +53,7 @@ fn a_ring_takes_its_textbook_time_however_many_passes_are_extrapolated() {
 fn a_token_bucket_lets_the_first_bytes_through_at_once() {
     let free = LinkModel { bandwidth: f64::INFINITY, latency: 0.0, overhead: 0.0, burst: 0.0 };
     let network = LinkModel { bandwidth: 1e8, burst: 100_000.0, ..free };
-    let links = Links { memory: free, network, pod: free };
+    let links = Links { memory: free, domain: free, network, pod: free };
     let seconds = |collective, bytes| {
         predict(collective, &Topology::uniform(3, 1), bytes, Some(Algorithm::Star), &links).seconds
     };
@@ -177,5 +178,63 @@ fn a_selector_answers_as_select_does_in_any_order() {
                 select(collective, &topology, bytes, &policy)
             );
         }
+    }
+}
+
+fn in_domains(servers: usize, ranks_per_server: usize, size: usize) -> Topology {
+    Topology::uniform(servers, ranks_per_server).with_domains(|rank| (rank / size) as u32)
+}
+
+/// The times of the plans that are chosen with and without knowing of the domains.
+fn with_and_without(
+    collective: Collective,
+    topology: &Topology,
+    bytes: usize,
+    links: &Links,
+) -> [f64; 2] {
+    [topology, &topology.clone().with_domains(|_| 0)].map(|known| {
+        let plan = select(collective, known, bytes, &Policy::default());
+        let ensemble = Ensemble::of_plan(plan, collective, topology, &mut |_| {}).unwrap();
+        simulate(&ensemble, topology, bytes, links, &mut |_| {}).seconds
+    })
+}
+
+#[test]
+fn a_domains_ranks_share_its_link_and_the_level_crosses_it_once() {
+    let free = LinkModel { bandwidth: f64::INFINITY, latency: 0.0, overhead: 0.0, burst: 0.0 };
+    let domain = LinkModel { bandwidth: 1e9, ..free };
+    let links = Links { memory: free, domain, network: free, pod: free };
+    let [with, without] = with_and_without(AllGather, &in_domains(1, 32, 16), 32 * MIB, &links);
+    assert_close(with, (16 * MIB) as f64 / 1e9);
+    assert_close(without, 16.0 * with);
+}
+
+#[test]
+fn domains_speed_up_large_calls_and_slow_none_by_much() {
+    for topology in [in_domains(1, 8, 4), in_domains(1, 32, 16), in_domains(2, 32, 16)] {
+        for collective in
+            [AllReduce, AllGather, ReduceScatter, Broadcast { root: 0 }, Reduce { root: 0 }]
+        {
+            for bytes in [256, 64 << 10, 4 * MIB] {
+                let [with, without] =
+                    with_and_without(collective, &topology, bytes, topology.links());
+                let must_gain = (collective, topology.ranks(), bytes) == (AllReduce, 32, 4 * MIB);
+                let limit = if must_gain { 0.7 } else { 1.35 };
+                assert!(
+                    with < limit * without,
+                    "{collective}, {topology}, {bytes}: {with}, {without}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn domains_change_no_strict_sum_and_one_for_each_server_changes_nothing() {
+    assert_eq!(in_domains(3, 4, 4), Topology::uniform(3, 4));
+    for servers in [1, 2] {
+        let strict = Policy::new(true, None);
+        let plan = select(AllReduce, &in_domains(servers, 32, 16), 4 * MIB, &strict);
+        assert_eq!(plan, select(AllReduce, &Topology::uniform(servers, 32), 4 * MIB, &strict));
     }
 }

@@ -27,6 +27,12 @@ pub struct LinkOptions {
     /// Microseconds from one super pod to another [default: 50]
     #[arg(long, value_name = "US", value_parser = parse_microseconds)]
     pod_latency_us: Option<Duration>,
+    /// Gbit/s of each domain's link to the rest of its server, which its ranks share [default: 160]
+    #[arg(long, value_name = "GBIT", value_parser = parse_gigabits)]
+    domain_gbit: Option<f64>,
+    /// Microseconds from one domain of a server to another [default: 1]
+    #[arg(long, value_name = "US", value_parser = parse_microseconds)]
+    domain_latency_us: Option<Duration>,
     /// Gbit/s at which a rank copies or reduces [default: 40]
     #[arg(long, value_name = "GBIT", value_parser = parse_gigabits)]
     memory_gbit: Option<f64>,
@@ -39,6 +45,7 @@ impl LinkOptions {
     pub fn apply(&self, mut cluster: Cluster) -> Cluster {
         for (tier, bandwidth, latency, overhead) in [
             (Tier::Memory, self.memory_gbit, self.memory_latency_us, None),
+            (Tier::Domain, self.domain_gbit, self.domain_latency_us, None),
             (Tier::Network, self.network_gbit, self.network_latency_us, self.message_us),
             (Tier::Pod, self.pod_gbit, self.pod_latency_us, self.message_us),
         ] {

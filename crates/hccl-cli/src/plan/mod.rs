@@ -33,6 +33,9 @@ pub struct Arguments {
     /// Group the servers into super pods of this many [default: one pod]
     #[arg(long, value_name = "N")]
     servers_per_pod: Option<usize>,
+    /// Group each server's ranks into sockets or core complexes of this many [default: one domain]
+    #[arg(long, value_name = "N")]
+    ranks_per_domain: Option<usize>,
     /// The longer of a rank's input and output, with an optional K, M or G
     #[arg(long, value_name = "B", default_value = "64M", value_parser = parse_size)]
     bytes: usize,
@@ -51,10 +54,10 @@ pub struct Arguments {
 
 pub fn main(arguments: &Arguments) -> Result<ExitCode> {
     let &Arguments { operator, servers, ranks_per_server, bytes, algorithm, .. } = arguments;
-    let cluster = Cluster::new(servers, ranks_per_server);
-    let cluster = arguments
-        .links
-        .apply(cluster.servers_per_pod(arguments.servers_per_pod.unwrap_or(servers)));
+    let cluster = Cluster::new(servers, ranks_per_server)
+        .servers_per_pod(arguments.servers_per_pod.unwrap_or(servers))
+        .ranks_per_domain(arguments.ranks_per_domain.unwrap_or(ranks_per_server));
+    let cluster = arguments.links.apply(cluster);
     let config = algorithm.map_or_else(Config::new, |forced| Config::new().algorithm(forced.value));
     let collective = collective(operator)?;
 
@@ -69,6 +72,9 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
     let mut out = io::stdout();
     writeln!(out, "{collective} of {bytes} bytes on {servers} x {ranks_per_server} ranks")?;
     writeln!(out, "chosen: {}, since {}", candidates[0].name, forecast.reason())?;
+    if let Some(plan) = forecast.without_domains() {
+        writeln!(out, "A real job does not know its domains, and runs {plan}.")?;
+    }
     writeln!(out, "The choice assumes the default links. The times below are for those given.\n")?;
     table::write(&mut out, &candidates, bytes)?;
     if arguments.verify {

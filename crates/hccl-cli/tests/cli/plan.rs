@@ -38,6 +38,17 @@ fn past_256_ranks_losers_are_priced_by_formula_and_hashes_verify() {
 }
 
 #[test]
+fn domains_are_a_level_and_the_plan_of_a_real_job_is_shown_beside_it() {
+    let flags = "plan --servers 1 --ranks-per-server 32 --ranks-per-domain 16 --bytes 1M";
+    let run = hccl(&format!("{flags} --verify")).exited_with(0);
+    let rows = rows(&run);
+    assert!(rows[0].contains("with domains") && run.stdout.contains("by proof"), "{}", run.stdout);
+    assert!(run.stdout.contains("does not know its domains, and runs rhd."), "{}", run.stdout);
+    assert!(rows.iter().any(|row| row.starts_with("  rhd  ")), "{rows:?}");
+    assert!(microseconds(&format!("{flags} --domain-gbit 1")) > 10.0 * microseconds(flags));
+}
+
+#[test]
 fn slower_links_take_longer() {
     let ratio = microseconds("plan --network-gbit 0.1") / microseconds("plan --network-gbit 1");
     assert!((9.0..=10.0).contains(&ratio), "{ratio}");
@@ -77,6 +88,7 @@ fn impossible_requests_say_what_to_change() {
     hccl("plan --servers 0").exited_with(1).said("from 1 to 65536");
     hccl("plan --servers 18446744073709551615").exited_with(1).said("from 1 to 65536");
     hccl("plan --servers-per-pod 0").exited_with(1).said("at least one");
+    hccl("plan --ranks-per-domain 0").exited_with(1).said("a domain has no ranks");
     hccl("plan --servers 5 --svg unwritten.svg").exited_with(1).said("at most 32 ranks");
     hccl("plan --servers 4000 --algorithm ring --verify").exited_with(1).said("fewer steps");
     hccl("plan send-recv").exited_with(1).said("name a collective");

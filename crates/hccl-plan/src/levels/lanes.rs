@@ -6,8 +6,9 @@
 
 use super::grid::Grid;
 use super::lift::{Lot, Roles};
+use super::team;
 use super::tiers::{Coordinates, Level, Tiers};
-use crate::algorithms::{cut_into, flat};
+use crate::algorithms::cut_into;
 use crate::plan::Plan;
 use crate::schedule::Buffer::{Input, Output, Scratch};
 use crate::schedule::Collective::{self, AllGather, AllReduce, ReduceScatter};
@@ -29,9 +30,8 @@ pub(crate) fn schedule(
 
     let mut rounds = Vec::new();
     let mut run = |level, collective, roles| {
-        let seat = tiers.seat(level, lanes.me);
-        let schedule = flat(level.algorithm(plan, seat.ranks), collective, plan.cut, seat);
-        rounds.extend(schedule.rounds.iter().map(|round| lanes.lifted(level, round, roles)));
+        let steps = team::rounds(plan, tiers, level, lanes.me, collective, plan.cut);
+        rounds.extend(steps.iter().map(|round| lanes.lifted(level, round, roles)));
     };
     let mut input = Input;
     if collective != AllGather {

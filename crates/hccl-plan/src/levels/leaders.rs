@@ -3,8 +3,9 @@
 //! Leaders have the root's place in their groups, so that the root is always one of them.
 
 use super::lift::{Lot, Roles};
+use super::team;
 use super::tiers::{Coordinates, Level, Tiers};
-use crate::algorithms::{self, Cut, cut_into, flat};
+use crate::algorithms::{self, Cut, cut_into};
 use crate::plan::Plan;
 use crate::schedule::Buffer::{Input, Output, Scratch};
 use crate::schedule::Collective::{self, AllReduce, Barrier, Broadcast, Gather, Reduce, Scatter};
@@ -98,7 +99,6 @@ impl Chain<'_> {
 
     fn run(&mut self, level: Level, collective: Collective, roles: Roles) {
         let Self { plan, tiers, me, track, blocks, .. } = *self;
-        let seat = tiers.seat(level, me);
         let cut = if level == Level::Top { plan.cut } else { Cut::Whole };
         let add_all = |ranks: &[usize], lot: &mut Lot| ranks.iter().for_each(|&rank| lot.add(rank));
         let add = |index: usize, lot: &mut Lot| match (collective.has_block_per_rank(), level) {
@@ -112,7 +112,7 @@ impl Chain<'_> {
             }
         };
         let lot = |span: Span, lot: &mut Lot| span.numbers().for_each(|index| add(index, lot));
-        for step in flat(level.algorithm(plan, seat.ranks), collective, cut, seat).rounds {
+        for step in team::rounds(plan, tiers, level, me, collective, cut) {
             let mut round = Round::new();
             round.lift(&step, roles, |seat| tiers.member(level, me, track, seat), lot);
             self.rounds.push(round);

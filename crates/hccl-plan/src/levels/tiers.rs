@@ -76,9 +76,12 @@ impl<'a> Tiers<'a> {
         if self.rows_are_pods { self.topology.pod_sizes() } else { 1..=1 }
     }
 
+    pub(super) fn server_number(self, row: usize, column: usize) -> usize {
+        column + if self.rows_are_pods { self.topology.servers_in(row).start } else { row }
+    }
+
     pub(super) fn server(self, row: usize, column: usize) -> &'a [usize] {
-        let first = if self.rows_are_pods { self.topology.servers_in(row).start } else { row };
-        self.topology.ranks_on(first + column)
+        self.topology.ranks_on(self.server_number(row, column))
     }
 
     pub(super) fn place_of(self, rank: usize) -> Coordinates {

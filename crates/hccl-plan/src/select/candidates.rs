@@ -1,4 +1,4 @@
-//! The plans that the cost model chooses among, when there are several servers.
+//! The plans that the cost model chooses among, when there are several servers or domains.
 
 use super::Policy;
 use crate::algorithms::Cut;
@@ -36,11 +36,29 @@ pub(super) fn candidates(
     let mut plans = Vec::new();
     for (algorithm, top) in pairs(collective, topology, policy) {
         for &route in routes {
-            plans.extend(cuts.iter().map(|&cut| Plan { algorithm, top, route, cut }));
+            plans.extend(cuts.iter().map(|&cut| Plan { top, route, ..Plan::flat(algorithm, cut) }));
         }
     }
     plans.retain(|plan| !plan.is_pipeline() || plan.cut == Cut::Split);
+    if topology.has_domains() {
+        // A pipeline has room for only one round inside a server beside each hop.
+        let others = plans.iter().filter(|plan| !plan.is_pipeline());
+        plans.extend(Vec::from_iter(others.map(|&plan| Plan { uses_domains: true, ..plan })));
+    }
     plans
+}
+
+/// The plans whose top level is between the domains of the only server. There may be none.
+pub(super) fn between_domains(
+    collective: Collective,
+    topology: &Topology,
+    policy: &Policy,
+) -> Vec<Plan> {
+    let is_direct = collective == AllToAll || policy.strict && collective.reduces();
+    let Some(inside) = topology.inside(0).filter(|_| !is_direct) else { return Vec::new() };
+    // Preferences are for the levels above a server.
+    let plans = candidates(collective, inside, &Policy::new(false, policy.algorithm));
+    plans.into_iter().map(|plan| Plan { uses_domains: true, ..plan }).collect()
 }
 
 /// These send the same messages, so that ranks that choose differently still work together.

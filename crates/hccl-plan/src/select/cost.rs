@@ -1,13 +1,15 @@
 //! The cost model: a plan's time by formula, level by level, for the largest group of each.
 
+use super::MESH_MAX_RANKS;
 use super::load::Load;
 use crate::algorithms::{self, Cut};
 use crate::chunking::Chunking;
+use crate::levels::domains::plan_inside;
 use crate::levels::grid::Grid;
 use crate::levels::leaders;
 use crate::levels::tiers::{Level, Tiers};
 use crate::links::{LinkModel, Links};
-use crate::plan::{Plan, Route};
+use crate::plan::{Algorithm, Plan, Route};
 use crate::schedule::Collective::{self, *};
 use crate::topology::Topology;
 
@@ -19,6 +21,9 @@ pub fn estimate(
     bytes: usize,
     links: &Links,
 ) -> f64 {
+    let inside = plan.between_domains(topology);
+    let (plan, topology) = inside.unwrap_or((plan, topology));
+    let (is_inside, links) = (inside.is_some(), &inside.map_or(*links, |_| links.inside_server()));
     let tiers =
         if plan.is_pipeline() { Tiers::row_per_server(topology) } else { Tiers::new(topology) };
     let ranks = topology.ranks();
@@ -30,13 +35,8 @@ pub fn estimate(
         Route::Lanes => Grid::new(plan, collective, tiers).blocks(),
     };
     let chunking = Chunking::new(collective, ranks, blocks, bytes);
-    let call = Call { plan, collective, tiers, links, chunking, blocks: blocks as f64 };
-    match plan.route {
-        _ if ranks == 1 => bytes as f64 / links.memory.bandwidth,
-        Route::Flat | Route::RoundRobin => call.flat(),
-        Route::Leaders => call.leaders(),
-        Route::Lanes => call.lanes(),
-    }
+    let call = Call { plan, collective, tiers, links, chunking, blocks: blocks as f64, is_inside };
+    if ranks == 1 { bytes as f64 / links.memory.bandwidth } else { call.seconds() }
 }
 
 struct Call<'a> {
@@ -46,6 +46,8 @@ struct Call<'a> {
     links: &'a Links,
     chunking: Chunking,
     blocks: f64,
+    /// Whether its servers are the domains of a real one.
+    is_inside: bool,
 }
 
 /// A team's data in blocks: what one rank handles, and what all that share its link do.
@@ -67,13 +69,45 @@ impl Traffic {
 }
 
 impl Call<'_> {
+    fn seconds(&self) -> f64 {
+        match self.plan.route {
+            Route::Flat | Route::RoundRobin => self.flat(),
+            Route::Leaders => self.leaders(),
+            Route::Lanes => self.lanes(),
+        }
+    }
+
+    /// A `step` of the largest server, if it has domains. Unless they are a level, it is `load`.
+    fn across_domains(&self, step: Collective, load: Load, blocks: f64) -> Option<f64> {
+        let inside = self.tiers.topology.inside_largest()?;
+        if self.plan.uses_domains {
+            let (plan, links) = (plan_inside(self.plan, step, inside), &self.links.inside_server());
+            let (tiers, is_inside) = (Tiers::new(inside), true);
+            return Some(
+                Call { plan, collective: step, tiers, links, blocks, is_inside, ..*self }.seconds(),
+            );
+        }
+        let algorithm = match self.plan.route {
+            Route::Flat => self.plan.algorithm,
+            _ if self.plan.is_pipeline() => Algorithm::Mesh,
+            _ => Level::Server.algorithm(self.plan, inside.ranks()),
+        };
+        let (link, crossings) = (self.links.domain, load.crossings(algorithm, step, inside));
+        Some(if self.is_sender(load) {
+            self.time(load, link.faster(1.0 / crossings), self.unshared(blocks))
+        } else {
+            self.time(load, link, Traffic { per_rank: blocks, per_link: blocks * crossings })
+        })
+    }
+
     fn flat(&self) -> f64 {
         let Plan { algorithm, cut, .. } = self.plan;
         let topology = self.tiers.topology;
         let (ranks, neighbours) = (topology.ranks(), *topology.server_sizes().end());
         let load = Load::of(algorithm, self.collective, cut, ranks);
         if topology.servers() == 1 {
-            return self.time(load, self.links.memory, self.unshared(self.blocks));
+            let plain = || self.time(load, self.links.memory, self.unshared(self.blocks));
+            return self.across_domains(self.collective, load, self.blocks).unwrap_or_else(plain);
         }
         let leaving = |near: usize| {
             let near = near.min(ranks - 1);
@@ -111,7 +145,15 @@ impl Call<'_> {
                 // With a way back, chunks cannot overlap.
                 let lag = load.lag.filter(|_| steps.len() == 1);
                 let volume = load.volume + load.lag.unwrap_or(0.0) - lag.unwrap_or(0.0);
-                below += self.time(Load { lag, volume, ..load }, link, self.unshared(blocks));
+                let load = Load { lag, volume, ..load };
+                let is_shared_read =
+                    self.is_inside && self.is_sender(load) && seats <= MESH_MAX_RANKS;
+                let link = if is_shared_read { link.faster(volume) } else { link };
+                let inside =
+                    (level == Level::Server).then(|| self.across_domains(step, load, blocks));
+                below += inside
+                    .flatten()
+                    .unwrap_or_else(|| self.time(load, link, self.unshared(blocks)));
             }
         }
         let Load { volume, lag, folding, .. } = self.top_load();
@@ -135,7 +177,9 @@ impl Call<'_> {
             if level == Level::Row {
                 traffic = traffic.with_contention(load, seats, fewest_ranks * (seats - 1) as f64);
             }
-            below += ways * self.time(load, link, traffic);
+            let inside =
+                (level == Level::Server).then(|| self.across_domains(AllGather, load, per_rank));
+            below += ways * inside.flatten().unwrap_or_else(|| self.time(load, link, traffic));
         }
         let per_rank = self.blocks / (fewest_ranks * fewest_servers);
         let traffic = Traffic { per_rank, per_link: self.blocks };
@@ -185,6 +229,11 @@ impl Call<'_> {
         Traffic { per_rank: blocks, per_link: blocks }
     }
 
+    /// A broadcast's busiest seat only sends, and its receivers read side by side.
+    fn is_sender(&self, load: Load) -> bool {
+        load.lag.is_some() && matches!(self.collective, Broadcast { .. })
+    }
+
     /// The link and the rank work side by side, so the slower one sets the pace. While a rank
     /// folds what it has to pass on, only other ranks can keep the link busy.
     fn time(&self, load: Load, link: LinkModel, traffic: Traffic) -> f64 {
@@ -192,9 +241,7 @@ impl Call<'_> {
         let directions = if load.lag.is_some() { 1.0 } else { 2.0 };
         let on_link = traffic.per_link * piece / link.bandwidth;
         let reading = piece / self.links.memory.bandwidth;
-        // A broadcast's busiest seat only sends, and its receivers read side by side.
-        let is_sender = load.lag.is_some() && matches!(self.collective, Broadcast { .. });
-        let busy = match is_sender {
+        let busy = match self.is_sender(load) {
             true => (piece / link.bandwidth).max(reading / load.volume.max(1.0)).min(reading),
             false => reading,
         };

@@ -3,6 +3,7 @@
 use crate::algorithms::{self, Cut};
 use crate::plan::Algorithm::{self, *};
 use crate::schedule::Collective::{self, *};
+use crate::topology::Topology;
 
 /// What one chunk of a flat schedule asks of its busiest seat.
 #[derive(Clone, Copy)]
@@ -72,6 +73,21 @@ impl Load {
             (_, Ring | Pipeline) => exchange(2.0 * others, 2.0 * others),
             (_, Rhd) => exchange(dimensions + 2.0 * extras, dimensions + 2.0 * extras),
             (_, Nhr | Nb | Ahc) => exchange(2.0 * depth, 2.0 * depth),
+        }
+    }
+
+    /// How many times this volume leaves a domain, when a server's ranks run the flat schedule.
+    pub fn crossings(self, algorithm: Algorithm, collective: Collective, inside: &Topology) -> f64 {
+        let (ranks, near) = (inside.ranks(), *inside.server_sizes().end());
+        let far = (ranks - near) as f64 / (ranks - 1) as f64;
+        let follows_ranks = inside.is_regular() && collective != AllToAll;
+        match algorithm {
+            _ if self.lag.is_some() => far,
+            Star if collective != AllToAll => far,
+            Ring | Pipeline if follows_ranks => 1.0,
+            // Each step halves the data and doubles the ranks that reach beyond their domain.
+            Nhr | Nb | Ahc if follows_ranks => far + f64::from(near.ilog2()) / 2.0,
+            _ => near as f64 * far,
         }
     }
 }

@@ -9,7 +9,7 @@ mod policy;
 #[cfg(test)]
 mod tests;
 
-use candidates::candidates;
+use candidates::{between_domains, candidates};
 pub use cost::estimate;
 pub use float8::float8_reason;
 pub(crate) use one_server::MESH_MAX_RANKS;
@@ -25,7 +25,7 @@ const SIZE_CLASSES: usize = usize::BITS as usize + 1;
 /// The plan for a call whose blocks add up to `bytes`. The ranks of an `AllToAll` need not agree on
 /// that: the plans that they may get work together, and do no arithmetic.
 pub fn select(collective: Collective, topology: &Topology, bytes: usize, policy: &Policy) -> Plan {
-    if topology.servers() <= 1 {
+    if topology.is_flat() {
         return one_server::select(collective, topology.ranks(), bytes, policy);
     }
     ranking(collective, topology, bytes, policy)[0].0
@@ -44,10 +44,10 @@ pub fn reason(
     if policy.algorithm.is_some() {
         return "the algorithm is forced".into();
     }
-    if topology.servers() <= 1 {
+    if topology.is_flat() {
         return format!("it is the rule for this size and {topology}");
     }
-    if policy.preference(collective) != Preference::default() {
+    if topology.servers() > 1 && policy.preference(collective) != Preference::default() {
         return "HCCL_ALGO asks for it".into();
     }
     let ranking = ranking(collective, topology, bytes, policy);
@@ -68,9 +68,14 @@ fn ranking(
     policy: &Policy,
 ) -> Vec<(Plan, f64)> {
     let bytes = bytes.checked_ilog2().map_or(0, |log| 1 << log);
+    let plans = if topology.servers() > 1 {
+        candidates(collective, topology, policy)
+    } else {
+        let rule = one_server::select(collective, topology.ranks(), bytes, policy);
+        [vec![rule], between_domains(collective, topology, policy)].concat()
+    };
     let priced = |plan| (plan, estimate(plan, collective, topology, bytes, topology.links()));
-    let mut ranking: Vec<_> =
-        candidates(collective, topology, policy).into_iter().map(priced).collect();
+    let mut ranking: Vec<_> = plans.into_iter().map(priced).collect();
     ranking.sort_by(|(_, a), (_, b)| a.total_cmp(b));
     ranking
 }
@@ -80,7 +85,7 @@ fn ranking(
 pub struct Selector {
     topology: Topology,
     policy: Policy,
-    /// By collective and size class, filled on first use. One server needs none.
+    /// By collective and size class, filled on first use. Ranks that are equally near need none.
     choices: Vec<[Option<Plan>; SIZE_CLASSES]>,
     /// Likewise for 8-bit floats, and empty until they are used.
     float8_choices: Vec<[Option<Plan>; SIZE_CLASSES]>,
@@ -89,7 +94,7 @@ pub struct Selector {
 impl Selector {
     /// A selector that has chosen nothing yet.
     pub fn new(topology: Topology, policy: Policy) -> Self {
-        let kinds = if topology.servers() > 1 { Collective::KINDS } else { 0 };
+        let kinds = if topology.is_flat() { 0 } else { Collective::KINDS };
         Self {
             topology,
             policy,

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::{Policy, Preference, candidates};
+use super::{Policy, Preference, between_domains, candidates};
 use crate::Collective::{self, *};
 use crate::algorithms::{Cut, cut_into};
 use crate::verify::verify_in_windows;
@@ -69,6 +69,50 @@ fn super_pods() {
     prove_all_candidates(&layout(&[&[1, 1, 1], &[1, 1]], true));
     prove_all_candidates(&layout(&[&[2, 3, 1], &[3], &[1, 2]], true));
     prove_all_candidates(&layout(&[&[2, 2, 2, 2, 2], &[3, 2, 2]], false));
+}
+
+/// Domains that are equal, unequal, interleaved and single, on some servers or on all.
+#[test]
+fn domains_below_servers_and_pods() {
+    for topology in [
+        Topology::uniform(2, 4).with_domains(|rank| rank as u32 / 2),
+        layout(&[&[5, 1, 3]], true).with_domains(|rank| rank as u32 % 3),
+        layout(&[&[4, 2], &[3]], false).with_domains(|rank| rank as u32 / 3),
+    ] {
+        let policy = |algorithm| Policy::new(false, Some(algorithm));
+        for collective in collectives([0, topology.ranks() - 2]) {
+            let plans = Algorithm::ALL
+                .iter()
+                .flat_map(|&it| candidates(collective, &topology, &policy(it)));
+            let plans = Vec::from_iter(plans.filter(|plan| plan.uses_domains));
+            assert_eq!(plans.is_empty(), collective == AllToAll);
+            plans.into_iter().for_each(|plan| prove(plan, collective, &topology));
+        }
+    }
+}
+
+#[test]
+fn more_domains_or_ranks_than_a_mesh_takes() {
+    for size in [1, 17] {
+        let topology = layout(&[&[19, 2]], false).with_domains(|rank| rank as u32 / size);
+        for collective in collectives([18]) {
+            let plans =
+                candidates(collective, &topology, &Policy::new(false, Some(Algorithm::Nhr)));
+            plans.into_iter().for_each(|plan| prove(plan, collective, &topology));
+        }
+    }
+}
+
+#[test]
+fn domains_of_one_server() {
+    for labels in [&[0, 0, 0, 1, 1, 1][..], &[7, 2, 7, 5, 2, 7, 7]] {
+        let topology = Topology::one_server(labels.len()).with_domains(|rank| labels[rank]);
+        for collective in collectives([0, 3]) {
+            let plans = between_domains(collective, &topology, &Policy::default());
+            assert_eq!(plans.is_empty(), collective == AllToAll);
+            plans.into_iter().for_each(|plan| prove(plan, collective, &topology));
+        }
+    }
 }
 
 fn prove_every_algorithm(topology: &Topology) {

@@ -17,17 +17,18 @@ const LEAST_WIDTH: usize = 640;
 const MAX_LABELLED_RANKS: usize = 12;
 
 /// Each reach's name and colour, in the order of the enum.
-const LEGEND: [(&str, &str); 3] = [
+const LEGEND: [(&str, &str); 4] = [
     ("within a server", "#0072b2"),
     ("between servers", "#d55e00"),
     ("between super pods", "#009e73"),
+    ("between domains", "#cc79a7"),
 ];
 
 /// An SVG image of one chunk, with each send in the earliest step in which it can happen.
 pub fn draw(ensemble: &Ensemble, topology: &Topology, title: &str) -> String {
     // On links that take one unit of time whatever they carry, time counts steps.
     let link = LinkModel { bandwidth: f64::INFINITY, latency: 1.0, overhead: 0.0, burst: 0.0 };
-    let links = Links { memory: link, network: link, pod: link };
+    let links = Links { memory: link, domain: link, network: link, pod: link };
     let mut flights = Vec::new();
     let run = Run::new(ensemble, topology, &links, 0.0);
     let steps = run.play(1, || {}, |flight| flights.push(flight)).seconds as usize;

@@ -2,7 +2,7 @@
 //!
 //! A server's link sends messages in the order in which it is given them. Each further link on
 //! their way serves them in the order in which they start to leave their servers, and a message is
-//! through when the last one has.
+//! through when the last one has. A domain's link serves messages in the order of their rounds.
 
 use std::collections::VecDeque;
 
@@ -16,6 +16,14 @@ pub(super) enum Reach {
     Server,
     Pod,
     Cluster,
+    /// From one domain of a server to another.
+    Domains,
+}
+
+impl Reach {
+    pub fn is_local(self) -> bool {
+        matches!(self, Self::Server | Self::Domains)
+    }
 }
 
 /// One send on its way.
@@ -72,17 +80,21 @@ pub(super) struct Fabric<'a> {
     pub piece: f64,
     servers: Vec<Server>,
     pods: Vec<Port>,
+    domains: Vec<Port>,
 }
 
 impl<'a> Fabric<'a> {
     pub fn new(topology: &'a Topology, links: &'a Links, piece: f64) -> Self {
         let servers = vec![Server::default(); topology.servers()];
-        Self { topology, links, piece, servers, pods: vec![Port::default(); topology.pods()] }
+        let [pods, domains] =
+            [topology.pods(), topology.domains()].map(|count| vec![Port::default(); count]);
+        Self { topology, links, piece, servers, pods, domains }
     }
 
     pub fn reach(&self, from: usize, to: usize) -> Reach {
         match [from, to].map(|rank| self.topology.server_of(rank)) {
-            [here, there] if here == there => Reach::Server,
+            _ if self.topology.domain_of(from) == self.topology.domain_of(to) => Reach::Server,
+            [here, there] if here == there => Reach::Domains,
             [here, there] if self.topology.pod_of(here) == self.topology.pod_of(there) => {
                 Reach::Pod
             }
@@ -93,9 +105,21 @@ impl<'a> Fabric<'a> {
     pub fn link(&self, reach: Reach) -> LinkModel {
         match reach {
             Reach::Server => self.links.memory,
+            Reach::Domains => self.links.domain,
             Reach::Pod => self.links.network,
             Reach::Cluster => self.links.pod,
         }
+    }
+
+    /// When a flight within a server is through. In one domain, the receiver reads it in place.
+    pub fn hand_over(&mut self, flight: Flight) -> f64 {
+        if flight.reach == Reach::Server {
+            return flight.sent;
+        }
+        let (link, bytes) = (self.links.domain, self.bytes(flight));
+        let [here, there] = [flight.from, flight.to].map(|rank| self.topology.domain_of(rank));
+        let left = self.domains[here].outward.serve(link, bytes, flight.sent);
+        left.max(self.domains[there].inward.serve(link, bytes, flight.sent))
     }
 
     /// Queues a flight to another server. Returns its own server, when it starts to leave, which is

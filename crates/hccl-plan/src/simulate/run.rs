@@ -118,7 +118,7 @@ impl<'a> Run<'a> {
         let seed = dice::roll((from << 40 ^ *chunk << 20 ^ *next_round) as u64);
         // A stable sort, which keeps each peer's blocks in order.
         sends.sort_by_key(|send| match self.fabric.reach(from, send.to) {
-            Reach::Server => 0,
+            Reach::Server | Reach::Domains => 0,
             _ => dice::roll(seed ^ send.to as u64),
         });
         for &Send { to, blocks } in &sends {
@@ -126,9 +126,9 @@ impl<'a> Run<'a> {
             state.clock += blocks.count as f64 * self.fabric.link(reach).overhead;
             let flight = Flight { from, to, blocks, reach, sent, handed_over: state.clock };
             on_send(flight);
-            if reach == Reach::Server {
-                // The receiver reads it in place.
-                self.land(flight, sent);
+            if reach.is_local() {
+                let through = self.fabric.hand_over(flight);
+                self.land(flight, through);
                 continue;
             }
             let (server, start, left) = self.fabric.queue(flight);
@@ -163,7 +163,7 @@ impl<'a> Run<'a> {
                             last_arrival = last_arrival.max(letter.cargo.time);
                         }
                     }
-                    // Over a network, the earlier blocks are folded while the later ones travel.
+                    // Over a link, the earlier blocks are folded while the later ones travel.
                     let all_blocks = into.count as f64 * per_block;
                     let streams = |source: &Source<Arrival>| match source {
                         Source::Sent(sent) => self.fabric.reach(sent.from, rank) != Reach::Server,

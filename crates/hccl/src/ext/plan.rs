@@ -41,6 +41,8 @@ pub enum Tier {
     Network,
     /// From a super pod to the others. Its servers share the bandwidth.
     Pod,
+    /// From a socket or core complex to the others of its server. Its ranks share the bandwidth.
+    Domain,
 }
 
 /// Equal servers and their links, which start out as those that selection assumes.
@@ -50,18 +52,27 @@ pub struct Cluster {
     servers: usize,
     ranks_per_server: usize,
     servers_per_pod: usize,
+    ranks_per_domain: usize,
     links: Links,
 }
 
 impl Cluster {
     /// Servers in one super pod.
     pub fn new(servers: usize, ranks_per_server: usize) -> Self {
-        Self { servers, ranks_per_server, servers_per_pod: servers, links: Links::ASSUMED }
+        let (servers_per_pod, ranks_per_domain) = (servers, ranks_per_server);
+        Self { servers, ranks_per_server, servers_per_pod, ranks_per_domain, links: Links::ASSUMED }
     }
 
     /// Groups the servers into super pods. The last one gets those left over.
     pub fn servers_per_pod(mut self, servers: usize) -> Self {
         self.servers_per_pod = servers;
+        self
+    }
+
+    /// Groups each server's ranks into domains: sockets or core complexes. The last one gets those
+    /// left over. Only forecasts know of domains; a communicator plans as if there were none.
+    pub fn ranks_per_domain(mut self, ranks: usize) -> Self {
+        self.ranks_per_domain = ranks;
         self
     }
 
@@ -92,13 +103,14 @@ impl Cluster {
     fn link(&mut self, tier: Tier) -> &mut LinkModel {
         match tier {
             Tier::Memory => &mut self.links.memory,
+            Tier::Domain => &mut self.links.domain,
             Tier::Network => &mut self.links.network,
             Tier::Pod => &mut self.links.pod,
         }
     }
 
     fn topology(&self) -> Result<Topology> {
-        let Self { servers, ranks_per_server, servers_per_pod, links } = *self;
+        let Self { servers, ranks_per_server, servers_per_pod, ranks_per_domain, links } = *self;
         let ranks = servers.saturating_mul(ranks_per_server);
         if !(1..=MAX_RANKS).contains(&ranks) {
             return Err(Error::invalid(format!(
@@ -108,13 +120,21 @@ impl Cluster {
         if servers_per_pod == 0 {
             return Err(Error::invalid("a super pod has no servers; give it at least one"));
         }
-        if ![links.memory, links.network, links.pod].iter().all(|link| link.bandwidth >= 1.0) {
+        if ranks_per_domain == 0 {
+            return Err(Error::invalid("a domain has no ranks; give it at least one"));
+        }
+        if ![links.memory, links.domain, links.network, links.pod]
+            .iter()
+            .all(|link| link.bandwidth >= 1.0)
+        {
             return Err(Error::invalid(
                 "a link carries nothing; give it at least a byte per second",
             ));
         }
         let servers = (0..ranks).map(|rank| rank / ranks_per_server);
-        Ok(Topology::new(servers.map(|server| (server as u32, (server / servers_per_pod) as u32))))
+        let places = servers.map(|server| (server as u32, (server / servers_per_pod) as u32));
+        Ok(Topology::new(places)
+            .with_domains(|rank| (rank % ranks_per_server / ranks_per_domain) as u32))
     }
 }
 
@@ -221,7 +241,8 @@ impl Forecast {
     }
 
     /// The chosen plan, and then the best of each other algorithm, the fastest first. Past 256 ranks
-    /// the others are priced by formula.
+    /// the others are priced by formula. With domains, the plan that a communicator would run is
+    /// among them.
     pub fn candidates(&self, mut progress: impl FnMut(f64)) -> Vec<Candidate> {
         let Self { collective, ref topology, bytes, policy, .. } = *self;
         let mut candidates = vec![match (&self.ensemble, &self.chosen) {
@@ -231,9 +252,10 @@ impl Forecast {
                 self.simulated(chosen, ensemble, &mut progress)
             }
         }];
-        for &algorithm in Algorithm::ALL {
-            let policy = Policy::new(policy.strict, Some(algorithm));
-            let plan = select(collective, topology, bytes, &policy);
+        let forced = Algorithm::ALL.iter().map(|&it| Policy::new(policy.strict, Some(it)));
+        let mut plans = Vec::from_iter(forced.map(|it| select(collective, topology, bytes, &it)));
+        plans.extend(self.plan_without_domains().filter(|plan| !plans.contains(plan)));
+        for plan in plans {
             if !matches!(self.chosen, Chosen::Plan(chosen) if chosen == plan) {
                 let is_small = topology.ranks() <= MAX_EXHAUSTIVE_RANKS;
                 let ensemble =
@@ -246,6 +268,18 @@ impl Forecast {
         }
         candidates[1..].sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
         candidates
+    }
+
+    /// If the cluster has domains, the name of the plan that a communicator would run, which does
+    /// not know of them.
+    pub fn without_domains(&self) -> Option<String> {
+        self.plan_without_domains().map(|plan| plan.to_string())
+    }
+
+    fn plan_without_domains(&self) -> Option<Plan> {
+        let Self { collective, ref topology, bytes, ref policy, .. } = *self;
+        (topology.has_domains() && matches!(self.chosen, Chosen::Plan(_)))
+            .then(|| select(collective, &topology.clone().with_domains(|_| 0), bytes, policy))
     }
 
     fn simulated(&self, name: impl ToString, all: &Ensemble, progress: Progress<'_>) -> Candidate {
