@@ -52,7 +52,8 @@ fn register(comm: Handle, start: *mut c_void, size: u64, is_symmetric: bool) -> 
     let (region, memory) = memory_holding(span).ok_or_else(|| {
         invalid(format!("{span} are not in one mapping or allocation of the runtime"))
     })?;
-    let shared = SharedWindow::new(&member, (memory, region.span.len()), is_symmetric)?;
+    let shared =
+        SharedWindow::new(&member, (memory, region.span.len()), region.span.start, is_symmetric)?;
     WINDOWS.insert(Arc::new(Window { comm, region, shared }))
 }
 

@@ -60,7 +60,7 @@ impl State {
             match notice {
                 Notice::Control { from, bytes } => self.read_control(from, &bytes),
                 Notice::Announcement(context) => self.heed_announcement(context),
-                Notice::Exit(endpoint) => self.note_exit(endpoint),
+                Notice::Exit(endpoint) => self.witness_exit(endpoint),
                 Notice::Broken(endpoint) => self.note_break(endpoint),
             }
         }

@@ -61,6 +61,12 @@ impl State {
     pub(super) fn note_exit(&mut self, endpoint: usize) {
         self.exits.note(endpoint, &mut self.outbox);
         self.warnings.forget(endpoint);
+    }
+
+    /// For an exit that this rank's own link has shown. One that a peer reports may be only a lost
+    /// connection, of a rank that still has windows mapped.
+    pub(super) fn witness_exit(&mut self, endpoint: usize) {
+        self.note_exit(endpoint);
         self.groups.ids().into_iter().for_each(|id| self.group(id).windows.part_from(endpoint));
     }
 

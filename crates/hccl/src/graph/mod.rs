@@ -8,6 +8,7 @@
 mod agreement;
 mod capture;
 mod dag;
+mod exposed;
 mod fusion;
 #[cfg(test)]
 mod fuzz;
@@ -25,6 +26,7 @@ use std::sync::Arc;
 
 pub use capture::Capture;
 pub(crate) use capture::CapturePoint;
+pub(crate) use exposed::Exposed;
 pub(crate) use stream::StreamState;
 
 use self::replay::Shared;

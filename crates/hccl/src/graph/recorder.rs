@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
+use super::exposed::is_exposed;
 use super::hazards::Hazards;
 use super::in_flight::MemberRef;
 use super::node::{Node, Script, Work};
@@ -137,9 +138,12 @@ impl Recorder {
         let frontier = self.frontier(stream).ok_or_else(ended)?;
         after.extend(&frontier.fences);
         frontier.open_script = is_script.then_some(node);
-        if is_script
-            || matches!(&work, Work::Call(_, call) if call.head.signature.op == Op::Barrier)
-        {
+        let is_fence = match &work {
+            Work::Script(..) => true,
+            Work::Call(_, call) => call.head.signature.op == Op::Barrier,
+            Work::Write(_) => reads.iter().chain(&writes).any(is_exposed),
+        };
+        if is_fence {
             after.append(&mut frontier.loose);
             frontier.fences = vec![node];
         } else {

@@ -40,14 +40,15 @@ impl Halt {
         stream
     }
 
-    /// Halts its streams as if they were [aborted](StreamExt::abort), unless they are halted.
+    /// Halts its streams as if they were [aborted](StreamExt::abort), until as many calls of
+    /// [`lift`](Self::lift).
     pub fn impose(&self) {
-        self.0.impose(&sched::Halt::aborted());
+        self.0.begin_abort();
     }
 
-    /// Lets its streams take work again.
+    /// Undoes one [`impose`](Self::impose), and ends a halt that a failure has caused.
     pub fn lift(&self) {
-        self.0.lift();
+        self.0.end_abort();
     }
 }
 
@@ -71,7 +72,8 @@ pub trait StreamExt {
     fn set_timeout(&self, timeout: Option<Duration>);
 
     /// Makes a failure [`cancel`](Stream::cancel) all behind it, and every later use return it. The
-    /// same goes for the streams that share its [`Halt`]. Switching it off again ends that.
+    /// same goes for the streams that share its [`Halt`]. Switching it off again ends that,
+    /// if the failure was its own.
     fn stop_on_failure(&self, stop: bool);
 
     /// As [`cancel`](Stream::cancel), but the communicators of unfinished calls are [suspended](suspend).

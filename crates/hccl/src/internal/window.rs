@@ -1,13 +1,15 @@
 //! Memory of the user's that the ranks of one server read and write through pointers.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use hcomm::Allocation;
 
 use crate::api::Communicator;
-use crate::base::{Progress, Result};
+use crate::base::{Lock, Progress, Result};
 use crate::exec::{Patience, State, WindowId};
+use crate::graph::Exposed;
 use crate::sched::{Member, wait};
 
 /// One rank's window. Its memory is not reused while a peer can reach it: if one still can when
@@ -17,20 +19,25 @@ use crate::sched::{Member, wait};
 pub struct SharedWindow {
     member: Arc<Member>,
     id: WindowId,
+    /// Its own addresses and those of its counterparts, by rank.
+    exposed: Lock<BTreeMap<usize, Exposed>>,
 }
 
 impl SharedWindow {
-    /// A window of the first `len` bytes of `memory`. It waits for no peer. Symmetric ones pair up
-    /// with every rank's, in the order of their making, and others by [`exchange`](Self::exchange).
+    /// A window of the first `len` bytes of `memory`, which its user reaches at `address`. It waits
+    /// for no peer. Symmetric ones pair up with every rank's, in the order of their making, and
+    /// others by [`exchange`](Self::exchange).
     pub fn new(
         communicator: &Communicator,
         (memory, len): (Arc<Allocation>, usize),
+        address: usize,
         is_symmetric: bool,
     ) -> Result<Self> {
         let member = communicator.member.clone();
         let id = member
             .with_state(|state, group| Ok(state.open_window(group, (memory, len), is_symmetric)))?;
-        Ok(Self { member, id })
+        let exposed = Lock::new([(member.position.rank, Exposed::new(address, len))].into());
+        Ok(Self { member, id, exposed })
     }
 
     /// Pairs it with the next window that each of `ranks` exchanges with this one. It does not wait.
@@ -54,7 +61,10 @@ impl SharedWindow {
         let found = self.member.position.check("the peer", rank).and_then(|()| {
             self.wait(None, |state, patience| state.poll_peer_window(window, rank, patience))
         });
-        found.map_err(|error| error.met_by(self.rank(), "reaching a peer's window"))
+        let (start, len) =
+            found.map_err(|error| error.met_by(self.rank(), "reaching a peer's window"))?;
+        self.exposed.lock().entry(rank).or_insert_with(|| Exposed::new(start.addr(), len));
+        Ok((start, len))
     }
 
     /// Ends it, once every peer that has a pointer has let go. It waits for at most `limit`, or else

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use super::member::Member;
 use super::queue::Queue;
 use super::task::{After, Local, Task};
-use crate::base::{Effort, Point, Progress, Result};
+use crate::base::{Effort, Error, Point, Progress, Result};
 use crate::call::Request;
+use crate::exec::Stop;
 
 /// Sends and receives of one communicator, which make one job.
 pub(crate) struct Batch<'a> {
@@ -30,7 +31,8 @@ impl Queue {
             result = result.and(side.push_calls(batch.member, &batch.requests));
             let end = side.end();
             side.send_for_worker(end.ticket);
-            self.push_local(Task::local(Join(end)), &[])?;
+            let join = Task::local(Join(end));
+            self.open().inspect_err(|cause| side.stop_for(cause))?.push(join, Vec::new(), 0);
         }
         // The joins move the sides' failures here, so this is where a buffer's guard must look.
         let requests = others.iter().flat_map(|batch| &batch.requests);
@@ -48,6 +50,10 @@ impl Local for Join {
             Progress::Done(_) => Progress::Done(self.0.queue.take_failure(0)),
             unfinished => unfinished,
         }
+    }
+
+    fn stop_side(&self, stop: Stop<'_>, error: &Error) {
+        self.0.queue.stop(stop, error);
     }
 }
 

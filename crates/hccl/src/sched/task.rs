@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::runtime::Runtime;
 use super::write::Write;
-use crate::base::{Effort, Error, Point, Progress, Result, Timeline};
+use crate::base::{Effort, Error, ErrorKind, Point, Progress, Result, Timeline};
 use crate::exec::{GroupId, Job, Stop};
 
 /// Waits that have no timeout of their own look again this often, to see a stream stopped.
@@ -26,6 +26,9 @@ pub(crate) enum Task {
 /// Work that involves no peer. Any thread may poll it, so it never blocks or runs user code.
 pub(crate) trait Local: Send {
     fn poll(&mut self, effort: Effort) -> Progress<Result<()>>;
+
+    /// Stops what runs for it on another queue, before its own queue's tasks are cancelled.
+    fn stop_side(&self, _stop: Stop<'_>, _error: &Error) {}
 }
 
 /// A graph, as the queues of its replays see it. The methods are as [`Task`]'s.
@@ -88,16 +91,14 @@ impl Task {
         }
     }
 
-    /// Ends it if it is of this group, which has been suspended with this `error`. A graph's other
-    /// communicators are suspended too. The error is met in its turn.
+    /// Ends it if it is of this group, which has been suspended and has this `error`. A graph's
+    /// other communicators are suspended too. That it was dropped is met in its turn.
     #[cold]
     pub fn suspend(&mut self, runtime: &Runtime, group: GroupId, error: &Error) {
-        match self {
-            Self::Replay(graph, _) if graph.uses(runtime, group) => {
-                std::mem::replace(self, Self::Over(Err(error.clone()))).cancel(Stop::SUSPEND);
-            }
-            Self::Replay(..) => {}
-            _ => self.forget(runtime, group),
+        if matches!(self, Self::Replay(graph, _) if graph.uses(runtime, group)) {
+            std::mem::replace(self, Self::Over(Err(dropped(error.clone())))).cancel(Stop::SUSPEND);
+        } else if let Some(result) = self.end_job(runtime, group) {
+            *self = Self::Over(result.map_err(dropped));
         }
     }
 
@@ -107,12 +108,26 @@ impl Task {
     pub fn forget(&mut self, runtime: &Runtime, group: GroupId) {
         if let Self::Replay(graph, _) = self {
             graph.forget(runtime, group);
-        } else if self.job_of(runtime).is_some_and(|job| job.watch.group == group)
-            && let Progress::Done(result) = self.poll(Effort::Glance)
-        {
+        } else if let Some(result) = self.end_job(runtime, group) {
             *self = Self::Over(result);
         }
     }
+
+    /// The result of a job of this group, which has failed.
+    fn end_job(&mut self, runtime: &Runtime, group: GroupId) -> Option<Result<()>> {
+        self.job_of(runtime).filter(|job| job.watch.group == group)?;
+        self.poll(Effort::Glance).finished::<()>().ok()
+    }
+}
+
+/// A group keeps its first `error`, but resuming excuses only suspensions.
+fn dropped(error: Error) -> Error {
+    if error.kind() == ErrorKind::Suspended {
+        return error;
+    }
+    let message =
+        "a call was dropped as its communicator was suspended; resume it, and repeat the call";
+    Error::new(ErrorKind::Suspended, message).with_note(format_args!("before that, {error}"))
 }
 
 /// Holds a stream until another stream's task is over.

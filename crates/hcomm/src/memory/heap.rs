@@ -50,6 +50,8 @@ pub(super) struct Space {
     pub free: FreeList,
     /// The ranges that are mapped a second time, by address.
     pub aliases: BTreeMap<usize, Range<usize>>,
+    /// The lengths of the blocks of peers' heaps that are mapped for users, by address.
+    pub peer_blocks: BTreeMap<usize, usize>,
     /// The bytes in allocations, and how many there may be before the cgroup is asked again.
     allocated: usize,
     approved: usize,

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Mutex;
 
+use super::heap::Heap;
 use crate::error::Result;
 use crate::sys::fork::PerProcess;
 use crate::sys::mapping::{Mapping, page_size};
@@ -30,6 +31,10 @@ impl PeerBlock {
     pub(crate) fn new(heap: &mut View, offset: usize, len: usize) -> Result<Option<Self>> {
         let lead = offset % page_size();
         let mapping = heap.writable_alias(offset - lead, len.max(1).saturating_add(lead))?;
+        // A process that has windows has a heap, and so handles its forks.
+        if let Some((mapping, own)) = mapping.as_ref().zip(Heap::existing()) {
+            lock(&own.space).peer_blocks.insert(mapping.start().expose_provenance(), mapping.len());
+        }
         Ok(mapping.map(|mapping| Self { mapping: Some(mapping), lead }))
     }
 
@@ -47,7 +52,15 @@ impl PeerBlock {
 
 impl Drop for PeerBlock {
     fn drop(&mut self) {
-        let Some(mapping) = self.mapping.take_if(Mapping::detach) else { return };
+        let Some(mut mapping) = self.mapping.take() else { return };
+        // A forked child inherits the zeroes, so from here on it finds no hole.
+        let is_detached = mapping.detach();
+        if let Some(own) = Heap::existing() {
+            lock(&own.space).peer_blocks.remove(&mapping.start().addr());
+        }
+        if !is_detached {
+            return;
+        }
         let (mut retired, room) = (lock(&RETIRED), limits::address_space() / 16);
         retired.push_back(mapping);
         let mut bytes: usize = retired.iter().map(Mapping::len).sum();

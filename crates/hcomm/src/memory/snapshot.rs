@@ -128,9 +128,12 @@ impl Fork {
         Self { heap, parent, space, _no_collapse, len, pipe }
     }
 
-    /// The child has inherited no mapping of the heap. What it cannot be given is made
+    /// The child has inherited no mapping of any heap. What it cannot be given is made
     /// inaccessible, so that it never takes other memory for its parent's buffers.
     fn install(&mut self) {
+        for (&address, &len) in &self.space.peer_blocks {
+            Mapping::occupy(ptr::with_exposed_provenance_mut(address), len);
+        }
         let (start, shadow) = (self.heap.mapping.start(), self.parent.shadow.take());
         let is_private = shadow.as_ref().is_some_and(|shadow| shadow.is_private);
         let place = Mapping::occupy(start, self.len).zip(shadow);

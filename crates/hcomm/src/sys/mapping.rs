@@ -294,8 +294,13 @@ impl Mapping {
         let zeroes = (Access::Write.protection(), MapFlags::SHARED);
         [zeroes, (ProtFlags::empty(), MapFlags::PRIVATE)].into_iter().any(|(protection, flags)| {
             let flags = flags | MapFlags::FIXED | MapFlags::NORESERVE;
-            // SAFETY: `self` owns what `FIXED` replaces, and `&mut` ends every borrow of it.
-            unsafe { mm::mmap_anonymous(self.start, self.len, protection, flags) }.is_ok()
+            // SAFETY: `self` owns what `FIXED` replaces, `&mut` ends every borrow of it, and the
+            // advice changes no contents.
+            unsafe {
+                let zeroes = mm::mmap_anonymous(self.start, self.len, protection, flags);
+                // A core dump would fill in every page.
+                zeroes.map(|start| _ = mm::madvise(start, self.len, Advice::LinuxDontDump)).is_ok()
+            }
         })
     }
 

@@ -124,6 +124,47 @@ TEST(resuming_hides_no_other_failure) {
     check_all_reduce(&me);
 }
 
+TEST(calls_that_a_resume_drops_leave_no_earlier_failure_behind) {
+    print_no_errors();
+    Rank me = alone();
+    int32_t *data = blank(8);
+    aclmdlRI graph;
+    OK(aclrtSetStreamFailureMode(me.stream, ACL_STOP_ON_FAILURE));
+    OK(aclmdlRICaptureBegin(me.stream, ACL_MODEL_RI_CAPTURE_MODE_RELAXED));
+    OK(all_reduce(&me, data, 8));
+    OK(aclmdlRICaptureEnd(me.stream, &graph));
+    aclrtEvent gate = hold(me.stream);
+    OK(HcclRecv(data, 1, INT32, 0, me.comm, me.stream));
+    OK(aclmdlRIExecuteAsync(graph, me.stream));
+    OK(HcclRsCommAbort(me.comm));
+    OK(HcclCommResume(me.comm));
+    OK(all_reduce(&me, data, 8));
+    release(gate);
+    OK(aclrtSynchronizeStream(me.stream));
+    check_all_reduce(&me);
+}
+
+TEST(a_suspensions_halt_suspends_all_communicators_of_a_group) {
+    print_no_errors();
+    Rank failing = alone(), ranks[] = {alone(), alone()};
+    aclrtStream stream = ranks[0].stream;
+    OK(aclrtSetStreamFailureMode(failing.stream, ACL_STOP_ON_FAILURE));
+    int32_t *got = blank(2);
+    hold(stream);
+    OK(HcclGroupStart());
+    for (size_t i = 0; i < LENGTH(ranks); i++) {
+        OK(HcclSend(numbers(1, 1), 1, INT32, 0, ranks[i].comm, stream));
+        OK(HcclRecv(got + i, 1, INT32, 0, ranks[i].comm, stream));
+    }
+    OK(HcclGroupEnd());
+    OK(HcclRecv(blank(1), 1, INT32, 0, failing.comm, failing.stream));
+    OK(HcclCommSuspend(failing.comm));
+    EQUAL(aclrtSynchronizeStream(failing.stream), ABORTED);
+    EQUAL(aclrtSynchronizeStream(stream), ABORTED);
+    for (size_t i = 0; i < LENGTH(ranks); i++) EQUAL(status_of(ranks[i].comm), SUSPENDING);
+    CHECK(is_blank(got, 2));
+}
+
 static void resume(Rank *me) {
     meet();
     OK(HcclCommResume(me->comm));
@@ -268,7 +309,7 @@ TEST(an_aborted_stream_drops_its_work_and_takes_more) {
 TEST(a_failure_in_stop_mode_halts_its_context_and_no_other) {
     print_no_errors();
     aclrtContext context;
-    aclrtStream outsider, sibling, failing;
+    aclrtStream outsider, sibling, failing, unrelated;
     int32_t *data = blank(2);
     OK(aclrtCreateStream(&outsider));
     OK(aclrtCreateContext(&context, 0));
@@ -283,6 +324,9 @@ TEST(a_failure_in_stop_mode_halts_its_context_and_no_other) {
         OK(HcclRsCommAbort(me.comm));
         FAILS_QUIETLY(ANY_CODE, aclrtSynchronizeStream(failing), "Recv");
         OK(aclrtRecordEvent(gate, outsider));
+        OK(aclrtCreateStream(&unrelated));
+        for (int i = 1; i < 4; i++) OK(aclrtSetStreamFailureMode(unrelated, i % 2));
+        OK(aclrtDestroyStream(unrelated));
         FAILS_QUIETLY(ANY_CODE, aclrtMemsetAsync(data, 4, 0, 4, sibling), "Recv");
         FAILS_QUIETLY(ANY_CODE, aclrtMemsetAsync(data, 4, 0, 4, NULL), "Recv");
         OK(aclrtSynchronizeStream(outsider));

@@ -1,5 +1,8 @@
 /* Pointers into peers' windows, and what becomes of them. */
 
+#include <sys/mman.h>
+#include <sys/wait.h>
+
 #include "../harness/harness.h"
 
 enum { COUNT = 3000, BYTES = 4 * COUNT };
@@ -19,6 +22,21 @@ static int32_t *reach(HcclCommSymWindow window, size_t offset, uint32_t rank) {
 static void scribble(int32_t *target) {
     memset(target, 0x5A, BYTES);
     EQUAL(((volatile int32_t *)target)[COUNT - 1], 0x5A5A5A5A);
+}
+
+static bool is_left_out_of_dumps(const void *pointer) {
+    FILE *file = fopen("/proc/self/smaps", "r");
+    char line[4096];
+    bool is_there = false, is_left_out = false;
+    CHECK(file != NULL);
+    for (unsigned long start, end; fgets(line, sizeof line, file);) {
+        if (sscanf(line, "%lx-%lx ", &start, &end) == 2) {
+            is_there = start <= (uintptr_t)pointer && (uintptr_t)pointer < end;
+        }
+        if (is_there && strncmp(line, "VmFlags:", 8) == 0) is_left_out = strstr(line, " dd");
+    }
+    fclose(file);
+    return is_left_out;
 }
 
 static void use_and_outlive(Rank *me) {
@@ -61,6 +79,7 @@ static void use_and_outlive(Rank *me) {
     int32_t *reused = blank(COUNT);
     HcclCommSymWindow second = register_window(me, reused);
     CHECK(reach(second, 0, next) != theirs);
+    CHECK(is_left_out_of_dumps(theirs) && is_left_out_of_dumps(reach(second, 0, next)));
     meet();
     scribble(theirs);
     meet();
@@ -95,6 +114,57 @@ static void use_a_mapping_then_destroy(Rank *me) {
 }
 
 TEST(destroying_a_communicator_ends_its_windows) { on_processes(2, use_a_mapping_then_destroy); }
+
+/* `msync` fails where nothing is mapped. */
+static void fork_with_a_pointer(Rank *me) {
+    const uintptr_t theirs = (uintptr_t)reach(register_window(me, blank(COUNT)), 0, 1 - me->id);
+    int status = -1;
+    pid_t child = fork();
+    if (child == 0) _exit(msync((void *)(theirs - theirs % getpagesize()), BYTES, MS_ASYNC));
+    EQUAL(waitpid(child, &status, 0), child);
+    EQUAL(status, 0);
+    meet();
+}
+
+TEST(a_child_allocates_nothing_at_a_peers_window) { on_joined_processes(2, fork_with_a_pointer); }
+
+/* Rank 1 says when its window may be written, and rank 0 when it has been. */
+static void signal_in_a_graph(Rank *me) {
+    int32_t *own = blank(COUNT), *data = blank(COUNT), *go = blank(1), *done = blank(1);
+    int32_t *theirs = reach(register_window(me, own), 0, 1 - me->id);
+    aclmdlRI graph;
+    OK(aclmdlRICaptureBegin(me->stream, ACL_MODEL_RI_CAPTURE_MODE_RELAXED));
+    if (me->id == 0) {
+        OK(HcclRecv(go, 1, INT32, 1, me->comm, me->stream));
+        OK(aclrtMemcpyAsync(theirs, BYTES, data, BYTES, ACL_MEMCPY_DEFAULT, me->stream));
+        OK(HcclSend(done, 1, INT32, 1, me->comm, me->stream));
+    } else {
+        OK(aclrtMemsetAsync(own, BYTES, 0, BYTES, me->stream));
+        OK(HcclSend(go, 1, INT32, 0, me->comm, me->stream));
+        OK(HcclRecv(done, 1, INT32, 0, me->comm, me->stream));
+        OK(aclrtMemcpyAsync(data, BYTES, own, BYTES, ACL_MEMCPY_DEFAULT, me->stream));
+    }
+    OK(aclmdlRICaptureEnd(me->stream, &graph));
+
+    /* Each in turn gets as far as it can alone. */
+    for (uint32_t round = 0; round < 3; round++) {
+        for (size_t i = 0; me->id == 0 && i < COUNT; i++) data[i] = number(round, i);
+        if (me->id != round % 2) meet();
+        OK(aclmdlRIExecuteAsync(graph, me->stream));
+        if (me->id == round % 2) {
+            EQUAL(aclrtSynchronizeStreamWithTimeout(me->stream, 20), ACL_ERROR_RT_STREAM_SYNC_TIMEOUT);
+            meet();
+        }
+        OK(aclrtSynchronizeStream(me->stream));
+        CHECK(has_numbers(data, COUNT, round, 0));
+        meet();
+    }
+}
+
+TEST(captured_copies_of_windows_keep_their_place) {
+    print_no_errors();
+    on_joined_processes(2, signal_in_a_graph);
+}
 
 static void free_while_registered(Rank *me) {
     int32_t *own = blank(COUNT), *theirs = reach(register_window(me, own), 0, 1 - me->id);

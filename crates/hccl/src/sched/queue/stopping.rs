@@ -8,14 +8,29 @@ use super::{Queue, Tasks};
 use crate::base::{Error, ErrorKind, Lock, Result};
 use crate::exec::{GroupId, Stop};
 use crate::sched::runtime::Runtime;
+use crate::sched::task::Task;
 
 /// What queues share that halt together. While it has a cause, they drop their tasks and take no
 /// more. Each notices at its next poll, so the one that fails takes no other's lock.
 #[derive(Default)]
 pub(crate) struct Halt {
-    cause: Lock<Option<Error>>,
+    causes: Lock<Causes>,
     has_cause: AtomicBool,
     queues: Lock<Vec<Weak<Queue>>>,
+}
+
+#[derive(Default)]
+struct Causes {
+    /// With the address of the queue that met it.
+    failure: Option<(usize, Error)>,
+    /// How many aborts are under way.
+    aborts: usize,
+}
+
+impl Causes {
+    fn any(&self) -> bool {
+        self.failure.is_some() || self.aborts > 0
+    }
 }
 
 impl Halt {
@@ -26,31 +41,41 @@ impl Halt {
 
     #[cold]
     fn cause(&self) -> Result<()> {
-        self.cause.lock().clone().map_or(Ok(()), Err)
+        match &*self.causes.lock() {
+            Causes { failure: Some((_, error)), .. } => Err(error.clone()),
+            Causes { aborts: 0, .. } => Ok(()),
+            _ => Err(Self::aborted()),
+        }
     }
 
     /// The error of the tasks that an abort drops.
-    pub fn aborted() -> Error {
+    fn aborted() -> Error {
         Error::new(ErrorKind::Suspended, "the stream was aborted; queue its work again")
     }
 
-    /// The first cause stays.
-    pub fn impose(&self, error: &Error) {
-        let mut cause = self.cause.lock();
-        cause.get_or_insert_with(|| error.clone());
-        self.has_cause.store(true, Relaxed);
+    /// Halts its queues until as many calls of [`end_abort`](Self::end_abort).
+    pub fn begin_abort(&self) {
+        self.change(|causes| causes.aborts += 1);
     }
 
-    /// Lets its queues take tasks again. The caller holds no queue's lock.
-    pub fn lift(&self) {
-        if self.check().is_ok() {
-            return;
+    /// Also ends a failure's halt.
+    pub fn end_abort(&self) {
+        self.lift(|it| *it = Causes { failure: None, aborts: it.aborts.saturating_sub(1) });
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Causes)) {
+        let mut causes = self.causes.lock();
+        change(&mut causes);
+        self.has_cause.store(causes.any(), Relaxed);
+    }
+
+    /// Has its queues drop their tasks, and then `remove`s causes. The caller holds no queue's lock.
+    fn lift(&self, remove: impl FnOnce(&mut Causes)) {
+        if self.check().is_err() {
+            let queues = Vec::from_iter(self.queues.lock().iter().filter_map(Weak::upgrade));
+            queues.iter().for_each(|queue| _ = queue.heed_halt(&mut queue.tasks.lock()));
+            self.change(remove);
         }
-        let queues = Vec::from_iter(self.queues.lock().iter().filter_map(Weak::upgrade));
-        queues.iter().for_each(|queue| _ = queue.heed_halt(&mut queue.tasks.lock()));
-        let mut cause = self.cause.lock();
-        *cause = None;
-        self.has_cause.store(false, Relaxed);
     }
 }
 
@@ -66,11 +91,21 @@ impl Queue {
         }
     }
 
-    /// Switching it off lifts the halt.
+    /// Switching it off lifts a halt that its own failure has caused.
     pub fn stop_on_failure(self: &Arc<Self>, stop: bool) {
         self.share_halt(&Arc::default());
-        if self.stops_on_failure.swap(stop, Relaxed) && !stop {
-            self.halt.get().inspect(|halt| halt.lift());
+        // Under the lock, so that no task that is failing now halts it afterwards.
+        let tasks = self.tasks.lock();
+        let has_stopped = self.stops_on_failure.swap(stop, Relaxed);
+        drop(tasks);
+        if has_stopped && !stop {
+            self.lift_failure(|queue, _| queue == Arc::as_ptr(self).addr());
+        }
+    }
+
+    fn lift_failure(&self, is_meant: impl Fn(usize, &Error) -> bool) {
+        if let Some(halt) = self.halt.get() {
+            halt.lift(|causes| _ = causes.failure.take_if(|(queue, it)| is_meant(*queue, it)));
         }
     }
 
@@ -87,7 +122,12 @@ impl Queue {
             && stops
             && !self.done.excuses(self.done.next(), error)
         {
-            halt.impose(error);
+            // The first cause stays.
+            halt.change(|causes| {
+                if !causes.any() {
+                    causes.failure = Some((std::ptr::from_ref(self).addr(), error.clone()));
+                }
+            });
         }
     }
 
@@ -95,6 +135,12 @@ impl Queue {
     #[inline(always)]
     pub(super) fn heed_halt(&self, tasks: &mut Tasks) -> bool {
         self.check_running().map_err(|cause| self.cancel_for(tasks, &cause)).is_err()
+    }
+
+    /// Ends every task now, as a halt with this `cause` would.
+    #[cold]
+    pub(in crate::sched) fn stop_for(&self, cause: &Error) {
+        self.cancel_for(&mut self.tasks.lock(), cause);
     }
 
     #[cold]
@@ -122,14 +168,20 @@ impl Queue {
         });
     }
 
-    fn stop(&self, stop: Stop<'_>, error: &Error) {
-        // The sides first, or they would take the end of the tasks ahead for their turn.
-        self.sides.lock().iter().for_each(|side| side.stop(stop, error));
+    pub(in crate::sched) fn stop(&self, stop: Stop<'_>, error: &Error) {
+        // A group that is being queued has yet to join its sides.
+        let _sides = self.sides.lock();
         self.cancel_all(&mut self.tasks.lock(), stop, error);
     }
 
     #[cold]
     fn cancel_all(&self, tasks: &mut Tasks, stop: Stop<'_>, error: &Error) {
+        // The sides first, or they would take the end of the tasks ahead for their turn.
+        for (task, _) in &tasks.entries {
+            if let Task::Local(task) = task {
+                task.stop_side(stop, error);
+            }
+        }
         while let Some((task, keeps)) = tasks.entries.pop_front() {
             // It lets go of its memory before its ticket says so.
             task.cancel(stop);
@@ -155,8 +207,6 @@ impl Queue {
         let tasks = self.tasks.lock();
         self.done.excuse_up_to(self.last_ticket(&tasks));
         drop(tasks);
-        if self.check_running().is_err_and(|cause| cause.kind() == ErrorKind::Suspended) {
-            self.halt.get().inspect(|halt| halt.lift());
-        }
+        self.lift_failure(|_, error| error.kind() == ErrorKind::Suspended);
     }
 }
