@@ -180,10 +180,13 @@ class Pickled:
         self._begin()
         if source is not None and source != NO_RANK:
             self._check_rank("source", source)
+        recv_tag = tag if recv_tag is None else recv_tag
+        # This moves nothing, and refuses a bad tag before the send has gone.
+        self._world.sendrecv(b"", bytearray(), destination=NO_RANK, source=NO_RANK, tag=recv_tag)
         own = _Pickles([obj])
         request = self._post(own, destination, tag)
         try:
-            received = self.recv(source, tag=tag if recv_tag is None else recv_tag)
+            received = self.recv(source, tag=recv_tag)
         except Exception:
             request.wait()
             raise

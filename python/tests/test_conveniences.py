@@ -395,6 +395,8 @@ def test_objects(link, monkeypatch):
         sent = world.send(pickle.dumps(Unloadable()).ljust(512), after, wait=False)
         refuses([(pickle.UnpicklingError, "sent an array", lambda: pickled.recv(before))])
         sent.wait()
+        with pytest.raises(ValueError, match="reserved"):
+            pickled.sendrecv("stale", destination=after, source=before, recv_tag=0x9E3779 << 40)
         assert pickled.sendrecv(rank, destination=after, source=before) == before
 
     run(3, body)

@@ -102,3 +102,11 @@ def test_every_pair_of_8_bit_floats_reduces_as_in_pytorch():
                 assert world.rank or ops[op](before, data.float()).equal(data.float())
 
     run(2, body)
+
+
+def test_a_scan_of_8_bit_floats_rounds_once():
+    def body(world):
+        data = torch.tensor([1.0 if world.rank else 16.0]).to(torch.float8_e4m3fn)
+        assert world.scan(data).item() == [16, 16, 18][world.rank]
+
+    run(3, body)

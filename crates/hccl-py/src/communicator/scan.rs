@@ -7,7 +7,7 @@
 use std::ptr;
 
 use hccl::internal::{StreamExt, raw_parts};
-use hccl::{Blocks, Reduction, Stream};
+use hccl::{Blocks, DataType, Reduction, Stream};
 use hcomm::kernel::{Reducer, Store};
 use pyo3::exceptions::PyValueError;
 
@@ -50,7 +50,8 @@ pub(super) fn scan<'py>(
     let start = memory.as_mut_ptr().cast::<u8>();
     let rows = start.wrapping_add(row_bytes);
     let results = if is_exclusive { start } else { rows };
-    let mut table = Table { rows, row_bytes, ranks, reducer, done: 0 };
+    let rounds_once = matches!(scalar, DataType::F8E4M3 | DataType::F8E5M2);
+    let mut table = Table { rows, row_bytes, ranks, reducer, rounds_once, done: 0 };
 
     let tasks = |_: &_, stream: &Stream| {
         // SAFETY: each use is within `arrays` or `memory`, which `compound` keeps until it is over.
@@ -87,6 +88,8 @@ struct Table {
     row_bytes: usize,
     ranks: usize,
     reducer: Reducer,
+    /// Whether each row is folded from all the original ones up to it.
+    rounds_once: bool,
     /// The bytes of each row that are folded.
     done: usize,
 }
@@ -100,13 +103,17 @@ impl Table {
     /// # Safety
     /// The rows are valid and used by nothing else.
     unsafe fn accumulate(&mut self, bytes: usize) -> bool {
-        let Self { rows, row_bytes, ranks, reducer, done } = *self;
+        let Self { rows, row_bytes, ranks, reducer, rounds_once, done } = *self;
         let len = bytes.div_ceil(ranks).next_multiple_of(CACHE_LINE).min(row_bytes - done);
         let part = |rank: usize| rows.wrapping_add(rank * row_bytes + done);
-        for rank in 1..ranks {
-            let operands = [part(rank - 1).cast_const(), part(rank)];
-            // SAFETY: the caller vouches for the rows, and these are whole scalars of each.
-            unsafe { reducer.fold(part(rank), &operands, len, None, Store::Cached) };
+        let parts = Vec::from_iter((0..ranks).map(|rank| part(rank).cast_const()));
+        // SAFETY: the caller vouches for the rows, and these are whole scalars of each.
+        let fold = |first: usize, last: usize| unsafe {
+            reducer.fold(part(last), &parts[first..=last], len, None, Store::Cached);
+        };
+        match rounds_once {
+            true => (1..ranks).rev().for_each(|rank| fold(0, rank)),
+            false => (1..ranks).for_each(|rank| fold(rank - 1, rank)),
         }
         self.done += len;
         self.done == row_bytes
