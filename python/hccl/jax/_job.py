@@ -15,6 +15,7 @@ from .._native import Communicator, jax_is_on_one_server, root_info
 # Enough for a host's name and a port.
 ADDRESS_BYTES = 512
 ROOT_KEY, ROOT_TIMEOUT_MS = "hccl/root_info", 300_000
+LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 _launched: Communicator | None = None
 
@@ -25,7 +26,7 @@ def start(initialize: Callable[..., None], **options: Any) -> None:
     has_place = "process_id" in options and "num_processes" in options
     has_address = "coordinator_address" in options or os.environ.get("JAX_COORDINATOR_ADDRESS")
     if (has_place and has_address) or distributed.is_initialized():
-        return initialize(**options)
+        return initialize(**_kept_local(options))
     world = Communicator.from_env()
     place = {"process_id": world.rank, "num_processes": world.size}
     for name, value in place.items():
@@ -37,7 +38,8 @@ def start(initialize: Callable[..., None], **options: Any) -> None:
     with contextlib.ExitStack() as stack:
         addresses = {} if has_address else stack.enter_context(_coordinator(world))
         # JAX's own detection may find an outer launcher.
-        initialize(**addresses | options | place | {"cluster_detection_method": "deactivate"})
+        undetected = {"cluster_detection_method": "deactivate"}
+        initialize(**_kept_local(addresses | options | place | undetected))
     _launched = world
 
 
@@ -51,7 +53,19 @@ def communicator() -> Communicator:
     if state.process_id == 0:
         state.client.key_value_set_bytes(ROOT_KEY, root_info())
     root = state.client.blocking_key_value_get_bytes(ROOT_KEY, ROOT_TIMEOUT_MS)
-    return Communicator(root, state.process_id, state.num_processes)
+    world = Communicator(root, state.process_id, state.num_processes)
+    if world.rank == 0:
+        state.client.key_value_delete(ROOT_KEY)
+    return world
+
+
+def _kept_local(options: dict[str, Any]) -> dict[str, Any]:
+    """The coordinator admits anyone, and JAX has it listen on every interface unless told."""
+    address = options.get("coordinator_address") or os.environ.get("JAX_COORDINATOR_ADDRESS", "")
+    is_local = address.rpartition(":")[0].strip("[]") in LOOPBACK
+    if is_local and "JAX_COORDINATOR_BIND_ADDRESS" not in os.environ:
+        return {"coordinator_bind_address": address} | options
+    return options
 
 
 @contextlib.contextmanager
@@ -68,16 +82,12 @@ def _coordinator(world: Communicator) -> Iterator[dict[str, str]]:
             address = f"{'127.0.0.1' if is_local else _own_host()}:{port}"
         text = numpy.array([address], f"S{ADDRESS_BYTES}")
         world.broadcast(text.view("uint8"), root=0)
-        options = {"coordinator_address": text[0].decode()}
-        # The coordinator admits anyone, so it is kept off the network if it can be.
-        if options["coordinator_address"].startswith("127.0.0.1:"):
-            options["coordinator_bind_address"] = options["coordinator_address"]
-        yield options
+        yield {"coordinator_address": text[0].decode()}
 
 
 def _own_host() -> str:
     host = os.environ.get("MASTER_ADDR", "").strip().strip("[]")
     # `hccl run` has one machine, even where `HCCL_LINK` makes each rank count as a server.
-    if not host or (host in ("localhost", "127.0.0.1", "::1") and "HCCL_JOB" not in os.environ):
+    if not host or (host in LOOPBACK and "HCCL_JOB" not in os.environ):
         return socket.gethostname()
     return f"[{host}]" if ":" in host else host

@@ -1,7 +1,9 @@
 """Starts JAX's distributed system itself. Then rank 1 raises, while rank 0 waits for it."""
 
 import os
+import re
 import sys
+from pathlib import Path
 
 import checks
 import jax
@@ -14,7 +16,10 @@ else:
     address = f"127.0.0.1:{os.environ['MASTER_PORT']}"
     # Not the launcher's order, which errors would then show.
     rank = 1 - rank
-    jax.distributed.initialize(address, 2, rank, [0], coordinator_bind_address=address)
+    jax.distributed.initialize(address, 2, rank, [0])
+    sockets = Path("/proc/net/tcp").read_text() + Path("/proc/net/tcp6").read_text()
+    on_every_interface = rf" 0+:{int(os.environ['MASTER_PORT']):04X} 0+:0000 0A "
+    assert not re.search(on_every_interface, sockets)
 assert jax.process_index() == rank
 
 rows = checks.spread(checks.rows_of("int32")[:2], checks.line())
