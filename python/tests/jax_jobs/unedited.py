@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import checks
+import groups
 import jax
 
 jax.config.update("jax_cpu_collectives_implementation", "gloo")
@@ -24,6 +25,9 @@ except checks.FAILURES as error:
 checks.collectives({"float32": ALL}, checks.square())
 checks.partial_permutation()
 checks.products()
+groups.notations()
+groups.other_orders()
+groups.counts()
 
 if jax.process_index() < 2:
     half = checks.line(jax.devices()[:2])
