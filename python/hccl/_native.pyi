@@ -26,6 +26,7 @@ class Config:
         *,
         name: str | None = None,
         strict: bool | None = None,
+        compress: Literal["none", "bf16", "int8"] | None = None,
         timeout: float | None = None,
         connect_timeout: float | None = None,
         variables: dict[str, str] | None = None,

@@ -366,6 +366,12 @@ def test_joining_can_be_interrupted():
     run_ranks(1, body)
 
 
+def test_compression_is_refused_with_strict_mode():
+    config = hccl.Config(strict=True, compress="int8")
+    with pytest.raises(ValueError, match="HCCL_COMPRESS is int8"):
+        hccl.Communicator(hccl.root_info(), 0, 1, config)
+
+
 def test_a_subset_fails_alone_and_its_error_says_how():
     meeting = FORK.Barrier(3)
 

@@ -6,6 +6,7 @@
 
 mod algorithms;
 pub mod chunking;
+mod compressed;
 mod dice;
 mod ensemble;
 mod levels;
@@ -20,6 +21,7 @@ mod topology;
 mod verify;
 
 pub use algorithms::{Seat, shares};
+pub use compressed::CompressedPlan;
 pub use ensemble::{Ensemble, Progress};
 pub use links::{LinkModel, Links};
 pub use plan::{Algorithm, Plan};

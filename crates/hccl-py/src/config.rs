@@ -8,6 +8,9 @@ use crate::waiting::Seconds;
 
 /// How a communicator behaves. What is set here beats its variable, which beats the default.
 ///
+/// `compress` is `"bf16"`, `"int8"` or `"none"`: the form in which sums of `float32` travel between
+/// servers.
+///
 /// Times are in seconds. `variables` act as if they were `HCCL_*` variables of the environment.
 #[pyclass(frozen, module = "hccl")]
 pub struct Config(hccl::Config);
@@ -15,10 +18,11 @@ pub struct Config(hccl::Config);
 #[pymethods]
 impl Config {
     #[new]
-    #[pyo3(signature = (*, name=None, strict=None, timeout=None, connect_timeout=None, variables=None))]
+    #[pyo3(signature = (*, name=None, strict=None, compress=None, timeout=None, connect_timeout=None, variables=None))]
     fn new(
         name: Option<String>,
         strict: Option<bool>,
+        compress: Option<String>,
         timeout: Option<Seconds>,
         connect_timeout: Option<Seconds>,
         variables: Option<BTreeMap<String, String>>,
@@ -32,6 +36,9 @@ impl Config {
         }
         if let Some(strict) = strict {
             config = config.strict(strict);
+        }
+        if let Some(form) = compress {
+            config = config.variable("HCCL_COMPRESS", form);
         }
         if let Some(Seconds(timeout)) = timeout {
             config = config.timeout(timeout);

@@ -54,4 +54,4 @@ pub use ext::{plan, primitives, schedule};
 pub use graph::{Capture, Graph};
 pub use half::{bf16, f16};
 pub use hccl_plan::Algorithm;
-pub use hcomm::kernel::{DataType, Reduction};
+pub use hcomm::kernel::{Compression, DataType, Reduction};

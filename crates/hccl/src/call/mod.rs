@@ -22,6 +22,9 @@ pub use uneven::Blocks;
 use crate::base::{Access, Error, ErrorKind, Memory, Result, Use};
 use crate::{DataType, Reduction};
 
+/// A shorter sum gains little from compression, and is often a count or a norm that should be exact.
+const COMPRESS_FROM: usize = 16 << 10;
+
 /// The caller's rank, and its communicator's size.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Position {
@@ -146,6 +149,8 @@ pub(crate) struct Request<'a> {
     pub input: Layout<'a>,
     pub output: Layout<'a>,
     pub in_place: bool,
+    /// Whether it is several calls fused, of which one would not be compressed by itself.
+    pub has_exact_part: bool,
     pub storage: [Option<Use<'a>>; 2],
     /// Where a receive from any rank says which it was.
     pub sender: Option<&'a Sender>,
@@ -165,6 +170,7 @@ impl Request<'_> {
             input: nothing,
             output: nothing,
             in_place: false,
+            has_exact_part: false,
             storage: [None; 2],
             sender: None,
         }
@@ -180,6 +186,16 @@ impl Request<'_> {
             }
             _ => self.shared_bytes,
         }
+    }
+
+    /// Whether a communicator that compresses does so to this call.
+    #[inline]
+    pub fn is_compressible(&self) -> bool {
+        let Signature { data_type, reduction, .. } = self.signature;
+        data_type == DataType::F32
+            && matches!(reduction, Some(Reduction::Sum | Reduction::Average))
+            && self.shared_bytes >= COMPRESS_FROM
+            && !self.has_exact_part
     }
 
     #[inline]
@@ -254,6 +270,7 @@ impl<'a> Arguments<'a> {
             input,
             output,
             in_place,
+            has_exact_part: false,
             storage: [
                 claim(&self.buffers.input, read, Access::Read),
                 claim(&self.buffers.output, written, Access::Write),

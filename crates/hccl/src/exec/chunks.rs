@@ -135,7 +135,9 @@ impl Chunks {
     #[inline(always)]
     pub fn piece(&self, block: Block, chunk: usize) -> Piece {
         let (start, whole) = match block {
-            Block::Input(index) | Block::Scratch { index, .. } => self.input.block(index),
+            Block::Input(index) | Block::Scratch { index, .. } | Block::Packed { index, .. } => {
+                self.input.block(index)
+            }
             Block::Output(index) => self.output.block(index),
         };
         let done = chunk * self.length;

@@ -99,6 +99,6 @@ fn locate(block: Block, input: &Grid, output: &Grid) -> (*mut u8, usize) {
     match block {
         Block::Input(index) => input.block(index),
         Block::Output(index) => output.block(index),
-        Block::Scratch { .. } => unreachable!("a program that has scratch runs as a job"),
+        _ => unreachable!("a program that has scratch runs as a job"),
     }
 }

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use hccl_plan::chunking::{SMALLEST_PIECE, piece_bytes};
-use hccl_plan::{Collective, Plan, Selector, Topology, float8_reason, reason};
+use hccl_plan::{Collective, CompressedPlan, Plan, Selector, Topology, float8_reason, reason};
+use hcomm::kernel::Compression;
 use hcomm::log::Level;
 use hcomm::rma::Channels;
 use hcomm::wire::{hash_of, hash_words};
@@ -11,7 +12,7 @@ use hcomm::{Context, Endpoint, Envelope, Fingerprint, Key};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::chunks::{CACHE_LINE, Grid};
-use super::program::{Placement, Program, lower, transfer};
+use super::program::{Placement, Program, compress, lower, transfer};
 use super::series::{Series, SeriesTable};
 use super::windows::Windows;
 use crate::DataType;
@@ -27,6 +28,7 @@ const HISTORY_FOR_DIAGNOSIS: usize = 2048;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Choice {
     Plan(Collective, Plan),
+    Compressed(CompressedPlan),
     /// By its index in the settings.
     Operator(usize),
     Transfer(Pattern),
@@ -113,6 +115,8 @@ pub(super) struct Group {
     /// The shape of the last call, and how it ran if it was short.
     last_call: Option<(Shape, Option<ShortCall>)>,
     selector: Selector,
+    /// The one in the settings, if there are several servers.
+    compression: Option<Compression>,
     /// How many communicators have been made from each list of ranks.
     children: FxHashMap<Vec<usize>, u64>,
     program_of: FxHashMap<ProgramKey, usize>,
@@ -155,6 +159,7 @@ impl Group {
             idle_tracks: Vec::new(),
             resources: Resources::default(),
             windows: Windows::default(),
+            compression: settings.compression.filter(|_| topology.servers() > 1),
             selector: Selector::new(topology, settings.policy),
             last_call: None,
             last_program: None,
@@ -244,6 +249,9 @@ impl Group {
                 let by_pair = request.signature.op.counts_by_pair();
                 match self.settings.operators.iter().position(|it| it.serves(kind, by_pair)) {
                     Some(index) => Choice::Operator(index),
+                    None if self.compression.is_some() && request.is_compressible() => {
+                        self.choose_compressed(kind, request.shared_bytes)
+                    }
                     None => {
                         let bytes = request.bytes_to_choose_by(self.position.ranks);
                         let plan = match is_float8 {
@@ -273,6 +281,12 @@ impl Group {
     }
 
     #[inline(never)]
+    fn choose_compressed(&self, kind: Collective, bytes: usize) -> Choice {
+        let (topology, buffer) = (self.selector.topology(), self.settings.buffer_bytes);
+        Choice::Compressed(CompressedPlan::new(kind, topology, bytes, buffer))
+    }
+
+    #[inline(never)]
     fn find_program(&mut self, key: ProgramKey, request: &Request<'_>) -> usize {
         let known = self.program_of.get(&key).copied();
         let index = known.unwrap_or_else(|| self.add_program(key, request));
@@ -286,10 +300,17 @@ impl Group {
         let (rank, topology) = (self.position.rank, self.selector.topology());
         let schedule = match choice {
             Choice::Plan(kind, plan) => plan.schedule(kind, topology, rank),
+            Choice::Compressed(plan) => plan.schedule(topology, rank),
             Choice::Operator(index) => self.settings.operators[index].schedule.clone(),
             Choice::Transfer(pattern) => transfer(pattern, rank),
         };
-        let program = lower(&schedule, &self.members, placement);
+        let mut program = lower(&schedule, &self.members, placement);
+        if let (Choice::Compressed(_), Some(compression)) = (choice, self.compression) {
+            let is_mate = |&other: &usize| topology.server_of(other) == topology.server_of(rank);
+            let mates = (0..self.members.len()).filter(is_mate).map(|mate| self.members[mate]);
+            let mates = FxHashSet::from_iter(mates);
+            program = compress(program, compression, |endpoint| !mates.contains(&endpoint));
+        }
         let (op, diagnostics) = (request.signature.op, self.settings.diagnostics);
         let bytes = request.bytes_to_choose_by(self.position.ranks);
         if diagnostics.logs_algorithms
@@ -318,6 +339,10 @@ impl Group {
             Choice::Plan(kind, plan) => {
                 let reason = if is_float8 { float8_reason } else { reason };
                 Some((plan.to_string(), reason(kind, self.selector.topology(), bytes, policy)))
+            }
+            Choice::Compressed(_) => {
+                let plan = format!("mesh in {} between servers", self.compression?);
+                Some((plan, "HCCL_COMPRESS asks for it".into()))
             }
             Choice::Operator(index) => Some((operators[index].name.clone(), Part::REASON.into())),
             Choice::Transfer(_) => None,

@@ -4,14 +4,18 @@ use std::collections::VecDeque;
 
 use hccl_plan::chunking::{LARGEST_PIECE, MESSAGE_BITS, WINDOW};
 use hcomm::bootstrap::MAX_RANKS;
-use hcomm::kernel::{CacheShare, Reducer, Store, Widening};
+use hcomm::kernel::compression::{pack, packed_len, unpack};
+use hcomm::kernel::{CacheShare, Compression, Reducer, Store, Widening};
 use hcomm::roce::DIRECT_FROM;
 use hcomm::{Context, Endpoint, Envelope, Fold, Loan, MAX_MESSAGE, Operand, Outcome, Staging};
 
 use super::chunks::{CACHE_LINE, Chunks, Piece};
 use super::executor::Backend;
 use super::group::Group;
-use super::program::{Block, FoldTask, Message, Placement, Program, SendTask, Source, Stage};
+use super::program::{
+    Block, Coding, FoldTask, Message, Placement, Program, SendTask, Source, Stage,
+};
+use crate::Reduction;
 use crate::base::Effort;
 use crate::call::Request;
 
@@ -58,6 +62,7 @@ pub(super) struct HostCall {
     widening: Option<(&'static Widening, u16)>,
     /// How many times as long as the caller's blocks those in scratch are.
     growth: usize,
+    packing: Option<Packing>,
     outgrows_cache: bool,
     /// Loans are counted from the call's start: those reclaimed, those made before this stage,
     /// and those made before each of the last chunks.
@@ -68,6 +73,16 @@ pub(super) struct HostCall {
     pub unlocked: Option<Unlocked>,
     fold: Fold,
     staging: Staging,
+}
+
+/// What a compressed call knows of its packed blocks.
+#[derive(Clone, Copy)]
+struct Packing {
+    compression: Compression,
+    averages: bool,
+    /// Where in scratch their slots begin, and the length of each.
+    offset: usize,
+    stride: usize,
 }
 
 /// Work that needs no endpoint, and so no lock.
@@ -81,6 +96,11 @@ pub(super) enum Unlocked {
         from: Block,
         chunk: usize,
     },
+    Coding {
+        into: Block,
+        coding: Coding,
+        chunk: usize,
+    },
 }
 
 impl HostCall {
@@ -92,7 +112,7 @@ impl HostCall {
         group: &Group,
         cache: CacheShare,
     ) {
-        let Program { blocks, scratch_slots, placement, .. } = group.programs[program];
+        let Program { blocks, scratch_slots, placement, compression, .. } = group.programs[program];
         self.counts_by_pair = request.signature.op.counts_by_pair();
         self.may_be_shorter = group.may_be_shorter(request);
         let widening =
@@ -106,6 +126,13 @@ impl HostCall {
         });
         self.outgrows_cache = cache.is_outgrown_by(self.chunks.bytes());
         self.scratch_bytes = scratch_slots * self.chunks.length * self.growth;
+        self.packing = compression.map(|compression| {
+            let offset = self.scratch_bytes;
+            let stride = packed_len(compression, self.chunks.length).next_multiple_of(CACHE_LINE);
+            self.scratch_bytes += group.programs[program].packed_slots * stride;
+            let averages = request.signature.reduction == Some(Reduction::Average);
+            Packing { compression, averages, offset, stride }
+        });
         (self.reclaimed, self.before_stage, self.before_chunk) = (0, 0, [0; WINDOW]);
         self.is_repaying = false;
         self.loans.clear();
@@ -135,6 +162,7 @@ impl HostCall {
             // the job, and `Member::end` waits for that.
             Some(Unlocked::Staging) => unsafe { self.staging.fill() },
             Some(Unlocked::Conversion { into, from, chunk }) => self.convert(into, from, chunk),
+            Some(Unlocked::Coding { into, coding, chunk }) => self.code(into, coding, chunk),
             Some(Unlocked::Step(ref mut part)) => {
                 // SAFETY: it is taken, so it runs once. Its job cannot end while its poller holds it.
                 part.take().into_iter().for_each(|part| unsafe { part.run() })
@@ -171,12 +199,53 @@ impl HostCall {
         }
     }
 
+    /// Packs a block, or adds packed ones up.
+    #[inline(never)]
+    fn code(&mut self, into: Block, coding: Coding, chunk: usize) {
+        let Some(Packing { compression, averages, .. }) = self.packing else { return };
+        let target = self.piece(into, chunk);
+        match coding {
+            Coding::Pack { from } => {
+                let source = self.piece(from, chunk);
+                // SAFETY: the request's maker keeps its blocks valid. `compress` gives the packed
+                // block the same number, and a slot that `start` has made room for in scratch.
+                unsafe { pack(compression, target.start, source.start, source.len) }
+            }
+            Coding::Unpack { plain, slot, count, completes } => {
+                let mut sum = plain.map(|block| self.piece(block, chunk).start.cast_const());
+                for term in 0..count {
+                    let packed = Block::Packed { index: into.index(), slot: slot + term };
+                    let terms = (sum, self.piece(packed, chunk).start.cast_const());
+                    let divisor = completes.filter(|_| averages && term + 1 == count).unwrap_or(1);
+                    // SAFETY: as above. Plain blocks of one number are the same memory or apart.
+                    unsafe { unpack(compression, target.start, terms, target.len, divisor) };
+                    sum = Some(target.start);
+                }
+            }
+        }
+    }
+
     #[inline(always)]
     fn piece(&mut self, block: Block, chunk: usize) -> Piece {
         let piece = self.chunks.piece(block, chunk);
-        let Block::Scratch { slot, .. } = block else { return piece };
-        let start = self.scratch.as_mut_ptr().wrapping_add(slot * self.chunks.length * self.growth);
-        Piece { start, len: piece.len * self.growth, whole: piece.whole * self.growth }
+        match block {
+            Block::Input(_) | Block::Output(_) => piece,
+            Block::Scratch { slot, .. } => {
+                let offset = slot * self.chunks.length * self.growth;
+                let start = self.scratch.as_mut_ptr().wrapping_add(offset);
+                Piece { start, len: piece.len * self.growth, whole: piece.whole * self.growth }
+            }
+            Block::Packed { slot, .. } => self.packed(piece, slot),
+        }
+    }
+
+    /// What a `piece` is packed into.
+    #[inline(never)]
+    fn packed(&mut self, piece: Piece, slot: usize) -> Piece {
+        let Packing { compression, offset, stride, .. } =
+            self.packing.expect("only a compressed program has packed blocks");
+        let start = self.scratch.as_mut_ptr().wrapping_add(offset + slot * stride);
+        Piece { start, len: packed_len(compression, piece.len), ..piece }
     }
 }
 
@@ -251,6 +320,15 @@ impl Backend for Host<'_, '_> {
                     self.call.unlocked = Some(Unlocked::Conversion { into: task.into, from, chunk })
                 }
                 false => self.call.convert(task.into, from, chunk),
+            }
+            return Ok(self.note(Outcome::Done, piece.len));
+        }
+        if let Some(coding) = task.coding {
+            match unlocks {
+                true => {
+                    self.call.unlocked = Some(Unlocked::Coding { into: task.into, coding, chunk })
+                }
+                false => self.call.code(task.into, coding, chunk),
             }
             return Ok(self.note(Outcome::Done, piece.len));
         }

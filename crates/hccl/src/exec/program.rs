@@ -1,11 +1,14 @@
 //! From a schedule to the tasks that run it on links. A program serves every size and address.
 
+mod compression;
+
 use hccl_plan::chunking::MESSAGE_BITS;
 use hccl_plan::{Buffer, Operand, Round, Schedule, Span};
-use hcomm::kernel::Reducer;
+use hcomm::kernel::{Compression, Reducer};
 use hcomm::{Delivery, Target};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+pub(super) use self::compression::compress;
 use super::executor;
 use crate::call::Pattern;
 
@@ -18,6 +21,22 @@ pub(super) enum Block {
         index: usize,
         slot: usize,
     },
+    /// A block as it travels between servers, in a compressed program. It has slots of its own.
+    Packed {
+        index: usize,
+        slot: usize,
+    },
+}
+
+impl Block {
+    /// Its number in the schedule, which decides its length.
+    pub fn index(self) -> usize {
+        let (Self::Input(index)
+        | Self::Output(index)
+        | Self::Scratch { index, .. }
+        | Self::Packed { index, .. }) = self;
+        index
+    }
 }
 
 /// One message of each chunk, to or from the endpoint with this rank.
@@ -59,9 +78,32 @@ pub(super) struct FoldTask {
     /// The message, if it just copies one into output that no earlier task touches. Such a block
     /// may be written ahead of its turn.
     pub early: Option<Message>,
+    /// What it does, if it has no sources.
+    pub coding: Option<Coding>,
+}
+
+/// How a compressed program makes a block from others with the same number.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Coding {
+    /// Makes a [packed](Block::Packed) block of a plain one.
+    Pack { from: Block },
+    /// Makes a plain block of the sum of another, if any, and `count` packed ones from `slot` on.
+    Unpack { plain: Option<Block>, slot: usize, count: usize, completes: Option<u32> },
 }
 
 impl FoldTask {
+    fn new(into: Block, sources: Vec<Source>) -> Self {
+        Self { into, sources, completes: None, write_only: false, early: None, coding: None }
+    }
+
+    fn copy(into: Block, from: Source) -> Self {
+        Self::new(into, vec![from])
+    }
+
+    fn coded(into: Block, coding: Coding) -> Self {
+        Self { coding: Some(coding), ..Self::new(into, Vec::new()) }
+    }
+
     /// What [`hcomm::Endpoint::fold`] is to do with the sources, in a call that has this `reducer`.
     #[inline(always)]
     pub fn reduction(&self, reducer: Option<Reducer>) -> Option<(Reducer, Option<u32>)> {
@@ -85,6 +127,8 @@ pub(super) struct Program {
     pub blocks: usize,
     pub stages: Vec<Stage>,
     pub scratch_slots: usize,
+    pub packed_slots: usize,
+    pub compression: Option<Compression>,
     pub placement: Placement,
     /// The endpoints that it receives from.
     pub senders: Vec<usize>,
@@ -129,6 +173,8 @@ pub(super) fn lower(schedule: &Schedule, members: &[usize], placement: Placement
         blocks: schedule.blocks,
         stages,
         scratch_slots: lowering.slots.len(),
+        packed_slots: 0,
+        compression: None,
         placement,
         senders,
     }
@@ -186,13 +232,8 @@ impl Lowering<'_> {
                 };
                 let sources = fold.operands.iter().map(source).collect();
                 let into = self.block(fold.into, k);
-                tasks.push(FoldTask {
-                    into,
-                    sources,
-                    completes: fold.completes.then_some(self.members.len() as u32),
-                    write_only: false,
-                    early: None,
-                });
+                let completes = fold.completes.then_some(self.members.len() as u32);
+                tasks.push(FoldTask { completes, ..FoldTask::new(into, sources) });
             }
         }
         tasks
@@ -256,9 +297,7 @@ impl Lowering<'_> {
                 Buffer::Output => (&mut narrowing, Block::Output(index), wide),
                 Buffer::Scratch => continue,
             };
-            let sources = vec![Source::Local(from)];
-            let (completes, write_only, early) = (None, false, None);
-            stage.folds.push(FoldTask { into, sources, completes, write_only, early });
+            stage.folds.push(FoldTask::copy(into, Source::Local(from)));
             self.read.insert(from);
         }
         (widening, narrowing)

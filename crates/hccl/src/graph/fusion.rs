@@ -57,6 +57,7 @@ impl Fused {
         call.head.shared_counts = hash_words(arguments);
         call.head.signature.count = calls.iter().map(|call| call.head.signature.count).sum();
         call.head.shared_bytes = calls.iter().map(|call| call.head.shared_bytes).sum();
+        call.head.has_exact_part = calls.iter().any(|call| !call.head.is_compressible());
         let call = Call { head: Request { in_place: false, ..call.head }, input, output };
         Ok(Self { call, packs, unpacks, staging: Some(staging) })
     }

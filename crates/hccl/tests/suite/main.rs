@@ -12,6 +12,7 @@ mod bootstrap;
 mod buffers;
 mod callbacks;
 mod collectives;
+mod compression;
 mod containers;
 mod copies;
 mod dispatchers;

@@ -3,6 +3,7 @@
 //! The loops in `fold` and `copy` are written once, over the `Vector` trait, which each file in
 //! `isa` implements for one instruction set. All instruction sets give the same bits.
 
+pub mod compression;
 mod copy;
 mod element;
 mod float8;
@@ -26,5 +27,5 @@ pub use copy::{copy, copy_twice};
 pub(crate) use processor::may_share_by_streaming;
 pub use reducer::Reducer;
 pub use store::{CacheShare, Store};
-pub use types::{DataType, Reduction};
+pub use types::{Compression, DataType, Reduction};
 pub use widening::Widening;

@@ -28,6 +28,17 @@ macro_rules! named {
 }
 
 named! {
+    /// A form with fewer bytes, in which sums of `f32`s may travel between servers.
+    pub enum Compression {
+        /// Each value is rounded to a `bf16`, which takes half the bytes.
+        Bf16 = "bf16",
+        /// Each value is rounded to an 8-bit multiple of a scale that 32 neighbours share, which
+        /// takes 27% of the bytes.
+        Int8 = "int8",
+    }
+}
+
+named! {
     /// The type of a buffer's elements.
     ///
     /// Every type can be moved. All can also be reduced, except for the 8-bit floats other than

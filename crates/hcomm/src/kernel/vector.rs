@@ -25,6 +25,9 @@ pub(super) unsafe trait Vector: Copy {
     /// Runs [`Float8::convert`](super::float8::Float8::convert), compiled for this instruction set.
     unsafe extern "C" fn convert<const IS_E4M3: bool, const WIDENS: bool>(job: &FoldJob);
 
+    /// Runs [`Job::run`](super::compression::Job::run), compiled for this instruction set.
+    unsafe extern "C" fn compress(job: &super::compression::Job);
+
     /// Runs [`CopyJob::run`], compiled for this instruction set.
     unsafe fn copy(job: CopyJob);
 
@@ -86,7 +89,7 @@ pub(super) unsafe trait Vector: Copy {
     }
 }
 
-/// Implements [`Vector::fold`], [`Vector::convert`] and [`Vector::copy`], with these target features.
+/// Implements the methods of [`Vector`] that run a whole job, with these target features.
 macro_rules! entry_points {
     ($($features:literal)?) => {
         $(#[target_feature(enable = $features)])?
@@ -105,6 +108,13 @@ macro_rules! entry_points {
             // SAFETY: `Isa::of` gives this out only if the processor has the features, and the
             // caller of `Widening`'s methods vouches for the buffers.
             unsafe { crate::kernel::float8::Float8::<IS_E4M3>::convert::<Self, WIDENS>(job) }
+        }
+
+        $(#[target_feature(enable = $features)])?
+        unsafe extern "C" fn compress(job: &crate::kernel::compression::Job) {
+            // SAFETY: `Isa::of` gives this out only if the processor has the features, and the
+            // caller of `pack` or `unpack` vouches for the buffers.
+            unsafe { job.run() }
         }
 
         $(#[target_feature(enable = $features)])?

@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hccl_plan::Algorithm;
+use hcomm::kernel::Compression;
 
 pub(crate) use operator::Part;
 pub(crate) use settings::{Settings, Timeout};
@@ -67,8 +68,21 @@ impl Config {
         self.variable("HCCL_DETERMINISTIC", if strict { "strict" } else { "false" })
     }
 
-    /// Uses this algorithm whatever the size and `HCCL_ALGO`, except for strict reductions. Where
-    /// there are several servers, it is the one between them. All ranks must agree.
+    /// Sends sums and averages of `f32`s between servers in this form, from 16 KiB. That changes
+    /// their results: each value is rounded up to twice. All ranks must agree, and none may be
+    /// [strict](Self::strict). The variable is `HCCL_COMPRESS`.
+    ///
+    /// ```
+    /// let config = hccl::Config::new().compress(Some(hccl::Compression::Int8));
+    /// let world = hccl::Communicator::from_env_with_config(&config)?;
+    /// # Ok::<(), hccl::Error>(())
+    /// ```
+    pub fn compress(self, compression: Option<Compression>) -> Self {
+        self.variable("HCCL_COMPRESS", compression.map_or("none".into(), |it| it.to_string()))
+    }
+
+    /// Uses this algorithm whatever the size and `HCCL_ALGO`, except for strict or compressed
+    /// reductions. Where there are several servers, it is the one between them. All ranks must agree.
     pub fn algorithm(mut self, algorithm: Algorithm) -> Self {
         self.algorithm = Some(algorithm);
         self

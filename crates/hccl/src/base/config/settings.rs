@@ -6,6 +6,7 @@ use std::time::Duration;
 use hccl_plan::Policy;
 use hcomm::Healing;
 use hcomm::bootstrap::{Agreed, Network};
+use hcomm::kernel::Compression;
 use hcomm::log::{self, Level};
 use hcomm::roce::Usage;
 
@@ -27,6 +28,7 @@ const MAX_AGREED_BYTES: usize = 8 << 10;
 pub(crate) struct Settings {
     pub name: Option<String>,
     pub policy: Policy,
+    pub compression: Option<Compression>,
     pub operators: Vec<Arc<Part>>,
     pub timeout: Timeout,
     pub stall_warning: Duration,
@@ -87,7 +89,7 @@ impl Config {
             // These may be the fault, and a bootstrap that is bound to fail needs neither.
             let is_suspect = matches!(
                 (name, value.trim()),
-                ("HCCL_WHITELIST_DISABLE", _) | ("HCCL_ENCRYPT", "1")
+                ("HCCL_WHITELIST_DISABLE" | "HCCL_COMPRESS", _) | ("HCCL_ENCRYPT", "1")
             );
             (alone.is_ok() && !is_suspect).then_some(value)
         };
@@ -112,7 +114,17 @@ impl Config {
         let buffer = variables.number("HCCL_BUFFSIZE").unwrap_or(DEFAULT_BUFFER_MEBIBYTES);
         let grace = variables.entry("HCCL_DFS_CONFIG", "connection_fault_detection_time");
 
+        let is_asked = |it: &Compression| variables.text("HCCL_COMPRESS") == Some(&it.to_string());
+        let compression = Compression::ALL.iter().copied().find(is_asked);
+        if let (Some(form), "strict") = (compression, determinism) {
+            return Err(Error::invalid(format!(
+                "HCCL_COMPRESS is {form} and HCCL_DETERMINISTIC is strict, but compression changes \
+                 results; turn one of them off"
+            )));
+        }
+
         let mut agreed = self.agreed.clone();
+        agreed.extend(compression.map(|form| (title("HCCL_COMPRESS"), form.to_string())));
         agreed.insert(title("HCCL_DETERMINISTIC"), determinism.into());
         agreed.insert(title("HCCL_BUFFSIZE"), buffer.to_string());
         for name in ["HCCL_ALGO", "HCCL_LINK", "HCCL_ENCRYPT"] {
@@ -150,6 +162,7 @@ impl Config {
         Ok(Settings {
             name: self.name.clone(),
             policy,
+            compression,
             operators: self.operators.clone(),
             timeout: Timeout {
                 length: (self.timeout)

@@ -34,6 +34,7 @@ const VARIABLES: &[(&str, Option<&str>, Syntax)] = &[
     ("HCCL_DETERMINISTIC", Some("hcclDeterministic"), OneOf(&["false", "true", "strict"])),
     ("HCCL_OP_EXPANSION_MODE", Some("hcclOpExpansionMode"), OneOf(MODES)),
     ("HCCL_ALGO", Some("hcclAlgo"), Parsed(|text| preferences::parse(text).map(drop))),
+    ("HCCL_COMPRESS", None, OneOf(&["none", "bf16", "int8"])),
     ("HCCL_LINK", None, OneOf(&["shm", "tcp", "roce"])),
     (
         "HCCL_LINK_TIMEOUT",

@@ -225,7 +225,7 @@ impl Gpu<'_> {
 
     /// Where in its sender's staging buffer a block's pieces wait for `receiver`.
     fn slot(&self, block: Block, receiver: usize) -> Address {
-        let (Block::Input(index) | Block::Output(index) | Block::Scratch { index, .. }) = block;
+        let index = block.index();
         (if self.is_by_pair { receiver } else { index } * self.chunks.length) as Address
     }
 

@@ -12,7 +12,7 @@ mod portable;
 use super::copy::CopyJob;
 use super::fold::FoldKernel;
 use super::vector::Vector;
-use super::{DataType, Reduction, reducer};
+use super::{DataType, Reduction, compression, reducer};
 use crate::sys::fork::PerProcess;
 
 /// The kernels of an instruction set that this processor has.
@@ -20,6 +20,7 @@ use crate::sys::fork::PerProcess;
 pub(super) struct Isa {
     select: fn(DataType, Reduction) -> Option<FoldKernel>,
     copy: unsafe fn(CopyJob),
+    pub compress: unsafe extern "C" fn(&compression::Job),
     /// To `f32` and back.
     pub e4m3_conversions: [FoldKernel; 2],
     pub e5m2_conversions: [FoldKernel; 2],
@@ -66,6 +67,7 @@ impl Isa {
         V::is_available().then_some(Self {
             select: reducer::select::<V>,
             copy: V::copy,
+            compress: V::compress,
             e4m3_conversions: [V::convert::<true, true>, V::convert::<true, false>],
             e5m2_conversions: [V::convert::<false, true>, V::convert::<false, false>],
         })

@@ -1,5 +1,6 @@
 //! Every instruction set that this processor has, against a scalar reference, bit for bit.
 
+mod compression;
 mod copy;
 mod fold;
 mod memory;
