@@ -145,6 +145,9 @@ impl<'a> Contract<'a> {
         if span.count > limit || !span.count.checked_sub(1).is_none_or(fits) {
             return Err(Fault::OutOfRange { at, span, blocks: limit });
         }
+        if span.stride == 0 && span.count > 1 {
+            return Err(Fault::NoStride { at, span });
+        }
         match ends(span).find(|&block| !self.has(at.rank, block)) {
             Some(block) => Err(Fault::Absent { at, block }),
             None => Ok(()),

@@ -43,6 +43,8 @@ pub enum Fault {
     NoSuchPeer { at: Site, peer: usize },
     #[error("{at}: {span:?} does not fit in {blocks} blocks")]
     OutOfRange { at: Site, span: Span, blocks: usize },
+    #[error("{at}: {span:?} repeats one block; give it a stride of 1 or more")]
+    NoStride { at: Site, span: Span },
     #[error("{at}: this rank has no {block} in this collective")]
     Absent { at: Site, block: Block },
     #[error("{at}: writes {block}, which is the caller's input")]

@@ -109,8 +109,7 @@ impl Recording {
     }
 
     fn push(&mut self, at: Site, span: Span, number: usize, kind: Kind) -> Result<(), Fault> {
-        // A window has no cells for a span that repeats one block.
-        if self.terms.len() > self.room || (span.stride == 0 && span.count > 1) {
+        if self.terms.len() > self.room {
             return Err(Fault::TooLong { limit: self.room });
         }
         let [rank, round, first, count, stride, number] =

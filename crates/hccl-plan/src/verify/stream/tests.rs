@@ -48,6 +48,17 @@ fn a_recording_passes_exactly_the_schedules_that_are_right() {
 }
 
 #[test]
+fn a_span_that_repeats_one_block_is_refused() {
+    let gather = ensemble(AllGather, &Topology::uniform(8, 1), Algorithm::Nhr);
+    let mut schedules = gather.schedules().into_owned();
+    for round in schedules.iter_mut().flat_map(|schedule| &mut schedule.rounds) {
+        Transfers::edit(round, |round| round.sends.iter_mut().for_each(|it| it.blocks.stride = 0));
+    }
+    let verdict = verify_in_windows(&Ensemble::new(AllGather, schedules), 1 << 20, &mut |_| {});
+    assert!(verdict.unwrap_err().to_string().contains("repeats one block"));
+}
+
+#[test]
 fn only_large_jobs_with_long_spans_are_shared_among_threads() {
     let is_shared = |servers, algorithm| {
         let all = ensemble(AllGather, &Topology::uniform(servers, 8), algorithm);
