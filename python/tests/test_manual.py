@@ -25,7 +25,7 @@ def run_ranks_of(script):
     [
         ("rust", "README custom-operators graphs"),
         ("c", "compatibility custom-operators graphs"),
-        ("python", "graphs jax python pytorch settings tensorflow"),
+        ("python", "README graphs jax python pytorch settings tensorflow"),
     ],
 )
 def test_no_page_has_examples_that_the_tests_do_not_know(language, pages):
@@ -35,7 +35,10 @@ def test_no_page_has_examples_that_the_tests_do_not_know(language, pages):
 def test_arrays_and_graphs():
     first, new_arrays, objects, recovering = examples("python", "python")
     (graph,) = examples("graphs", "python")
-    run_ranks_of(f"""{first}
+    (readme,) = examples("README", "python")
+    run_ranks_of(f"""{readme}
+assert (gradients == 2).all()
+{first}
 world, gradients = hccl.Communicator.from_env(), numpy.ones((3, 4), "float32")
 {graph}
 assert (gradients == 2).all()
