@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import hccl
-from ranks import FORK, ROOT, die, interrupt_soon, output_of, run_ranks
+from ranks import FORK, LONG_DEADLINE, ROOT, die, interrupt_soon, output_of, run_ranks
 
 REDUCTIONS = {
     "sum": np.add,
@@ -431,9 +431,10 @@ def test_the_example_runs():
     assert "mean of 3 ranks: 1.0" in output_of(*command, ROOT / "examples/python/arrays.py")
 
 
+@pytest.mark.compiles
 def test_the_stubs_describe_the_module(tmp_path):
     environment = os.environ | {"MYPYPATH": str(ROOT / "python")}
     # PyO3 lists every name, and only Python 3.12 gives the buffer protocol one.
     (tmp_path / "allowed").write_text("hccl._native.(__all__|ShareableBytes.__(release_)?buffer__)")
     stubtest = [sys.executable, "-m", "mypy.stubtest", "--allowlist=allowed", "hccl._native"]
-    output_of(*stubtest, cwd=tmp_path, env=environment)
+    output_of(*stubtest, cwd=tmp_path, env=environment, deadline=LONG_DEADLINE)

@@ -28,7 +28,7 @@ const FOREGROUND: &[Stage] = &[
     ("sdk", |shell, built| Ok(built.named("sdk")?.command(shell).run()?)),
     ("doctests", |shell, _| Ok(cmd!(shell, "cargo test --workspace --locked -q --doc").run()?)),
     ("gpu", |shell, _| cuda::test_simulated(shell)),
-    ("python", |shell, _| pytest(shell, &["-m", "not compiles", "-n", "2", "--dist=worksteal"])),
+    ("python", |shell, _| pytest(shell, &["-m", "not compiles", "-n", "3", "--dist=worksteal"])),
 ];
 
 /// Nothing here may have a short deadline, since it can starve for minutes. Those that lock the main
@@ -64,8 +64,9 @@ const OVER_TCP: &[&str] = &[
     "timeouts::",
 ];
 
-/// This one is long, and about the kernels.
-const KERNELS_ALONE: &str = "every_type_works_with_every_reduction";
+/// These are long. The first is about the kernels, and the second uses TCP across servers too.
+const NOT_OVER_TCP: [&str; 4] =
+    ["--skip", "every_type_works_with_every_reduction", "--skip", "sixty_four_processes"];
 
 /// Those that also run with both links at once. Only processes can be dealt to servers.
 const ACROSS_SERVERS: &[&str] = &[
@@ -147,7 +148,7 @@ fn for_background(shell: &Shell) -> Result<()> {
 
 fn over_tcp(shell: &Shell, built: &Programs) -> Result<()> {
     let suite = built.named("suite")?;
-    let suite = || suite.command(shell).args(["--skip", KERNELS_ALONE]).env("HCCL_LINK", "tcp");
+    let suite = || suite.command(shell).args(NOT_OVER_TCP).env("HCCL_LINK", "tcp");
     filters::run(suite, OVER_TCP)
 }
 
