@@ -1,6 +1,5 @@
 """The backend, for PyTorch 2.14 and later."""
 
-import contextlib
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -30,8 +29,7 @@ class Backend(Group, c10d.Backend):
         self._awaits_name = False
         self._finished = recorder.finished_work()
         memory.offer_to_ddp()
-        if is_recorded:
-            self._expect_recorder()
+        membership.is_recorded |= is_recorded
 
     def rank(self) -> int:
         return self._world.rank
@@ -113,14 +111,12 @@ class Backend(Group, c10d.Backend):
 
     def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: torch.device) -> Tensor:
         if device.type == "cpu":
-            # Ordinary memory is only slower.
-            with contextlib.suppress(*CAUGHT):
-                return memory.empty(size, dtype)
+            return memory.empty(size, dtype)
         return torch.empty(size, dtype=dtype, device=device)
 
     def register_abort_hook(self, hook_id: int, hook: Callable[[], None]) -> None:
         if hook_id in recorder.HOOK_IDS:
-            self._expect_recorder()
+            self._membership.is_recorded = True
         else:
             self._membership.hooks.by_id[hook_id] = hook
 
@@ -129,9 +125,6 @@ class Backend(Group, c10d.Backend):
 
     # Their names in PyTorch 2.14.
     registerAbortHook, unregisterAbortHook = register_abort_hook, unregister_abort_hook
-
-    def _expect_recorder(self) -> None:
-        self._membership.is_recorded = True
 
     @property
     def options(self) -> c10d.Backend.Options:

@@ -60,7 +60,7 @@ def _trying_first(shortcut: str, method: Method) -> Method:
         except CAUGHT as error:
             raise self._membership.report(error) from None
         if isinstance(made, tuple):
-            return self._work_of(*made, self._membership.is_recorded)
+            return self._work_of(*made, is_dispatched=True)
         return self._finished if made else method(self, *arguments)
 
     return run
@@ -174,19 +174,19 @@ class Group:
         return self._membership.report(error) if isinstance(error, CAUGHT) else error
 
     def _work_of(
-        self, request: Request, output: Tensor, number: int, is_recorded: bool = False
+        self, request: Request, output: Tensor, number: int, is_dispatched: bool = False
     ) -> Work:
-        """That of a shortcut."""
+        """That of a shortcut. The flight recorder asks only about a call that `is_dispatched`."""
         call = Call(self._world, False, ())
         call.requests.append(request)
         call.outputs.append(output)
-        if self._coalesced is not None:
-            self._coalesced.append(call)
-        return Work([call], self._membership, number, is_recorded)
+        return self._work(call, number, is_dispatched)
 
-    def _work(self, call: Call, number: int | None) -> Work:
+    def _work(self, call: Call, number: int | None, is_dispatched: bool = True) -> Work:
         if call.copies:
             self._copier.follow(call, number is not None)
         if self._coalesced is not None:
             self._coalesced.append(call)
-        return Work([call], self._membership, number, self._membership.is_recorded)
+        return Work(
+            [call], self._membership, number, is_dispatched and self._membership.is_recorded
+        )

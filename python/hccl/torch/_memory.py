@@ -23,9 +23,12 @@ _SHARED_STAND_INS = range(1 << 20, (32 << 20) + 1)
 def empty(count: int, dtype: torch.dtype) -> Tensor:
     """As `torch.empty`, but its storage cannot be resized."""
     length = count * dtype.itemsize
-    if not length:
-        return torch.empty(0, dtype=dtype, device="cpu")
-    block = _take(length) or ShareableBytes(length)
+    block = None
+    # Ordinary memory is only slower.
+    with contextlib.suppress(*CAUGHT):
+        block = (_take(length) or ShareableBytes(length)) if length else None
+    if block is None:
+        return torch.empty(count, dtype=dtype, device="cpu")
     view = memoryview(block)
     finalizer = weakref.finalize(view, _give, length, block, length in _freed_lengths, os.getpid())
     finalizer.atexit = False
@@ -35,8 +38,7 @@ def empty(count: int, dtype: torch.dtype) -> Tensor:
 def stand_in(shape: torch.Size, dtype: torch.dtype) -> Tensor:
     """Where to pack a strided input. Peers read a large one there, which spares the usual copy."""
     if shape.numel() * dtype.itemsize in _SHARED_STAND_INS:
-        with contextlib.suppress(*CAUGHT):
-            return empty(shape.numel(), dtype).view(shape)
+        return empty(shape.numel(), dtype).view(shape)
     return torch.empty(shape, dtype=dtype, device="cpu")
 
 
