@@ -373,3 +373,5 @@ API cuLaunchKernel(Kernel kernel, unsigned blocks, unsigned, unsigned, unsigned 
         return run_grid(kernel, job, blocks, threads), true;
     });
 }
+
+#include "runtime.h"

@@ -2,7 +2,7 @@
 
 #![allow(non_camel_case_types, non_snake_case)]
 
-use std::ffi::{CStr, c_char, c_int, c_uchar, c_uint, c_void};
+use std::ffi::{CStr, c_char, c_float, c_int, c_uchar, c_uint, c_void};
 
 use super::{Error, Result};
 use crate::sys::fork::PerProcess;
@@ -55,6 +55,7 @@ declare! {
     type CUpointer_attribute = c_uint;
     type CUstreamCaptureStatus = c_uint;
     type cuuint32_t = u32;
+    type CUDA_MEMCPY2D = super::runtime::RowCopy;
 
     const CUDA_SUCCESS = 0;
     const CUDA_ERROR_INVALID_VALUE = 1;
@@ -68,6 +69,12 @@ declare! {
     const CU_STREAM_NON_BLOCKING = 1;
     const CU_STREAM_WAIT_VALUE_GEQ = 0;
     const CU_STREAM_WRITE_VALUE_DEFAULT = 0;
+
+    const CUDA_ERROR_NOT_FOUND = 500;
+    const CUDA_ERROR_NOT_READY = 600;
+    const CU_EVENT_DEFAULT = 0;
+    const CU_MEMHOSTALLOC_PORTABLE = 1;
+    const CU_MEMORYTYPE_UNIFIED = 4;
 
     fn cuInit(c_uint);
     fn cuGetErrorName(CUresult, *mut *const c_char);
@@ -107,6 +114,17 @@ declare! {
         CUfunction, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, CUstream,
         *mut *mut c_void, *mut *mut c_void
     );
+
+    fn cuDeviceGetName(*mut c_char, c_int, CUdevice);
+    fn cuMemGetInfo_v2(*mut usize, *mut usize);
+    fn cuMemGetAddressRange_v2(*mut CUdeviceptr, *mut usize, CUdeviceptr);
+    fn cuMemHostAlloc(*mut *mut c_void, usize, c_uint);
+    fn cuMemFreeHost(*mut c_void);
+    fn cuMemcpyAsync(CUdeviceptr, CUdeviceptr, usize, CUstream);
+    fn cuMemcpy2DAsync_v2(*const CUDA_MEMCPY2D, CUstream);
+    fn cuStreamQuery(CUstream);
+    fn cuEventQuery(CUevent);
+    fn cuEventElapsedTime(*mut c_float, CUevent, CUevent);
 }
 
 /// One of the driver's objects.
@@ -164,6 +182,7 @@ mod tests {
 
     const PRELUDE: &str = "#include <cuda.h>\n#include <type_traits>\n\
         using c_char = char; using c_uchar = unsigned char; using c_int = int;\n\
+        using c_float = float;\n\
         using c_uint = unsigned; using c_void = void; using usize = size_t;\n";
 
     fn in_c(rust: &str) -> String {

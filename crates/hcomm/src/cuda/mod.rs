@@ -6,11 +6,13 @@ mod device;
 mod ffi;
 mod kernels;
 mod memory;
+mod runtime;
 mod stream;
 
 pub use device::Device;
 pub use kernels::MAX_INPUTS;
 pub use memory::{Imported, IpcHandle, Memory, Registered};
+pub use runtime::PinnedMemory;
 pub use stream::{Event, Stream};
 
 /// A place in the address space that a process's devices share. The host cannot follow it.

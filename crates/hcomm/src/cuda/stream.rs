@@ -148,8 +148,8 @@ impl Drop for Stream {
 
 /// A place in a stream. Until it is first recorded, it counts as reached.
 pub struct Event {
-    device: Device,
-    handle: Handle,
+    pub(super) device: Device,
+    pub(super) handle: Handle,
 }
 
 impl Event {
