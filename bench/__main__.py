@@ -1,4 +1,4 @@
-"""Times this library beside its peers. Each run writes RUN.md and RUN.svg."""
+"""Times this library beside its peers. Each run writes RUN.md, and most plot RUN.svg."""
 
 import subprocess
 import sys
@@ -6,7 +6,7 @@ from argparse import SUPPRESS, ArgumentParser, Namespace, RawDescriptionHelpForm
 from pathlib import Path
 
 from .contenders import PEERS
-from .runs import OPERATIONS, RUNS, Run
+from .runs import OPERATIONS, RUNS, SIZES_BETWEEN, WORKLOADS, Run
 
 
 def positive(text: str) -> int:
@@ -28,14 +28,24 @@ def parse_options() -> Namespace:
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS), metavar="RUN")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--operations", nargs="+", choices=OPERATIONS)
-    parser.add_argument("--sizes", nargs="+", type=positive, metavar="BYTES")
+    sizes = parser.add_mutually_exclusive_group()
+    sizes.add_argument("--sizes", nargs="+", type=positive, metavar="BYTES")
+    between = "use sizes between the usual ones"
+    sizes.add_argument(
+        "--between", action="store_const", const=SIZES_BETWEEN, dest="sizes", help=between
+    )
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    shape = ("LAYERS", "WIDTH", "TOKENS")
+    parser.add_argument("--gpt", nargs=3, type=positive, default=[4, 256, 64], metavar=shape)
     parser.add_argument("--ranks", type=int, choices=range(2, 65), metavar="2..64")
     parser.add_argument("--rounds", type=positive, default=5, help="turns for each library")
     options = parser.parse_args()
-    has_floor = options.ranks in (None, 2)
-    if not options.peers and (
-        "plain" in options.runs or ("runtime" in options.runs and not has_floor)
-    ):
+    if options.gpt[1] % 4:
+        parser.error("the GPT has 4 heads, so its width must be a multiple of 4")
+    needing_peers = (
+        {"plain"} if options.ranks in (None, 2) else {"plain", "runtime", "read", "burst"}
+    )
+    if not options.peers and needing_peers & set(options.runs):
         parser.error(
             "with no peers there is only the floor, which needs 2 ranks and runtime memory"
         )
@@ -55,4 +65,4 @@ def main() -> None:
 try:
     main()
 except (OSError, subprocess.CalledProcessError) as error:
-    sys.exit(f"bench: {error}\nIt needs a C compiler, and micromamba to install the peers.")
+    sys.exit(f"bench: {error}\nIt needs C and C++ compilers, and micromamba to install the peers.")

@@ -9,7 +9,16 @@ from pathlib import Path
 
 SOURCES = Path(__file__).parent
 
-PEERS = {"ompi": "Open MPI", "ucc": "Open MPI with UCC", "mpich": "MPICH", "impi": "Intel MPI"}
+PEERS = {
+    "ompi": "Open MPI",
+    "ucc": "Open MPI with UCC",
+    "mpich": "MPICH",
+    "mvapich": "MVAPICH",
+    "nocma": "MVAPICH without CMA",
+    "impi": "Intel MPI",
+}
+# The peers that are another's installation with other settings.
+VARIANTS = {"ucc": "ompi", "nocma": "mvapich"}
 
 Words = Sequence[str | Path]
 
@@ -20,7 +29,7 @@ class Contender:
 
     name: str
     command: Words
-    arguments: Words
+    arguments: Words = ()
     variables: dict[str, str] = field(default_factory=dict)
 
 
@@ -33,6 +42,7 @@ class Workshop:
     ranks: int
     memory: str = "runtime"
     over_tcp: bool = False
+    pattern: str = "single"
 
     def hccl(self, name: str = "hccl-rs", data_type: str = "f32", **variables: str) -> Contender:
         program = self._compile("hccl", self.sdk / "include", self.sdk / "lib64", "-lhccl")
@@ -44,18 +54,36 @@ class Workshop:
         return self._timer("the floor", [*self._own_launcher(), program], {})
 
     def mpi(self, peer: str) -> Contender:
-        home = self._install("ompi" if peer == "ucc" else peer)
+        home = self._install(VARIANTS.get(peer, peer))
         program = self._compile("mpi", home / "include", home / "lib", "-lmpi")
         command: Words = [home / "bin/mpiexec", *self._mpi_flags(peer), "-n", f"{self.ranks}"]
         variables = {"PATH": f"{home}/bin:{os.environ['PATH']}", "I_MPI_ROOT": str(home)}
         return self._timer(PEERS[peer], [*command, program], variables)
 
-    def torch(self, name: str, backend: str) -> Contender:
+    def pytorch(self, program: str, *modules: Path) -> Contender:
+        """One of `bench.pytorch`, which may import from the folders `modules`."""
         # Gloo's own threads need the other cores, so no rank is pinned.
         launcher: Words = [self.sdk / "bin/hccl", "run", "-n", f"{self.ranks}"]
         variables = {"GLOO_SOCKET_IFNAME": "lo", "HCCL_SOCKET_IFNAME": "lo"}
-        command: Words = [*launcher, sys.executable, SOURCES / "torch_timer.py"]
-        return Contender(name, command, [backend], variables)
+        folders = [SOURCES.parent, *modules, os.getenv("PYTHONPATH")]
+        variables["PYTHONPATH"] = os.pathsep.join(str(it) for it in folders if it)
+        command: Words = [*launcher, sys.executable, "-m", f"bench.pytorch.{program}"]
+        return Contender(program, command, variables=variables)
+
+    def deepspeed(self) -> Path:
+        """The folder of its shared-memory operator, built from its sources and with its flags."""
+        home, name = self.folder / "peers/deepspeed", "deepspeed_shm_comm"
+        built, sources = home / "operator", home / "deepspeed/ops/csrc/cpu/comm"
+        if not (built / f"{name}.so").exists():
+            print(f"Installing DeepSpeed in {home}", file=sys.stderr)
+            install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--upgrade"]
+            _run(*install, "--target", home, "deepspeed~=0.20.4", "ninja", DS_BUILD_OPS="0")
+            built.mkdir(exist_ok=True)
+            files = [str(sources / it) for it in ("shm_interface.cpp", "shm.cpp")]
+            load = f"load({name!r}, {files}, ['-O2', '-fopenmp'], build_directory={str(built)!r})"
+            script = f"from torch.utils.cpp_extension import load; {load}"
+            _run(sys.executable, "-c", script, PATH=f"{home}/bin:{os.environ['PATH']}")
+        return built
 
     @property
     def _is_oversubscribed(self) -> bool:
@@ -65,7 +93,7 @@ class Workshop:
         self, name: str, command: Words, variables: dict[str, str], data_type: str = "f32"
     ) -> Contender:
         sharing = {"TIMER_IS_OVERSUBSCRIBED": "1"} if self._is_oversubscribed else {}
-        return Contender(name, command, [data_type, self.memory], variables | sharing)
+        return Contender(name, command, [data_type, self.memory, self.pattern], variables | sharing)
 
     def _own_launcher(self) -> Words:
         binding = [] if self._is_oversubscribed else ["--bind"]
@@ -78,10 +106,14 @@ class Workshop:
             f" ob1 --mca btl self,{'tcp' if self.over_tcp else 'sm'} --mca btl_tcp_if_include lo"
         )
         ucc = "--mca coll_ucc_enable 1 --mca coll_ucc_priority 100 -x UCX_TLS=self,sm"
+        mpich = f"-iface lo -bind-to {binding} -genv UCX_TLS self,sm"
         return {
             "ompi": open_mpi,
             "ucc": f"{open_mpi} {ucc}",
-            "mpich": f"-iface lo -bind-to {binding} -genv UCX_TLS self,sm",
+            "mpich": mpich,
+            # Whether one copy by the kernel beats two depends on the size and the processor.
+            "mvapich": f"{mpich} -genv MPIR_CVAR_CH4_CMA_ENABLE 1",
+            "nocma": f"{mpich} -genv MPIR_CVAR_CH4_CMA_ENABLE 0",
             "impi": "-iface lo -genv I_MPI_FABRICS shm",
         }[peer].split()
 
@@ -106,5 +138,5 @@ class Workshop:
         return program
 
 
-def _run(*command: str | Path) -> None:
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+def _run(*command: str | Path, **variables: str) -> None:
+    subprocess.run(command, check=True, env=os.environ | variables, stdout=subprocess.DEVNULL)

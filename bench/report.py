@@ -30,7 +30,26 @@ def speed_ups(times: Times, name: str, rivals: Sequence[str]) -> str:
     mean, worst = geometric_mean(gains.values()), min(gains.values())
     against = rivals[0] if len(rivals) == 1 else f"the best of {', '.join(rivals)}"
     summary = f"{name} against {against}: geometric mean {mean:.2f}x, worst row {worst:.2f}x."
-    return f"{summary}\n\n{_table(times, cell)}"
+    paragraphs = [summary, _table(times, cell)]
+    if len(rivals) > 1 and worst < 1:
+        lost = [_loss(times, name, rivals, *row) for row, gain in gains.items() if gain < 1]
+        paragraphs.append(f"Lost: {'; '.join(lost)}.")
+    return "\n\n".join(paragraphs)
+
+
+def _loss(times: Times, name: str, rivals: Sequence[str], operation: str, size: int) -> str:
+    winner = min(rivals, key=lambda rival: times.speed_up(name, [rival], operation, size))
+    return f"{operation} of {size_name(size)} to {winner}"
+
+
+def time_kept(times: Times, name: str, rival: str, limit: str) -> str:
+    """For each step, the share of the time between `rival` and `limit` that `name` saves."""
+    lines = [f"| Milliseconds | {rival} | {name} | {limit} | Kept |", "|---|---:|---:|---:|---:|"]
+    for row in product(times.operations, times.sizes):
+        most, ours, least = (times.median(it, *row) / 1000 for it in (rival, name, limit))
+        kept = (most - ours) / (most - least)
+        lines.append(f"| {row[0]} | {most:.1f} | {ours:.1f} | {least:.1f} | {kept:.0%} |")
+    return "\n".join(lines)
 
 
 def over_floor(times: Times, name: str, floor: str) -> str:

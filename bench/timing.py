@@ -1,5 +1,6 @@
 """Letting contenders take turns, and comparing their times."""
 
+import json
 import os
 import statistics
 import subprocess
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
-from .contenders import Contender
+from .contenders import Contender, Words
 
 # The file is sparse, so this only has to be enough.
 SHARED_BYTES = 1 << 40
@@ -57,19 +58,36 @@ def measure(
 ) -> Times:
     samples = defaultdict(list)
     for operation, _, contender in product(operations, range(rounds), contenders):
-        for size, sample in zip(sizes, _run(contender, operation, sizes), strict=True):
-            samples[contender.name, operation, size].append(sample)
+        lines = _run(contender, operation, [operation, *contender.arguments, *map(str, sizes)])
+        rows = [line.split() for line in lines if line[:1].isdigit()]
+        for size, (_bytes, call, meeting) in zip(sizes, rows, strict=True):
+            samples[contender.name, operation, size].append(Sample(float(call), float(meeting)))
     return Times(operations, sizes, dict(samples))
 
 
-def _run(contender: Contender, operation: str, sizes: Sequence[int]) -> list[Sample]:
+def measure_in_one_job(
+    program: Contender, operations: Sequence[str], sizes: Sequence[int], rounds: int, **more: object
+) -> Times:
+    """For a `program` of `bench.pytorch`."""
+    order = json.dumps({"operations": operations, "sizes": sizes, "rounds": rounds} | more)
+    samples = defaultdict(list)
+    for line in _run(program, "a step or a call", [order], DEADLINE_SECONDS * rounds):
+        if line.startswith('["'):
+            name, operation, size, call = json.loads(line)
+            # Python's own time hides how far apart the cores lie.
+            samples[name, operation, size].append(Sample(call, 1))
+    return Times(operations, sizes, dict(samples))
+
+
+def _run(
+    contender: Contender, what: str, arguments: Words, deadline: int = DEADLINE_SECONDS
+) -> list[str]:
     with open(os.memfd_create("timer"), "wb") as shared:
         shared.truncate(SHARED_BYTES)
         path = f"/proc/{os.getpid()}/fd/{shared.fileno()}"
-        command = [*contender.command, path, operation, *contender.arguments, *map(str, sizes)]
         # A launcher ends its ranks if it is asked to stop, but not if it is killed.
         run = subprocess.run(
-            ["timeout", "--kill-after=10", str(DEADLINE_SECONDS), *command],
+            ["timeout", "--kill-after=10", str(deadline), *contender.command, path, *arguments],
             env=os.environ | contender.variables,
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -77,6 +95,5 @@ def _run(contender: Contender, operation: str, sizes: Sequence[int]) -> list[Sam
         )
     if run.returncode:
         how = "took too long" if run.returncode in TIMED_OUT else "failed"
-        sys.exit(f"{operation} {how} on {contender.name}:\n{run.stderr}")
-    rows = [line.split() for line in run.stdout.splitlines() if line[:1].isdigit()]
-    return [Sample(float(call), float(meeting)) for _, call, meeting in rows]
+        sys.exit(f"{contender.name}: {what} {how}:\n{run.stderr}")
+    return run.stdout.splitlines()

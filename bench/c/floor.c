@@ -45,7 +45,7 @@ static void sum(float *restrict out, const float *ours, const float *theirs, siz
     while (count--) *out++ = *ours++ + *theirs++;
 }
 
-void library_run(const Call *call) {
+void library_queue(const Call *call) {
     float *ours = call->input, *out = call->output;
     size_t block = call->block, own = rank * block, bytes = block * sizeof(float);
     size_t input_bytes = call->operation == ALL_GATHER ? bytes : 2 * bytes;
@@ -65,5 +65,7 @@ void library_run(const Call *call) {
     }
     if (!is_short) swap_signals(ours, 0);
 }
+
+void library_complete(void) {}
 
 void library_stop(void) {}

@@ -46,10 +46,9 @@ static HcclResult queue(const Call *call) {
     }
 }
 
-void library_run(const Call *call) {
-    CHECK(queue(call));
-    CHECK(aclrtSynchronizeStream(stream));
-}
+void library_queue(const Call *call) { CHECK(queue(call)); }
+
+void library_complete(void) { CHECK(aclrtSynchronizeStream(stream)); }
 
 void library_stop(void) {
     CHECK(HcclCommDestroy(world));

@@ -20,8 +20,9 @@ void library_start(void);
 /* Runs once the ranks can meet. */
 void library_connect(void);
 void *library_allocate(size_t bytes);
-/* Returns when the call is complete. */
-void library_run(const Call *call);
+void library_queue(const Call *call);
+/* Returns when all queued calls are complete. */
+void library_complete(void);
 void library_stop(void);
 
 /* What timer.c gives in return. */

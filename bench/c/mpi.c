@@ -19,7 +19,7 @@ void *library_allocate(size_t bytes) {
     return memory;
 }
 
-void library_run(const Call *call) {
+void library_queue(const Call *call) {
     void *in = call->input, *out = call->output;
     int block = call->block;
     if (call->type != F32) fail("MPI has no 16-bit floats");
@@ -31,5 +31,7 @@ void library_run(const Call *call) {
     case ALL_TO_ALL: MPI_Alltoall(in, block, MPI_FLOAT, out, block, MPI_FLOAT, WORLD); break;
     }
 }
+
+void library_complete(void) {}
 
 void library_stop(void) { MPI_Finalize(); }

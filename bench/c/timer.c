@@ -1,7 +1,10 @@
-/* timer SHARED_FILE OPERATION TYPE MEMORY BYTES...
+/* timer SHARED_FILE OPERATION TYPE MEMORY PATTERN BYTES...
  *
  * Prints "BYTES MICROSECONDS MEETING" for each size: the slowest rank's median time for a call, and
- * the time that the ranks take to meet, which tells how far apart their cores lie. */
+ * the time that the ranks take to meet, which tells how far apart their cores lie.
+ *
+ * With the pattern `read`, the time includes reading the output. With `burst`, several calls are
+ * queued before one completion, and share its time. */
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <sched.h>
@@ -19,12 +22,15 @@
 #define LENGTH(array) (sizeof(array) / sizeof *(array))
 
 enum { UNTIMED = 3, FEWEST = 7, MOST = 2000, MOST_IF_OVERSUBSCRIBED = 15, MEETINGS = 40 };
+enum { CALLS_IN_BURST = 8, FIRST_SIZE = 6 };
+typedef enum { SINGLE, READ, BURST } Pattern;
 /* Each size moves about this much. */
 static const size_t TRAFFIC = 128 << 20;
 
 static const char *const OPERATIONS[] = {"AllReduce", "AllGather", "ReduceScatter", "Broadcast",
                                          "AlltoAll"};
 static const char *const TYPES[] = {"f32", "f16", "bf16"};
+static const char *const PATTERNS[] = {"single", "read", "burst"};
 
 int rank, ranks;
 static int shared_file;
@@ -106,9 +112,27 @@ static void write_input(const Call *call, size_t turn) {
         for (size_t at = 0; at < count; at++) narrow[at] = encode(call->type, input_of(rank, at, turn));
 }
 
+static const void *output_of(const Call *call) {
+    return call->operation == BROADCAST ? call->input : call->output;
+}
+
+static size_t output_count(const Call *call) {
+    return call->block * (call->operation == REDUCE_SCATTER ? 1 : ranks);
+}
+
+/* As a real consumer does, which pays for an output that was left outside this core's cache. */
+static void read_output(const Call *call) {
+    const uint32_t *words = output_of(call);
+    size_t count = output_count(call) * width(call->type) / sizeof *words;
+    uint32_t sum = 0;
+    for (size_t at = 0; at < count; at++) sum += words[at];
+    volatile uint32_t kept = sum;
+    (void)kept;
+}
+
 static void check_output(const Call *call, size_t turn) {
-    size_t count = call->block * (call->operation == REDUCE_SCATTER ? 1 : ranks);
-    const void *output = call->operation == BROADCAST ? call->input : call->output;
+    size_t count = output_count(call);
+    const void *output = output_of(call);
     for (size_t at = 0; at < count; at++) {
         uint32_t bits = call->type == F32 ? ((uint32_t *)output)[at] : ((uint16_t *)output)[at];
         if (bits != encode(call->type, expected(call, at, turn))) fail("a result is wrong");
@@ -125,17 +149,20 @@ static double time_meeting(void) {
     return median(times, LENGTH(times));
 }
 
-static double time_call(const Call *call) {
+static double time_call(const Call *call, Pattern pattern) {
     static double times[UNTIMED + MOST];
+    int calls = pattern == BURST ? CALLS_IN_BURST : 1;
     size_t most = is_oversubscribed ? MOST_IF_OVERSUBSCRIBED : MOST;
-    size_t timed = TRAFFIC / (call->block * ranks * width(call->type));
+    size_t timed = TRAFFIC / (calls * call->block * ranks * width(call->type));
     timed = timed < FEWEST ? FEWEST : timed < most ? timed : most;
     for (size_t turn = 0; turn < UNTIMED + timed; turn++) {
         write_input(call, turn);
         meet();
         double start = microseconds();
-        library_run(call);
-        times[turn] = microseconds() - start;
+        for (int queued = 0; queued < calls; queued++) library_queue(call);
+        library_complete();
+        if (pattern == READ) read_output(call);
+        times[turn] = (microseconds() - start) / calls;
     }
     check_output(call, UNTIMED + timed - 1);
 
@@ -150,11 +177,11 @@ static double time_call(const Call *call) {
 static size_t index_of(const char *name, const char *const *names, size_t count) {
     for (size_t index = 0; index < count; index++)
         if (strcmp(name, names[index]) == 0) return index;
-    fail("an operation or a type is unknown");
+    fail("an operation, a type or a pattern is unknown");
 }
 
 int main(int count, char **words) {
-    if (count < 6) fail("usage: timer SHARED_FILE OPERATION TYPE runtime|plain BYTES...");
+    if (count <= FIRST_SIZE) fail("usage: timer SHARED_FILE OPERATION TYPE MEMORY PATTERN BYTES...");
     library_start();
     if ((shared_file = open(words[1], O_RDWR)) < 0) fail("cannot open the shared file");
     is_oversubscribed = getenv("TIMER_IS_OVERSUBSCRIBED");
@@ -164,16 +191,17 @@ int main(int count, char **words) {
 
     Call call = {.operation = index_of(words[2], OPERATIONS, LENGTH(OPERATIONS)),
                  .type = index_of(words[3], TYPES, LENGTH(TYPES))};
+    Pattern pattern = index_of(words[5], PATTERNS, LENGTH(PATTERNS));
     size_t least = ranks * width(call.type), room = least;
-    for (int word = 5; word < count; word++)
+    for (int word = FIRST_SIZE; word < count; word++)
         room = strtoull(words[word], NULL, 10) > room ? strtoull(words[word], NULL, 10) : room;
     void *(*allocate)(size_t) = strcmp(words[4], "plain") == 0 ? malloc : library_allocate;
     if (!(call.input = allocate(room)) || !(call.output = allocate(room))) fail("out of memory");
 
-    for (int word = 5; word < count; word++) {
+    for (int word = FIRST_SIZE; word < count; word++) {
         size_t bytes = strtoull(words[word], NULL, 10);
         call.block = bytes < least ? 1 : bytes / least;
-        double before = time_meeting(), time = time_call(&call), after = time_meeting();
+        double before = time_meeting(), time = time_call(&call, pattern), after = time_meeting();
         if (rank == 0) printf("%zu %.3f %.4f\n", bytes, time, (before + after) / 2);
     }
     library_stop();

@@ -49,7 +49,7 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
-    /// Time this library beside MPI and Gloo, into target/bench; `bench --help` lists its options
+    /// Time this library beside its peers, into target/bench; `bench --help` lists its options
     #[command(disable_help_flag = true)]
     Bench {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
