@@ -18,6 +18,8 @@ class Completer:
         self._changed = threading.Condition(threading.Lock())
         self._queue: deque[_Task] = deque()
         self._last_number = -1
+        # How many tasks are in that queue, or are running from it.
+        self.backlog = 0
         self._server: threading.Thread | None = None
         self._threads: set[threading.Thread] = set()
         self._is_closing = False
@@ -35,6 +37,7 @@ class Completer:
                 return False
             self._last_number = number
             self._queue.append(task)
+            self.backlog += 1
             self._server = self._server or self._start(self._serve)
             self._changed.notify()
             return True
@@ -93,6 +96,8 @@ class Completer:
         while task := self._next():
             task()
             del task
+            with self._changed:
+                self.backlog -= 1
 
     def _next(self) -> _Task | None:
         with self._changed:

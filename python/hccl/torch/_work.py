@@ -19,6 +19,7 @@ from ._call import Call
 from ._deferred import deferred
 from ._errors import CAUGHT, BackendError, StallError
 from ._membership import Membership
+from ._overlap import linger_for
 from ._version import TORCH_VERSION
 from ._watcher import LINGER, watcher
 
@@ -139,10 +140,13 @@ class Work(dist.Work):
     def _have_completed(self, future: Future[list[Tensor]]) -> None:
         complete, completer = partial(self._complete, future, None), self._membership.completer
         if self._number is not None:
-            if self._complete(future, LINGER):
+            # Behind other futures, a peer is late already, and their callbacks must come first.
+            world = self._membership.world
+            linger = LINGER if completer.backlog else linger_for(world, self._outputs())
+            if self._complete(future, linger):
                 return
             interrupts.listen()
-            interrupts.unfinished[id(future)] = self._membership.world
+            interrupts.unfinished[id(future)] = world
             if completer.serve_in_order(complete, self._number):
                 return
         # To wait for a send or a receive would run its clock.

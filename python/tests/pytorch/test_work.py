@@ -4,12 +4,14 @@ import os
 import threading
 import time
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed import DistBackendError
 
+from hccl.torch import _overlap as overlap
 from hccl.torch import _recorder as recorder
 from ranks import FORK
 
@@ -127,6 +129,37 @@ def test_callbacks_run_in_order_without_a_wait(rank):
         signal(1)
         all_seen.wait()
         assert seen == list(range(0, 40, 2))
+
+
+@on_ranks(2)
+def test_asking_for_a_large_calls_future_does_not_wait_for_a_late_rank(rank):
+    if rank == 1:
+        await_signal(0)
+    data = torch.ones(4_000_000)
+    future = dist.all_reduce(data, async_op=True).get_future()
+    if rank == 0:
+        assert not future.done()
+        signal(1)
+    assert future.wait()[0].eq(2).all()
+
+
+@pytest.mark.parametrize(
+    ("cores", "servers", "count", "lingers"),
+    [
+        (2, [0, 0], 1 << 20, True),
+        (2, [0, 0], 1, False),
+        (2, [0, 1], 1 << 20, False),
+        (4, [0, 0], 1 << 20, False),
+    ],
+)
+def test_a_caller_keeps_only_a_call_that_cannot_overlap(
+    cores, servers, count, lingers, monkeypatch
+):
+    monkeypatch.setattr(overlap, "_MACHINE_CORES", cores)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    world = SimpleNamespace(size=2, servers=servers)
+    assert (overlap.linger_for(world, [torch.empty(count)]) > overlap.LINGER) == lingers
 
 
 @on_ranks(2)
