@@ -93,7 +93,8 @@ def variables():
     sources = (file.read_text().partition("mod tests {")[0] for file in files)
     names = {name for text in sources for name in re.findall(r'"((?:HCCL|ASCEND)_[A-Z_]+)"', text)}
     names.remove("HCCL_DEVICE")  # It is for GPUs, where nothing is promised yet.
-    return sorted(name for name in names if not name.startswith(("HCCL_E_", "HCCL_SUCCESS")))
+    unpromised = ("HCCL_E_", "HCCL_SUCCESS", "HCCL_CUDA_")
+    return sorted(name for name in names if not name.startswith(unpromised))
 
 
 def name_in(line):

@@ -5,6 +5,9 @@
 // - The host cannot follow a device's address, and a kernel that strays ends the process.
 // - IPC works only between processes, and another GPU's memory needs peer access.
 //
+// SIMULATED_GPU adds one more: `no-peer-access`, `no-ipc`, `no-memory-operations`,
+// `mismatched-driver` or `reused-addresses`.
+//
 // It does not model time, the GPU's weaker ordering of memory, or what becomes of a dead process's
 // memory. It runs the kernels' source, not their PTX.
 
@@ -27,9 +30,12 @@ enum Result {
     OUT_OF_MEMORY = 2,
     NO_DEVICE = 100,
     INVALID_CONTEXT = 201,
+    PEER_ACCESS_UNSUPPORTED = 217,
     INVALID_HANDLE = 400,
     NOT_FOUND = 500,
     PEER_ACCESS_ALREADY_ENABLED = 704,
+    NOT_SUPPORTED = 801,
+    SYSTEM_DRIVER_MISMATCH = 803,
 };
 
 constexpr int DEVICES = 2, MAX_QUEUES = 32;
@@ -79,17 +85,20 @@ struct Region {
     char *host;
     Context *owner;
     int file;
+    u64 serial;
 } *regions;
 
 struct IpcHandle {
     int process, file;
-    u64 bytes;
-    char unused[48];
+    u64 bytes, serial;
+    int device;
+    char unused[36];
 };
 
 pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 pthread_cond_t work_arrived = PTHREAD_COND_INITIALIZER, work_ended = PTHREAD_COND_INITIALIZER;
 unsigned queue_count = 8;
+u64 kernels_launched, host_copies;
 thread_local Context *current;
 
 struct Locked {
@@ -100,6 +109,11 @@ struct Locked {
 [[noreturn]] void fault(const char *what) {
     fprintf(stderr, "the simulated GPU has met %s\n", what);
     abort();
+}
+
+bool simulates(const char *hazard) {
+    static const char *chosen = getenv("SIMULATED_GPU");
+    return chosen && strcmp(chosen, hazard) == 0;
 }
 
 Region *region_at(u64 address) {
@@ -116,11 +130,13 @@ char *follow(const Context *context, u64 address, u64 bytes) {
 }
 
 u64 add_region(void *host, u64 bytes, int file) {
-    // No processor maps these, and none is used twice.
-    static u64 next = 0x4000'0000'0000'0000;
-    next += 2 * LARGEST_ALLOCATION;
-    regions = new Region{regions, next, bytes, static_cast<char *>(host), current, file};
-    return next;
+    // No processor maps these. Unless they are reused, any use after a free is found.
+    constexpr u64 FIRST = 0x4000'0000'0000'0000, APART = 2 * LARGEST_ALLOCATION;
+    static u64 made;
+    u64 address = simulates("reused-addresses") ? FIRST : FIRST + made * APART;
+    while (region_at(address)) address += APART;
+    regions = new Region{regions, address, bytes, static_cast<char *>(host), current, file, made++};
+    return address;
 }
 
 u64 map_region(int file, u64 bytes) {
@@ -196,7 +212,12 @@ u32 *flag_at(const Context *context, u64 address) {
 
 #define API extern "C" int
 
+// For tests, which ask how many kernels this process has launched, and whether the host had its data.
+extern "C" u64 simulated_kernels() { return Locked(), kernels_launched; }
+extern "C" u64 simulated_host_copies() { return Locked(), host_copies; }
+
 API cuInit(unsigned) {
+    if (simulates("mismatched-driver")) return SYSTEM_DRIVER_MISMATCH;
     const char *visible = getenv("CUDA_VISIBLE_DEVICES");
     if (visible && !*visible) return NO_DEVICE;
     static pthread_once_t once = PTHREAD_ONCE_INIT;
@@ -214,6 +235,7 @@ API cuGetErrorName(int result, const char **name) {
 
 API cuDeviceGetCount(int *count) { return *count = DEVICES, SUCCESS; }
 API cuDeviceGet(int *device, int index) { return *device = index, SUCCESS; }
+API cuDeviceGetUuid_v2(char *uuid, int device) { return memset(uuid, 1 + device, 16), SUCCESS; }
 API cuDevicePrimaryCtxRetain(Context **out, int device) { return *out = contexts + device, SUCCESS; }
 API cuCtxPushCurrent_v2(Context *context) { return current ? INVALID_CONTEXT : (current = context, SUCCESS); }
 API cuCtxPopCurrent_v2(Context **out) { return *out = current, current = nullptr, SUCCESS; }
@@ -229,6 +251,7 @@ API cuCtxSynchronize() {
 API cuCtxEnablePeerAccess(Context *other, unsigned) {
     Locked locked;
     if (other == current) return INVALID_VALUE;
+    if (simulates("no-peer-access")) return PEER_ACCESS_UNSUPPORTED;
     if (current->reaches_other) return PEER_ACCESS_ALREADY_ENABLED;
     return current->reaches_other = true, SUCCESS;
 }
@@ -264,12 +287,15 @@ API cuMemFree_v2(u64 address) { return cuCtxSynchronize(), cuIpcCloseMemHandle(a
 API cuIpcGetMemHandle(IpcHandle *handle, u64 address) {
     Locked locked;
     const Region *region = region_at(address);
-    if (!region || region->address != address) return INVALID_VALUE;
-    return *handle = {getpid(), region->file, region->bytes, {}}, SUCCESS;
+    if (!region || region->address != address || region->file < 0) return INVALID_VALUE;
+    if (simulates("no-ipc")) return NOT_SUPPORTED;
+    int device = region->owner - contexts;
+    return *handle = {getpid(), region->file, region->bytes, region->serial, device, {}}, SUCCESS;
 }
 
 API cuIpcOpenMemHandle_v2(u64 *address, IpcHandle handle, unsigned) {
     if (handle.process == getpid()) return INVALID_CONTEXT;
+    if (contexts + handle.device != current && simulates("no-peer-access")) return PEER_ACCESS_UNSUPPORTED;
     char path[64];
     snprintf(path, sizeof path, "/proc/%d/fd/%d", handle.process, handle.file);
     int file = open(path, O_RDWR | O_CLOEXEC);
@@ -333,12 +359,14 @@ API cuStreamWaitEvent(Stream *stream, Event *event, unsigned) {
 }
 
 API cuStreamWriteValue32_v2(Stream *stream, u64 address, u32 value, unsigned) {
+    if (simulates("no-memory-operations")) return NOT_SUPPORTED;
     return enqueue(stream, [=, context = stream->context] {
         return __atomic_store_n(flag_at(context, address), value, __ATOMIC_RELEASE), true;
     });
 }
 
 API cuStreamWaitValue32_v2(Stream *stream, u64 address, u32 value, unsigned) {
+    if (simulates("no-memory-operations")) return NOT_SUPPORTED;
     return enqueue(stream, [=, context = stream->context] {
         return int(__atomic_load_n(flag_at(context, address), __ATOMIC_ACQUIRE) - value) >= 0;
     });
@@ -366,9 +394,15 @@ API cuLaunchKernel(Kernel kernel, unsigned blocks, unsigned, unsigned, unsigned 
                    unsigned, unsigned, Stream *stream, void **arguments, void **) {
     if (blocks == 0 || threads == 0 || threads > 1024) return INVALID_VALUE;
     Job job = *static_cast<const Job *>(arguments[0]);
+    Locked(), kernels_launched++;
     return enqueue(stream, [=, context = stream->context]() mutable {
         auto to_host = [&](u64 &address) { address = u64(follow(context, address, job.bytes)); };
-        to_host(job.into);
+        if (job.guard) {
+            // The rest may have been freed.
+            job.guard = u64(flag_at(context, job.guard));
+            if (*reinterpret_cast<u32 *>(job.guard)) return run_grid(kernel, job, blocks, threads), true;
+        }
+        for (u32 output = 0; output < job.output_count; output++) to_host(job.outputs[output]);
         for (u32 input = 0; input < job.input_count; input++) to_host(job.inputs[input]);
         return run_grid(kernel, job, blocks, threads), true;
     });

@@ -6,6 +6,7 @@
 #define __device__
 #define __noinline__
 #define __grid_constant__
+#define __threadfence_system() __atomic_thread_fence(__ATOMIC_SEQ_CST)
 
 static struct {
     unsigned x;

@@ -67,6 +67,8 @@ API cuMemFreeHost(void *host) {
 }
 
 API cuMemcpyAsync(u64 into, u64 from, size_t bytes, Stream *stream) {
+    auto is_on_host = [](u64 address) { return !region_at(address) || region_at(address)->file < 0; };
+    Locked(), host_copies += is_on_host(into) || is_on_host(from);
     return enqueue(stream, [=] {
         return bytes == 0 || memcpy(anywhere(into, bytes), anywhere(from, bytes), bytes);
     });

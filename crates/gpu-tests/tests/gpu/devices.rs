@@ -1,9 +1,9 @@
 //! Finding the driver and its GPUs, or not.
 
-use hccl::ErrorKind::{InvalidArgument, OutOfMemory, Unsupported};
+use hccl::ErrorKind::{InvalidArgument, OutOfMemory, System, Unsupported};
 use hccl::cuda::{Buffer, Device, Stream};
 
-use crate::harness::{Job, fails};
+use crate::harness::{Job, fails, is_simulated};
 
 /// `cargo xtask test-gpu` runs this one first.
 #[test]
@@ -16,13 +16,32 @@ fn there_is_a_gpu() {
 }
 
 #[test]
-fn a_driver_that_cannot_be_loaded_is_an_error() {
+fn a_driver_that_cannot_be_loaded_is_not_called_missing() {
     // The loader stops at this file, even on a machine that has the real one.
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("libcuda.so.1"), "").unwrap();
     Job::alone().variable("LD_LIBRARY_PATH", folder.path().display()).run(|_| {
-        fails(Device::count(), Unsupported, "libcuda.so.1");
-        fails(Device::open(0), Unsupported, "no GPU is available");
+        fails(Device::count(), System, "libcuda.so.1: file too short");
+        fails(Device::open(0), System, "driver is installed, but cannot be used");
+    });
+}
+
+#[test]
+fn nor_is_one_that_cannot_start() {
+    Job::alone().simulating("mismatched-driver").run(|_| match is_simulated() {
+        true => drop(fails(Device::count(), System, "cannot be used: cannot start CUDA")),
+        false => assert!(Device::count().is_ok()),
+    });
+}
+
+#[test]
+fn a_missing_driver_is_called_so() {
+    Job::alone().variable("LD_LIBRARY_PATH", "").run(|_| {
+        // SAFETY: the name ends with a zero, and a driver may be loaded.
+        match unsafe { libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_NOW) }.is_null() {
+            true => drop(fails(Device::count(), Unsupported, "there is no libcuda.so.1")),
+            false => assert!(!format!("{:?}", Device::count()).contains("there is no")),
+        }
     });
 }
 

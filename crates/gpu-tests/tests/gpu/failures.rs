@@ -1,5 +1,6 @@
 //! A peer that disagrees, is late or dies is named, and no stream is left waiting for it.
 
+use std::thread;
 use std::time::Duration;
 
 use hccl::ErrorKind::{Aborted, Mismatch, OutOfMemory, PeerLost, Timeout};
@@ -7,19 +8,31 @@ use hccl::Reduction::Sum;
 use hccl::cuda::{Buffer, Device, Stream};
 use hccl::{Blocks, Communicator, Config};
 
-use crate::harness::{Gate, Job, Rank, attached, eventually, fails};
+use crate::harness::{Gate, Job, Log, Rank, attached, eventually, fails};
+
+const SECOND: Duration = Duration::from_secs(1);
 
 fn ones(stream: &Stream, len: usize) -> Buffer<i32> {
     Buffer::from_slice(stream, &vec![1; len]).unwrap()
 }
 
-/// Only `waiter` has a short timeout, and only once the start-up is over.
-fn impatient(rank: &Rank, waiter: usize) -> (Communicator, Stream) {
+/// Only `waiter` has the `config`, and only once the start-up is over.
+fn with_one(rank: &Rank, waiter: usize, config: Config) -> (Communicator, Stream) {
     let (world, device) = (rank.join(&Config::new()), Device::open(0).unwrap());
-    let timeout = Duration::from_secs(if rank.index == waiter { 2 } else { 1000 });
-    let all = Vec::from_iter(0..rank.size);
+    let config = if rank.index == waiter { config } else { Config::new() };
     rank.meet("opened");
-    attached(world.subset(&all, &Config::new().timeout(timeout)).unwrap(), device)
+    attached(world.subset(&Vec::from_iter(0..rank.size), &config).unwrap(), device)
+}
+
+fn impatient(rank: &Rank, waiter: usize) -> (Communicator, Stream) {
+    with_one(rank, waiter, Config::new().timeout(2 * SECOND))
+}
+
+/// Checks that `text` has these `parts`, in this order.
+#[track_caller]
+fn reads(text: &str, parts: &[&str]) {
+    let rest = parts.iter().try_fold(text, |rest, part| Some(rest.split_once(part)?.1));
+    assert!(rest.is_some(), "{text}");
 }
 
 #[test]
@@ -39,7 +52,8 @@ fn a_mismatched_collective_writes_nothing() {
 
 #[test]
 fn a_mismatched_pair_of_an_all_to_all_gets_nothing() {
-    Job::new(2, 1).run(|rank| {
+    // Rank 0 first declines to serve it, and then it is staged.
+    Job::new(1, 2).run(|rank| {
         let (world, stream) = rank.start();
         let (input, output) = (ones(&stream, 8), Buffer::zeroed(&stream, 8).unwrap());
         let received = if rank.index == 1 { [0, 4] } else { [4, 4] };
@@ -98,6 +112,54 @@ fn a_rank_that_never_receives_is_named() {
     });
 }
 
+#[test]
+fn a_stall_warning_follows_the_chain_of_calls_and_fails_nothing() {
+    Job::new(3, 1).run(|rank| {
+        let log = Log::start();
+        let (world, stream) = with_one(rank, 0, Config::new().stall_warning(SECOND));
+        let number = Buffer::from_slice(&stream, &[rank.index as u8]).unwrap();
+        let (world, data) = (world.lane(7), || stream.with(&number));
+        thread::scope(|scope| match rank.index {
+            0 => {
+                scope.spawn(|| {
+                    eventually("a warning", || !log.text().is_empty());
+                    rank.reach("warned");
+                });
+                world.recv(data(), 1)
+            }
+            1 => world.recv(data(), 2).and_then(|()| world.send(data(), 0)),
+            _ => {
+                rank.wait_until(0, "warned");
+                world.send(data(), 1)
+            }
+        })
+        .unwrap();
+        assert_eq!(number.to_vec(&stream).unwrap(), [2]);
+        let chain = [
+            "stall warning",
+            "rank 0 waits in Recv #0 from rank 1 on lane 7",
+            "which waits in Recv #0 from rank 2 on lane 7",
+            "for rank 2, which is alive but late",
+        ];
+        if rank.index == 0 {
+            reads(&log.text(), &chain);
+        }
+    });
+}
+
+#[test]
+fn a_send_to_a_rank_that_has_closed_the_communicator_fails() {
+    Job::new(2, 1).run(|rank| {
+        let (world, stream) = rank.start();
+        rank.meet("started");
+        match rank.index {
+            0 => drop(fails(world.send(stream.with(&ones(&stream, 8)), 1), PeerLost, "or closed")),
+            _ => world.close().unwrap(),
+        }
+        rank.meet("end of test");
+    });
+}
+
 /// Every rank queues some calls, which `held`'s stream does not reach until the gate is opened.
 fn held_up(
     rank: &Rank,
@@ -118,14 +180,26 @@ fn held_up(
 #[test]
 fn a_rank_whose_stream_is_stuck_is_named_and_the_others_are_freed() {
     Job::new(3, 1).run(|rank| {
-        let started = impatient(rank, 0);
+        let config = Config::new().timeout(2 * SECOND).stall_warning(SECOND);
+        let (log, started) = (Log::start(), with_one(rank, 1, config));
         let (gate, numbers) = held_up(rank, &started, 2);
         if rank.index == 2 {
+            // This wait is not what holds up its stream, so there is no cycle.
+            fails(started.0.barrier(), Timeout, "late");
             (0..2).for_each(|peer| rank.wait_until(peer, "freed"));
             gate.open();
         }
-        let error = fails(numbers.to_vec(&started.1), Timeout, "whose stream has not");
+        let error = fails(numbers.to_vec(&started.1), Timeout, "nothing has moved");
+        let chain = [
+            "rank 1 waits in its GPU stream's AllReduce #",
+            "for rank 0, which waits in its GPU stream's AllReduce #",
+            "for rank 2, which is alive but late",
+        ];
+        reads(&error.to_string(), &chain);
         assert_eq!(error.ranks(), [2]);
+        if rank.index == 1 {
+            reads(&log.text(), &[&["stall warning"], &chain[..]].concat());
+        }
         rank.reach("freed");
         started.1.synchronize().unwrap();
         rank.meet("end of test");

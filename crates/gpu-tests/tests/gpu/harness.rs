@@ -2,16 +2,18 @@
 //!
 //! A test runs one job. Each of its processes is this binary running the same test.
 
+use std::ffi::CStr;
 use std::path::{Path, PathBuf};
 use std::process::{self, Child, Command, Stdio};
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{LazyLock, Mutex};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use hccl::cuda::{Device, Stream};
 use hccl::{Communicator, Config, Error, ErrorKind, RootInfo};
 use hcomm::cuda as driver;
+use test_servers::Servers;
 
 /// Only a hang takes this long.
 const DEADLINE: Duration = Duration::from_secs(120);
@@ -45,12 +47,13 @@ pub struct Job {
     threads: usize,
     variables: Vec<(&'static str, String)>,
     killed: Option<usize>,
+    is_spread: bool,
 }
 
 impl Job {
     /// So many processes, with so many ranks in each.
     pub fn new(processes: usize, threads: usize) -> Self {
-        Self { processes, threads, variables: Vec::new(), killed: None }
+        Self { processes, threads, variables: Vec::new(), killed: None, is_spread: false }
     }
 
     pub fn alone() -> Self {
@@ -64,6 +67,15 @@ impl Job {
 
     pub fn on_one_queue(self) -> Self {
         self.variable("CUDA_DEVICE_MAX_CONNECTIONS", 1)
+    }
+
+    /// One of the hazards that `driver.cpp` lists. A real driver ignores it.
+    pub fn simulating(self, hazard: &str) -> Self {
+        self.variable("SIMULATED_GPU", hazard)
+    }
+
+    pub fn with_a_server_for_each_process(self) -> Self {
+        Self { is_spread: true, ..self }
     }
 
     /// Expects this process to [die](Rank::die).
@@ -100,6 +112,10 @@ impl Job {
 
     fn supervise(self) {
         let (test, folder) = (thread::current(), tempfile::tempdir().unwrap());
+        let servers = self.is_spread.then(|| Servers::for_test(self.processes));
+        if let Some(None) = servers {
+            return;
+        }
         let mut running = Running(Vec::new());
         for process in 0..self.processes {
             let mut command = Command::new("/proc/self/exe");
@@ -111,6 +127,9 @@ impl Job {
             command.env("HCCL_JOB", folder.path()).env("HCCL_RANK", process.to_string());
             command.env("HCCL_RANKS", self.processes.to_string());
             command.env("HCCL_BUFFSIZE", "1").env_remove("CUDA_DEVICE_MAX_CONNECTIONS");
+            if let Some(Some(servers)) = &servers {
+                servers.place(process, &mut command);
+            }
             running.0.push(command.envs(self.variables.iter().cloned()).spawn().unwrap());
         }
         eventually("the job's end", || {
@@ -204,6 +223,53 @@ pub fn fails<T>(result: Result<T, Error>, kind: ErrorKind, words: &str) -> Error
     let error = result.map(drop).unwrap_err();
     assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
     error
+}
+
+/// How many kernels this process has launched, if the driver is the simulated one.
+pub fn kernels() -> Option<u64> {
+    count(c"simulated_kernels")
+}
+
+/// Likewise, its calls' copies to and from the host.
+pub fn host_copies() -> Option<u64> {
+    count(c"simulated_host_copies")
+}
+
+fn count(name: &CStr) -> Option<u64> {
+    // SAFETY: `driver.cpp` defines both names with this prototype.
+    is_simulated().then(|| unsafe {
+        let symbol =
+            libc::dlsym(libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_NOW), name.as_ptr());
+        std::mem::transmute::<*mut libc::c_void, extern "C" fn() -> u64>(symbol)()
+    })
+}
+
+/// The lines that this process logs from now on.
+pub struct Log(Mutex<String>);
+
+impl Log {
+    pub fn start() -> &'static Self {
+        static LOG: Log = Log(Mutex::new(String::new()));
+        log::set_logger(&LOG).unwrap();
+        log::set_max_level(log::LevelFilter::Warn);
+        &LOG
+    }
+
+    pub fn text(&self) -> String {
+        self.0.lock().unwrap().clone()
+    }
+}
+
+impl log::Log for Log {
+    fn enabled(&self, _: &log::Metadata<'_>) -> bool {
+        true
+    }
+
+    fn log(&self, record: &log::Record<'_>) {
+        *self.0.lock().unwrap() += &format!("{}\n", record.args());
+    }
+
+    fn flush(&self) {}
 }
 
 #[repr(align(4096))]

@@ -1,7 +1,7 @@
 //! The GPU's kernels against the processor's, bit for bit.
 
 use hccl::{DataType, Reduction};
-use hcomm::cuda::{MAX_INPUTS, Memory, Stream};
+use hcomm::cuda::{Fold, MAX_INPUTS, Memory, Stream};
 use hcomm::kernel::{Reducer, Store, Widening};
 
 use crate::harness::{Job, first_gpu};
@@ -37,7 +37,8 @@ fn compare(kind: (DataType, Reduction), inputs: &[Vec<u8>], shift: usize, diviso
                 mean.narrow(into, wide[0], bytes, inputs.len() as u16);
             }
         }
-        stream.fold((on_gpu[last], &on_gpu, bytes), kind, divisor).unwrap();
+        let (outputs, reduction) = (&on_gpu[last..], Some((kind.0, kind.1, divisor)));
+        stream.fold(Fold { outputs, inputs: &on_gpu, bytes, reduction, guard: None }).unwrap();
     }
     stream.download(&memory, 0, &mut got).unwrap();
     let wrong = got.iter().zip(&expected).position(|(got, expected)| got != expected);

@@ -2,6 +2,7 @@
 
 mod devices;
 mod failures;
+mod groups;
 mod harness;
 mod kernels;
 mod model;
@@ -9,4 +10,6 @@ mod operations;
 mod program;
 mod queues;
 mod refusals;
+mod relaying;
+mod serving;
 mod values;

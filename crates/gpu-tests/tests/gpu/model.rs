@@ -45,7 +45,7 @@ impl Case {
         Self { op, data_type: DataType::F32, reduction: Reduction::Sum, count, in_place: false }
     }
 
-    /// The host's call must be in strict mode.
+    /// The host's call must be in strict mode, unless the GPU's goes through the host.
     pub fn check(self, world: &Communicator, stream: &Stream) {
         let blocks =
             if let AllReduce | Broadcast | Reduce | Ring = self.op { 1 } else { world.size() };
@@ -119,5 +119,14 @@ impl Case {
             ]),
         };
         result.unwrap();
+    }
+}
+
+/// Every operation, with each of these `counts`, in place and not.
+pub fn check_all(world: &Communicator, stream: &Stream, counts: &[usize]) {
+    for (op, &count) in OPS.into_iter().flat_map(|op| counts.iter().map(move |it| (op, it))) {
+        for in_place in [false, true] {
+            Case { in_place, ..Case::of(op, count) }.check(world, stream);
+        }
     }
 }

@@ -1,21 +1,13 @@
 //! Every operation gives the bits that it gives on the host in strict mode.
 
 use hccl::cuda::{Buffer, Device, Stream};
-use hccl::{Communicator, Config, DataType, Reduction, Transfer};
+use hccl::{Config, DataType, Reduction, Transfer};
 
-use crate::harness::{Gate, Job, Rank, attached, is_simulated};
-use crate::model::{Case, OPS, Op};
+use crate::harness::{Gate, Job, Rank, attached, host_copies, is_simulated};
+use crate::model::{Case, OPS, Op, check_all};
 
 /// The `f32`s of a staging buffer.
 const STAGED: usize = 1 << 18;
-
-fn check_all(world: &Communicator, stream: &Stream, counts: &[usize]) {
-    for (op, &count) in OPS.into_iter().flat_map(|op| counts.iter().map(move |it| (op, it))) {
-        for in_place in [false, true] {
-            Case { in_place, ..Case::of(op, count) }.check(world, stream);
-        }
-    }
-}
 
 fn every_operation(rank: &Rank) {
     let (world, stream) = rank.start();
@@ -53,6 +45,7 @@ fn ranks_on_all_gpus() {
         let device = Device::open(rank.index % Device::count().unwrap()).unwrap();
         let (world, stream) = attached(rank.join(&Config::new().strict(true)), device);
         check_all(&world, &stream, &[515]);
+        assert!(host_copies().is_none_or(|copies| copies == 0));
     });
 }
 
@@ -71,7 +64,8 @@ fn blocks_that_outgrow_the_staging_buffer() {
 #[test]
 fn an_all_reduce_that_is_cut_among_the_ranks() {
     Job::new(2, 2).on_one_queue().run(|rank| {
-        let (world, stream) = rank.start();
+        let device = Device::open(rank.index % Device::count().unwrap()).unwrap();
+        let (world, stream) = attached(rank.join(&Config::new().strict(true)), device);
         let case =
             Case { reduction: Reduction::Average, ..Case::of(Op::AllReduce, 6 * STAGED + 3) };
         Case { in_place: rank.index % 2 == 0, ..case }.check(&world, &stream);
@@ -84,8 +78,7 @@ fn every_type_and_reduction() {
         let (world, stream) = rank.start();
         for &data_type in DataType::ALL {
             Case { data_type, ..Case::of(Op::AlltoAllV, 37) }.check(&world, &stream);
-            let folds = hcomm::cuda::Stream::can_fold(data_type);
-            for &reduction in Reduction::ALL.iter().filter(|it| folds && it.applies_to(data_type)) {
+            for &reduction in Reduction::ALL.iter().filter(|it| it.applies_to(data_type)) {
                 let case = Case::of(Op::ReduceScatter, 37);
                 Case { data_type, reduction, ..case }.check(&world, &stream);
             }

@@ -28,11 +28,6 @@ fn bad_memory_types_and_streams() {
             let data = unsafe { stream.with_raw(input, output, 4, DataType::F32) };
             fails(world.all_reduce(data, Sum), InvalidArgument, words);
         }
-        for data_type in [DataType::I128, DataType::F8E4M3, DataType::F8E5M2] {
-            // SAFETY: the call is refused.
-            let data = unsafe { stream.with_raw(sound, sound, 1, data_type) };
-            fails(world.all_reduce(data, Sum), Unsupported, &format!("reductions of {data_type}"));
-        }
         if let Ok(other) = Device::open(1) {
             let elsewhere = Stream::new(other).unwrap();
             fails(world.barrier_on_gpu(&elsewhere), InvalidArgument, "the stream is on GPU 1");
@@ -44,16 +39,18 @@ fn bad_memory_types_and_streams() {
 }
 
 #[test]
-fn groups_lanes_and_receives_that_no_known_send_matches() {
+fn transfers_whose_other_half_is_not_known() {
     Job::alone().run(|rank| {
         let (world, stream) = rank.start();
         let buffer = Buffer::<u8>::zeroed(&stream, 8).unwrap();
-        fails(hccl::group(|| world.send(stream.with(&buffer), 0)), Unsupported, "groups");
-        fails(hccl::group(|| world.barrier_on_gpu(&stream)), Unsupported, "groups");
-        fails(world.lane(1).barrier_on_gpu(&stream), Unsupported, "lanes");
         fails(world.recv_any(stream.with(&buffer)), Unsupported, "any rank");
         fails(world.send(stream.with(&buffer), 0), Unsupported, "the rank itself");
         fails(world.recv(stream.with(&buffer), 0), Unsupported, "the rank itself");
+        let on_other_lanes = || {
+            world.lane(1).send(stream.with(&buffer.slice(0..4)?), 0)?;
+            world.lane(2).recv(stream.with(&buffer.slice(4..8)?), 0)
+        };
+        fails(hccl::group(on_other_lanes), Unsupported, "the rank itself");
         Case::of(Op::Ring, 5).check(&world, &stream);
     });
 }
@@ -90,23 +87,5 @@ fn custom_operators() {
         let operator = Operator::new("keep", Collective::AllGather, keep);
         let world = rank.join(&Config::new()).with_operator(&operator).unwrap();
         fails(world.attach(Device::open(0).unwrap()), Unsupported, "custom operators");
-    });
-}
-
-#[test]
-fn several_servers() {
-    Job::new(1, 2).variable("HCCL_LINK", "tcp").run(|rank| {
-        let world = rank.join(&Config::new());
-        fails(world.attach(Device::open(0).unwrap()), Unsupported, "several servers");
-        world.barrier().unwrap();
-    });
-}
-
-#[test]
-fn more_ranks_than_a_fold_can_read() {
-    Job::new(1, 33).run(|rank| {
-        let world = rank.join(&Config::new());
-        fails(world.attach(Device::open(0).unwrap()), Unsupported, "more than 32 ranks");
-        world.barrier().unwrap();
     });
 }

@@ -13,6 +13,8 @@ use crate::base::{Claims, Error, Memory, Result, Storage, as_cohort};
 use crate::call::{Arguments, Buffers, Form, Pattern, Request, check_apart};
 use crate::graph::StreamState;
 use crate::sched::Batch;
+#[cfg(feature = "cuda")]
+use crate::sched::gpu::{GpuCalls, GpuStream};
 
 /// A group holds calls of one kind.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -38,6 +40,8 @@ struct Group {
     transfers: Vec<Deferred>,
     /// The streams that have been given collectives.
     streams: Vec<Arc<StreamState>>,
+    #[cfg(feature = "cuda")]
+    on_gpus: GpuCalls,
 }
 
 /// A checked send or receive, with all that it needs kept alive.
@@ -72,6 +76,8 @@ thread_local! {
 /// If a receive overlaps another transfer, a buffer has a guard or a stream has been dropped, that
 /// is an error, and none of the sends and receives starts.
 ///
+/// With calls on a GPU's streams, the end waits until their peers have made theirs.
+///
 /// ```
 /// # let world = hccl::Communicator::from_env()?;
 /// let stream = hccl::Stream::new();
@@ -105,9 +111,21 @@ pub fn group_start() {
 
 /// Closes the innermost [`group`].
 pub fn group_end() -> Result<()> {
-    let Some(Group { transfers, streams, .. }) = leave()? else { return Ok(()) };
+    let Some(group) = leave()? else { return Ok(()) };
+    #[cfg(feature = "cuda")]
+    if !group.on_gpus.is_empty() {
+        group.on_gpus.check()?;
+        // These wait for their peers, so they come last.
+        return start_on_host(&group)?.and(group.on_gpus.run());
+    }
+    start_on_host(&group)?
+}
+
+/// The outer error is the caller's mistake, which starts nothing.
+#[inline(always)]
+fn start_on_host(Group { transfers, streams, .. }: &Group) -> Result<Result<()>> {
     let mut by_stream: Vec<Vec<Vec<&Deferred>>> = Vec::new();
-    for transfer in &transfers {
+    for transfer in transfers {
         let stream =
             class(&mut by_stream, |batches| Arc::ptr_eq(&batches[0][0].stream, &transfer.stream));
         class(stream, |batch| batch[0].communicator.is_same_rank(&transfer.communicator))
@@ -117,7 +135,7 @@ pub fn group_end() -> Result<()> {
     let checked = checked.collect::<Result<Vec<Vec<_>>>>()?;
     if let Some(first) = transfers.first() {
         let refused = |error: Error| error.met_by(first.communicator.rank(), "ending a group");
-        check_together(&transfers, &checked).map_err(refused)?;
+        check_together(transfers, &checked).map_err(refused)?;
     }
 
     let used = || by_stream.iter().map(|batches| &batches[0][0].stream);
@@ -133,7 +151,7 @@ pub fn group_end() -> Result<()> {
     if streams.len() + by_stream.len() > 1 {
         streams.iter().chain(used()).for_each(|stream| stream.queue.leave_to_background());
     }
-    result
+    Ok(result)
 }
 
 fn batch<'a>(transfers: &[&'a Deferred]) -> Result<Batch<'a>> {
@@ -188,14 +206,30 @@ pub(crate) fn admit(kind: Kind, blocks: bool) -> Result<()> {
     }
 }
 
-/// Admits a call that may be queued, and gives its stream.
-fn admit_on(kind: Kind, target: Option<Target<'_>>) -> Result<Arc<StreamState>> {
+/// Admits a call that may be queued, and gives its stream unless that is a GPU's.
+fn admit_on(kind: Kind, target: Option<Target<'_>>) -> Result<Option<Arc<StreamState>>> {
     match target {
-        Some(Target::Host(stream)) => admit(kind, false).map(|()| stream.clone()),
+        Some(Target::Host(stream)) => admit(kind, false).map(|()| Some(stream.clone())),
         #[cfg(feature = "cuda")]
-        Some(Target::Gpu(_)) => Err(crate::sched::gpu::refuse_group()),
+        Some(Target::Gpu(_)) => admit(kind, false).map(|()| None),
         None => Err(blocking()),
     }
+}
+
+/// Keeps calls that have been admitted for the end of the open group, or else runs them now.
+#[cfg(feature = "cuda")]
+#[cold]
+pub(super) fn submit_on_gpu(
+    Communicator { member, .. }: &Communicator,
+    stream: &GpuStream,
+    requests: &[Request<'_>],
+) -> Result<()> {
+    if !is_in_group() {
+        return stream.enqueue(member, requests);
+    }
+    GROUP.with_borrow_mut(|group| {
+        requests.iter().try_for_each(|it| group.on_gpus.add(member, stream, it))
+    })
 }
 
 fn blocking() -> Error {
@@ -204,7 +238,7 @@ fn blocking() -> Error {
 
 #[cold]
 pub(super) fn admit_collective(target: Option<Target<'_>>) -> Result<()> {
-    let stream = admit_on(Kind::Collective, target)?;
+    let Some(stream) = admit_on(Kind::Collective, target)? else { return Ok(()) };
     GROUP.with_borrow_mut(|group| {
         let is_new = !group.streams.iter().any(|known| Arc::ptr_eq(known, &stream));
         group.streams.extend(is_new.then_some(stream));
@@ -212,16 +246,18 @@ pub(super) fn admit_collective(target: Option<Target<'_>>) -> Result<()> {
     Ok(())
 }
 
-/// Keeps a send or a receive for the end of the open group.
+/// Keeps a send or a receive for the end of the open group. It is false for one on a GPU, which is
+/// only admitted here.
 pub(super) fn defer(
     communicator: &Communicator,
     call: &Arguments<'_>,
     target: Option<Target<'_>>,
-) -> Result<()> {
+) -> Result<bool> {
     communicator.member.check_maker()?;
     let request = call.even()?;
+    let Some(stream) = admit_on(Kind::PointToPoint, target)? else { return Ok(false) };
     let transfer = Deferred {
-        stream: admit_on(Kind::PointToPoint, target)?,
+        stream,
         communicator: communicator.clone(),
         pattern: call.pattern,
         lane: call.lane,
@@ -231,7 +267,7 @@ pub(super) fn defer(
         storage: request.storage.into_iter().flatten().next().map(|(storage, _)| storage.clone()),
     };
     GROUP.with_borrow_mut(|group| group.transfers.push(transfer));
-    Ok(())
+    Ok(true)
 }
 
 impl Deferred {

@@ -5,6 +5,9 @@ use crate::base::{Error, Result};
 /// Set in the sequence numbers of sends and receives, which are counted apart from collectives.
 pub(crate) const PAIRWISE: u32 = 1 << 31;
 
+/// The step in the key of a call that has been queued on a GPU's stream, and is waiting there.
+pub(crate) const ON_GPU_STREAM: u32 = u32::MAX;
+
 /// A range of lanes shares all but this many low bits.
 pub(crate) const RANGE_BITS: u32 = 40;
 

@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 
 use hcomm::{Envelope, Key};
 
-use super::lane::{PAIRWISE, is_graph_lane};
+use super::lane::{ON_GPU_STREAM, PAIRWISE, is_graph_lane};
 use super::{Op, Pattern, Primitive, Signature};
 
 /// A call as messages name it, such as "AllReduce #3" or "Recv #0 from rank 1 on lane 7".
@@ -12,11 +12,14 @@ pub(crate) struct CallName<'a>(pub &'a Envelope, pub Option<Pattern>);
 
 impl Display for CallName<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Key { lane, sequence, .. } = self.0.key;
+        let Key { lane, sequence, step, .. } = self.0.key;
         let number = sequence & !PAIRWISE;
         if let Some((primitive, notify)) = Primitive::from_fingerprint(self.0.fingerprint) {
             write!(f, "{primitive:?} #{number}")?;
             return notify.map_or(Ok(()), |notify| write!(f, " of notify {notify}"));
+        }
+        if step == ON_GPU_STREAM {
+            f.write_str("its GPU stream's ")?;
         }
         match (self.1, Signature::from_fingerprint(self.0.fingerprint).map(|call| call.op)) {
             (Some(Pattern::Send { to }), _) => write!(f, "Send #{number} to rank {to}")?,

@@ -15,6 +15,7 @@ use super::state::{GroupId, State};
 use super::{clock, windows};
 use crate::base::{Details, Error};
 use crate::call::CallName;
+use crate::call::lane::ON_GPU_STREAM;
 use crate::health::{Blame, Cause, Message, survey};
 
 /// How many of a lane's calls are searched for the one in which two ranks first differed.
@@ -189,7 +190,7 @@ impl State {
     }
 
     fn answer(&mut self, asker: usize, wait: u64, theirs: &Envelope) {
-        let Key { context, lane, .. } = theirs.key;
+        let Key { context, lane, step, .. } = theirs.key;
         let (mut cause, mut has_queued) = (Cause::Absent, false);
         if let Some(id) = self.groups.find(context) {
             let group = self.group(id);
@@ -202,6 +203,7 @@ impl State {
             match conflict.map(|ours| group.mismatch(ours, asker, theirs.fingerprint)) {
                 Some(Ok(error)) => self.fail(id, error),
                 Some(Err(vague)) => self.ask_for_difference((id, lane), asker, vague),
+                None if step == ON_GPU_STREAM => {}
                 None => self.fail_if_doomed(id, theirs),
             }
         }
@@ -219,7 +221,8 @@ impl State {
             return ours.explain(asker, wait, &mut self.outbox);
         }
         let idle = || Blame::new(&self.whereabouts(self.node.endpoint), cause);
-        let blame = self.waits.elsewhere(self.node.job, has_queued).unwrap_or_else(idle);
+        let elsewhere = self.waits.elsewhere(self.node.job, has_queued);
+        let blame = elsewhere.filter(|_| step != ON_GPU_STREAM).unwrap_or_else(idle);
         self.outbox.push((asker, Message::Answer(wait, blame)));
     }
 

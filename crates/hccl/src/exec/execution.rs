@@ -34,6 +34,8 @@ pub(super) enum Kind {
     /// A receive that has yet to find its sender, on this lane.
     Search(Signature, u64, Sender),
     Steps(Box<Steps>),
+    #[cfg(feature = "cuda")]
+    Gpu(Box<super::cuda::GpuPart>),
     /// It only waits for its group to fail.
     Failed,
 }
@@ -85,6 +87,8 @@ impl Execution {
                 self.envelope = steps.envelope(self.cursor.tasks);
                 is_over
             }
+            #[cfg(feature = "cuda")]
+            Kind::Gpu(_) => self.advance_for_gpu(group, turn),
             Kind::Failed => Ok(false),
         };
         outcome.or_else(|error| self.shorten(error, group, turn))

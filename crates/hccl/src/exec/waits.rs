@@ -10,7 +10,7 @@ use std::time::Duration;
 use hcomm::Key;
 
 use crate::base::{Lock, PerProcess};
-use crate::call::lane::PAIRWISE;
+use crate::call::lane::{ON_GPU_STREAM, PAIRWISE};
 use crate::health::{Blame, Node, Outbox, Wait, WaitEdge};
 
 /// Shorter waits are routine, and stay off that table and the status page.
@@ -120,11 +120,13 @@ impl Waits {
 
     /// The wait that keeps this rank from its part in `call`, whose group may have queued calls.
     /// One in the background that is not in its way, such as an early receive, does not count.
+    /// Work that is queued on a GPU waits for no host.
     pub fn holding_up(&mut self, call: Key, has_queued: bool) -> Option<&mut Wait> {
         let series = |key: Key| (key.context, key.lane, key.sequence & PAIRWISE);
         let is_in_series = |entry: &Entry| series(entry.key) == series(call);
-        let is_in_the_way = |entry: &&mut Entry| {
-            is_in_series(entry) || has_queued || entry.threads.blocked.is_some()
+        let is_in_the_way = |entry: &&mut Entry| match call.step {
+            ON_GPU_STREAM => matches!(entry.key.step, ON_GPU_STREAM),
+            _ => is_in_series(entry) || has_queued || entry.threads.blocked.is_some(),
         };
         let entries = self.entries.values_mut().filter(is_in_the_way);
         let nearest =

@@ -14,6 +14,9 @@ use crate::sys::lock;
 #[derive(Clone, Copy)]
 pub struct Device(&'static Opened);
 
+/// The same in every process, however it numbers its GPUs. Each part of a divided GPU has its own.
+pub type Uuid = [u8; 16];
+
 struct Opened {
     index: usize,
     context: Context,
@@ -83,6 +86,19 @@ impl Device {
     /// Its number among the visible GPUs.
     pub fn index(self) -> usize {
         self.0.index
+    }
+
+    /// What tells it from all other GPUs.
+    pub fn uuid(self) -> Result<Uuid> {
+        let (mut device, mut uuid) = (0, Uuid::default());
+        // SAFETY: both calls write only to locals of the right types.
+        self.call("identify the GPU", |cuda| unsafe {
+            match (cuda.cuDeviceGet)(&mut device, self.index() as c_int) {
+                ffi::CUDA_SUCCESS => (cuda.cuDeviceGetUuid_v2)(&mut uuid, device),
+                result => result,
+            }
+        })?;
+        Ok(uuid)
     }
 
     /// Waits for all of its streams.

@@ -52,6 +52,7 @@ declare! {
     type CUstream = *mut c_void;
     type CUevent = *mut c_void;
     type CUipcMemHandle = Opaque;
+    type CUuuid = super::Uuid;
     type CUpointer_attribute = c_uint;
     type CUstreamCaptureStatus = c_uint;
     type cuuint32_t = u32;
@@ -60,6 +61,7 @@ declare! {
     const CUDA_SUCCESS = 0;
     const CUDA_ERROR_INVALID_VALUE = 1;
     const CUDA_ERROR_OUT_OF_MEMORY = 2;
+    const CUDA_ERROR_NO_DEVICE = 100;
     const CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED = 704;
     const CU_EVENT_DISABLE_TIMING = 2;
     const CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS = 1;
@@ -80,6 +82,7 @@ declare! {
     fn cuGetErrorName(CUresult, *mut *const c_char);
     fn cuDeviceGetCount(*mut c_int);
     fn cuDeviceGet(*mut CUdevice, c_int);
+    fn cuDeviceGetUuid_v2(*mut CUuuid, CUdevice);
     fn cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
     fn cuCtxPushCurrent_v2(CUcontext);
     fn cuCtxPopCurrent_v2(*mut CUcontext);
@@ -127,6 +130,8 @@ declare! {
     fn cuEventElapsedTime(*mut c_float, CUevent, CUevent);
 }
 
+const LIBRARY: &str = "libcuda.so.1";
+
 /// One of the driver's objects.
 #[derive(Clone, Copy)]
 pub struct Handle(pub *mut c_void);
@@ -145,12 +150,19 @@ impl Driver {
     fn load() -> Result<Self> {
         // SAFETY: the driver's initialisers need nothing of us. It is leaked, so bound functions
         // last.
-        let file = unsafe { libloading::Library::new("libcuda.so.1") };
+        let file = unsafe { libloading::Library::new(LIBRARY) };
         let driver = file.and_then(|file| Self::bind(Box::leak(Box::new(file))));
-        let driver = driver.map_err(|error| Error::Unavailable(error.to_string()))?;
+        let driver = driver.map_err(|error| match error.to_string() {
+            text if is_missing(&text) => Error::Unavailable(format!("there is no {LIBRARY}")),
+            text => Error::Unusable(text),
+        })?;
         // SAFETY: it takes no pointer, and CUDA lets any thread repeat it.
-        let started = driver.check("start CUDA", unsafe { (driver.cuInit)(0) });
-        started.map(|()| driver).map_err(|error| Error::Unavailable(error.to_string()))
+        let result = unsafe { (driver.cuInit)(0) };
+        match driver.check("start CUDA", result).map_err(|error| error.to_string()) {
+            Ok(()) => Ok(driver),
+            Err(text) if result == CUDA_ERROR_NO_DEVICE => Err(Error::Unavailable(text)),
+            Err(text) => Err(Error::Unusable(text)),
+        }
     }
 
     pub fn check(&self, action: &'static str, result: CUresult) -> Result<()> {
@@ -173,6 +185,14 @@ impl Driver {
     }
 }
 
+/// The loader gives only a `text`. That names the file at fault, which may be one that the driver
+/// needs, and ends with the reason in the user's language.
+fn is_missing(text: &str) -> bool {
+    let not_found = std::io::Error::from_raw_os_error(libc::ENOENT).to_string();
+    let reason = not_found.rsplit_once(" (").map_or(&*not_found, |(words, _)| words);
+    text.contains(&format!("{LIBRARY}: ")) && text.ends_with(reason)
+}
+
 #[cfg(test)]
 mod tests {
     use std::io::Write;
@@ -180,7 +200,8 @@ mod tests {
 
     use super::*;
 
-    const PRELUDE: &str = "#include <cuda.h>\n#include <type_traits>\n\
+    const PRELUDE: &str = "#include <cuda.h>\n#include <string_view>\n#include <type_traits>\n\
+        #define QUOTE(name) #name\n#define NAME(macro) QUOTE(macro)\n\
         using c_char = char; using c_uchar = unsigned char; using c_int = int;\n\
         using c_float = float;\n\
         using c_uint = unsigned; using c_void = void; using usize = size_t;\n";
@@ -211,7 +232,7 @@ mod tests {
         for (name, arguments) in PROTOTYPES {
             let arguments = Vec::from_iter(arguments.iter().map(|it| in_c(it))).join(", ");
             // The header renames a function to its latest version, and declares no other.
-            program += &format!("#ifdef {name}\n#error {name} has a later version\n#endif\n");
+            program += &format!("static_assert(std::string_view(NAME({name})) == \"{name}\");\n");
             program += &format!(
                 "static_assert(std::is_same_v<decltype({name}), CUresult({arguments})>);\n"
             );

@@ -1,7 +1,7 @@
 // Copying and reducing device memory, with the bits of the processor's kernels.
 //
 // `cargo xtask ptx` compiles this into kernels.ptx. The tests compile it for the host, so it uses
-// no intrinsic: the arithmetic that they check is all there is.
+// no intrinsic but a fence: the arithmetic that they check is all there is.
 //
 // Memory is the limit, so the reduction is an argument and each type has just one kernel.
 
@@ -13,9 +13,11 @@ using u64 = unsigned long long;
 enum Reduction : u32 { SUM, PRODUCT, MIN, MAX, AVERAGE, AND, OR, XOR };
 
 struct Job {
-    u64 into;
+    u64 outputs[32];
     u64 inputs[32];
     u64 bytes;
+    u64 guard;
+    u32 output_count;
     u32 input_count;
     Reduction reduction;
     u32 divisor;
@@ -107,6 +109,13 @@ template <class Bits, int LANES> struct alignas(sizeof(Bits) * LANES) Pack {
     Bits lanes[LANES];
 };
 
+template <class Unit> static __device__ void store(const Job &job, u64 offset, Unit value) {
+#pragma unroll 1
+    for (u32 output = 0; output < job.output_count; output++) {
+        *(Unit *)(job.outputs[output] + offset) = value;
+    }
+}
+
 #define EACH_LANE for (int lane = 0; lane < LANES; lane++)
 
 template <class Kind, int LANES> static __device__ void fold_at(const Job &job, u64 offset) {
@@ -139,7 +148,7 @@ template <class Kind, int LANES> static __device__ void fold_at(const Job &job, 
         if (job.divisor != 1) EACH_LANE total[lane] = Kind::divide(total[lane], job);
     }
     EACH_LANE packed.lanes[lane] = Kind::narrow(total[lane], flip);
-    *(Packed *)(job.into + offset) = packed;
+    store(job, offset, packed);
 }
 
 // The true mean of integers, truncated toward zero. Flipping the sign bit makes them unsigned, and
@@ -156,19 +165,23 @@ template <class Kind> static __device__ void mean_at(const Job &job, u64 offset)
     }
     low += high % count << 32;
     u64 floor = (high / count << 32) + low / count;
-    *(Bits *)(job.into + offset) = (floor + (floor < bias && low % count != 0)) ^ bias;
+    store<Bits>(job, offset, (floor + (floor < bias && low % count != 0)) ^ bias);
 }
 
 // The bytes that can go by packs of this size: none, unless every address is aligned for them.
 static __device__ u64 packable(const Job &job, u64 size) {
-    u64 addresses = job.into;
+    u64 addresses = 0;
+#pragma unroll 1
+    for (u32 output = 0; output < job.output_count; output++) addresses |= job.outputs[output];
 #pragma unroll 1
     for (u32 input = 0; input < job.input_count; input++) addresses |= job.inputs[input];
     return addresses % size ? 0 : job.bytes - job.bytes % size;
 }
 
-// Deals out the bytes from `start` to `end` to all threads, `size` at a time.
-template <class Visit> static __device__ void share(u64 start, u64 end, u64 size, Visit visit) {
+// Deals out the bytes from `start` to `end` to all threads, `size` at a time, unless the guard is set.
+template <class Visit>
+static __device__ void share(const Job &job, u64 start, u64 end, u64 size, Visit visit) {
+    if (job.guard && *(const u32 *)job.guard) return;
     u64 thread = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
 #pragma unroll 1
     for (u64 offset = start + thread * size; offset < end; offset += threads * size) visit(offset);
@@ -178,24 +191,32 @@ template <class Kind> static __device__ void fold(const Job &job) {
     constexpr u64 SIZE = sizeof(typename Kind::Bits);
     if constexpr (typename Kind::Total(0.5) == 0) {
         if (job.reduction == AVERAGE) {
-            return share(0, job.bytes, SIZE, [&](u64 at) { mean_at<Kind>(job, at); });
+            return share(job, 0, job.bytes, SIZE, [&](u64 at) { mean_at<Kind>(job, at); });
         }
     }
     u64 vectors = packable(job, VECTOR_BYTES);
-    share(0, vectors, VECTOR_BYTES, [&](u64 at) { fold_at<Kind, VECTOR_BYTES / SIZE>(job, at); });
-    share(vectors, job.bytes, SIZE, [&](u64 at) { fold_at<Kind, 1>(job, at); });
+    constexpr int LANES = VECTOR_BYTES / SIZE;
+    share(job, 0, vectors, VECTOR_BYTES, [&](u64 at) { fold_at<Kind, LANES>(job, at); });
+    share(job, vectors, job.bytes, SIZE, [&](u64 at) { fold_at<Kind, 1>(job, at); });
 }
 
 // Copies what it can from `start` on, and returns where it has got to.
 template <class Unit> static __device__ u64 copy_by(const Job &job, u64 start) {
     u64 end = packable(job, sizeof(Unit));
-    share(start, end, sizeof(Unit), [&](u64 at) {
-        *(Unit *)(job.into + at) = *(const Unit *)(job.inputs[0] + at);
+    share(job, start, end, sizeof(Unit), [&](u64 at) {
+        store(job, at, *(const Unit *)(job.inputs[0] + at));
     });
     return end;
 }
 
 #define KERNEL(name) extern "C" __global__ void name(const __grid_constant__ Job job)
+
+KERNEL(set_guard) {
+    if (threadIdx.x != 0) return;
+    *(volatile u32 *)job.outputs[1] = 1;
+    __threadfence_system();
+    *(u32 *)job.outputs[0] = *(const volatile u32 *)job.inputs[0];
+}
 
 KERNEL(copy) { copy_by<u8>(job, copy_by<u32>(job, copy_by<Pack<u32, 4>>(job, 0))); }
 KERNEL(fold_8) { fold<Integer<u8, u32>>(job); }

@@ -8,7 +8,7 @@ use super::ffi::Handle;
 use super::{Address, Result, Stream};
 use crate::kernel::{DataType, Reduction};
 
-/// The most inputs of one fold.
+/// The most inputs of one fold, and the most outputs.
 pub const MAX_INPUTS: usize = 32;
 
 const PTX: &str = concat!(include_str!("kernels.ptx"), "\0");
@@ -21,16 +21,33 @@ const MAX_BLOCKS: usize = 2048;
 /// The one argument of every kernel, as `kernels.cu` declares it.
 #[repr(C)]
 struct Job {
-    into: Address,
+    outputs: [Address; MAX_INPUTS],
     inputs: [Address; MAX_INPUTS],
     bytes: u64,
+    guard: Address,
+    output_count: u32,
     input_count: u32,
     reduction: u32,
     divisor: u32,
     is_signed: u32,
 }
 
+/// The work of one kernel: each of the `outputs` gets the fold of the `inputs`.
+pub struct Fold<'a> {
+    /// At most [`MAX_INPUTS`].
+    pub outputs: &'a [Address],
+    /// From 1 to [`MAX_INPUTS`].
+    pub inputs: &'a [Address],
+    /// The length of each.
+    pub bytes: usize,
+    /// With what an average of floats is divided by. Without one, the one input is copied.
+    pub reduction: Option<(DataType, Reduction, u32)>,
+    /// A word from [`Stream::set_guard`]. Unless that is zero, the kernel touches nothing else.
+    pub guard: Option<Address>,
+}
+
 pub(super) struct Kernels {
+    set_guard: Handle,
     copy: Handle,
     /// By the logarithm of their size.
     integers: [Handle; 4],
@@ -58,6 +75,7 @@ impl Kernels {
             found.map(|()| Handle(function))
         };
         Ok(Self {
+            set_guard: find(c"set_guard")?,
             copy: find(c"copy")?,
             integers: [find(c"fold_8")?, find(c"fold_16")?, find(c"fold_32")?, find(c"fold_64")?],
             f16: find(c"fold_f16")?,
@@ -69,10 +87,23 @@ impl Kernels {
 }
 
 impl Job {
-    fn new(into: Address, inputs: &[Address], bytes: usize) -> Self {
-        let (mut all, bytes, input_count) = ([0; MAX_INPUTS], bytes as u64, inputs.len() as u32);
-        all[..inputs.len()].copy_from_slice(inputs);
-        Self { into, inputs: all, bytes, input_count, reduction: 0, divisor: 1, is_signed: 0 }
+    fn new(outputs: &[Address], inputs: &[Address], bytes: usize) -> Self {
+        let padded = |given: &[Address]| {
+            let mut all = [0; MAX_INPUTS];
+            all[..given.len()].copy_from_slice(given);
+            all
+        };
+        Self {
+            outputs: padded(outputs),
+            inputs: padded(inputs),
+            bytes: bytes as u64,
+            guard: 0,
+            output_count: outputs.len() as u32,
+            input_count: inputs.len() as u32,
+            reduction: 0,
+            divisor: 1,
+            is_signed: 0,
+        }
     }
 }
 
@@ -84,7 +115,18 @@ impl Stream {
     /// they do not overlap.
     pub unsafe fn copy(&self, into: Address, from: Address, bytes: usize) -> Result<()> {
         // SAFETY: the caller keeps both ranges reachable and apart, and the kernel touches no more.
-        unsafe { self.launch(self.device().kernels().copy, Job::new(into, &[from], bytes)) }
+        unsafe { self.launch(self.device().kernels().copy, Job::new(&[into], &[from], bytes)) }
+    }
+
+    /// Queues setting the word `mark` to 1, and only then copying the word `stop` to `guard`. So a
+    /// host that sets `stop` and then finds no mark knows that the guard will be set.
+    ///
+    /// # Safety
+    /// This device can reach all three until the stream has passed here.
+    pub unsafe fn set_guard(&self, guard: Address, (mark, stop): (Address, Address)) -> Result<()> {
+        let job = Job::new(&[guard, mark], &[stop], size_of::<u32>());
+        // SAFETY: the caller keeps the words reachable, and the kernel touches no more.
+        unsafe { self.launch(self.device().kernels().set_guard, job) }
     }
 
     /// Whether [`fold`](Self::fold) has a kernel for a type that the host can reduce.
@@ -93,24 +135,28 @@ impl Stream {
     }
 
     /// Queues what [`Reducer::fold`](crate::kernel::Reducer::fold) does, with the same bits. An
-    /// average of floats divides by `divisor`, and one of integers is the mean of the inputs.
+    /// average of integers is the mean of the inputs.
     ///
     /// # Safety
-    /// As for [`copy`](Self::copy), except that `into` may equal an input. The addresses and
-    /// `bytes` are multiples of the type's size.
+    /// As for [`copy`](Self::copy), except that an output may equal an input. In a reduction, the
+    /// addresses and `bytes` are multiples of the type's size.
     ///
     /// # Panics
-    /// Unless there are 1 to [`MAX_INPUTS`] inputs, the reduction applies to the type, and there is
-    /// [a kernel](Self::can_fold) for that.
+    /// Unless the numbers of inputs and outputs are allowed, the reduction applies to the type, and
+    /// there is [a kernel](Self::can_fold) for that.
     pub unsafe fn fold(
         &self,
-        (into, inputs, bytes): (Address, &[Address], usize),
-        (data_type, reduction): (DataType, Reduction),
-        divisor: u32,
+        Fold { outputs, inputs, bytes, reduction, guard }: Fold<'_>,
     ) -> Result<()> {
         use DataType::*;
-        assert!(!inputs.is_empty() && reduction.applies_to(data_type) && Self::can_fold(data_type));
+        let job = Job { guard: guard.unwrap_or(0), ..Job::new(outputs, inputs, bytes) };
         let kernels = self.device().kernels();
+        let Some((data_type, reduction, divisor)) = reduction else {
+            assert_eq!(inputs.len(), 1);
+            // SAFETY: the caller keeps the ranges reachable.
+            return unsafe { self.launch(kernels.copy, job) };
+        };
+        assert!(!inputs.is_empty() && reduction.applies_to(data_type) && Self::can_fold(data_type));
         let kernel = match data_type {
             F16 => kernels.f16,
             Bf16 => kernels.bf16,
@@ -122,7 +168,7 @@ impl Stream {
             reduction: reduction as u32,
             divisor: if reduction == Reduction::Average { divisor } else { 1 },
             is_signed: matches!(data_type, I8 | I16 | I32 | I64).into(),
-            ..Job::new(into, inputs, bytes)
+            ..job
         };
         // SAFETY: the caller keeps the ranges reachable and aligned, and the kernel is for this
         // type.

@@ -1,5 +1,7 @@
 //! Memory that a device can reach: its own, another process's, and the host's.
 
+use std::ops::Range;
+
 use super::ffi::{self, Handle, Opaque};
 use super::{Address, Device, Result};
 
@@ -38,15 +40,21 @@ impl Memory {
     pub fn bytes(&self) -> usize {
         self.bytes
     }
+}
 
-    /// Lets other processes map it. It must not be dropped while any of them does.
-    pub fn export(&self) -> Result<IpcHandle> {
-        let mut handle = Opaque([0; _]);
-        // SAFETY: the address starts an allocation, and the call writes only to a local.
-        self.device.call("share device memory", |cuda| unsafe {
-            (cuda.cuIpcGetMemHandle)(&mut handle, self.address)
+impl Device {
+    /// Lets other processes map the allocation around `address`, and gives its addresses. It must not
+    /// be freed while any of them does.
+    pub fn export(self, address: Address) -> Result<(IpcHandle, Range<Address>)> {
+        let (mut handle, mut start, mut bytes) = (Opaque([0; _]), 0, 0);
+        // SAFETY: the address is only looked up, and both calls write only to locals.
+        self.call("share device memory", |cuda| unsafe {
+            match (cuda.cuMemGetAddressRange_v2)(&mut start, &mut bytes, address) {
+                ffi::CUDA_SUCCESS => (cuda.cuIpcGetMemHandle)(&mut handle, start),
+                result => result,
+            }
         })?;
-        Ok(handle.0)
+        Ok((handle.0, start..start + bytes as Address))
     }
 }
 
@@ -69,10 +77,13 @@ impl Imported {
     /// Maps it for `device`'s kernels.
     pub fn new(device: Device, handle: IpcHandle) -> Result<Self> {
         let (mut address, flags) = (0, ffi::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
-        device.call("map another process's device memory, which needs CUDA IPC", |cuda| {
-            // SAFETY: the driver checks the handle, and writes only to a local.
-            unsafe { (cuda.cuIpcOpenMemHandle_v2)(&mut address, Opaque(handle), flags) }
-        })?;
+        device.call(
+            "map another process's device memory, which needs CUDA IPC and peer access",
+            |cuda| {
+                // SAFETY: the driver checks the handle, and writes only to a local.
+                unsafe { (cuda.cuIpcOpenMemHandle_v2)(&mut address, Opaque(handle), flags) }
+            },
+        )?;
         Ok(Self { device, address })
     }
 

@@ -9,8 +9,8 @@ mod memory;
 mod runtime;
 mod stream;
 
-pub use device::Device;
-pub use kernels::MAX_INPUTS;
+pub use device::{Device, Uuid};
+pub use kernels::{Fold, MAX_INPUTS};
 pub use memory::{Imported, IpcHandle, Memory, Registered};
 pub use runtime::PinnedMemory;
 pub use stream::{Event, Stream};
@@ -22,10 +22,14 @@ pub type Address = u64;
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
     /// There is no driver, or it finds no GPU.
-    #[error(
-        "no GPU is available: {0}; check `nvidia-smi`, and that the driver is for CUDA 12 or later"
-    )]
+    #[error("no GPU is available: {0}; check `nvidia-smi`")]
     Unavailable(String),
+    /// There is a driver, but it does not load or start.
+    #[error(
+        "NVIDIA's driver is installed, but cannot be used: {0}; check `nvidia-smi`, \
+         LD_LIBRARY_PATH, and that the driver is for CUDA 12 or later"
+    )]
+    Unusable(String),
     /// The number is not a visible device's.
     #[error("there is no GPU {index} among {count}; choose another, or check CUDA_VISIBLE_DEVICES")]
     NoSuchDevice {

@@ -163,7 +163,7 @@ impl Communicator {
         match target {
             Some(Target::Host(stream)) => stream.enqueue(&self.member, requests),
             #[cfg(feature = "cuda")]
-            Some(Target::Gpu(stream)) => stream.enqueue(&self.member, requests),
+            Some(Target::Gpu(stream)) => super::grouping::submit_on_gpu(self, stream, requests),
             None => self.member.run(requests),
         }
     }

@@ -113,9 +113,10 @@ impl Communicator {
 
     fn single(&self, Transfer { pattern, operands, .. }: Transfer<'_>) -> Result<()> {
         let call = self.transfer(pattern, self.lane, operands.buffers);
-        if is_in_group() {
-            return defer(self, &call, operands.target)
-                .map_err(|error| self.refused(pattern, error));
+        if is_in_group()
+            && defer(self, &call, operands.target).map_err(|error| self.refused(pattern, error))?
+        {
+            return Ok(());
         }
         let request = call.even().map_err(|error| self.refused(pattern, error))?;
         self.submit(operands.target, &[request])

@@ -37,6 +37,8 @@ pub(crate) struct Settings {
     pub grace: Duration,
     /// The size of the window, and a ceiling on what one call stages.
     pub buffer_bytes: usize,
+    #[cfg(feature = "cuda")]
+    pub maps_gpu_buffers: bool,
     /// Whether it uses the network, by TCP or RDMA, even within its server.
     pub only_tcp: bool,
     pub only_shm: bool,
@@ -181,6 +183,8 @@ impl Config {
             },
             grace: Duration::from_secs(grace.and_then(|n| n.parse().ok()).unwrap_or(DEFAULT_GRACE)),
             buffer_bytes: (buffer as usize) << 20,
+            #[cfg(feature = "cuda")]
+            maps_gpu_buffers: variables.number("HCCL_CUDA_MAP_BUFFERS") == Some(1),
             only_tcp: rdma::forgoes_shared_memory(&variables, &rdma),
             only_shm: variables.text("HCCL_LINK") == Some("shm"),
             network: network::read(&variables, as_given)?,

@@ -45,6 +45,8 @@ const VARIABLES: &[(&str, Option<&str>, Syntax)] = &[
         ),
     ),
     ("HCCL_ENCRYPT", None, SWITCH),
+    #[cfg(feature = "cuda")]
+    ("HCCL_CUDA_MAP_BUFFERS", None, SWITCH),
     ("HCCL_IF_IP", None, Form(|text| text.parse::<IpAddr>().is_ok(), "one IPv4 or IPv6 address")),
     (
         "HCCL_SOCKET_IFNAME",

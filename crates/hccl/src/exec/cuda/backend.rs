@@ -1,20 +1,27 @@
-//! The backend for a GPU's memory. Its work is done once it is queued on the caller's stream.
+//! The backend for ranks that can read one another's device memory. Its work is done once it is
+//! queued on the caller's stream.
 //!
-//! In each stage it copies what it sends into its staging buffer and signals the receivers. Then it
-//! waits for its senders' signals, folds straight from their staging buffers, and signals back.
+//! In each stage it copies what it sends into its slot, signals, and tells the receivers so. Once its
+//! senders have told it the same, it waits for their signals, folds straight from their slots,
+//! signals back, and replies.
 //!
-//! The schedule is always Mesh's. It has the fewest rounds, each of which costs a turn on a shared
-//! GPU, and its one fold takes the ranks in order, so every result has strict mode's bits. A round
-//! of it sends each peer at most one block, and no block is sent in two rounds.
+//! The schedule is Mesh's or Star's. They have the fewest rounds, and their one fold takes the ranks
+//! in order, so every result has strict mode's bits. A round sends each peer at most one block.
 
-use hccl_plan::{Algorithm, Collective, Policy, Schedule, Topology, select};
-use hcomm::cuda::{Address, Stream};
-use smallvec::SmallVec;
+use std::sync::Arc;
 
-use super::flags::{MAX_RANKS, News};
-use super::peers::{Label, Peers};
-use super::{from_driver, unsupported};
-use crate::base::{Error, Result};
+use bytemuck::{Pod, Zeroable, bytes_of};
+use hccl_plan::{Algorithm, Collective, Policy, Topology, select};
+use hcomm::cuda::{Address, Error, Fold, Result};
+use rustc_hash::FxHashMap;
+
+use super::call::address;
+use super::mailbox::{Label, Mailbox};
+use super::mappings::Location;
+use super::peers::{Peers, Reached, Sharing, Signals};
+use super::pool::Pooled;
+use super::staging::Slot;
+use crate::base::Lock;
 use crate::call::{Pattern, Position, Request, Signature};
 use crate::exec::chunks::{Chunks, Piece};
 use crate::exec::executor::{Backend, Cursor};
@@ -22,174 +29,203 @@ use crate::exec::program::{
     Block, FoldTask, Message, Placement, Program, SendTask, Source, Stage, lower, transfer,
 };
 
-/// Blocks and slots start this far apart, so that kernels can use vectors.
+/// Blocks and pieces start this far apart, so that kernels can use vectors.
 const ALIGNMENT: usize = 256;
 
 /// While a rank reads no more than this of its peers' data, an all-reduce takes one round instead
 /// of two. It is a guess.
 const WHOLE_MAX_BYTES: usize = 16 << 20;
 
-/// One collective, send or receive.
-pub(crate) struct GpuCall<'a> {
-    program: Program,
+/// By their pattern, and whether they split the data.
+#[derive(Default)]
+pub(super) struct Programs(Lock<FxHashMap<(Pattern, bool), Arc<Program>>>);
+
+/// What a sender tells a receiver of a piece.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Notice {
+    location: Location,
+    address: Address,
+    slot: u64,
+    /// The counts of the sender's signal, and of the receiver's.
+    staged: u32,
+    taken: u32,
+}
+
+pub(super) struct StagedCall {
+    program: Arc<Program>,
     cursor: Cursor,
-    backend: Gpu<'a>,
+    state: State,
 }
 
-#[derive(derive_more::From)]
-pub(crate) enum Fault {
-    #[from]
-    Driver(hcomm::cuda::Error),
-    /// A sender's block has another length than this rank's: its rank, our length and its own.
-    Length(usize, (usize, usize)),
-}
-
-struct Gpu<'a> {
-    peers: &'a Peers,
-    stream: &'a Stream,
+struct State {
     signature: Signature,
-    label: Label,
     chunks: Chunks,
-    /// Whether slots go by the receiver, since a block's number differs between the two ends.
-    is_by_pair: bool,
-    has_sent_in_stage: bool,
-    /// The peers that have been offered a piece of this chunk.
-    readers: SmallVec<[usize; MAX_RANKS]>,
-    awaited: Option<usize>,
-    has_moved: bool,
+    shares_gpu: bool,
+    slot: Option<Pooled<Slot>>,
+    slot_bytes: usize,
+    /// How much of the slot this stage has filled, and the pieces that it has yet to announce.
+    filled: usize,
+    unannounced: Vec<(Label, Address)>,
+    /// The pieces that peers may still be reading, with the counts that end that.
+    unread: Vec<(Label, u32)>,
+    received: Vec<(Label, Notice, Reached)>,
 }
 
-impl<'a> GpuCall<'a> {
-    /// A kernel that meets a bad address ends every stream of the process, so the likely ones are
-    /// refused here. This has no effect.
-    pub fn new(peers: &'a Peers, stream: &'a Stream, request: &Request<'_>) -> Result<Self> {
-        let Position { rank, ranks } = peers.position;
-        let Signature { data_type, reduction, .. } = request.signature;
-        let (schedule, is_by_pair) = match request.pattern {
-            _ if reduction.is_some() && !Stream::can_fold(data_type) => {
-                let what = format!("reductions of {data_type}");
-                return Err(unsupported(&what, "convert the data, or reduce it on the host"));
-            }
-            _ if request.lane != 0 => {
-                return Err(unsupported("lanes", "use a communicator for each"));
-            }
-            Pattern::RecvAny => {
-                return Err(unsupported("a receive from any rank", "name the rank"));
-            }
-            Pattern::Collective(it) => {
-                (mesh(it, peers.position, request.shared_bytes), it == Collective::AllToAll)
-            }
-            pattern => (transfer(pattern, rank), true),
+struct Staged<'a> {
+    call: &'a mut State,
+    signals: Signals<'a>,
+    mailbox: &'a mut Mailbox,
+}
+
+impl Programs {
+    fn get(&self, request: &Request<'_>, position: Position, shares_gpu: bool) -> Arc<Program> {
+        let (Position { rank, ranks }, bytes) = (position, request.shared_bytes);
+        let is_all_reduce = request.pattern == Pattern::Collective(Collective::AllReduce);
+        let splits =
+            is_all_reduce && !shares_gpu && bytes.saturating_mul(ranks - 1) > WHOLE_MAX_BYTES;
+        let make = || {
+            let schedule = match request.pattern {
+                Pattern::Collective(collective) => {
+                    let is_star = is_all_reduce && shares_gpu;
+                    let algorithm = if is_star { Algorithm::Star } else { Algorithm::Mesh };
+                    let (topology, policy) =
+                        (Topology::one_server(ranks), Policy::new(false, Some(algorithm)));
+                    // The plan for no data is the uncut one.
+                    let plan =
+                        select(collective, &topology, if splits { bytes } else { 0 }, &policy);
+                    plan.schedule(collective, &topology, rank)
+                }
+                pattern => transfer(pattern, rank),
+            };
+            Arc::new(lower(&schedule, &Vec::from_iter(0..ranks), Placement::Apart))
         };
-        let program = lower(&schedule, &Vec::from_iter(0..ranks), Placement::Apart);
-        let (mut chunks, slots) =
-            (Chunks::default(), if is_by_pair { ranks } else { program.blocks });
-        chunks.bind(request, (program.blocks, ALIGNMENT), |_| {
-            peers.capacity / slots / ALIGNMENT * ALIGNMENT
+        self.0.lock().entry((request.pattern, splits)).or_insert_with(make).clone()
+    }
+}
+
+impl StagedCall {
+    pub fn new(
+        peers: &Peers,
+        programs: &Programs,
+        request: &Request<'_>,
+        sharing: Sharing,
+    ) -> Self {
+        let shares_gpu = sharing >= Sharing::Gpu;
+        let (program, mut chunks) =
+            (programs.get(request, peers.position, shares_gpu), Chunks::default());
+        let room = match request.pattern {
+            Pattern::Collective(_) => peers.slots.collective_bytes / program.blocks,
+            _ => peers.slots.transfer_bytes,
+        };
+        chunks.bind(request, (program.blocks, ALIGNMENT), |longest| {
+            longest.next_multiple_of(ALIGNMENT).min(room / ALIGNMENT * ALIGNMENT)
         });
-        check_memory(peers, request, &program, &chunks)?;
-        let backend = Gpu {
-            peers,
-            stream,
+        let pieces = program.stages.iter().map(|stage| stage.tasks.len()).max().unwrap_or(0);
+        let state = State {
             signature: request.signature,
-            label: Label(Default::default(), request.pattern),
+            slot_bytes: pieces * chunks.length,
             chunks,
-            is_by_pair,
-            has_sent_in_stage: false,
-            readers: SmallVec::new(),
-            awaited: None,
-            has_moved: false,
+            shares_gpu,
+            slot: None,
+            filled: 0,
+            unannounced: Vec::new(),
+            unread: Vec::new(),
+            received: Vec::new(),
         };
-        Ok(Self { program, cursor: Cursor::default(), backend })
+        Self { program, cursor: Cursor::default(), state }
     }
 
-    pub fn label(&mut self) -> &mut Label {
-        &mut self.backend.label
+    /// Queues what can be queued now, and tells whether that was all.
+    pub fn advance(&mut self, signals: Signals<'_>, mailbox: &mut Mailbox) -> Result<bool> {
+        let work = (&self.program.stages[..], self.state.chunks.count);
+        self.cursor.run(&mut Staged { call: &mut self.state, signals, mailbox }, work, None)
     }
 
-    /// Queues what can be queued now. Returns the peer that it then awaits, unless it is over, and
-    /// whether it has moved.
-    pub fn advance(&mut self) -> Result<(Option<usize>, bool), Fault> {
-        let Self { program, cursor, backend } = self;
-        (backend.awaited, backend.has_moved) = (None, false);
-        cursor.run(backend, (&program.stages, backend.chunks.count), None)?;
-        Ok((backend.awaited, backend.has_moved))
-    }
-
-    /// Ends it, in a communicator that has failed.
-    pub fn abandon(self) {
-        if !self.backend.readers.is_empty() {
-            // Nothing will keep the staging buffer as it is until they have read it.
-            self.backend.peers.flags.spoil(self.backend.peers.position.rank);
+    /// Whether it is over or has been cut short.
+    pub fn end(&mut self, signals: Signals<'_>) -> Result<()> {
+        if !self.state.unread.is_empty() {
+            // Nothing will keep the slot as it is until they have read it.
+            signals.peers.flags.spoil(signals.rank());
         }
+        signals.peers.slots.give_back(signals.stream, self.state.slot.take())
     }
 }
 
-impl Backend for Gpu<'_> {
+impl Backend for Staged<'_> {
     type Task = SendTask;
     type Fold = FoldTask;
-    type Error = Fault;
+    type Error = Error;
 
-    fn run(&mut self, task: &SendTask, chunk: usize) -> Result<bool, Fault> {
+    fn run(&mut self, task: &SendTask, chunk: usize) -> Result<bool> {
         let Some(piece) = self.piece(task.block, chunk) else { return Ok(true) };
-        if !self.has_sent_in_stage && !self.is_all_taken() {
+        if !self.await_readers()? {
             return Ok(false);
         }
-        let (peers, rank) = (self.peers, self.peers.position.rank);
-        let slot = peers.stagings[rank].address() + self.slot(task.block, task.to[0].rank);
-        // SAFETY: `check_memory` found the piece on this device, and `new` made a chunk fit a slot.
-        // A `Buffer` is freed only once its device is idle, and a staging buffer never.
-        unsafe { self.stream.copy(slot, address(piece), piece.len)? };
-        for &Message { rank: to, .. } in &task.to {
-            if !self.readers.contains(&to) {
-                self.readers.push(to);
-            }
-            peers.signal(self.stream, (News::Staged, to, piece.whole), self.label)?;
+        if self.call.slot.is_none() {
+            let slots = &self.signals.peers.slots;
+            self.call.slot = slots.take(self.signals.user(), self.call.slot_bytes)?;
         }
-        (self.has_sent_in_stage, self.has_moved) = (true, true);
+        let Some(slot) = &self.call.slot else { return Ok(false) };
+        let place = slot.address() + self.call.filled as Address;
+        // SAFETY: `check_memory` found the piece on this device, and the slot has room for a stage.
+        // A `Buffer` is freed only once its device is idle, and a slot never.
+        unsafe { self.copy(place, address(piece), piece.len)? };
+        self.call.filled += self.call.chunks.length;
+        for &message in &task.to {
+            let label = self.label(message, chunk, piece);
+            self.call.unannounced.push((label, place));
+        }
         Ok(true)
     }
 
     /// All waits come first, so that the kernels run in one turn on the GPU.
-    fn before_folds(&mut self, stage: &Stage, chunk: usize) -> Result<bool, Fault> {
-        let (senders, flags) = (self.senders(stage, chunk), &self.peers.flags);
-        let rank = self.peers.position.rank;
-        self.awaited = senders.iter().map(|it| it.0).find(|&it| !flags.is_on_offer(it, rank));
-        if self.awaited.is_some() {
-            return Ok(false);
-        }
-        // The handshake has compared all else, but only each pair knows an all-to-all's lengths.
-        for &(sender, ours) in &senders {
-            let theirs = flags.offered_bytes(sender, rank);
-            if theirs != ours {
-                return Err(Fault::Length(sender, (ours, theirs)));
+    fn before_folds(&mut self, stage: &Stage, chunk: usize) -> Result<bool> {
+        self.announce()?;
+        let mut labels = Vec::new();
+        for fold in &stage.folds {
+            let Some(piece) = self.piece(fold.into, chunk) else { continue };
+            for source in &fold.sources {
+                if let Source::Peer(message) = *source {
+                    labels.push(self.label(message, chunk, piece));
+                }
             }
         }
-        for &(sender, _) in &senders {
-            self.peers.wait(self.stream, (News::Staged, sender), self.label)?;
+        let Some(notices) = self.mailbox.receive::<Notice>(&labels, size_of::<Notice>()) else {
+            return Ok(false);
+        };
+        for (label, notice) in labels.into_iter().zip(notices) {
+            let reached = self.signals.reach(label.peer, &notice.location)?;
+            self.signals.wait(label.peer, (label.peer, notice.slot as u8), notice.staged)?;
+            self.call.received.push((label, notice, reached));
         }
         Ok(true)
     }
 
-    fn fold(&mut self, task: &FoldTask, chunk: usize) -> Result<bool, Fault> {
+    fn fold(&mut self, task: &FoldTask, chunk: usize) -> Result<bool> {
         let Some(piece) = self.piece(task.into, chunk) else { return Ok(true) };
-        let (into, slot) = (address(piece), self.slot(task.into, self.peers.position.rank));
-        let inputs = task.sources.iter().map(|source| match *source {
-            Source::Local(block) => address(self.chunks.piece(block, chunk)),
-            Source::Peer(message) => self.peers.stagings[message.rank].address() + slot,
+        let inputs = task.sources.iter().filter_map(|source| match *source {
+            Source::Local(block) => Some(address(self.call.chunks.piece(block, chunk))),
+            Source::Peer(message) => {
+                let sent = self.call.received.iter().find(|it| it.0.peer == message.rank);
+                sent.map(|(_, notice, reached)| reached.translate(notice.address))
+            }
         });
-        let inputs: SmallVec<[Address; MAX_RANKS]> = inputs.collect();
-        let Signature { data_type, reduction, .. } = self.signature;
-        // SAFETY: as in `run`, and `GpuComm` keeps the peers' staging buffers mapped until its latest
-        // call is over. The verifier proves that a fold's blocks have one length, `check_memory`
-        // that they are aligned, and the request's checks that they are the same memory or apart.
+        let (into, inputs) = (address(piece), Vec::from_iter(inputs));
+        let Signature { data_type, reduction, .. } = self.call.signature;
+        // SAFETY: as in `run`, and a mapping ends only once the device is idle. The verifier proves
+        // that a fold's blocks have one length, `check_memory` that they are aligned, and the
+        // request's checks that they are the same memory or apart.
         unsafe {
             match (&inputs[..], reduction) {
-                (&[from], _) if from != into => self.stream.copy(into, from, piece.len)?,
-                ([_, _, ..], Some(reduction)) => {
-                    let (memory, divisor) = ((into, &inputs[..], piece.len), task.completes);
-                    self.stream.fold(memory, (data_type, reduction), divisor.unwrap_or(1))?
-                }
+                (&[from], _) if from != into => self.copy(into, from, piece.len)?,
+                ([_, _, ..], Some(reduction)) => self.signals.stream.fold(Fold {
+                    outputs: &[into],
+                    inputs: &inputs,
+                    bytes: piece.len,
+                    reduction: Some((data_type, reduction, task.completes.unwrap_or(1))),
+                    guard: None,
+                })?,
                 // A block that is in place already, or a barrier's.
                 _ => {}
             }
@@ -197,102 +233,72 @@ impl Backend for Gpu<'_> {
         Ok(true)
     }
 
-    fn after_folds(&mut self, stage: &Stage, chunk: usize) -> Result<(), Fault> {
-        for (sender, bytes) in self.senders(stage, chunk) {
-            self.peers.signal(self.stream, (News::Taken, sender, bytes), self.label)?;
+    fn after_folds(&mut self, _: &Stage, _: usize) -> Result<()> {
+        for (label, notice, _) in self.call.received.drain(..) {
+            self.signals.signal((label.peer, notice.slot as u8), notice.taken)?;
+            self.mailbox.send(label.reply(), &[]);
         }
-        (self.has_sent_in_stage, self.has_moved) = (false, true);
         Ok(())
     }
 
-    /// The next chunk reuses the slots, and after the last the process may exit.
-    fn end_chunk(&mut self, _: usize) -> Result<bool, Fault> {
-        if !self.is_all_taken() {
+    /// The next chunk reuses the slot, and after the last the process may exit.
+    fn end_chunk(&mut self, _: usize) -> Result<bool> {
+        self.await_readers()
+    }
+}
+
+impl Staged<'_> {
+    fn piece(&self, block: Block, chunk: usize) -> Option<Piece> {
+        Some(self.call.chunks.piece(block, chunk)).filter(|piece| !piece.is_past_the_end(chunk))
+    }
+
+    fn label(&self, message: Message, chunk: usize, piece: Piece) -> Label {
+        let pair_bytes = self.call.signature.op.counts_by_pair().then_some(piece.whole);
+        Label { peer: message.rank, step: message.in_chunk(chunk).step, pair_bytes }
+    }
+
+    /// Processes that share a GPU take turns to run kernels, so there the driver is left to copy.
+    ///
+    /// # Safety
+    /// The device can reach both ranges until the stream has passed here, and they are apart.
+    unsafe fn copy(&self, into: Address, from: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the caller vouches for both.
+        unsafe {
+            match self.call.shares_gpu && bytes > 0 {
+                true => self.signals.stream.copy_anywhere(into, from, bytes),
+                false => self.signals.stream.copy(into, from, bytes),
+            }
+        }
+    }
+
+    /// Tells the receivers of what this stage has staged.
+    fn announce(&mut self) -> Result<()> {
+        let State { slot, filled, unannounced, unread, .. } = &mut *self.call;
+        let Some(slot) = slot.as_mut().filter(|_| !unannounced.is_empty()) else { return Ok(()) };
+        let rank = self.signals.rank();
+        let staged = slot.advance(rank);
+        self.signals.signal((rank, slot.number), staged)?;
+        for (label, address) in unannounced.drain(..) {
+            let (location, taken) = (slot.location, slot.advance(label.peer));
+            let notice = Notice { location, address, slot: slot.number.into(), staged, taken };
+            self.mailbox.send(label, bytes_of(&notice));
+            unread.push((label.reply(), taken));
+        }
+        *filled = 0;
+        Ok(())
+    }
+
+    /// Has the stream wait for the readers of the slot, once all have queued their reading.
+    fn await_readers(&mut self) -> Result<bool> {
+        let State { slot: Some(slot), unread, .. } = &mut *self.call else { return Ok(true) };
+        let replies = Vec::from_iter(unread.iter().map(|&(label, _)| label));
+        if self.mailbox.receive::<u8>(&replies, 0).is_none() {
             return Ok(false);
         }
-        for &reader in &self.readers {
-            self.peers.wait(self.stream, (News::Taken, reader), self.label)?;
+        for &(label, taken) in &*unread {
+            self.signals.wait(label.peer, (self.signals.rank(), slot.number), taken)?;
         }
-        self.readers.clear();
+        unread.clear();
         Ok(true)
     }
-}
-
-impl Gpu<'_> {
-    fn piece(&self, block: Block, chunk: usize) -> Option<Piece> {
-        Some(self.chunks.piece(block, chunk)).filter(|piece| !piece.is_past_the_end(chunk))
-    }
-
-    /// Where in its sender's staging buffer a block's pieces wait for `receiver`.
-    fn slot(&self, block: Block, receiver: usize) -> Address {
-        let index = block.index();
-        (if self.is_by_pair { receiver } else { index } * self.chunks.length) as Address
-    }
-
-    /// Whether every reader has queued its reading of the last piece that it was offered.
-    fn is_all_taken(&mut self) -> bool {
-        let Peers { flags, position, .. } = self.peers;
-        self.awaited =
-            self.readers.iter().copied().find(|&it| flags.is_on_offer(position.rank, it));
-        self.awaited.is_none()
-    }
-
-    /// Each with the length that its block should have.
-    fn senders(&self, stage: &Stage, chunk: usize) -> SmallVec<[(usize, usize); MAX_RANKS]> {
-        let folds = stage.folds.iter().filter_map(|it| Some((it, self.piece(it.into, chunk)?)));
-        let senders = folds.flat_map(|(fold, piece)| {
-            fold.sources.iter().filter_map(move |source| match source {
-                Source::Peer(message) => Some((message.rank, piece.whole)),
-                Source::Local(_) => None,
-            })
-        });
-        senders.collect()
-    }
-}
-
-fn address(piece: Piece) -> Address {
-    piece.start.addr() as Address
-}
-
-fn mesh(collective: Collective, Position { rank, ranks }: Position, bytes: usize) -> Schedule {
-    let splits =
-        collective == Collective::AllReduce && bytes.saturating_mul(ranks - 1) > WHOLE_MAX_BYTES;
-    let (topology, policy) =
-        (Topology::one_server(ranks), Policy::new(true, Some(Algorithm::Mesh)));
-    // The plan for no data is the uncut one.
-    let plan = select(collective, &topology, if splits { bytes } else { 0 }, &policy);
-    plan.schedule(collective, &topology, rank)
-}
-
-fn check_memory(
-    peers: &Peers,
-    request: &Request<'_>,
-    program: &Program,
-    chunks: &Chunks,
-) -> Result<()> {
-    let alignment =
-        request.signature.reduction.map_or(1, |_| request.signature.data_type.size() as u64);
-    let sent = program.stages.iter().flat_map(|stage| &stage.tasks).map(|task| task.block);
-    let folded = program.stages.iter().flat_map(|stage| &stage.folds).flat_map(|fold| {
-        let local = |source: &Source| if let Source::Local(it) = *source { Some(it) } else { None };
-        fold.sources.iter().filter_map(local).chain([fold.into])
-    });
-    let blocks = sent.chain(folded);
-    for (name, is_input) in [("input", true), ("output", false)] {
-        let blocks = blocks.clone().filter(|it| matches!(it, Block::Input(_)) == is_input);
-        let mut pieces = blocks.map(|block| chunks.piece(block, 0));
-        let Some(start) = pieces.find(|piece| piece.len > 0).map(address) else { continue };
-        if !peers.device.owns(start).map_err(from_driver)? {
-            let index = peers.device.index();
-            return Err(Error::invalid(format!(
-                "the {name} buffer is not memory of GPU {index}; copy it there first"
-            )));
-        }
-        if !start.is_multiple_of(alignment) {
-            return Err(Error::invalid(format!(
-                "the {name} buffer's address is not a multiple of {alignment}; align its elements"
-            )));
-        }
-    }
-    Ok(())
 }

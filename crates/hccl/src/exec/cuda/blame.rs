@@ -1,117 +1,101 @@
-//! Agreement and blame for calls whose data moves on a GPU.
+//! The waits of a GPU's streams, which are watched as a job's are.
 
 use std::fmt::Display;
-use std::time::Duration;
 
-use hccl_plan::Collective;
 use hcomm::Envelope;
-use hcomm::sys::machine;
+use hcomm::log::Level;
 
-use crate::base::{Error, ErrorKind, Result};
-use crate::call::{Pattern, Request};
-use crate::exec::engine::Engine;
-use crate::exec::job::Job;
+use super::flags::Flag;
+use super::peers::Peers;
+use crate::base::Result;
+use crate::call::lane::ON_GPU_STREAM;
+use crate::exec::execution::Execution;
 use crate::exec::state::{GroupId, State};
-use crate::health::Stopwatch;
+use crate::exec::watch::Watch;
 
-/// Keeps such a call from matching the same one on the host's memory.
-const MARK: u64 = u64::from_le_bytes(*b"on a GPU");
+/// One wait for a peer's stream.
+pub(crate) struct StreamWait {
+    signal: Option<(Flag, u32)>,
+    watch: Watch,
+    call: Execution,
+}
 
-/// A rank that has gone may have seen another fail first. Such news gets this long to come.
-const GRACE: Duration = Duration::from_millis(200);
+impl StreamWait {
+    pub fn new(id: GroupId) -> Self {
+        Self { signal: None, watch: Watch::new(id), call: Execution::default() }
+    }
 
-impl Engine {
-    /// Begins a job with `request`'s number and fingerprint, but no data. A collective's is over
-    /// once every rank has begun the same one, and a receive's once its sender has.
-    pub fn begin_handshake(
-        &mut self,
-        id: GroupId,
-        request: &Request<'_>,
-    ) -> Result<(Box<Job>, Envelope)> {
-        let pattern = match request.pattern {
-            Pattern::Collective(_) => Pattern::Collective(Collective::Barrier),
-            transfer => transfer,
-        };
-        let empty = Request::empty(request.signature, pattern, request.lane);
-        let job =
-            self.begin(id, &[Request { shared_counts: request.shared_counts ^ MARK, ..empty }])?;
-        let envelope = job.calls[0].envelope;
-        Ok((job, envelope))
+    /// Fails the group for a `rank` that has given up, unless a better reason comes soon. Returns the
+    /// group's failure.
+    pub fn lose(&mut self, state: &mut State, rank: usize) -> Result<()> {
+        let endpoint = state.group(self.watch.group).members[rank];
+        self.watch.handle(hcomm::Error::Revoked(endpoint).into(), state);
+        self.review(state)
+    }
+
+    fn review(&mut self, state: &mut State) -> Result<()> {
+        state.health(self.watch.group)?;
+        self.watch.review(std::slice::from_ref(&self.call), state);
+        state.health(self.watch.group)
     }
 }
 
 impl State {
-    pub fn buffer_bytes(&mut self, id: GroupId) -> usize {
-        self.group(id).settings.buffer_bytes
+    /// The size of the buffers that a GPU is given, and whether a rank's kernels may use the buffers
+    /// of other processes.
+    pub fn gpu_settings(&mut self, id: GroupId) -> (usize, bool) {
+        let settings = &self.group(id).settings;
+        (settings.buffer_bytes, settings.maps_gpu_buffers)
     }
 
-    /// Fails a group in whose `call` this rank and `peer` give their block different lengths.
-    pub fn dispute(
-        &mut self,
-        id: GroupId,
-        mut call: Envelope,
-        peer: usize,
-        (ours, theirs): (usize, usize),
-    ) -> Error {
+    /// Says why calls go through the host. If that `is_expected`, it does so only when asked to.
+    pub fn log_relay(&mut self, id: GroupId, is_expected: bool, message: impl Display) {
         let group = self.group(id);
-        call.fingerprint[0] = ours as u64;
-        let theirs = [theirs as u64, call.fingerprint[1]];
-        let (Ok(error) | Err(error)) = group.mismatch(&call, group.members[peer], theirs);
-        self.fail(id, error.clone());
-        error
-    }
-}
-
-/// One wait for a peer. The waiter looks at its condition between any two calls, so a peer that
-/// does its part and then exits is not blamed.
-pub(crate) struct PeerWait {
-    stopwatch: Stopwatch,
-    /// When it first found the peer gone.
-    gone_at: Option<Duration>,
-}
-
-impl PeerWait {
-    pub fn new() -> Self {
-        Self { stopwatch: Stopwatch::start(machine::now()), gone_at: None }
+        if !is_expected || group.settings.diagnostics.logs_resources {
+            group.log(if is_expected { Level::Info } else { Level::Warning }, message);
+        }
     }
 
-    /// Fails the group if `peer` has gone or is too late, and returns the group's failure.
-    pub fn judge(
-        &mut self,
-        state: &mut State,
-        id: GroupId,
-        peer: usize,
-        call: impl Display,
-    ) -> Result<()> {
-        let (waited, group) = (self.stopwatch.read(machine::now()), state.groups.get(id));
-        let (rank, endpoint, timeout) =
-            (group.position.rank, group.members[peer], group.settings.timeout);
-        if state.exits.contains(endpoint) {
-            return self.note_gone(state, id, peer);
+    pub fn has_exited(&mut self, id: GroupId, rank: usize) -> bool {
+        self.exits.contains(self.groups.get(id).members[rank])
+    }
+
+    /// Looks into what this rank's streams are waiting for, and frees them once the group has failed.
+    pub fn review_streams(&mut self, id: GroupId, peers: &Peers, waits: &mut Vec<StreamWait>) {
+        let (next, failed_rank) = (peers.next_milestones(), peers.flags.failed_rank());
+        let has_failed = self.health(id).is_err();
+        let is_over = |wait: &mut StreamWait| {
+            has_failed || !next.iter().any(|it| Some((it.flag, it.count)) == wait.signal)
+        };
+        waits.extract_if(.., is_over).for_each(|mut wait| wait.watch.end_stall(self));
+        if has_failed && !next.is_empty() {
+            let members = &self.groups.get(id).members;
+            return peers.release(|rank| self.exits.contains(members[rank]));
         }
         // A rank's own stream may be busy for as long as its peers can bear.
-        if peer != rank && waited >= timeout.length {
-            let message = format!(
-                "nothing has moved for {:.1?}: rank {rank} waits in {call} for rank {peer} \
-                 (host {}), which has not got there, or whose stream has not; \
-                 see what holds it up, or raise {}",
-                timeout.length,
-                state.endpoint.host(endpoint),
-                timeout.name
-            );
-            state.fail(id, Error::new(ErrorKind::Timeout, message).blaming([peer]));
+        for it in
+            next.iter().filter(|it| it.flag.giver != peers.position.rank || failed_rank.is_some())
+        {
+            let (signal, giver) = (Some((it.flag, it.count)), it.flag.giver);
+            let index = waits.iter().position(|wait| wait.signal == signal).unwrap_or_else(|| {
+                let (mut wait, (Envelope { mut key, fingerprint }, pattern)) =
+                    (StreamWait { signal, ..StreamWait::new(id) }, it.call);
+                key.step = ON_GPU_STREAM;
+                (wait.call.envelope, wait.call.pattern) =
+                    (Envelope { key, fingerprint }, Some(pattern));
+                wait.call.awaited.push(self.group(id).members[giver]);
+                waits.push(wait);
+                waits.len() - 1
+            });
+            // The next review acts on a failure.
+            let _ = match failed_rank.or(self.has_exited(id, giver).then_some(giver)) {
+                Some(gone) => waits[index].lose(self, gone),
+                None => waits[index].review(self),
+            };
         }
-        state.health(id)
     }
 
-    /// As [`judge`](Self::judge), for a `peer` that is known to have given up.
-    pub fn note_gone(&mut self, state: &mut State, id: GroupId, peer: usize) -> Result<()> {
-        let waited = self.stopwatch.read(machine::now());
-        if waited >= *self.gone_at.get_or_insert(waited) + GRACE {
-            let endpoint = state.group(id).members[peer];
-            let error = state.loss_of(id, endpoint);
-            state.fail(id, error);
-        }
-        state.health(id)
+    pub fn end_stream_waits(&mut self, waits: Vec<StreamWait>) {
+        waits.into_iter().for_each(|mut wait| wait.watch.end_stall(self));
     }
 }

@@ -1,134 +1,138 @@
-//! The flags by which ranks and their streams tell each other how far they have got.
+//! The words by which the streams of a server's ranks tell each other how far they have got.
 //!
-//! They lie in host memory that all ranks map, so a rank can free its own stream without the GPU.
+//! They lie in host memory that all those ranks map, so a rank can free its own stream without the GPU.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicUsize};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, SeqCst};
 
-use hcomm::cuda::{Address, Device, MAX_INPUTS, Registered};
-
-use super::from_driver;
-use crate::base::Result;
+use hcomm::cuda::{Address, Device, Error, MAX_INPUTS, Registered, Result, Stream};
 
 /// A fold reads every rank in one pass.
 pub(crate) const MAX_RANKS: usize = MAX_INPUTS;
 
-/// What a rank tells a peer. They alternate: each piece is taken before the next is staged.
-#[derive(Clone, Copy)]
-pub(crate) enum News {
-    /// There is a piece for the peer in the rank's staging buffer.
-    Staged,
-    /// The rank has read the peer's piece.
-    Taken,
+pub(super) const MAX_SLOTS: usize = 1 << u8::BITS;
+
+/// The largest page of any processor.
+const PAGE: usize = 64 << 10;
+
+/// A count that `giver`'s streams raise, and that wraps. The `owner` raises it once there is data
+/// for its peers in its `slot`, and any other rank once it is done with that data.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Flag {
+    pub owner: usize,
+    pub slot: u8,
+    pub giver: usize,
 }
 
-/// Counts one kind of news from one rank to another.
-#[derive(Clone, Copy)]
-pub(crate) struct Counter {
-    pub news: News,
-    pub from: usize,
-    pub to: usize,
-}
-
-/// Both counts wrap.
-#[repr(C, align(64))]
-struct Flag {
-    /// How many signals the rank has put on its stream, and how many the stream has given.
-    queued: AtomicU32,
-    given: AtomicU32,
-    /// The length of the block that the latest signal is about.
-    block_bytes: AtomicUsize,
-}
-
-#[repr(C, align(4096))]
-struct Page {
-    counters: [[[Flag; MAX_RANKS]; MAX_RANKS]; 2],
-    /// One more than the first rank whose signals no longer mean anything.
-    failed_rank: AtomicUsize,
-}
-
+/// The first word tells who has failed. Then each slot of each rank has a flag for every rank, and a
+/// word that is set while kernels use other ranks' buffers.
 pub(crate) struct Flags {
     /// Dropped first, while the memory is still mapped.
     registered: Registered,
     address: usize,
     _owner: Box<dyn Send + Sync>,
-    ranks: usize,
+    /// In ascending order.
+    ranks: Vec<usize>,
 }
 
 impl Flags {
-    pub const BYTES: usize = size_of::<Page>();
+    pub fn bytes_for(ranks: usize) -> usize {
+        ((1 + ranks * MAX_SLOTS * (ranks + 1)) * size_of::<u32>()).next_multiple_of(PAGE)
+    }
 
+    /// Fails unless `device`'s streams can set them and wait for them.
+    ///
     /// # Safety
-    /// All `ranks` give the same [`BYTES`](Self::BYTES) of zeroes at the `start` of a page, and use
-    /// them for nothing else. They stay mapped for as long as their `owner` lives.
+    /// All `ranks` give the same [`bytes_for`](Self::bytes_for) zeroes at the `start` of a page, and
+    /// use them for nothing else. They stay mapped for as long as their `owner` lives.
     pub unsafe fn new(
         device: Device,
         (start, owner): (*mut u8, Box<dyn Send + Sync>),
-        ranks: usize,
+        (rank, ranks): (usize, Vec<usize>),
     ) -> Result<Self> {
         // SAFETY: the caller keeps the bytes mapped while `_owner` lives, which is dropped later.
-        let registered =
-            unsafe { Registered::new(device, start, Self::BYTES) }.map_err(from_driver)?;
-        Ok(Self { registered, address: start.expose_provenance(), _owner: owner, ranks })
+        let registered = unsafe { Registered::new(device, start, Self::bytes_for(ranks.len()))? };
+        let flags = Self { registered, address: start.expose_provenance(), _owner: owner, ranks };
+        flags.probe(device, flags.serving(rank, 0)).map(|()| flags)
     }
 
-    fn page(&self) -> &Page {
+    /// No attribute of a device tells whether it has these operations, so this tries them.
+    fn probe(&self, device: Device, word: &AtomicU32) -> Result<()> {
+        let (stream, address) = (Stream::new(device)?, self.registered.address_of(word));
+        // SAFETY: the word is mapped until the stream has finished.
+        let written = unsafe { stream.write_value(address, 1) }.and_then(|()| stream.synchronize());
+        // A wait for a word that the write has not reached would never end.
+        let waited = written.and_then(|()| match word.load(Acquire) {
+            // SAFETY: as above.
+            1 => unsafe { stream.wait_for_value(address, 1) }.and_then(|()| stream.synchronize()),
+            _ => Err(Error::Refused {
+                action: "signal from a stream",
+                answer: "nothing, but no signal has come".into(),
+            }),
+        });
+        word.store(0, SeqCst);
+        waited
+    }
+
+    fn words(&self) -> &[AtomicU32] {
+        let len = Self::bytes_for(self.ranks.len()) / size_of::<u32>();
         // SAFETY: the caller of `new` gave aligned zeroes, which all ranks use only as these atomics.
-        unsafe { &*std::ptr::with_exposed_provenance(self.address) }
+        unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(self.address), len) }
     }
 
-    fn flag(&self, Counter { news, from, to }: Counter) -> &Flag {
-        &self.page().counters[news as usize][from][to]
+    fn place_of(&self, rank: usize) -> usize {
+        self.ranks.partition_point(|&other| other < rank)
     }
 
-    /// The word that streams write and wait for.
-    pub fn address(&self, counter: Counter) -> Address {
-        self.registered.address_of(&self.flag(counter).given)
+    fn word(&self, owner: usize, slot: u8, index: usize) -> &AtomicU32 {
+        let slot = self.place_of(owner) * MAX_SLOTS + usize::from(slot);
+        &self.words()[1 + slot * (self.ranks.len() + 1) + index]
     }
 
-    pub fn queued(&self, counter: Counter) -> u32 {
-        self.flag(counter).queued.load(Acquire)
+    fn count(&self, Flag { owner, slot, giver }: Flag) -> &AtomicU32 {
+        self.word(owner, slot, self.place_of(giver))
     }
 
-    /// Says that signal number `count` is on this rank's stream, and so may be waited for.
-    pub fn note_queued(&self, counter: Counter, count: u32, block_bytes: usize) {
-        self.flag(counter).block_bytes.store(block_bytes, Relaxed);
-        self.flag(counter).queued.store(count, Release);
+    fn serving(&self, rank: usize, slot: u8) -> &AtomicU32 {
+        self.word(rank, slot, self.ranks.len())
     }
 
-    /// Whether `from` has queued a piece for `to`, which has yet to queue its reading.
-    pub fn is_on_offer(&self, from: usize, to: usize) -> bool {
-        let taken = Counter { news: News::Taken, from: to, to: from };
-        self.queued(Counter { news: News::Staged, from, to }) != self.queued(taken)
+    pub(super) fn address(&self, flag: Flag) -> Address {
+        self.registered.address_of(self.count(flag))
     }
 
-    /// The length of the block that a piece on offer belongs to.
-    pub fn offered_bytes(&self, from: usize, to: usize) -> usize {
-        self.flag(Counter { news: News::Staged, from, to }).block_bytes.load(Relaxed)
+    pub(super) fn is_given(&self, flag: Flag, count: u32) -> bool {
+        self.count(flag).load(Acquire).wrapping_sub(count).cast_signed() >= 0
     }
 
-    pub fn is_given(&self, counter: Counter, count: u32) -> bool {
-        self.flag(counter).given.load(Acquire).wrapping_sub(count).cast_signed() >= 0
-    }
-
-    /// Warns all ranks that their streams may pass their waits and yet read nonsense.
-    pub fn spoil(&self, rank: usize) {
-        let _ = self.page().failed_rank.compare_exchange(0, rank + 1, SeqCst, SeqCst);
-    }
-
-    pub fn failed_rank(&self) -> Option<usize> {
-        let rank = self.page().failed_rank.load(SeqCst).checked_sub(1)?;
-        Some(rank.min(self.ranks - 1))
-    }
-
-    /// Ends the waits of `rank`'s streams. A peer's stream that is still running may undo that.
-    pub fn release(&self, rank: usize) {
-        self.spoil(rank);
-        for from in 0..self.ranks {
-            for news in [News::Staged, News::Taken] {
-                let counter = Counter { news, from, to: rank };
-                self.flag(counter).given.store(self.queued(counter), SeqCst);
-            }
+    /// Ends a wait, once the flags are [spoilt](Self::spoil). A giver that still runs may undo that.
+    pub(super) fn force(&self, flag: Flag, count: u32) {
+        if !self.is_given(flag, count) {
+            self.count(flag).store(count, SeqCst);
         }
+    }
+
+    /// Warns all ranks that their streams may pass their waits and yet read nonsense. From here on,
+    /// no kernel begins to use another rank's buffers.
+    pub(super) fn spoil(&self, rank: usize) {
+        let place = self.place_of(rank) as u32;
+        let _ = self.words()[0].compare_exchange(0, place + 1, SeqCst, SeqCst);
+    }
+
+    /// The first that has spoilt them.
+    pub fn failed_rank(&self) -> Option<usize> {
+        let place = self.words()[0].load(SeqCst).checked_sub(1)? as usize;
+        self.ranks.get(place).or(self.ranks.last()).copied()
+    }
+
+    /// The word that `rank` sets before it uses other ranks' buffers, and the one that it then reads.
+    pub(super) fn serving_and_spoilt(&self, rank: usize, slot: u8) -> (Address, Address) {
+        let address = |word: &AtomicU32| self.registered.address_of(word);
+        (address(self.serving(rank, slot)), address(&self.words()[0]))
+    }
+
+    /// Whether kernels of `rank` may be using other ranks' buffers.
+    pub(super) fn is_serving(&self, rank: usize) -> bool {
+        (0..=u8::MAX).any(|slot| self.serving(rank, slot).load(SeqCst) != 0)
     }
 }

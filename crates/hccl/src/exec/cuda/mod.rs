@@ -1,16 +1,29 @@
-//! Calls on a GPU. Their data moves outside the endpoint, which only has the ranks agree.
+//! Calls on a GPU. Each is an ordinary job, so its matching, its timeout and its blame are the host's.
+//!
+//! The driver may block, so it is never called under the engine's lock. A [`GpuCall`] queues work on
+//! its stream between the polls of its job, and the job only moves messages.
 
+mod allocation;
 mod backend;
 mod blame;
+mod call;
 mod flags;
+mod mailbox;
+mod mappings;
 mod peers;
+mod pool;
+mod relay;
+mod served;
 mod staging;
 
-pub(crate) use backend::{Fault, GpuCall};
-pub(crate) use blame::PeerWait;
+pub(crate) use allocation::Allocation;
+pub(crate) use blame::StreamWait;
+pub(super) use call::GpuPart;
+pub(crate) use call::{AttachedGpu, GpuCall};
 pub(crate) use flags::{Flags, MAX_RANKS};
-pub(crate) use peers::{Label, Milestone, Peers};
-pub(crate) use staging::{Exported, Staging};
+pub(crate) use mappings::{Location, Mappings};
+pub(crate) use peers::{Events, Mate, Peers, Sharing};
+pub(crate) use staging::Slots;
 
 use crate::base::{Error, ErrorKind};
 
@@ -20,7 +33,7 @@ pub(crate) fn from_driver(error: hcomm::cuda::Error) -> Error {
         Unavailable(_) => ErrorKind::Unsupported,
         NoSuchDevice { .. } | Forked => ErrorKind::InvalidArgument,
         OutOfMemory(_) => ErrorKind::OutOfMemory,
-        Refused { .. } => ErrorKind::System,
+        Unusable(_) | Refused { .. } => ErrorKind::System,
     };
     Error::new(kind, error)
 }

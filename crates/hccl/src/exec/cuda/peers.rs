@@ -1,94 +1,201 @@
-//! The signals between the streams of a communicator's ranks.
+//! The ranks whose device memory a rank can reach, and the signals between their streams.
 
-use std::collections::VecDeque;
-use std::sync::Arc;
+use std::collections::hash_map::Entry;
+use std::sync::{Arc, Weak};
 
 use hcomm::Envelope;
-use hcomm::cuda::{Device, Result, Stream};
+use hcomm::cuda::{Address, Device, Event, Result, Stream};
+use rustc_hash::FxHashMap;
 
-use super::flags::{Counter, Flags, News};
-use super::staging::Staging;
-use crate::base::{Lock, Signal};
-use crate::call::{CallName, Pattern, Position};
+use super::flags::{Flag, Flags};
+use super::mappings::{Location, Mapping, Mappings};
+use super::staging::Slots;
+use crate::base::{Lock, PerProcess, Signal};
+use crate::call::{Pattern, Position};
+use crate::exec::replays::Identity;
 
-/// A call, as errors name it.
-#[derive(Clone, Copy)]
-pub(crate) struct Label(pub Envelope, pub Pattern);
+/// A job, one of its communicators, and a rank of that.
+type Name = (Identity, usize);
 
-impl Label {
-    pub fn name(&self) -> CallName<'_> {
-        CallName(&self.0, Some(self.1))
+type Neighbour = (Name, Weak<Events>);
+
+/// The ranks of a process find each other here.
+static NEIGHBOURS: PerProcess<Lock<Vec<Neighbour>>> = PerProcess::new(Lock::default);
+
+/// A rank's latest signal on each flag, for the ranks of its own process. There, CUDA may reorder
+/// work whose dependence it cannot see.
+pub(crate) struct Events {
+    pub device: Device,
+    latest: Lock<FxHashMap<Flag, Arc<Event>>>,
+}
+
+impl Events {
+    pub fn new(device: Device, name: Name) -> Arc<Self> {
+        let own = Arc::new(Self { device, latest: Lock::default() });
+        let mut neighbours = NEIGHBOURS.lock();
+        neighbours.retain(|(_, other)| other.strong_count() > 0);
+        neighbours.push((name, Arc::downgrade(&own)));
+        own
     }
+
+    /// Those of a rank of this process.
+    pub fn find(name: Name) -> Option<Arc<Self>> {
+        NEIGHBOURS.lock().iter().find(|it| it.0 == name)?.1.upgrade()
+    }
+
+    fn of(&self, flag: Flag) -> Result<Arc<Event>> {
+        Ok(match self.latest.lock().entry(flag) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(new) => new.insert(Arc::new(Event::new(self.device)?)).clone(),
+        })
+    }
+}
+
+/// What ranks have in common. Each includes those before it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Sharing {
+    /// They can read one another's slots.
+    Staging,
+    Gpu,
+    /// One's kernels may use the others' own buffers.
+    Buffers,
+}
+
+/// A rank that this one reaches, and that reaches this one.
+pub(crate) struct Mate {
+    pub sharing: Sharing,
+    /// If it is of this process.
+    pub events: Option<Arc<Events>>,
 }
 
 /// A signal that a stream of this rank is to give, or to wait for.
 #[derive(Clone, Copy)]
 pub(crate) struct Milestone {
-    pub counter: Counter,
-    pub count: u32,
-    pub call: Label,
+    pub(super) flag: Flag,
+    pub(super) count: u32,
+    pub(super) call: (Envelope, Pattern),
+    stream: usize,
 }
 
-/// How one rank reaches the others.
 pub(crate) struct Peers {
-    pub device: Device,
     pub position: Position,
-    pub stagings: Vec<Staging>,
-    /// The length of each staging buffer.
-    pub capacity: usize,
+    /// By rank, with this one among them.
+    pub mates: FxHashMap<usize, Mate>,
+    /// What all of the communicator's ranks share, if each is a mate of every other.
+    pub sharing: Option<Sharing>,
+    pub mappings: Mappings,
+    pub slots: Slots,
     pub flags: Flags,
     /// For the watchdog, in the order in which they were queued. It is told when there is a first.
-    pub milestones: Lock<VecDeque<Milestone>>,
-    pub has_milestones: Arc<Signal>,
+    pub milestones: Lock<Vec<Milestone>>,
+    pub has_milestones: Signal,
 }
 
-impl Peers {
-    /// Has `stream` give news to a peer, about a block of `block_bytes`.
-    pub(super) fn signal(
-        &self,
-        stream: &Stream,
-        (news, to, block_bytes): (News, usize, usize),
-        call: Label,
-    ) -> Result<()> {
-        let counter = Counter { news, from: self.position.rank, to };
-        let count = self.flags.queued(counter).wrapping_add(1);
-        // SAFETY: `GpuComm` drops the flags only after its latest call has passed its stream.
-        unsafe { stream.write_value(self.flags.address(counter), count)? };
-        if let (Staging::ThisProcess(own), Staging::ThisProcess(_)) =
-            (&self.stagings[counter.from], &self.stagings[to])
-        {
-            stream.record(own.event(news, to))?;
+/// One call's way to its peers.
+#[derive(Clone, Copy)]
+pub(super) struct Signals<'a> {
+    pub peers: &'a Peers,
+    pub stream: &'a Stream,
+    pub call: (Envelope, Pattern),
+}
+
+/// Memory of a mate, which stays mapped while this lives.
+#[derive(Default)]
+pub(super) struct Reached(Option<Arc<Mapping>>);
+
+impl Reached {
+    pub fn translate(&self, address: Address) -> Address {
+        self.0.as_ref().map_or(address, |mapping| mapping.translate(address))
+    }
+}
+
+impl Signals<'_> {
+    pub fn rank(&self) -> usize {
+        self.peers.position.rank
+    }
+
+    /// What a pool knows the call by.
+    pub fn user(&self) -> (&Stream, u64) {
+        (self.stream, self.call.0.key.lane)
+    }
+
+    /// Has the stream raise this rank's flag in a `slot` of `owner`.
+    pub fn signal(&self, (owner, slot): (usize, u8), count: u32) -> Result<()> {
+        let flag = Flag { owner, slot, giver: self.rank() };
+        // SAFETY: `GpuComm` drops the flags only once the device is idle.
+        unsafe { self.stream.write_value(self.peers.flags.address(flag), count)? };
+        if let (Some(own), true) = (self.peers.events(flag.giver), self.peers.is_near(owner)) {
+            self.stream.record(&*own.of(flag)?)?;
         }
-        self.expect(Milestone { counter, count, call });
-        self.flags.note_queued(counter, count, block_bytes);
+        self.expect(flag, count);
         Ok(())
     }
 
-    /// Has `stream` wait for the latest such news that a peer has queued.
-    pub(super) fn wait(
-        &self,
-        stream: &Stream,
-        (news, from): (News, usize),
-        call: Label,
-    ) -> Result<()> {
-        let counter = Counter { news, from, to: self.position.rank };
-        let count = self.flags.queued(counter);
-        self.expect(Milestone { counter, count, call });
-        match &self.stagings[from] {
-            // Within a process, CUDA may reorder work whose dependence it cannot see.
-            Staging::ThisProcess(theirs) => stream.wait(theirs.event(news, counter.to)),
+    /// Has the stream wait for a signal that `giver` has said is on its own.
+    pub fn wait(&self, giver: usize, (owner, slot): (usize, u8), count: u32) -> Result<()> {
+        let flag = Flag { owner, slot, giver };
+        self.expect(flag, count);
+        match self.peers.events(giver) {
+            Some(theirs) => self.stream.wait(&*theirs.of(flag)?),
             // SAFETY: as in `signal`.
-            Staging::OtherProcess(_) => unsafe {
-                stream.wait_for_value(self.flags.address(counter), count)
-            },
+            None => unsafe { self.stream.wait_for_value(self.peers.flags.address(flag), count) },
         }
     }
 
-    fn expect(&self, milestone: Milestone) {
-        let mut milestones = self.milestones.lock();
-        milestones.push_back(milestone);
+    fn expect(&self, flag: Flag, count: u32) {
+        let (call, stream) = (self.call, self.stream.handle().addr());
+        let mut milestones = self.peers.milestones.lock();
+        milestones.push(Milestone { flag, count, call, stream });
         if milestones.len() == 1 {
-            self.has_milestones.raise();
+            self.peers.has_milestones.raise();
+        }
+    }
+
+    /// A rank of this process needs no `location`.
+    pub fn reach(&self, rank: usize, location: &Location) -> Result<Reached> {
+        if self.peers.is_near(rank) || location.is_empty() {
+            return Ok(Reached::default());
+        }
+        Ok(Reached(Some(self.peers.mappings.get(self.stream.device(), rank, location)?)))
+    }
+}
+
+impl Peers {
+    fn events(&self, rank: usize) -> Option<&Events> {
+        self.mates.get(&rank)?.events.as_deref()
+    }
+
+    /// Whether `rank` is of this process.
+    pub(super) fn is_near(&self, rank: usize) -> bool {
+        self.events(rank).is_some()
+    }
+
+    /// Forgets the milestones that have been passed, and gives those that nothing is queued ahead of.
+    pub(super) fn next_milestones(&self) -> Vec<Milestone> {
+        let (mut all, mut next) = (self.milestones.lock(), Vec::<Milestone>::new());
+        // A flag that has been forced may fall back.
+        all.retain(|it| {
+            !self.flags.is_given(it.flag, it.count) || self.flags.failed_rank().is_some()
+        });
+        for later in all.iter() {
+            let lane = later.call.0.key.lane;
+            if !next.iter().any(|it| it.stream == later.stream || { it.call.0.key.lane } == lane) {
+                next.push(*later);
+            }
+        }
+        next
+    }
+
+    /// Ends this rank's waits, but not while a peer's kernels may still be using its buffers.
+    pub(super) fn release(&self, has_exited: impl Fn(usize) -> bool) {
+        let rank = self.position.rank;
+        self.flags.spoil(rank);
+        let is_busy = |mate: &usize| self.flags.is_serving(*mate) && !has_exited(*mate);
+        let busy = Vec::from_iter(self.mates.keys().copied().filter(is_busy));
+        for &Milestone { flag, count, .. } in self.milestones.lock().iter() {
+            if flag.giver != rank && !(flag.owner == rank && busy.contains(&flag.giver)) {
+                self.flags.force(flag, count);
+            }
         }
     }
 }

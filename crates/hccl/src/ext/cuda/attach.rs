@@ -1,27 +1,56 @@
 //! Giving a communicator a GPU.
 
+use bytemuck::{Pod, Zeroable};
 use hcomm::cuda as driver;
 
 use super::{Device, Stream};
 use crate::api::{Communicator, Kind, Target, admit};
 use crate::base::{Config, Error, Result};
-use crate::exec::cuda::{Exported, Flags, MAX_RANKS, Peers, Staging, from_driver, unsupported};
+use crate::exec::cuda::{
+    AttachedGpu, Events, Flags, Location, MAX_RANKS, Mappings, Mate, Peers, Sharing, Slots,
+    from_driver, unsupported,
+};
 use crate::ext::primitives::{Channel, Window};
 use crate::sched::Member;
 use crate::sched::gpu::GpuComm;
+
+/// What a rank tells the others of itself. It is all zeroes if its calls must go through the host.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Card {
+    gpu: driver::Uuid,
+    /// One more than the lowest rank of its process.
+    process: u32,
+    maps_buffers: u32,
+    first_slot: Location,
+}
+
+impl Card {
+    fn sharing(&self, other: &Self) -> Sharing {
+        match self.process == other.process || self.maps_buffers & other.maps_buffers == 1 {
+            _ if self.gpu != other.gpu => Sharing::Staging,
+            true => Sharing::Buffers,
+            false => Sharing::Gpu,
+        }
+    }
+}
 
 impl Communicator {
     /// Lets this communicator's operations take [`cuda`](crate::cuda) buffers and streams of
     /// `device`, as well as the host's. Ranks may share a device.
     ///
-    /// All ranks call this, once, and it waits for them. Each gets a staging buffer of
+    /// All ranks call this, once, and it waits for them. Each gets a staging buffer of up to
     /// `HCCL_BUFFSIZE` megabytes on its device, which its process keeps for later communicators. A
-    /// subset or a shrunk communicator needs its own call.
+    /// subset or a shrunk communicator needs its own call. Dropping the communicator then waits for
+    /// all of the device's streams.
     pub fn attach(&self, device: Device) -> Result<()> {
         let refused = |error: Error| error.met_by(self.rank(), "attaching a GPU");
         self.check_attachable().map_err(refused)?;
-        let Member { runtime, group, gpu, .. } = &*self.member;
-        let attached = self.attach_to(device.0).map_err(|error| {
+        let Member { runtime, group, gpu, position, .. } = &*self.member;
+        let attached = self.find_peers(device.0).and_then(|peers| {
+            GpuComm::start(runtime.clone(), *group, AttachedGpu::new(device.0, *position, peers))
+        });
+        let attached = attached.map_err(|error| {
             runtime.lock().state.fail_locally(*group, &error);
             refused(error)
         })?;
@@ -43,58 +72,104 @@ impl Communicator {
         if !self.member.config.operators.is_empty() {
             return Err(unsupported("custom operators", "attach a communicator that has none"));
         }
-        if self.servers().iter().any(|&server| server > 0) {
-            let advice = "use a subset of one server's ranks, and leave HCCL_LINK unset";
-            return Err(unsupported("several servers", advice));
-        }
-        if self.size() > MAX_RANKS {
-            return Err(unsupported(&format!("more than {MAX_RANKS} ranks"), "use a subset"));
-        }
         Ok(())
     }
 
-    fn attach_to(&self, device: driver::Device) -> Result<GpuComm> {
-        let Member { runtime, group, position, .. } = &*self.member;
-        let capacity = self.member.with_state(|state, group| Ok(state.buffer_bytes(group)))?;
+    /// Tries which ranks of this server can read one another's device memory.
+    fn find_peers(&self, device: driver::Device) -> Result<Option<Peers>> {
+        let (rank, servers) = (self.rank(), self.servers());
+        let mut local = Vec::from_iter((0..self.size()).filter(|&it| servers[it] == servers[rank]));
+        if local.len() > MAX_RANKS {
+            local.clear();
+        }
         // The flags come first, since a failure of this communicator would not end the wait for them.
-        let (flags, stagings) = (self.share_flags(device)?, self.share_stagings(device, capacity)?);
-        let (position, (milestones, has_milestones)) = (*position, Default::default());
-        let peers =
-            Peers { device, position, stagings, capacity, flags, milestones, has_milestones };
-        let gpu = GpuComm::start(runtime.clone(), *group, peers)?;
-        // Until now, a peer may have been looking for this rank's staging buffer.
-        self.barrier().map(|()| gpu)
+        let flags = self.share_flags(device, &local)?;
+        let (name, (buffer_bytes, maps_buffers)) = self.member.with_state(|state, group| {
+            Ok((state.membership(group).0.communicator, state.gpu_settings(group)))
+        })?;
+        let _own_events = Events::new(device, (name, rank));
+        self.barrier()?;
+        let events = Vec::from_iter(local.iter().map(|&other| Events::find((name, other))));
+
+        let (mut card, mut own) = (Card::zeroed(), None);
+        if let Some(flags) = flags {
+            let (counts, has_others) =
+                ((local.len(), self.size()), events.iter().any(Option::is_none));
+            let (slots, first_slot) =
+                Slots::new(device, buffer_bytes, counts, has_others).map_err(from_driver)?;
+            let process = events.iter().position(Option::is_some).map_or(rank, |it| local[it]) + 1;
+            let gpu = device.uuid().map_err(from_driver)?;
+            card = Card {
+                gpu,
+                process: process as u32,
+                maps_buffers: maps_buffers.into(),
+                first_slot,
+            };
+            own = Some((flags, slots));
+        }
+        let (cards, mappings) = (self.exchange(card)?, Mappings::default());
+        let mut reached = 0_u32;
+        for (place, (&other, events)) in local.iter().zip(&events).enumerate() {
+            let tried = match events {
+                _ if card.process == 0 || cards[other].process == 0 => continue,
+                Some(near) => device.reach(near.device),
+                None if cards[other].first_slot.is_empty() => continue,
+                None => mappings.probe(device, other, &cards[other].first_slot),
+            };
+            match tried {
+                Ok(()) => reached |= 1 << place,
+                Err(error) => self.log_relay(true, &format!("calls with rank {other}"), error),
+            }
+        }
+        let reached = self.exchange(reached)?;
+
+        let reaches =
+            |from: usize, to| local.binary_search(&to).is_ok_and(|it| reached[from] >> it & 1 == 1);
+        let is_mate = |&(other, _): &(usize, _)| reaches(rank, other) && reaches(other, rank);
+        let mates = local.iter().copied().zip(events).filter(is_mate);
+        let mates =
+            mates.map(|(it, events)| (it, Mate { sharing: card.sharing(&cards[it]), events }));
+        let are_all_mates = local.len() == self.size()
+            && local.iter().all(|&from| local.iter().all(|&to| reaches(from, to)));
+        Ok(own.map(|(flags, slots)| Peers {
+            position: self.member.position,
+            mates: mates.collect(),
+            sharing: cards.iter().map(|it| cards[0].sharing(it)).min().filter(|_| are_all_mates),
+            mappings,
+            slots,
+            flags,
+            milestones: Default::default(),
+            has_milestones: Default::default(),
+        }))
     }
 
-    /// They lie in rank 0's window, in a communicator that has no other use.
-    fn share_flags(&self, device: driver::Device) -> Result<Flags> {
-        let all = Vec::from_iter(0..self.size());
-        let config = Config::new().variable("HCCL_BUFFSIZE", Flags::BYTES.div_ceil(1 << 20));
-        let own = self.subset(&all, &config)?;
+    /// They lie in the window of the first `local` rank, in a communicator that has no other use.
+    fn share_flags(&self, device: driver::Device, local: &[usize]) -> Result<Option<Flags>> {
+        if local.is_empty() {
+            return Ok(None);
+        }
+        let megabytes = Flags::bytes_for(local.len()).div_ceil(1 << 20);
+        let own = self.subset(local, &Config::new().variable("HCCL_BUFFSIZE", megabytes))?;
         let window: Window<u8> = match own.rank() {
-            0 => Channel::open(&own, &all[1..]).and_then(|_| own.window())?,
+            0 => Channel::open(&own, &Vec::from_iter(1..own.size())).and_then(|_| own.window())?,
             _ => Channel::open(&own, &[0])?[0].window(),
         };
+        let ranks = (self.rank(), local.to_vec());
         // SAFETY: a window starts on a page, holds zeroes at first, and stays mapped while its handle
-        // lives. `config` makes this one long enough.
-        unsafe { Flags::new(device, (window.as_ptr(), Box::new(window)), all.len()) }
+        // lives. The config makes this one long enough.
+        let flags = unsafe { Flags::new(device, (window.as_ptr(), Box::new(window)), ranks) };
+        Ok(flags.map_err(|error| self.log_relay(false, "this rank's calls", error)).ok())
     }
 
-    /// Makes this rank's staging buffer, and returns every rank's.
-    fn share_stagings(&self, device: driver::Device, bytes: usize) -> Result<Vec<Staging>> {
-        let name =
-            self.member.with_state(|state, group| Ok(state.membership(group).0.communicator))?;
-        let own =
-            Exported::new(device, bytes, (name, self.rank()), self.size()).map_err(from_driver)?;
-        self.barrier()?;
-        let near = Vec::from_iter((0..self.size()).map(|rank| Exported::find((name, rank))));
-        let mut handles: Vec<driver::IpcHandle> = vec![[0; _]; self.size()];
-        if near.iter().any(Option::is_none) {
-            handles[self.rank()] = own.memory.export().map_err(from_driver)?;
-        }
-        self.all_gather(handles.as_flattened_mut())?;
-        let reach = |(near, handle)| Staging::reach(device, near, handle).map_err(from_driver);
-        near.into_iter().zip(handles).map(reach).collect()
+    /// Gives every rank's.
+    fn exchange<T: Pod>(&self, own: T) -> Result<Vec<T>> {
+        let mut all = vec![own; self.size()];
+        self.all_gather(bytemuck::cast_slice_mut::<T, u8>(&mut all)).map(|()| all)
+    }
+
+    fn log_relay(&self, is_expected: bool, calls: &str, why: driver::Error) {
+        let message = format!("on GPUs, {calls} go through the host, which is slower: {why}");
+        self.member.runtime.lock().state.log_relay(self.member.group, is_expected, message);
     }
 }
 

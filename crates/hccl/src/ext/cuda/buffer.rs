@@ -4,11 +4,9 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::Arc;
 
-use hcomm::cuda::Memory;
-
 use super::Stream;
 use crate::base::{Element, Error, Result};
-use crate::exec::cuda::from_driver;
+use crate::exec::cuda::{Allocation, from_driver};
 
 /// A counted handle to a GPU's memory.
 ///
@@ -17,7 +15,7 @@ use crate::exec::cuda::from_driver;
 #[derive(Clone, derive_more::Debug)]
 #[debug("Buffer[{}; {}] on GPU {}", T::DATA_TYPE, self.len(), memory.device().index())]
 pub struct Buffer<T: Element> {
-    memory: Arc<Memory>,
+    memory: Arc<Allocation>,
     range: Range<usize>,
     element: PhantomData<T>,
 }
@@ -26,9 +24,9 @@ impl<T: Element> Buffer<T> {
     /// Allocates `len` zeroes on `stream`'s device, and waits for the stream.
     pub fn zeroed(stream: &Stream, len: usize) -> Result<Self> {
         let (stream, bytes) = (stream.driven(), len.saturating_mul(size_of::<T>()));
-        let memory = Memory::new(stream.device(), bytes).map_err(from_driver)?;
+        let memory = Allocation::new(stream.device(), bytes).map_err(from_driver)?;
         stream.clear(&memory).map_err(from_driver)?;
-        Ok(Self { memory: Arc::new(memory), range: 0..len, element: PhantomData })
+        Ok(Self { memory, range: 0..len, element: PhantomData })
     }
 
     /// As [`zeroed`](Self::zeroed), for a copy of `elements`.

@@ -1,4 +1,4 @@
-//! Calls on the memory and streams of NVIDIA GPUs, within one server.
+//! Calls on the memory and streams of NVIDIA GPUs.
 //!
 //! **This has never run on a GPU,** only on a simulated driver, and its interface may change.
 //!
@@ -19,9 +19,12 @@
 //! # Ok::<(), hccl::Error>(())
 //! ```
 //!
-//! Such a call waits on the host until its peers have made theirs, but not for the GPU. That is
-//! because streams share in-order hardware queues: work that is queued after a wait may be stuck
-//! behind it. So no rank queues a wait until the peer has queued the signal that ends it.
+//! Such a call waits on the host until its peers have made theirs, or in a [`group`](crate::group)
+//! the group's end does. That is because streams share in-order hardware queues: work that is queued
+//! after a wait may be stuck behind it. So no rank queues a wait until the peer has queued the signal
+//! that ends it.
+//!
+//! A call waits for the GPU only if its data goes through the host, as it does between servers.
 
 mod attach;
 mod buffer;
@@ -40,7 +43,8 @@ pub struct Device(hcomm::cuda::Device);
 
 impl Device {
     /// How many GPUs this process can see. Without a driver or a GPU, the error is
-    /// [`Unsupported`](crate::ErrorKind::Unsupported).
+    /// [`Unsupported`](crate::ErrorKind::Unsupported). For a driver that is installed but does not
+    /// work, it is [`System`](crate::ErrorKind::System).
     pub fn count() -> Result<usize> {
         hcomm::cuda::Device::count().map_err(from_driver)
     }

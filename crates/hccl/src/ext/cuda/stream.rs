@@ -30,7 +30,7 @@ impl Stream {
     ///
     /// # Safety
     /// It is a stream of `device`'s primary context, or null for the default one, and outlives this
-    /// value.
+    /// value and any [`group`](crate::group) that has its calls.
     pub unsafe fn from_raw(device: Device, stream: *mut c_void) -> Self {
         // SAFETY: the caller promises that the handle is this device's, and outlives the value.
         Self::of(unsafe { driver::Stream::borrow(device.0, stream) })

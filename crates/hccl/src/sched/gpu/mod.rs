@@ -1,7 +1,9 @@
 //! Driving calls on a GPU until all their work is on its stream, and watching it there.
 
+mod calls;
 mod stream;
 mod watchdog;
 
-pub(crate) use stream::{GpuStream, refuse_group};
+pub(crate) use calls::GpuCalls;
+pub(crate) use stream::GpuStream;
 pub(crate) use watchdog::GpuComm;

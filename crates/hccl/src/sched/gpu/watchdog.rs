@@ -6,20 +6,16 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use hcomm::cuda::Event;
-
-use crate::base::{Error, Lock, Result, spawn};
+use crate::base::{Error, Result, spawn};
 use crate::exec::GroupId;
-use crate::exec::cuda::{Label, Milestone, PeerWait, Peers, from_driver};
+use crate::exec::cuda::{AttachedGpu, StreamWait};
+use crate::sched::member::Member;
 use crate::sched::runtime::Runtime;
 
-const TICK: Duration = Duration::from_millis(5);
+pub(super) const TICK: Duration = Duration::from_millis(5);
 
 pub(crate) struct GpuComm {
-    pub(super) rank: Arc<GpuRank>,
-    /// The end of the latest call. Calls share the staging buffer and the flags, so they take turns
-    /// on the host, and on the device whatever their streams.
-    pub(super) latest: Lock<Event>,
+    rank: Arc<GpuRank>,
     watchdog: Option<JoinHandle<()>>,
 }
 
@@ -27,27 +23,31 @@ pub(crate) struct GpuComm {
 pub(super) struct GpuRank {
     pub runtime: Arc<Runtime>,
     pub group: GroupId,
-    pub peers: Peers,
+    pub gpu: AttachedGpu,
     is_closed: AtomicBool,
 }
 
 impl GpuComm {
-    pub fn start(runtime: Arc<Runtime>, group: GroupId, peers: Peers) -> Result<Self> {
-        let latest = Lock::new(Event::new(peers.device).map_err(from_driver)?);
-        let rank = Arc::new(GpuRank { runtime, group, peers, is_closed: false.into() });
+    pub fn start(runtime: Arc<Runtime>, group: GroupId, gpu: AttachedGpu) -> Result<Self> {
+        let rank = Arc::new(GpuRank { runtime, group, gpu, is_closed: false.into() });
         let watched = rank.clone();
-        Ok(Self { rank, latest, watchdog: Some(spawn("hccl-gpu", move || watched.watch())?) })
+        Ok(Self { rank, watchdog: Some(spawn("hccl-gpu", move || watched.watch())?) })
     }
 }
 
 impl Drop for GpuComm {
     fn drop(&mut self) {
         // The watchdog is still there to end this wait. An error means that nothing runs any more.
-        let _ = self.latest.lock().synchronize();
+        let _ = self.rank.gpu.device.synchronize();
         self.rank.is_closed.store(true, Release);
-        self.rank.peers.has_milestones.raise();
+        self.rank.gpu.peers.iter().for_each(|peers| peers.has_milestones.raise());
         self.watchdog.take().map(JoinHandle::join);
     }
+}
+
+pub(super) fn gpu_of(member: &Member) -> Result<&Arc<GpuRank>> {
+    let missing = || Error::invalid("the communicator has no GPU; call `attach` on every rank");
+    member.gpu.get().map(|gpu| &gpu.rank).ok_or_else(missing)
 }
 
 impl GpuRank {
@@ -56,56 +56,34 @@ impl GpuRank {
         self.runtime.lock().state.fail_locally(self.group, error);
     }
 
-    /// Fails the communicator if a wait for `peer` has become hopeless, and returns its failure.
-    pub fn judge(&self, wait: &mut PeerWait, peer: usize, call: &Label) -> Result<()> {
-        let state = &mut self.runtime.lock().state;
-        match self.peers.flags.failed_rank() {
-            Some(failed_rank) => wait.note_gone(state, self.group, failed_rank),
-            None => wait.judge(state, self.group, peer, call.name()),
-        }
-    }
-
     /// The outcome of its calls on a stream that has `finished`. They may have read nonsense.
     pub fn conclude(&self, finished: &Result<()>) -> Result<()> {
         finished.clone().inspect_err(|error| self.fail(error))?;
-        let mut wait = PeerWait::new();
-        while let Some(failed_rank) = self.peers.flags.failed_rank() {
-            wait.note_gone(&mut self.runtime.lock().state, self.group, failed_rank)?;
+        let Some(failed_rank) = self.gpu.peers.as_ref().and_then(|it| it.flags.failed_rank())
+        else {
+            return Ok(());
+        };
+        let mut wait = StreamWait::new(self.group);
+        loop {
+            wait.lose(&mut self.runtime.lock().state, failed_rank)?;
             thread::sleep(TICK);
         }
-        Ok(())
     }
 
-    /// Sleeps while this rank's streams have no calls.
+    /// Sleeps while this rank's streams have no calls. It never calls the driver, which may block.
     fn watch(&self) {
-        let Peers { flags, milestones, has_milestones, position, .. } = &self.peers;
-        let (mut wait, mut has_failed) = (PeerWait::new(), false);
+        let (Some(peers), mut waits) = (&self.gpu.peers, Vec::new()) else { return };
         loop {
-            let seen = has_milestones.count();
+            let seen = peers.has_milestones.count();
             if self.is_closed.load(Acquire) {
-                return;
+                return self.runtime.lock().state.end_stream_waits(waits);
             }
-            let mut milestones = milestones.lock();
-            while milestones.front().is_some_and(|it| flags.is_given(it.counter, it.count)) {
-                milestones.pop_front();
-                wait = PeerWait::new();
+            if peers.milestones.lock().is_empty() {
+                peers.has_milestones.wait(seen, Duration::MAX);
+                continue;
             }
-            let next = milestones.front().copied();
-            drop(milestones);
-            match next {
-                _ if has_failed => flags.release(position.rank),
-                Some(Milestone { counter, count, call }) => {
-                    // By now the call may have ended well, and its caller closed the communicator.
-                    has_failed = self.judge(&mut wait, counter.from, &call).is_err()
-                        && !flags.is_given(counter, count);
-                }
-                None => {
-                    has_milestones.wait(seen, Duration::MAX);
-                    wait = PeerWait::new();
-                    continue;
-                }
-            }
-            has_milestones.wait(seen, TICK);
+            peers.has_milestones.wait(seen, TICK);
+            self.runtime.lock().state.review_streams(self.group, peers, &mut waits);
         }
     }
 }

@@ -1,0 +1,82 @@
+//! Where ranks share a GPU, one rank's kernels serve all.
+
+use hccl::ErrorKind::Aborted;
+use hccl::Reduction::{Average, Sum};
+use hccl::cuda::Buffer;
+
+use crate::harness::{Gate, Job, fails, host_copies, is_simulated, kernels};
+use crate::model::{Case, OPS, Op, check_all};
+
+fn mapping_buffers(processes: usize, threads: usize) -> Job {
+    Job::new(processes, threads).variable("HCCL_CUDA_MAP_BUFFERS", 1)
+}
+
+#[test]
+fn among_threads_an_all_reduce_of_any_size_is_one_kernel_and_its_guard() {
+    Job::new(1, 3).run(|rank| {
+        let (world, stream) = rank.start();
+        Case { reduction: Average, ..Case::of(Op::AllReduce, 300_001) }.check(&world, &stream);
+        assert!(kernels().is_none_or(|kernels| kernels == 2));
+    });
+}
+
+#[test]
+fn among_processes_the_driver_copies_and_rank_0_reduces() {
+    Job::new(3, 1).run(|rank| {
+        let (world, stream) = rank.start();
+        for op in [Op::AllReduce, Op::Broadcast, Op::AllGather, Op::AlltoAll, Op::Ring] {
+            Case::of(op, 515).check(&world, &stream);
+        }
+        assert!(kernels().is_none_or(|kernels| kernels == u64::from(rank.index == 0)));
+    });
+}
+
+#[test]
+fn processes_that_map_their_buffers_leave_every_collective_to_rank_0() {
+    mapping_buffers(3, 1).on_one_queue().simulating("reused-addresses").run(|rank| {
+        let (world, stream) = rank.start();
+        for op in OPS.into_iter().filter(|&op| op != Op::Ring) {
+            let before = kernels();
+            Case::of(op, 515).check(&world, &stream);
+            assert_eq!(kernels() > before, is_simulated() && rank.index == 0, "{op:?}");
+        }
+        check_all(&world, &stream, &[0, 1, 515]);
+        assert!(host_copies().is_none_or(|copies| copies == 0));
+        // Each rank's slot, and the last of each peer's buffers. The simulated memory is made of files.
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        assert!(maps.matches("memfd:gpu").count() <= 8, "{maps}");
+    });
+}
+
+#[test]
+fn processes_of_threads_that_map_their_buffers() {
+    mapping_buffers(2, 2).on_one_queue().run(|rank| {
+        let (world, stream) = rank.start();
+        check_all(&world, &stream, &[515]);
+    });
+}
+
+#[test]
+fn a_rank_that_has_given_up_has_shut_the_leader_out() {
+    mapping_buffers(2, 1).run(|rank| {
+        let ((world, stream), gate) = (rank.start(), Gate::new());
+        let numbers = Buffer::from_slice(&stream, &[1_u32; 8]).unwrap();
+        // Mapping a buffer may wait for the device, so that is done first.
+        world.all_reduce(stream.with(&numbers), Sum).unwrap();
+        stream.synchronize().unwrap();
+        if rank.index == 0 {
+            gate.hold(&stream);
+        }
+        world.all_reduce(stream.with(&numbers), Sum).unwrap();
+        rank.meet("queued");
+        if rank.index == 1 {
+            world.abort();
+        } else {
+            rank.wait_until(1, "freed");
+            gate.open();
+        }
+        fails(stream.synchronize(), Aborted, "rank 1 aborted");
+        rank.meet("freed");
+        assert_eq!(numbers.to_vec(&stream).unwrap(), [2; 8]);
+    });
+}
