@@ -6,7 +6,8 @@
 // - IPC works only between processes, and another GPU's memory needs peer access.
 //
 // SIMULATED_GPU adds one more: `no-peer-access`, `no-ipc`, `no-memory-operations`,
-// `mismatched-driver` or `reused-addresses`.
+// `mismatched-driver`, `reused-addresses`, or `faulting-kernel`, with which the first kernel that
+// has a guard fails the process's GPUs for good.
 //
 // It does not model time, the GPU's weaker ordering of memory, or what becomes of a dead process's
 // memory. It runs the kernels' source, not their PTX.
@@ -33,6 +34,7 @@ enum Result {
     PEER_ACCESS_UNSUPPORTED = 217,
     INVALID_HANDLE = 400,
     NOT_FOUND = 500,
+    ILLEGAL_ADDRESS = 700,
     PEER_ACCESS_ALREADY_ENABLED = 704,
     NOT_SUPPORTED = 801,
     SYSTEM_DRIVER_MISMATCH = 803,
@@ -99,6 +101,8 @@ pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 pthread_cond_t work_arrived = PTHREAD_COND_INITIALIZER, work_ended = PTHREAD_COND_INITIALIZER;
 unsigned queue_count = 8;
 u64 kernels_launched, host_copies;
+// From then on all work is dropped, and every wait for it fails.
+bool has_faulted;
 thread_local Context *current;
 
 struct Locked {
@@ -167,7 +171,7 @@ void *run_queues(void *) {
             Queue &queue = contexts[turn % DEVICES].queues[turn / DEVICES % queue_count];
             Work *work = queue.first;
             is_idle &= !work;
-            if (!work || !work->run()) continue;
+            if (!work || !(has_faulted || work->run())) continue;
             queue.first = work->next, queue.finished++, has_moved = true;
             delete work;
             pthread_cond_broadcast(&work_ended);
@@ -201,7 +205,7 @@ template <class Function> Result enqueue(Stream *stream, Function function) {
 Result await(const Place &moving) {
     Locked locked;
     for (Place place = moving; !place.is_passed();) pthread_cond_wait(&work_ended, &mutex);
-    return SUCCESS;
+    return has_faulted ? ILLEGAL_ADDRESS : SUCCESS;
 }
 
 u32 *flag_at(const Context *context, u64 address) {
@@ -245,7 +249,7 @@ API cuCtxSynchronize() {
     for (const Queue &queue : current->queues) {
         for (Place end{&queue, queue.queued}; !end.is_passed();) pthread_cond_wait(&work_ended, &mutex);
     }
-    return SUCCESS;
+    return has_faulted ? ILLEGAL_ADDRESS : SUCCESS;
 }
 
 API cuCtxEnablePeerAccess(Context *other, unsigned) {
@@ -398,6 +402,7 @@ API cuLaunchKernel(Kernel kernel, unsigned blocks, unsigned, unsigned, unsigned 
     return enqueue(stream, [=, context = stream->context]() mutable {
         auto to_host = [&](u64 &address) { address = u64(follow(context, address, job.bytes)); };
         if (job.guard) {
+            if (simulates("faulting-kernel")) return has_faulted = true;
             // The rest may have been freed.
             job.guard = u64(flag_at(context, job.guard));
             if (*reinterpret_cast<u32 *>(job.guard)) return run_grid(kernel, job, blocks, threads), true;

@@ -1,9 +1,9 @@
 //! Where ranks cannot reach one another's device memory, calls go through the host.
 
 use hccl::ErrorKind::{Mismatch, PeerLost};
-use hccl::Reduction::Sum;
+use hccl::Reduction::{Average, Sum};
 use hccl::cuda::{Buffer, Device, Stream};
-use hccl::{Communicator, Config};
+use hccl::{Communicator, Compression, Config, DataType};
 
 use crate::harness::{Gate, Job, Log, Rank, attached, below, fails, host_copies, is_simulated};
 use crate::model::{Case, OPS, Op, check_all};
@@ -36,6 +36,14 @@ fn between_servers_with_the_hosts_algorithms() {
         assert_eq!(world.servers(), [0, 0, 1, 1]);
         check_all(&world, &stream, &[0, 515]);
         check_long_calls_and_a_mate(rank, &world, &stream, rank.index ^ 1);
+
+        // These work in scratch memory, and convert each chunk on its way in and out.
+        let compressing = Config::new().compress(Some(Compression::Bf16));
+        let subset = world.subset(&[0, 1, 2, 3], &compressing).unwrap();
+        subset.attach(Device::open(0).unwrap()).unwrap();
+        let long = Case::of(Op::ReduceScatter, LAPS);
+        long.check(&subset, &stream);
+        Case { data_type: DataType::I32, reduction: Average, ..long }.check(&world, &stream);
     });
 }
 

@@ -1,10 +1,13 @@
 //! Where ranks share a GPU, one rank's kernels serve all.
 
-use hccl::ErrorKind::Aborted;
+use std::thread;
+use std::time::Duration;
+
+use hccl::ErrorKind::{Aborted, System};
 use hccl::Reduction::{Average, Sum};
 use hccl::cuda::Buffer;
 
-use crate::harness::{Gate, Job, fails, host_copies, is_simulated, kernels};
+use crate::harness::{Gate, Job, below, eventually, fails, host_copies, is_simulated, kernels};
 use crate::model::{Case, OPS, Op, check_all};
 
 fn mapping_buffers(processes: usize, threads: usize) -> Job {
@@ -78,5 +81,31 @@ fn a_rank_that_has_given_up_has_shut_the_leader_out() {
         fails(stream.synchronize(), Aborted, "rank 1 aborted");
         rank.meet("freed");
         assert_eq!(numbers.to_vec(&stream).unwrap(), [2; 8]);
+    });
+}
+
+#[test]
+fn a_rank_that_gives_up_waits_for_kernels_that_have_begun_until_their_gpu_has_failed() {
+    mapping_buffers(2, 1).simulating("faulting-kernel").run(|rank| {
+        let (world, stream) = rank.start();
+        let numbers = Buffer::from_slice(&stream, &[1_u32; 8]).unwrap();
+        world.all_reduce(stream.with(&numbers), Sum).unwrap();
+        if !is_simulated() {
+            return assert_eq!(numbers.to_vec(&stream).unwrap(), [2; 8]);
+        }
+        if rank.index == 0 {
+            eventually("the fault", || below(&stream).is_idle().unwrap());
+            rank.meet("faulted");
+            rank.wait_until(1, "waited");
+            fails(stream.synchronize(), System, "cannot finish a stream");
+        } else {
+            rank.meet("faulted");
+            world.abort();
+            thread::sleep(Duration::from_millis(100));
+            assert!(!below(&stream).is_idle().unwrap());
+            rank.reach("waited");
+            fails(stream.synchronize(), Aborted, "aborted");
+        }
+        rank.meet("end of test");
     });
 }

@@ -131,6 +131,12 @@ impl Flags {
         (address(self.serving(rank, slot)), address(&self.words()[0]))
     }
 
+    /// For a `rank` whose GPU has failed, and will never say so itself.
+    pub fn end_serving(&self, rank: usize) {
+        self.spoil(rank);
+        (0..=u8::MAX).for_each(|slot| self.serving(rank, slot).store(0, SeqCst));
+    }
+
     /// Whether kernels of `rank` may be using other ranks' buffers.
     pub(super) fn is_serving(&self, rank: usize) -> bool {
         (0..=u8::MAX).any(|slot| self.serving(rank, slot).load(SeqCst) != 0)

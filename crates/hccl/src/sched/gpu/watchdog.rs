@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use crate::base::{Error, Result, spawn};
 use crate::exec::GroupId;
-use crate::exec::cuda::{AttachedGpu, StreamWait};
+use crate::exec::cuda::{AttachedGpu, StreamWait, from_driver};
 use crate::sched::member::Member;
 use crate::sched::runtime::Runtime;
 
@@ -37,8 +37,10 @@ impl GpuComm {
 
 impl Drop for GpuComm {
     fn drop(&mut self) {
-        // The watchdog is still there to end this wait. An error means that nothing runs any more.
-        let _ = self.rank.gpu.device.synchronize();
+        // The watchdog is still there to end this wait.
+        if let Err(error) = self.rank.gpu.device.synchronize() {
+            self.rank.lose_gpu(&from_driver(error));
+        }
         self.rank.is_closed.store(true, Release);
         self.rank.gpu.peers.iter().for_each(|peers| peers.has_milestones.raise());
         self.watchdog.take().map(JoinHandle::join);
@@ -56,9 +58,15 @@ impl GpuRank {
         self.runtime.lock().state.fail_locally(self.group, error);
     }
 
+    /// A failed wait for the GPU means that nothing runs there any more.
+    fn lose_gpu(&self, error: &Error) {
+        self.fail(error);
+        self.gpu.peers.iter().for_each(|peers| peers.flags.end_serving(peers.position.rank));
+    }
+
     /// The outcome of its calls on a stream that has `finished`. They may have read nonsense.
     pub fn conclude(&self, finished: &Result<()>) -> Result<()> {
-        finished.clone().inspect_err(|error| self.fail(error))?;
+        finished.clone().inspect_err(|error| self.lose_gpu(error))?;
         let Some(failed_rank) = self.gpu.peers.as_ref().and_then(|it| it.flags.failed_rank())
         else {
             return Ok(());
