@@ -4,10 +4,22 @@
 //! safety contract of every exported function here.
 #![allow(non_snake_case, clippy::missing_safety_doc)]
 
+/// Returns the value of the expression, if the runtime's devices are GPUs.
+macro_rules! on_gpus {
+    ($value:expr) => {
+        #[cfg(feature = "cuda")]
+        if crate::gpu::is_chosen() {
+            return $value;
+        }
+    };
+}
+
 mod acl;
 mod address_map;
 mod comm;
 mod failure;
+#[cfg(feature = "cuda")]
+mod gpu;
 mod handles;
 mod operators;
 mod pointers;

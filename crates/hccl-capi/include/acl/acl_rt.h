@@ -1,4 +1,5 @@
-/* Devices, contexts, streams, events and memory. A device is a numbered slot on the host. */
+/* Devices, contexts, streams, events and memory. A device is a numbered slot on the host.
+ * With HCCL_DEVICE=cuda it is a GPU, and docs/gpu-programs.md says what then differs. */
 #ifndef HCCL_RS_ACL_RT_H
 #define HCCL_RS_ACL_RT_H
 

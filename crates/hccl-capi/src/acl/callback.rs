@@ -102,7 +102,13 @@ pub unsafe extern "C" fn aclrtLaunchCallback(
             // It is refused, and the stream beside this one stays out of the capture.
             NO_BLOCK if stream.is_capturing() => Ok(stream.call(deliver)?),
             NO_BLOCK => {
-                let aside = stream.aside.get_or_init(|| Box::new(stream.halt.stream()));
+                let aside = match stream.aside.get() {
+                    Some(aside) => aside,
+                    None => {
+                        let new = Box::new(stream::new_queue(stream.device, &stream.halt)?);
+                        stream.aside.get_or_init(|| new)
+                    }
+                };
                 let turn = Event::new();
                 stream.record(&turn)?;
                 aside.wait(&turn)?;

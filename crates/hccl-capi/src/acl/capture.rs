@@ -75,6 +75,7 @@ fn finished(graph: &OnceLock<Graph>) -> Result<&Graph> {
 #[unsafe(no_mangle)]
 pub extern "C" fn aclmdlRICaptureBegin(stream: Handle, mode: c_int) -> c_int {
     acl_call("aclmdlRICaptureBegin", || {
+        on_gpus!(crate::gpu::refuse("stream capture", "make the calls each time"));
         let (stream, mode) = (stream::resolve(stream)?, Mode::of(mode)?);
         let capture = stream::get(stream)?.begin_capture()?;
         let (graph, thread) = (GRAPHS.insert(OnceLock::new())?, thread::current().id());

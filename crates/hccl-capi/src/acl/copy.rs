@@ -1,4 +1,4 @@
-//! Copies and fills. All memory is the host's, so a copy's kind means nothing.
+//! Copies and fills. An address tells where its memory is, so a copy's kind means nothing.
 
 use std::ffi::{c_int, c_void};
 
@@ -36,6 +36,8 @@ pub unsafe extern "C" fn aclrtMemcpy(
     acl_call("aclrtMemcpy", || {
         capture::check_synchronous_write()?;
         if has_work(count, ("destMax", room), &[("dst", into), ("src", from)])? {
+            // SAFETY: the C caller gives both buffers `count` bytes, and `now` waits for the copy.
+            on_gpus!(crate::gpu::now(|it| unsafe { it.copy_raw(from.cast(), into.cast(), count) }));
             // SAFETY: the C caller gives both buffers `count` bytes.
             unsafe { into.cast::<u8>().copy_from(from.cast(), count) };
         }
@@ -96,6 +98,10 @@ pub unsafe extern "C" fn aclrtMemcpy2d(
         capture::check_synchronous_write()?;
         if has_rows((into, into_pitch), (from, from_pitch), (width, height))? {
             let (into, from) = (into.cast::<u8>(), from.cast::<u8>());
+            // SAFETY: as below, `has_rows` has checked the pitches, and `now` waits for the copy.
+            on_gpus!(crate::gpu::now(|stream| unsafe {
+                stream.copy_rows((from, from_pitch), (into, into_pitch), (width, height))
+            }));
             for row in 0..height {
                 // SAFETY: the C caller gives both buffers these rows.
                 unsafe { into.add(row * into_pitch).copy_from(from.add(row * from_pitch), width) };
@@ -140,6 +146,8 @@ pub unsafe extern "C" fn aclrtMemset(
     acl_call("aclrtMemset", || {
         capture::check_synchronous_write()?;
         if has_work(count, ("maxCount", room), &[("devPtr", into)])? {
+            // SAFETY: the C caller gives the buffer `count` bytes, and `now` waits for the fill.
+            on_gpus!(crate::gpu::now(|it| unsafe { it.fill_raw(into.cast(), value as u8, count) }));
             // SAFETY: the C caller gives the buffer `count` bytes.
             unsafe { into.cast::<u8>().write_bytes(value as u8, count) };
         }

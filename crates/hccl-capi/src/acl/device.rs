@@ -15,29 +15,39 @@ pub type Device = u32;
 
 const DEFAULT_COUNT: u32 = 16;
 const MAX_COUNT: u32 = 65_536;
+const KINDS: &str = match cfg!(feature = "cuda") {
+    true => "\"cpu\", and on \"cuda\" if that is set before the first call",
+    false => "CPUs, since it was built without the `cuda` feature",
+};
 
 static IS_INITIALIZED: PerProcess<AtomicBool> = PerProcess::new(AtomicBool::default);
 
 /// The variable's value, unless it is unset or empty.
-fn variable(name: &str) -> Option<String> {
+pub fn variable(name: &str) -> Option<String> {
     let value = std::env::var_os(name)?.to_string_lossy().into_owned();
     (!value.trim().is_empty()).then_some(value)
 }
 
 /// Keeps a program that asks for a GPU from running on the CPU unawares.
 fn check_kind() -> Result {
+    on_gpus!(crate::gpu::count().map(drop));
     match variable("HCCL_DEVICE") {
         Some(kind) if kind.trim() != "cpu" => Err(unsupported(format!(
-            "HCCL_DEVICE is {kind:?}, but the C interface runs only on CPUs; unset it"
+            "HCCL_DEVICE is {kind:?}, but this library runs only on {KINDS}; unset it"
         ))),
         _ => Ok(()),
     }
 }
 
+fn default_count() -> Result<u32> {
+    on_gpus!(crate::gpu::count());
+    Ok(DEFAULT_COUNT)
+}
+
 /// The physical id of each visible device.
 pub fn visible() -> Result<Vec<u32>> {
     check_kind()?;
-    let count = variable("HCCL_DEVICE_COUNT").map_or(Ok(DEFAULT_COUNT), |text| {
+    let count = variable("HCCL_DEVICE_COUNT").map_or_else(default_count, |text| {
         let count = text.trim().parse().ok().filter(|count| (1..=MAX_COUNT).contains(count));
         count.ok_or_else(|| {
             invalid(format!(
@@ -98,6 +108,7 @@ pub extern "C" fn aclFinalize() -> c_int {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn aclrtGetSocName() -> *const c_char {
+    on_gpus!(crate::gpu::name().as_ptr());
     c"HostCPU".as_ptr()
 }
 

@@ -33,6 +33,7 @@ impl Pool {
 
     fn take(&self, memory: Out<*mut c_void>, size: usize) -> Result {
         memory.set_with(self.argument, || {
+            on_gpus!(crate::gpu::memory::allocate(std::ptr::eq(self, &HOST), size));
             let allocation = Arc::new(allocate(size)?);
             let start = allocation.as_ptr().cast();
             lock(&self.blocks).insert(Span::new(self.argument, start, size)?, allocation);
@@ -42,12 +43,14 @@ impl Pool {
 
     fn free(&self, memory: *mut c_void) -> Result {
         let Self { argument, allocator, blocks } = self;
-        let block = lock(blocks).remove(address(argument, memory)?);
-        let (region, allocation) = block.ok_or_else(|| {
+        let start = address(argument, memory)?;
+        let unknown = || {
             invalid(format!(
                 "{memory:p} did not come from {allocator} in this process, or was freed already"
             ))
-        })?;
+        };
+        on_gpus!(crate::gpu::memory::free(std::ptr::eq(self, &HOST), start).ok_or_else(unknown));
+        let (region, allocation) = lock(blocks).remove(start).ok_or_else(unknown)?;
         retired::add(region.span, allocation);
         Ok(())
     }
@@ -66,6 +69,12 @@ pub(super) fn allocate(size: usize) -> Result<Allocation> {
             Err(error) => return Err(Failure::new(Code::MEMORY, error)),
         }
     }
+}
+
+fn free_and_total() -> Result<(usize, usize)> {
+    on_gpus!(crate::gpu::memory::free_and_total());
+    let unreadable = || Failure::new(Code::SYSTEM, "cannot read /proc/meminfo; mount /proc");
+    free_and_total_memory().ok_or_else(unreadable)
 }
 
 fn could_fit(size: usize) -> bool {
@@ -119,8 +128,7 @@ pub extern "C" fn aclrtGetMemInfo(attribute: c_int, free: Out<usize>, total: Out
     acl_call("aclrtGetMemInfo", || {
         check_attribute("attr", attribute)?;
         retired::sweep();
-        let unreadable = || Failure::new(Code::SYSTEM, "cannot read /proc/meminfo; mount /proc");
-        let (free_bytes, total_bytes) = free_and_total_memory().ok_or_else(unreadable)?;
+        let (free_bytes, total_bytes) = free_and_total()?;
         free.set("free", free_bytes)?;
         total.set("total", total_bytes)
     })

@@ -10,7 +10,7 @@ mod event;
 pub mod memory;
 mod peer_access;
 mod profiling;
-mod retired;
+pub mod retired;
 pub mod stream;
 pub mod virtual_memory;
 

@@ -61,9 +61,15 @@ pub fn get(stream: Handle) -> Result<Held<'static, DeviceStream>> {
     STREAMS.get(resolve(stream)?)
 }
 
+/// An empty queue for work on `device`.
+pub(super) fn new_queue(_device: Device, halt: &Halt) -> Result<Stream> {
+    on_gpus!(crate::gpu::run_on(halt.stream(), _device));
+    Ok(halt.stream())
+}
+
 pub(super) fn create(device: Device, halt: &Halt) -> Result<Handle> {
     failure::forget_what_was_said();
-    let (stream, halt) = (halt.stream(), halt.clone());
+    let (stream, halt) = (new_queue(device, halt)?, halt.clone());
     STREAMS.insert(DeviceStream { stream, device, halt, aside: OnceLock::new() })
 }
 

@@ -26,9 +26,13 @@ pub fn defer(newcomer: Newcomer, joining: Joining) {
 fn finish_inits() -> Result {
     // A static destructor runs after the thread's storage has gone, and makes no communicators.
     let all = JOINING.try_with(RefCell::take).unwrap_or_default();
-    let outcomes: Vec<_> =
-        all.into_iter().map(|(newcomer, joining)| newcomer.admit(joining.wait()?)).collect();
-    outcomes.into_iter().collect()
+    let (mut joined, mut outcome) = (Vec::new(), Ok(()));
+    for (newcomer, joining) in all {
+        outcome = outcome.and(joining.wait().map(|made| joined.push((newcomer, made))));
+    }
+    let admitted = Newcomer::admit_all(joined);
+    outcome?;
+    admitted
 }
 
 #[unsafe(no_mangle)]

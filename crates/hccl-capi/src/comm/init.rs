@@ -48,6 +48,20 @@ impl Newcomer {
 
     /// Gives the caller its handle.
     pub fn admit(self, communicator: Communicator) -> Result {
+        Self::admit_all(vec![(self, communicator)])
+    }
+
+    /// As [`admit`](Self::admit), for ranks that may have to wait for one another.
+    pub fn admit_all(all: Vec<(Self, Communicator)>) -> Result {
+        #[cfg(feature = "cuda")]
+        crate::gpu::attach(
+            all.iter().map(|(newcomer, made)| (made, newcomer.identity.seat.device)),
+            group::is_open(),
+        )?;
+        all.into_iter().map(|(newcomer, made)| newcomer.register(made)).fold(Ok(()), Result::and)
+    }
+
+    fn register(self, communicator: Communicator) -> Result {
         let Self { identity, options, comm } = self;
         let (resources, inherited) = (Resources::default(), options.inherited);
         let member = Member { resources, communicator, identity, inherited };
@@ -208,7 +222,7 @@ pub unsafe extern "C" fn HcclCommInitAll(
         });
         let newcomers = newcomers.collect::<Result<Vec<_>>>()?;
         let communicators = Communicator::for_threads(count, &newcomers[0].config())?;
-        newcomers.into_iter().zip(communicators).try_for_each(|(rank, made)| rank.admit(made))
+        Newcomer::admit_all(newcomers.into_iter().zip(communicators).collect())
     })
 }
 

@@ -18,6 +18,7 @@ pub extern "C" fn HcclCommSuspend(comm: Handle) -> c_int {
 #[unsafe(no_mangle)]
 pub extern "C" fn HcclCommResume(comm: Handle) -> c_int {
     hccl_call("HcclCommResume", || {
+        on_gpus!(crate::gpu::refuse("resuming", "shrink the communicator, or make a new one"));
         let member = COMMUNICATORS.get(comm)?;
         resume(&member)?;
         stream::excuse_all(member.identity.seat.device);

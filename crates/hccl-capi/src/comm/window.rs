@@ -43,6 +43,7 @@ fn memory_holding(span: Span) -> Option<(Region, Arc<Allocation>)> {
 }
 
 fn register(comm: Handle, start: *mut c_void, size: u64, is_symmetric: bool) -> Result<Handle> {
+    on_gpus!(crate::gpu::refuse("registered memory", "make the calls without it"));
     let (member, span) = (COMMUNICATORS.get(comm)?, Span::new("addr", start, size as usize)?);
     let limit = member.inherited.window_gibibytes;
     require!(

@@ -32,6 +32,7 @@ impl Drop for Resources {
 
 /// Checks that a `CommEngine` is one of the host's.
 fn check_engine(engine: c_int) -> Result {
+    on_gpus!(crate::gpu::refuse("custom operators", "use the built-in ones"));
     let name = match engine {
         0 | 1 => return Ok(()),
         2 => "AICPU",

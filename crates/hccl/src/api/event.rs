@@ -52,6 +52,9 @@ struct Mark {
     is_orphaned: AtomicBool,
     is_set: Arc<Signal>,
     reached: Arc<OnceLock<Instant>>,
+    /// On a stream that stands for a GPU's, the point only says that this has been queued there.
+    #[cfg(feature = "cuda")]
+    on_gpu: crate::graph::GpuMark,
 }
 
 impl Event {
@@ -79,29 +82,41 @@ impl Event {
     pub fn is_complete(&self) -> bool {
         let Ok(current) = self.marks().map(|marks| marks.current.clone()) else { return true };
         let Some(mark) = current else { return !self.is_latch };
-        mark.point.get().is_some_and(|it| it.queue.query(it.ticket))
+        let is_passed = mark.point.get().is_some_and(|it| it.queue.query(it.ticket));
+        #[cfg(feature = "cuda")]
+        let is_passed = is_passed && mark.on_gpu.is_reached();
+        is_passed
     }
 
     /// Waits for the latest record, and returns the failure of a task before it, if its stream
     /// has yet to report one.
     pub fn synchronize(&self) -> Result<()> {
         self.marks()?.captured.as_ref().map_or(Ok(()), CapturePoint::check_synchronize)?;
-        let Some(point) = self.latest()?.and_then(|mark| mark.point.get().cloned()) else {
-            return Ok(());
-        };
+        let Some(mark) = self.latest()? else { return Ok(()) };
+        let Some(point) = mark.point.get() else { return Ok(()) };
         point.queue.wait_until(point.ticket, None);
+        #[cfg(feature = "cuda")]
+        point.result().and(mark.on_gpu.synchronize())?;
         point.result()
     }
 
     /// How long after `earlier` this event was reached; zero if it came first. Both must have been.
     pub fn since(&self, earlier: &Self) -> Result<Duration> {
-        let time = |event: &Self| {
+        let reached = |event: &Self| {
             let mark =
                 event.latest()?.ok_or_else(|| Error::invalid("an event was never recorded"))?;
+            let time = mark.reached.get().copied();
+            #[cfg(feature = "cuda")]
+            let time = time.filter(|_| mark.on_gpu.is_reached());
             let pending = "an event has not been reached yet; synchronize it first";
-            mark.reached.get().copied().ok_or_else(|| Error::new(ErrorKind::Busy, pending))
+            time.map(|time| (time, mark)).ok_or_else(|| Error::new(ErrorKind::Busy, pending))
         };
-        Ok(time(self)?.saturating_duration_since(time(earlier)?))
+        let (end, start) = (reached(self)?, reached(earlier)?);
+        #[cfg(feature = "cuda")]
+        if let Some(time) = end.1.on_gpu.since(&start.1.on_gpu) {
+            return time;
+        }
+        Ok(end.0.saturating_duration_since(start.0))
     }
 
     fn latest(&self) -> Result<Option<Arc<Mark>>> {
@@ -135,6 +150,8 @@ impl Stream {
         }
         marks.expected.retain(|mark| mark.strong_count() > 0);
         let mark = marks.expected.front().and_then(Weak::upgrade).unwrap_or_default();
+        #[cfg(feature = "cuda")]
+        self.state.gpu.get().map_or(Ok(()), |gpu| gpu.push_record(&mark.on_gpu))?;
         let point = self.state.queue.push_local(Task::local(Record(mark.reached.clone())), &[])?;
         mark.point.get_or_init(|| point);
         mark.is_set.raise();
@@ -153,13 +170,8 @@ impl Stream {
         }
         self.state.refuse_in_capture("a wait for an event that was not recorded in its capture")?;
         if let Some(point) = marks.current.as_ref().and_then(|mark| mark.point.get()) {
-            return self
-                .state
-                .queue
-                .push_local(Task::local(After::task(point.clone())), &[])
-                .map(drop);
-        }
-        if event.is_latch {
+            self.state.queue.push_local(Task::local(After::task(point.clone())), &[])?;
+        } else if event.is_latch {
             let (mark, timeout) =
                 (marks.current.clone().unwrap_or_default(), Config::new().settle()?.timeout.length);
             self.state
@@ -168,6 +180,10 @@ impl Stream {
             if marks.current.replace(mark.clone()).is_none() {
                 marks.expected.push_back(Arc::downgrade(&mark));
             }
+        }
+        #[cfg(feature = "cuda")]
+        if let (Some(gpu), Some(mark)) = (self.state.gpu.get(), &marks.current) {
+            return gpu.push_wait(&mark.on_gpu);
         }
         Ok(())
     }

@@ -73,6 +73,10 @@ impl Stream {
         self.state.check_synchronize()?;
         let excused = self.state.queue.done.excused();
         self.state.queue.wait_for_all();
+        #[cfg(feature = "cuda")]
+        if let Some(gpu) = self.state.gpu.get() {
+            return self.state.queue.take_failure(excused).and(gpu.synchronize());
+        }
         self.state.queue.take_failure(excused)
     }
 
@@ -81,7 +85,12 @@ impl Stream {
     pub fn synchronize_within(&self, timeout: Duration) -> Result<bool> {
         self.state.check_synchronize()?;
         let excused = self.state.queue.done.excused();
-        match self.state.queue.wait_until(Ticket::MAX, Instant::now().checked_add(timeout)) {
+        let deadline = Instant::now().checked_add(timeout);
+        match self.state.queue.wait_until(Ticket::MAX, deadline) {
+            #[cfg(feature = "cuda")]
+            true if self.state.gpu.get().is_some_and(|gpu| !gpu.ends_by(deadline)) => Ok(false),
+            #[cfg(feature = "cuda")]
+            true if self.state.gpu.get().is_some() => self.synchronize().map(|()| true),
             true => self.state.queue.take_failure(excused).map(|()| true),
             false => Ok(false),
         }
@@ -89,6 +98,10 @@ impl Stream {
 
     /// Whether all calls have finished, so that [`synchronize`](Self::synchronize) would not wait.
     pub fn is_idle(&self) -> bool {
+        #[cfg(feature = "cuda")]
+        if let Some(gpu) = self.state.gpu.get() {
+            return gpu.is_idle();
+        }
         self.state.queue.check_maker().is_err()
             || self.state.queue.query(self.state.queue.end().ticket)
     }
@@ -152,6 +165,8 @@ impl Stream {
     pub fn call(&self, function: impl FnOnce() + Send + 'static) -> Result<()> {
         self.state.queue.check_maker()?;
         self.state.refuse_in_capture("a callback")?;
+        #[cfg(feature = "cuda")]
+        self.state.gpu.get().map_or(Ok(()), |gpu| gpu.push_wait_for_gpu())?;
         self.callbacks.push(&self.state.queue, Box::new(function))
     }
 

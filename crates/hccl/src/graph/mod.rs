@@ -15,6 +15,8 @@ mod fuzz;
 mod hazards;
 mod in_flight;
 mod node;
+#[cfg(feature = "cuda")]
+mod on_gpu;
 mod order;
 mod outline;
 mod program;
@@ -27,6 +29,8 @@ use std::sync::Arc;
 pub use capture::Capture;
 pub(crate) use capture::CapturePoint;
 pub(crate) use exposed::Exposed;
+#[cfg(feature = "cuda")]
+pub(crate) use on_gpu::{GpuMark, OnGpu};
 pub(crate) use stream::StreamState;
 
 use self::replay::Shared;

@@ -17,6 +17,9 @@ pub(crate) struct StreamState {
     pub(super) is_capturing: AtomicBool,
     /// Its lock is never held while the recorder's is taken.
     pub(super) recorder: Lock<Weak<Lock<Recorder>>>,
+    /// What takes its calls and copies instead, if it stands for a GPU's stream.
+    #[cfg(feature = "cuda")]
+    pub gpu: std::sync::OnceLock<super::OnGpu>,
 }
 
 impl StreamState {
@@ -45,6 +48,10 @@ impl StreamState {
     /// The `requests` run together.
     #[inline(never)]
     pub fn enqueue(&self, member: &Arc<Member>, requests: &[Request<'_>]) -> Result<()> {
+        #[cfg(feature = "cuda")]
+        if let Some(gpu) = self.gpu.get() {
+            return gpu.push_calls(&[Batch { member, requests: requests.to_vec() }]);
+        }
         if !self.is_capturing() {
             return self.queue.push_calls(member, requests);
         }
@@ -62,6 +69,10 @@ impl StreamState {
 
     /// The `batches` run side by side.
     pub fn enqueue_together(&self, batches: &[Batch<'_>]) -> Result<()> {
+        #[cfg(feature = "cuda")]
+        if let Some(gpu) = self.gpu.get() {
+            return gpu.push_calls(batches);
+        }
         match batches {
             [first, others @ ..] if !others.is_empty() && !self.is_capturing() => {
                 self.queue.push_together(first, others)
@@ -92,6 +103,10 @@ impl StreamState {
     }
 
     pub fn enqueue_write(&self, write: Write, uses: &[Use<'_>]) -> Result<()> {
+        #[cfg(feature = "cuda")]
+        if let Some(gpu) = self.gpu.get() {
+            return gpu.push_write(write);
+        }
         match self.is_capturing() {
             true => self.with_recorder(|it| it.add(self, Work::Write(write), uses.iter().copied())),
             false => self.queue.push_local(Task::Write(write), uses).map(drop),

@@ -2,6 +2,8 @@
 //! interface. It may change in any release.
 
 mod dispatcher;
+#[cfg(feature = "cuda")]
+pub mod gpu;
 mod pending;
 mod window;
 

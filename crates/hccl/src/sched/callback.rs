@@ -8,7 +8,11 @@ use std::sync::{Arc, OnceLock};
 use super::queue::Queue;
 use super::task::{Local, RECHECK, Task};
 use super::worker::{Order, WorkerThread};
-use crate::base::{Effort, Error, ErrorKind, Lock, Progress, Result, Signal};
+use crate::base::{Effort, Error, ErrorKind, Lock, Point, Progress, Result, Signal};
+use crate::exec::Stop;
+
+type Function = Box<dyn FnOnce() -> Result<()> + Send>;
+type OnStop = Box<dyn Fn(Stop<'_>) + Send>;
 
 /// One stream's thread for them.
 #[derive(Default)]
@@ -16,14 +20,30 @@ pub(crate) struct Callbacks(Lock<Option<WorkerThread>>);
 
 impl Callbacks {
     pub fn push(&self, queue: &Arc<Queue>, function: Order) -> Result<()> {
+        let function = move || {
+            function();
+            Ok(())
+        };
+        self.push_stoppable(queue, Box::new(function), None).map(drop)
+    }
+
+    /// The function's failure is the stream's. `on_stop` runs, under the stream's lock, if that drops
+    /// the function before it is over.
+    pub fn push_stoppable(
+        &self,
+        queue: &Arc<Queue>,
+        function: Function,
+        on_stop: Option<OnStop>,
+    ) -> Result<Point<Queue>> {
         let thread = match &mut *self.0.lock() {
             Some(thread) => thread.orders.clone(),
             none => none.insert(WorkerThread::start("hccl-callback")?).orders.clone(),
         };
-        let callback = Callback { function: Some(function), thread, outcome: Arc::default() };
+        let callback =
+            Callback { function: Some(function), on_stop, thread, outcome: Arc::default() };
         let end = queue.push_local(Task::local(callback), &[])?;
         queue.send_for_worker(end.ticket);
-        Ok(())
+        Ok(end)
     }
 
     /// [Closes](Queue::close) their stream, and ends the thread.
@@ -40,20 +60,21 @@ impl Callbacks {
 }
 
 struct Callback {
-    function: Option<Order>,
+    function: Option<Function>,
+    on_stop: Option<OnStop>,
     thread: Sender<Order>,
     /// With the signal that it is known.
     outcome: Arc<(OnceLock<Result<()>>, Arc<Signal>)>,
 }
 
 impl Callback {
-    fn send(&self, function: Order) {
+    fn send(&self, function: Function) {
         let outcome = self.outcome.clone();
         // The thread lives for as long as any sender does.
         let _ = self.thread.send(Box::new(move || {
             let result = catch_unwind(AssertUnwindSafe(function));
             let panicked = |_| Error::new(ErrorKind::Aborted, "a stream's callback panicked");
-            outcome.0.get_or_init(|| result.map_err(panicked));
+            outcome.0.get_or_init(|| result.map_err(panicked).flatten());
             outcome.1.raise();
         }));
     }
@@ -67,6 +88,10 @@ impl Local for Callback {
         let stuck = Progress::stuck_on(&self.outcome.1, effort, RECHECK);
         self.outcome.0.get().cloned().map_or(stuck, Progress::Done)
     }
+
+    fn stop_side(&self, stop: Stop<'_>, _: &Error) {
+        self.on_stop.iter().for_each(|on_stop| on_stop(stop));
+    }
 }
 
 impl Drop for Callback {
@@ -74,7 +99,7 @@ impl Drop for Callback {
     /// while it cancels its tasks.
     fn drop(&mut self) {
         if let Some(unused) = self.function.take() {
-            self.send(Box::new(move || drop(unused)));
+            let _ = self.thread.send(Box::new(move || drop(unused)));
         }
     }
 }

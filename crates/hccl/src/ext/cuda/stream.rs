@@ -17,7 +17,7 @@ use crate::sched::gpu::GpuStream;
 /// It keeps the communicators of its calls until it is synchronized or dropped.
 #[derive(derive_more::Debug)]
 #[debug("Stream on GPU {}", self.driven().device().index())]
-pub struct Stream(pub(super) GpuStream);
+pub struct Stream(pub(crate) GpuStream);
 
 impl Stream {
     /// A new stream, which is independent of the device's default one.

@@ -41,6 +41,12 @@ impl GpuStream {
         }
     }
 
+    /// Fails as `synchronize` would for the calls that are over, and leaves that to it too.
+    pub fn check_calls(&self) -> Result<()> {
+        let users = self.users.lock().clone();
+        users.iter().try_for_each(|user| gpu_of(user)?.conclude(&Ok(())))
+    }
+
     pub fn synchronize(&self) -> Result<()> {
         check_maker(self.maker, "stream")?;
         let users = std::mem::take(&mut *self.users.lock());
