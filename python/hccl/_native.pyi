@@ -299,6 +299,25 @@ class Journal:
     def entries(self) -> list[dict[str, Any]]: ...
     def clear(self) -> None: ...
 
+# Only with the Cargo feature `cuda`.
+@final
+class GpuCommunicator:
+    def __new__(cls, world: Communicator, device: int) -> Self: ...
+    def call(
+        self,
+        operation: str,
+        stream: int,
+        like: object,
+        input: tuple[int, int] | None,
+        output: tuple[int, int],
+        *,
+        op: _Op | None = None,
+        rank: int = 0,
+        counts: Sequence[int] | None = None,
+        recv_counts: Sequence[int] | None = None,
+    ) -> None: ...
+    def check(self) -> None: ...
+
 def call_on_lists(
     world: Communicator,
     collective: str,

@@ -435,6 +435,8 @@ def test_the_example_runs():
 def test_the_stubs_describe_the_module(tmp_path):
     environment = os.environ | {"MYPYPATH": str(ROOT / "python")}
     # PyO3 lists every name, and only Python 3.12 gives the buffer protocol one.
-    (tmp_path / "allowed").write_text("hccl._native.(__all__|ShareableBytes.__(release_)?buffer__)")
+    allowed = "__all__|ShareableBytes.__(release_)?buffer__"
+    # The Cargo feature of this one is off.
+    (tmp_path / "allowed").write_text(f"hccl._native.({allowed}|GpuCommunicator)")
     stubtest = [sys.executable, "-m", "mypy.stubtest", "--allowlist=allowed", "hccl._native"]
     output_of(*stubtest, cwd=tmp_path, env=environment, deadline=LONG_DEADLINE)

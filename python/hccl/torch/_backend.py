@@ -70,7 +70,7 @@ class Backend(Group, c10d.Backend):
                 settings = settings_of(opts_override, settings.timeout, settings.name)
             if shrink_flags & SHRINK_ABORT:
                 # Peers may be held up in its calls.
-                self._world.abort()
+                self._membership.fail()
             shrunk = self._like(self._membership.shrink(ranks_to_exclude, settings))
         except CAUGHT as error:
             raise translate(error) from None

@@ -106,7 +106,7 @@ class Call:
             self.outputs.append(tensor)
             return tensor
         return self.write_via(
-            tensor, torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device="cpu")
+            tensor, torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device=tensor.device)
         )
 
     def write_via(self, tensor: Tensor, data: Tensor) -> Tensor:
@@ -120,7 +120,7 @@ class Call:
         """Where to write what `tensors` are to hold, one after another: `data`, if it is given."""
         counts = [_dense(tensor).numel() for tensor in tensors]
         if data is None:
-            data = torch.empty(sum(counts), dtype=_dtype_of(tensors), device="cpu")
+            data = torch.empty(sum(counts), dtype=_dtype_of(tensors), device=tensors[0].device)
         for tensor, part in zip(tensors, data.split_with_sizes(counts), strict=True):
             self.write_via(tensor, part.view(tensor.shape))
         return data
@@ -149,7 +149,7 @@ class Call:
             for tensor, data in self.copies:
                 if callable(data):
                     _fill_sparse(tensor, data)
-                elif tensor.is_cpu:
+                elif tensor.device == data.device:
                     tensor.data.copy_(data)
                 else:
                     fill(tensor, data)
@@ -175,6 +175,8 @@ def read(tensor: Tensor) -> Tensor:
     """The values of `tensor`, contiguous."""
     if _is_plain(tensor):
         return tensor
+    if not tensor.is_cpu:
+        return tensor.new_empty(tensor.shape).copy_(tensor.detach())
     return memory.stand_in(tensor.shape, tensor.dtype).copy_(tensor.detach())
 
 

@@ -14,6 +14,7 @@ from . import _collectives as ops
 from ._call import Call
 from ._devices import on_host
 from ._errors import CAUGHT, BackendError
+from ._gpu_work import GpuWork, requests_on_gpu
 from ._membership import Membership
 from ._monitored_barrier import monitored_barrier
 from ._shortcuts import new_shortcuts
@@ -27,7 +28,7 @@ _UNSET = timedelta(0)
 
 def _collective(title: str, describe: Callable[..., None], shortcut: str | None = None) -> Method:
     """A method whose last argument is its options. If it has waited, it returns `_finished`."""
-    describe = on_host(title, describe)
+    through_host = on_host(title, describe)
 
     def run(self: "Group", *arguments: Any) -> dist.Work | None:
         opts, world = arguments[-1], self._world
@@ -37,7 +38,12 @@ def _collective(title: str, describe: Callable[..., None], shortcut: str | None 
         try:
             if call.waits and call.unfilled:
                 self._copier.finish_collectives()
-            describe(call, *arguments)
+            if self._gpu and (on_gpu := self._gpu.collective(title, describe, arguments)):
+                self._shortcuts.collectives += 1
+                if on_gpu.waits:
+                    return self._finished
+                return self._gpu_work(on_gpu, self._shortcuts.collectives)
+            through_host(call, *arguments)
             self._shortcuts.collectives += 1
             if not call.waits:
                 return self._work(call, self._shortcuts.collectives)
@@ -67,12 +73,14 @@ def _trying_first(shortcut: str, method: Method) -> Method:
 
 
 def _transfer(title: str, describe: Callable[..., None]) -> Method:
-    describe = on_host(title, describe)
+    through_host = on_host(title, describe)
 
     def run(self: "Group", *arguments: Any) -> Work:
         call = Call(self._world, False, self._copier.unfilled)
         try:
-            describe(call, *arguments)
+            if self._gpu and (on_gpu := self._gpu.transfer(title, describe, arguments)):
+                return self._gpu_work(on_gpu, None)
+            through_host(call, *arguments)
         except CAUGHT as error:
             raise self._membership.report(error) from None
         return self._work(call, None)
@@ -101,6 +109,7 @@ class Group:
 
     def _use(self, membership: Membership) -> None:
         self._membership, self._copier = membership, membership.copier
+        self._gpu = membership.gpu
         self._use_world(membership.world)
         self._shortcuts.collectives = 0
 
@@ -138,7 +147,7 @@ class Group:
 
     def end_coalescing(self) -> Work:
         calls, self._coalesced = self._coalesced or [], None
-        return Work(calls, self._membership, None)
+        return (GpuWork if requests_on_gpu(calls) else Work)(calls, self._membership, None)
 
     def _monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool) -> None:
         try:
@@ -181,6 +190,11 @@ class Group:
         call.requests.append(request)
         call.outputs.append(output)
         return self._work(call, number, is_dispatched)
+
+    def _gpu_work(self, call: Call, number: int | None) -> Work:
+        if self._coalesced is not None:
+            self._coalesced.append(call)
+        return GpuWork([call], self._membership, number)
 
     def _work(self, call: Call, number: int | None, is_dispatched: bool = True) -> Work:
         if call.copies:

@@ -13,6 +13,7 @@ from ._copier import Copier
 from ._deferred import deferred
 from ._errors import CAUGHT, BackendError, translate
 from ._futures import Completer
+from ._gpu import GpuCalls
 from ._hooks import AbortHooks
 from ._options import Settings
 from ._watcher import watcher
@@ -29,6 +30,7 @@ class Membership:
         self, world: Communicator, settings: Settings, job: Communicator | None = None
     ) -> None:
         self.world, self.settings, self.job = world, settings, job
+        self.gpu = GpuCalls.if_chosen(world, settings)
         self.completer, self.copier, self.hooks = Completer(), Copier(), AbortHooks()
         self.backend_name, self.is_recorded = "hccl", False
         # Whoever takes one of these does the thing, and never gives it back.
@@ -46,6 +48,7 @@ class Membership:
         if self.job is not None:
             self.settings = replace(self.settings, name=name)
             self.world = self.job.subset(range(self.job.size), self.settings.of_group())
+            self.gpu = GpuCalls.if_chosen(self.world, self.settings)
 
     def shrink(self, excluded: list[int], settings: Settings) -> "Membership":
         """The result keeps the links open, whatever becomes of this."""
@@ -65,9 +68,15 @@ class Membership:
             self.hooks.run()
         return translate(error)
 
-    def abort(self) -> None:
-        """Fails the group on every rank. Another thread closes it, since that waits."""
+    def fail(self) -> None:
+        """Fails the group on every rank."""
         self.world.abort()
+        if self.gpu:
+            self.gpu.abort()
+
+    def abort(self) -> None:
+        """As `fail`. Another thread then closes it, since that waits."""
+        self.fail()
         self.close_soon()
 
     def close_soon(self) -> None:
@@ -91,6 +100,8 @@ class Membership:
         try:
             try:
                 self.copier.finish_sequels()
+                if self.gpu:
+                    self.gpu.close()
             finally:
                 if job is not None:
                     job.close()
@@ -121,7 +132,7 @@ def _close_all() -> None:
     if script_has_failed():
         # Its peers should hear of that now.
         for membership in memberships:
-            membership.world.abort()
+            membership.fail()
     for membership in memberships:
         membership.close()
     for membership in memberships:

@@ -93,7 +93,7 @@ class Work(dist.Work):
 
     def get_future(self) -> Future[list[Tensor]]:
         if self._future is None:
-            inner: Future[list[Tensor]] = Future()
+            inner = self._new_future()
             # Older DDP crashes on a future whose exception was set directly.
             self._future = inner if TORCH_VERSION >= (2, 16) else inner.then(_value_of)
             self._have_completed(inner)
@@ -108,6 +108,9 @@ class Work(dist.Work):
         self._records.append(future)
         deferred.add(self, self._record_when_over)
         return future
+
+    def _new_future(self) -> Future[list[Tensor]]:
+        return Future()
 
     def _outcome(self) -> int:
         if (error := self.exception()) is None:
