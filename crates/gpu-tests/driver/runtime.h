@@ -95,3 +95,10 @@ API cuEventElapsedTime(float *milliseconds, Event *start, Event *end) {
     if (query(start->place) || query(end->place)) return STILL_BUSY;
     return *milliseconds = float(end->place.count) - float(start->place.count), SUCCESS;
 }
+
+// These two are for the kit's probe alone. The compute capability is 7.0, and the mode the default.
+API cuDeviceGetAttribute(int *value, int attribute, int) {
+    return *value = attribute == 75 ? 7 : attribute != 76 && attribute != 20, SUCCESS;
+}
+
+API cuDeviceCanAccessPeer(int *can, int device, int peer) { return *can = device != peer, SUCCESS; }

@@ -7,8 +7,9 @@ use std::ptr::{null, null_mut};
 use anyhow::{Context, Result, ensure};
 use libloading::Library;
 use xshell::{Cmd, Shell, cmd};
+use xtask::sdk;
 
-use crate::filters;
+use crate::{filters, gpu_kit};
 
 /// The first of CUDA 12, so that every driver since takes its PTX.
 const PACKAGES: [&str; 3] = [
@@ -66,11 +67,12 @@ fn cargo_test(shell: &Shell) -> Cmd<'_> {
 }
 
 pub fn build_tests(shell: &Shell) -> Result<()> {
-    Ok(cargo_test(shell).args(["--test", "gpu", "--no-run"]).run()?)
+    gpu_kit::compile(shell, "dev").map(drop)
 }
 
 pub fn test_simulated(shell: &Shell) -> Result<()> {
     cargo_test(shell).args(["--test", "gpu"]).run()?;
+    gpu_kit::test_simulated(shell)?;
     filters::run(|| cargo_test(shell).args(["--quiet", "--doc", "--"]), &["cuda"])
 }
 
@@ -80,6 +82,12 @@ pub fn test_on_gpu(shell: &Shell, chosen: &[String]) -> Result<()> {
     let probed = filters::run(test, &["devices::there_is_a_gpu"]);
     probed.context("there is no GPU to test on; `cargo xtask test` simulates one")?;
     filters::run(test, chosen)
+}
+
+pub fn build_sdk(shell: &Shell, profile: &str) -> Result<PathBuf> {
+    let (packages, folder) = (sdk::PACKAGES, xtask::target(shell).join("sdk-cuda"));
+    cmd!(shell, "cargo build --locked --profile {profile} {packages...} --features cuda").run()?;
+    sdk::lay_out(shell, &xtask::built_with(shell, profile), &folder).map(|()| folder)
 }
 
 /// The folder of the packages, if they exist for this machine.

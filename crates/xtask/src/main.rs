@@ -5,6 +5,7 @@ mod cuda;
 mod dist;
 mod filters;
 mod fuzz;
+mod gpu_kit;
 mod instructions;
 mod licences;
 mod packages;
@@ -43,6 +44,12 @@ enum Task {
         /// Run only the tests whose names contain one of these
         filters: Vec<String>,
     },
+    /// Build into target/gpu-kit a folder that tests and times the `cuda` feature on another machine
+    GpuKit {
+        /// The Cargo profile to build with
+        #[arg(long, value_name = "NAME", default_value = "release")]
+        profile: String,
+    },
     /// Compile the GPU's kernels into the PTX that is committed
     Ptx {
         /// Only check that it is current, and that ptxas takes it
@@ -78,6 +85,9 @@ enum Task {
         /// The Cargo profile to build with. Another one's files go into target/sdk-NAME
         #[arg(long, value_name = "NAME", default_value = "release")]
         profile: String,
+        /// Switch on the `cuda` feature, and put the files into target/sdk-cuda
+        #[arg(long)]
+        cuda: bool,
     },
     /// Run the fuzz tests under libFuzzer, which keeps its cases in target/fuzz
     Fuzz {
@@ -121,6 +131,9 @@ fn run(task: Task) -> Result<()> {
         }
         Task::TestAarch64 { filters } => aarch64::test(&shell, &filters),
         Task::TestGpu { filters } => cuda::test_on_gpu(&shell, &filters),
+        Task::GpuKit { profile } => {
+            gpu_kit::build(&shell, &profile).map(|kit| println!("{}", kit.display()))
+        }
         Task::Ptx { check: true } => cuda::check(&shell),
         Task::Ptx { check: false } => cuda::write_ptx(&shell),
         Task::Bench { options } => Environment::prepare(&shell)?.bench(&options),
@@ -135,7 +148,10 @@ fn run(task: Task) -> Result<()> {
         Task::Fuzz { seconds, filter } => fuzz::run(&shell, seconds, &filter),
         Task::Chaos { options } => test::chaos(&shell, &options),
         Task::Shaped(arguments) => shaped::run(&shell, &arguments),
-        Task::Sdk { profile } => {
+        Task::Sdk { profile, cuda: true } => {
+            cuda::build_sdk(&shell, &profile).map(|sdk| println!("{}", sdk.display()))
+        }
+        Task::Sdk { profile, cuda: false } => {
             let folder = if profile == "release" { "sdk".into() } else { format!("sdk-{profile}") };
             sdk::build(&profile, folder).map(|sdk| println!("{}", sdk.display()))
         }

@@ -21,8 +21,11 @@ const DEADLINE: Duration = Duration::from_secs(120);
 /// Holds the process's number, and the job's folder.
 const ROLE: &str = "GPU_TESTS_ROLE";
 
-/// The folder of the simulated `libcuda.so.1`.
+/// The folder of the simulated `libcuda.so.1`. The GPU kit brings its own.
 static SIMULATED: LazyLock<PathBuf> = LazyLock::new(|| {
+    if let Some(folder) = env::var_os("GPU_TESTS_DRIVER") {
+        return folder.into();
+    }
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("simulated-driver");
     fs::create_dir_all(&folder).unwrap();
     // Another run may be using the last one.
