@@ -5,24 +5,31 @@
 
 use std::ptr::copy_nonoverlapping;
 
-use super::Reduction::{And, Min, Or, Product, Sum};
 use super::element::Element;
 use super::fold::FoldJob;
-use super::scalar::{F16_INFINITY, Operator, Reduce, Scalar};
+use super::lanewise::{lanewise, splat};
+use super::scalar::{F16_NAN, Operator};
 use super::vector::Vector;
 
 /// E4M3 has no infinity, so it saturates at 448. E5M2 overflows as in IEEE 754.
-pub(super) struct Float8<const IS_E4M3: bool>;
+///
+/// If it `RESCALES`, a total is the true value. Otherwise it keeps the scale of the `f16`.
+pub(super) struct Float8<const IS_E4M3: bool, const RESCALES: bool = false>;
 
+/// For all but products: no other total comes near the limits of `f32`, so its scale changes no bit.
 pub(super) type E4M3 = Float8<true>;
+pub(super) type RescaledE4M3 = Float8<true, true>;
 pub(super) type E5M2 = Float8<false>;
 
 const E4M3_SCALE: f32 = 256.0;
-/// The `f16` that stands for 448.
+/// The `f16`s that stand for 448, and for the code after it, which is NaN.
 const E4M3_LARGEST: u16 = 0x3f00;
+const E4M3_NAN: u16 = 0x3f80;
+/// The bit of an `f16`'s exponent that E4M3 lacks.
+const FIFTH_BIT: u16 = 0x4000;
 const SIGN: u16 = 0x8000;
 
-impl<const IS_E4M3: bool> Element for Float8<IS_E4M3> {
+impl<const IS_E4M3: bool, const RESCALES: bool> Element for Float8<IS_E4M3, RESCALES> {
     /// In the order of the bytes.
     type Total<V: Vector> = [V; 4];
 
@@ -65,22 +72,45 @@ impl<const IS_E4M3: bool> Element for Float8<IS_E4M3> {
     }
 }
 
-/// Applies a reduction to each lane of a vector, with the same lane of another or with a constant.
-macro_rules! lanewise {
-    ($reduction:ident::<$lane:ty>($left:expr, const $right:expr)) => {
-        lanewise!($reduction::<$lane>(
-            $left,
-            splat::<V, $lane, { 64 / size_of::<$lane>() }>($right)
-        ))
-    };
-    ($reduction:ident::<$lane:ty>($left:expr, $right:expr)) => {
-        V::combine::<$lane, Reduce<{ $reduction as u8 }>>($left, $right)
-    };
-}
-
 /// The methods require a processor that has `V`'s instruction set.
-impl<const IS_E4M3: bool> Float8<IS_E4M3> {
-    /// Takes a float in the upper byte of each 16-bit lane.
+impl<const IS_E4M3: bool, const RESCALES: bool> Float8<IS_E4M3, RESCALES> {
+    /// Takes a float from the upper byte of each 16-bit lane. E4M3's NaN becomes a number.
+    #[inline(always)]
+    pub unsafe fn to_f16<V: Vector>(floats: V) -> V {
+        // SAFETY: the caller vouches that the processor has `V`'s instructions.
+        unsafe {
+            match IS_E4M3 {
+                true => lanewise!(And::<u16>(floats.shift_right_i16(1), const SIGN | E4M3_NAN)),
+                false => lanewise!(And::<u16>(floats, const 0xff00)),
+            }
+        }
+    }
+
+    /// Leaves a float in the upper byte of each 16-bit lane, rounded to nearest even. Any NaN is
+    /// canonical, and there is none unless `MAY_BE_NAN`.
+    #[inline(always)]
+    pub unsafe fn round_f16<V: Vector, const MAY_BE_NAN: bool>(mut floats: V) -> V {
+        // SAFETY: the caller vouches that the processor has `V`'s instructions.
+        unsafe {
+            if IS_E4M3 {
+                let sign = lanewise!(And::<u16>(floats, const SIGN));
+                let magnitude = lanewise!(And::<u16>(floats, const !SIGN));
+                let mut limit = splat::<V, u16, 32>(E4M3_LARGEST);
+                if MAY_BE_NAN {
+                    // This takes NaN to its own code, and infinity to below the largest number.
+                    const DOWN: u16 = E4M3_NAN.wrapping_sub(F16_NAN);
+                    let lowered = lanewise!(Sum::<u16>(magnitude, const DOWN));
+                    limit = lanewise!(Max::<i16>(limit, lowered));
+                }
+                let magnitude = lanewise!(Min::<u16>(magnitude, limit));
+                floats = lanewise!(Or::<u16>(lanewise!(Sum::<u16>(magnitude, magnitude)), sign));
+            }
+            let is_odd = lanewise!(And::<u16>(floats.shift_right_i16(8), const 1));
+            lanewise!(Sum::<u16>(lanewise!(Sum::<u16>(floats, const 0x7f)), is_odd))
+        }
+    }
+
+    /// Takes a float in the upper byte of each 16-bit lane, whose lower one is zero.
     #[inline(always)]
     unsafe fn widen_half<V: Vector>(floats: V) -> [V; 2] {
         // SAFETY: the caller vouches that the processor has `V`'s instructions.
@@ -88,13 +118,14 @@ impl<const IS_E4M3: bool> Float8<IS_E4M3> {
             if !IS_E4M3 {
                 return floats.widen_f16();
             }
-            let sign = lanewise!(And::<u16>(floats, const SIGN));
-            let magnitude = lanewise!(And::<u16>(floats, const !SIGN));
+            let numbers = Self::to_f16(floats);
             // Only NaN, whose bits are all set, carries into the fifth bit of the exponent.
-            let carried = lanewise!(Sum::<u16>(magnitude, const 0x100));
-            let nan = lanewise!(And::<u16>(carried, const SIGN));
-            let magnitude = lanewise!(Or::<u16>(magnitude, nan)).shift_right_u16(1);
-            let [low, high] = lanewise!(Or::<u16>(magnitude, sign)).widen_f16();
+            let carried = lanewise!(Sum::<u16>(numbers, const FIFTH_BIT - E4M3_NAN));
+            let nan = lanewise!(And::<u16>(carried, const FIFTH_BIT));
+            let [low, high] = lanewise!(Or::<u16>(numbers, nan)).widen_f16();
+            if !RESCALES {
+                return [low, high];
+            }
             [
                 lanewise!(Product::<f32>(low, const E4M3_SCALE)),
                 lanewise!(Product::<f32>(high, const E4M3_SCALE)),
@@ -107,19 +138,8 @@ impl<const IS_E4M3: bool> Float8<IS_E4M3> {
     unsafe fn narrow_half<V: Vector>(low: V, high: V) -> V {
         // SAFETY: the caller vouches that the processor has `V`'s instructions.
         unsafe {
-            let mut floats = V::narrow_f16([Self::round_to_odd(low), Self::round_to_odd(high)]);
-            if IS_E4M3 {
-                let sign = lanewise!(And::<u16>(floats, const SIGN));
-                let magnitude = lanewise!(And::<u16>(floats, const !SIGN));
-                // Only NaN carries. It sets the one bit that the largest number lacks.
-                let carried = lanewise!(Sum::<u16>(magnitude, const !SIGN - F16_INFINITY));
-                let nan = lanewise!(And::<u16>(carried, const SIGN)).shift_right_u16(7);
-                let magnitude = lanewise!(Min::<u16>(magnitude, const E4M3_LARGEST));
-                let magnitude = lanewise!(Sum::<u16>(magnitude, magnitude));
-                floats = lanewise!(Or::<u16>(lanewise!(Or::<u16>(magnitude, nan)), sign));
-            }
-            let is_odd = lanewise!(And::<u16>(floats.shift_right_u16(8), const 1));
-            lanewise!(Sum::<u16>(lanewise!(Sum::<u16>(floats, is_odd)), const 0x7f))
+            let halves = V::narrow_f16([Self::round_to_odd(low), Self::round_to_odd(high)]);
+            Self::round_f16::<V, true>(halves)
         }
     }
 
@@ -130,7 +150,7 @@ impl<const IS_E4M3: bool> Float8<IS_E4M3> {
         const LOST: u32 = (1 << 17) - 1;
         // SAFETY: the caller vouches that the processor has `V`'s instructions.
         unsafe {
-            if IS_E4M3 {
+            if RESCALES {
                 floats = lanewise!(Product::<f32>(floats, const 1.0 / E4M3_SCALE));
             }
             let lost = lanewise!(And::<u32>(floats, const LOST));
@@ -177,12 +197,4 @@ impl<const IS_E4M3: bool> Float8<IS_E4M3> {
             }
         }
     }
-}
-
-/// A vector with `lane` in every lane.
-#[inline(always)]
-fn splat<V: Vector, T: Scalar, const LANES: usize>(lane: T) -> V {
-    const { assert!(size_of::<V>() <= size_of::<[T; LANES]>()) };
-    // SAFETY: the array is long enough, and any bits are a vector.
-    unsafe { std::mem::transmute_copy(&[lane; LANES]) }
 }

@@ -136,7 +136,7 @@ impl FoldJob<'_> {
 /// Stops the compiler from unrolling the enclosing loop. Inputs are usually few, so unrolling over
 /// them only slows short folds and multiplies the code.
 #[inline(always)]
-fn keep_rolled() {
+pub(super) fn keep_rolled() {
     // SAFETY: there are no instructions.
     unsafe { asm!("", options(nomem, nostack, preserves_flags)) };
 }

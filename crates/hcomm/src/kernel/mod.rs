@@ -1,7 +1,8 @@
 //! Copying and reducing memory with vector instructions.
 //!
 //! The loops in `fold` and `copy` are written once, over the `Vector` trait, which each file in
-//! `isa` implements for one instruction set. All instruction sets give the same bits.
+//! `isa` implements for one instruction set. On x86-64, `isa/pair` has faster ones for sums of two
+//! inputs. All instruction sets give the same bits.
 
 pub mod compression;
 mod copy;
@@ -11,6 +12,7 @@ mod float_mode;
 mod fold;
 mod int128;
 mod isa;
+mod lanewise;
 mod prefetch;
 mod processor;
 mod reducer;

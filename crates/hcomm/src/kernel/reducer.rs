@@ -14,6 +14,7 @@ use crate::sys::fork::PerProcess;
 /// One reduction on one type, using the best instructions that this processor has.
 #[derive(Clone, Copy, Debug)]
 pub struct Reducer {
+    /// For long folds.
     wide: FoldKernel,
     /// For folds that mostly wait for memory. See [`Isa::light`].
     light: FoldKernel,
@@ -39,6 +40,7 @@ impl Reducer {
         reduction: Reduction,
     ) -> Option<Self> {
         let [wide, light] = isas.map(|isa| isa.fold_kernel(data_type, reduction));
+        let wide = isas[0].pair_kernel(data_type, reduction).or(wide);
         Some(Self { wide: wide?, light: light?, data_type })
     }
 
@@ -147,7 +149,12 @@ pub(super) fn select<V: Vector>(data_type: DataType, reduction: Reduction) -> Op
             Reduction::Max => int128::fold::<Reduce<{ Reduction::Max as u8 }>>,
             bitwise => select_operator::<V, u8, u8>(bitwise),
         },
-        F8E4M3 => select_operator::<V, float8::E4M3, float8::E4M3>(reduction),
+        F8E4M3 => match reduction {
+            Reduction::Sum => V::fold::<float8::E4M3, Reduce<{ Reduction::Sum as u8 }>>,
+            Reduction::Min => V::fold::<float8::E4M3, Reduce<{ Reduction::Min as u8 }>>,
+            Reduction::Max => V::fold::<float8::E4M3, Reduce<{ Reduction::Max as u8 }>>,
+            _ => V::fold::<float8::RescaledE4M3, Reduce<{ Reduction::Product as u8 }>>,
+        },
         F8E5M2 => select_operator::<V, float8::E5M2, float8::E5M2>(reduction),
         F16 => select_operator::<V, element::F16, element::F16>(reduction),
         Bf16 => select_operator::<V, element::Bf16, element::Bf16>(reduction),

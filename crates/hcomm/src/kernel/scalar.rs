@@ -96,8 +96,16 @@ macro_rules! float {
 
             #[inline(always)]
             fn divide(lanes: &mut [Self], ranks: u32) {
-                for lane in lanes {
-                    *lane /= ranks as Self;
+                if ranks.is_power_of_two() {
+                    // The reciprocal is exact, so this faster way gives the same bits.
+                    let reciprocal = 1.0 / ranks as Self;
+                    for lane in lanes {
+                        *lane *= reciprocal;
+                    }
+                } else {
+                    for lane in lanes {
+                        *lane /= ranks as Self;
+                    }
                 }
             }
 

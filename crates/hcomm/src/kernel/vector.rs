@@ -50,8 +50,8 @@ pub(super) unsafe trait Vector: Copy {
     /// [`Scalar::canonical`] on each lane.
     unsafe fn canonical<T: Scalar>(self) -> Self;
 
-    /// Shifts zeros into each 16-bit lane.
-    unsafe fn shift_right_u16(self, bits: i32) -> Self;
+    /// Shifts copies of its sign into each 16-bit lane.
+    unsafe fn shift_right_i16(self, bits: i32) -> Self;
 
     /// Puts each byte in the upper half of a 16-bit lane, in order.
     unsafe fn widen_bytes(self) -> [Self; 2];
@@ -107,7 +107,9 @@ macro_rules! entry_points {
         ) {
             // SAFETY: `Isa::of` gives this out only if the processor has the features, and the
             // caller of `Widening`'s methods vouches for the buffers.
-            unsafe { crate::kernel::float8::Float8::<IS_E4M3>::convert::<Self, WIDENS>(job) }
+            unsafe {
+                crate::kernel::float8::Float8::<IS_E4M3, IS_E4M3>::convert::<Self, WIDENS>(job)
+            }
         }
 
         $(#[target_feature(enable = $features)])?

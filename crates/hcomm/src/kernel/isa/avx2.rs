@@ -2,6 +2,7 @@
 
 use std::arch::x86_64::*;
 
+use super::pair::{Marks, PairVector, pair_entry_point};
 use super::partial;
 use crate::kernel::DataType::*;
 use crate::kernel::Reduction::*;
@@ -125,8 +126,8 @@ unsafe impl Vector for Avx2 {
 
     #[inline]
     #[target_feature(enable = "avx2,f16c")]
-    unsafe fn shift_right_u16(self, bits: i32) -> Self {
-        _mm256_srl_epi16(self, _mm_cvtsi32_si128(bits))
+    unsafe fn shift_right_i16(self, bits: i32) -> Self {
+        _mm256_sra_epi16(self, _mm_cvtsi32_si128(bits))
     }
 
     #[inline]
@@ -153,10 +154,9 @@ unsafe impl Vector for Avx2 {
 
     #[inline]
     #[target_feature(enable = "avx2,f16c")]
-    unsafe fn narrow_f16([low, high]: [Self; 2]) -> Self {
-        let low = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(_mm256_castsi256_ps(low));
-        let high = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(_mm256_castsi256_ps(high));
-        let halves = _mm256_set_m128i(high, low);
+    unsafe fn narrow_f16(wide: [Self; 2]) -> Self {
+        // SAFETY: the caller has found this instruction set.
+        let halves = unsafe { Self::round_f16(wide) };
         _mm256_blendv_epi8(halves, splat(F16_NAN), exceeds(halves, F16_INFINITY))
     }
 
@@ -168,16 +168,55 @@ unsafe impl Vector for Avx2 {
 
     #[inline]
     #[target_feature(enable = "avx2,f16c")]
-    unsafe fn narrow_bf16([even, odd]: [Self; 2]) -> Self {
-        const ODD_LANES: i32 = 0b1010_1010;
-        let kept = _mm256_blend_epi16::<ODD_LANES>(_mm256_srli_epi32::<16>(even), odd);
-        let dropped = _mm256_blend_epi16::<ODD_LANES>(even, _mm256_slli_epi32::<16>(odd));
-        // Round up above a half, counting the last kept bit so that a tie goes to even.
-        let excess = _mm256_or_si256(dropped, _mm256_and_si256(kept, splat(1)));
-        let carry = _mm256_min_epu16(_mm256_subs_epu16(excess, splat(0x8000)), splat(1));
-        let rounded = _mm256_add_epi16(kept, carry);
-        _mm256_blendv_epi8(rounded, splat(BF16_NAN), exceeds(kept, BF16_INFINITY))
+    unsafe fn narrow_bf16(wide: [Self; 2]) -> Self {
+        // SAFETY: the caller has found this instruction set.
+        let rounded = unsafe { Self::round_bf16(wide) };
+        _mm256_blendv_epi8(rounded, splat(BF16_NAN), exceeds(upper_halves(wide), BF16_INFINITY))
     }
+}
+
+impl PairVector for Avx2 {
+    pair_entry_point!("avx2,f16c");
+
+    #[inline]
+    #[target_feature(enable = "avx2,f16c")]
+    unsafe fn mark_nans([a, b]: [Self; 2]) -> Marks {
+        let (a, b) = (_mm256_castsi256_ps(a), _mm256_castsi256_ps(b));
+        _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_UNORD_Q>(a, b)) as Marks
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx2,f16c")]
+    unsafe fn mark_full_bytes(self) -> Marks {
+        _mm256_movemask_epi8(_mm256_cmpeq_epi8(self, _mm256_set1_epi8(-1))) as Marks
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx2,f16c")]
+    unsafe fn round_f16([low, high]: [Self; 2]) -> Self {
+        let low = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(_mm256_castsi256_ps(low));
+        let high = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(_mm256_castsi256_ps(high));
+        _mm256_set_m128i(high, low)
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx2,f16c")]
+    unsafe fn round_bf16([even, odd]: [Self; 2]) -> Self {
+        let kept = upper_halves([even, odd]);
+        let dropped = _mm256_blend_epi16::<ODD_LANES>(even, _mm256_slli_epi32::<16>(odd));
+        // Round up from a half. One less is dropped from an even number, so a tie stays there.
+        let dropped = _mm256_subs_epu16(dropped, _mm256_andnot_si256(kept, splat(1)));
+        _mm256_add_epi16(kept, _mm256_srli_epi16::<15>(dropped))
+    }
+}
+
+const ODD_LANES: i32 = 0b1010_1010;
+
+/// The upper half of each 32-bit lane, from the two vectors in turn.
+#[inline]
+#[target_feature(enable = "avx2,f16c")]
+fn upper_halves([even, odd]: [Avx2; 2]) -> Avx2 {
+    _mm256_blend_epi16::<ODD_LANES>(_mm256_srli_epi32::<16>(even), odd)
 }
 
 #[inline]

@@ -2,6 +2,7 @@
 
 use std::arch::x86_64::*;
 
+use super::pair::{Marks, PairVector, pair_entry_point};
 use crate::kernel::DataType::*;
 use crate::kernel::Reduction::*;
 use crate::kernel::scalar::{
@@ -112,8 +113,8 @@ unsafe impl Vector for Avx512 {
 
     #[inline]
     #[target_feature(enable = "avx512bw,avx512dq")]
-    unsafe fn shift_right_u16(self, bits: i32) -> Self {
-        _mm512_srl_epi16(self, _mm_cvtsi32_si128(bits))
+    unsafe fn shift_right_i16(self, bits: i32) -> Self {
+        _mm512_sra_epi16(self, _mm_cvtsi32_si128(bits))
     }
 
     #[inline]
@@ -142,11 +143,9 @@ unsafe impl Vector for Avx512 {
 
     #[inline]
     #[target_feature(enable = "avx512bw,avx512dq")]
-    unsafe fn narrow_f16([low, high]: [Self; 2]) -> Self {
-        const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
-        let low = _mm512_cvtps_ph::<NEAREST>(_mm512_castsi512_ps(low));
-        let high = _mm512_cvtps_ph::<NEAREST>(_mm512_castsi512_ps(high));
-        let halves = _mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high);
+    unsafe fn narrow_f16(wide: [Self; 2]) -> Self {
+        // SAFETY: the caller has found this instruction set.
+        let halves = unsafe { Self::round_f16(wide) };
         _mm512_mask_mov_epi16(halves, exceeds(halves, F16_INFINITY), splat(F16_NAN))
     }
 
@@ -156,19 +155,59 @@ unsafe impl Vector for Avx512 {
         [_mm512_slli_epi32::<16>(self), _mm512_and_si512(self, _mm512_set1_epi32(!0xffff))]
     }
 
+    #[inline]
+    #[target_feature(enable = "avx512bw,avx512dq")]
+    unsafe fn narrow_bf16(wide: [Self; 2]) -> Self {
+        // SAFETY: the caller has found this instruction set.
+        let rounded = unsafe { Self::round_bf16(wide) };
+        _mm512_mask_mov_epi16(rounded, exceeds(upper_halves(wide), BF16_INFINITY), splat(BF16_NAN))
+    }
+}
+
+impl PairVector for Avx512 {
+    pair_entry_point!("avx512bw,avx512dq");
+
+    #[inline]
+    #[target_feature(enable = "avx512bw,avx512dq")]
+    unsafe fn mark_nans([a, b]: [Self; 2]) -> Marks {
+        _mm512_cmp_ps_mask::<_CMP_UNORD_Q>(_mm512_castsi512_ps(a), _mm512_castsi512_ps(b)).into()
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx512bw,avx512dq")]
+    unsafe fn mark_full_bytes(self) -> Marks {
+        _mm512_cmpeq_epi8_mask(self, _mm512_set1_epi8(-1))
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx512bw,avx512dq")]
+    unsafe fn round_f16([low, high]: [Self; 2]) -> Self {
+        const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
+        let low = _mm512_cvtps_ph::<NEAREST>(_mm512_castsi512_ps(low));
+        let high = _mm512_cvtps_ph::<NEAREST>(_mm512_castsi512_ps(high));
+        _mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high)
+    }
+
     // The conversion instruction of AVX512-BF16 would flush subnormals.
     #[inline]
     #[target_feature(enable = "avx512bw,avx512dq")]
-    unsafe fn narrow_bf16([even, odd]: [Self; 2]) -> Self {
-        const ODD_LANES: __mmask32 = 0xaaaa_aaaa;
-        let kept = _mm512_mask_mov_epi16(_mm512_srli_epi32::<16>(even), ODD_LANES, odd);
+    unsafe fn round_bf16([even, odd]: [Self; 2]) -> Self {
+        let kept = upper_halves([even, odd]);
         let dropped = _mm512_mask_mov_epi16(even, ODD_LANES, _mm512_slli_epi32::<16>(odd));
         // Round up above a half, counting the last kept bit so that a tie goes to even.
         let excess = _mm512_or_si512(dropped, _mm512_and_si512(kept, splat(1)));
         let round_up = _mm512_cmpgt_epu16_mask(excess, splat(0x8000));
-        let rounded = _mm512_mask_add_epi16(kept, round_up, kept, splat(1));
-        _mm512_mask_mov_epi16(rounded, exceeds(kept, BF16_INFINITY), splat(BF16_NAN))
+        _mm512_mask_add_epi16(kept, round_up, kept, splat(1))
     }
+}
+
+const ODD_LANES: __mmask32 = 0xaaaa_aaaa;
+
+/// The upper half of each 32-bit lane, from the two vectors in turn.
+#[inline]
+#[target_feature(enable = "avx512bw,avx512dq")]
+fn upper_halves([even, odd]: [Avx512; 2]) -> Avx512 {
+    _mm512_mask_mov_epi16(_mm512_srli_epi32::<16>(even), ODD_LANES, odd)
 }
 
 #[inline]

@@ -132,8 +132,8 @@ unsafe impl Vector for Neon {
 
     #[inline]
     #[target_feature(enable = "neon")]
-    unsafe fn shift_right_u16(self, bits: i32) -> Self {
-        vshlq_u16(self, vdupq_n_s16(-bits as i16))
+    unsafe fn shift_right_i16(self, bits: i32) -> Self {
+        vreinterpretq_u16_s16(vshlq_s16(vreinterpretq_s16_u16(self), vdupq_n_s16(-bits as i16)))
     }
 
     #[inline]

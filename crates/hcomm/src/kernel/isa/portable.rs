@@ -53,8 +53,8 @@ unsafe impl Vector for Portable {
         self
     }
 
-    unsafe fn shift_right_u16(self, bits: i32) -> Self {
-        cast(cast::<_, [u16; 8]>(self).map(|lane| lane >> bits))
+    unsafe fn shift_right_i16(self, bits: i32) -> Self {
+        cast(cast::<_, [i16; 8]>(self).map(|lane| lane >> bits))
     }
 
     unsafe fn widen_bytes(self) -> [Self; 2] {

@@ -2,7 +2,7 @@ use std::cell::Cell;
 use std::ptr;
 
 use super::memory::{Fenced, Guarded};
-use super::reference::Format;
+use super::reference::{Float, Format};
 use super::values::{Random, special_values};
 use super::{STORES, runnable_isas};
 use crate::kernel::isa::Isa;
@@ -236,6 +236,63 @@ fn every_pair_of_8_bit_floats() {
     let pairs = [0, 8].map(|shift| Vec::from_iter((0..1 << 16).map(|pair: u64| pair >> shift)));
     for (case, _) in cases().filter(|(case, _)| FLOAT8.contains(&case.data_type)) {
         case.check(&isas, &pairs);
+    }
+}
+
+/// The sums and averages that long folds of two inputs have a loop for.
+fn pair_cases() -> impl Iterator<Item = (Case, Float)> {
+    cases().filter_map(|(case, format)| match (case.reduction, format) {
+        (Reduction::Sum | Reduction::Average, Format::Float(float)) => {
+            (case.data_type != DataType::F64).then_some((case, float))
+        }
+        _ => None,
+    })
+}
+
+/// That loop stops at the first NaN, so those come last.
+#[test]
+fn long_folds_of_two_inputs_round_alike() {
+    let (isas, mut random) = (runnable_isas(), Random::new());
+    for (case, float) in pair_cases() {
+        let (format, mask) = (Format::Float(float), 2 * float.sign() - 1);
+        let [a, b] = special_pairs(format);
+        let mut pairs = Vec::from_iter(a.into_iter().zip(b));
+        for bits in 0..1 << 16 {
+            // Numbers whose exponents are close make the most ties.
+            let near = |random: &mut Random, a| a ^ random.bits() & (float.sign() | 0xfff);
+            pairs.push(match case.data_type.size() {
+                1 => (bits & mask, bits >> 8),
+                2 => (bits, near(&mut random, bits)),
+                _ => (bits << 16, near(&mut random, bits << 16)),
+            });
+        }
+        pairs.sort_by_cached_key(|&(a, b)| (float.decode(a) + float.decode(b)).is_nan());
+        let inputs = <[Vec<_>; 2]>::from(pairs.into_iter().unzip());
+        let divisors = if case.reduction == Reduction::Sum { &[2][..] } else { &[2, 128, 256] };
+        for &ranks in divisors {
+            let case = Case { ranks: Some(ranks), ..case.shuffled(&mut random, 2) };
+            case.check(&isas, &inputs);
+        }
+    }
+}
+
+#[test]
+fn long_folds_of_two_inputs_notice_a_nan_in_any_lane() {
+    let (isas, mut random) = (runnable_isas(), Random::new());
+    for (case, float) in pair_cases() {
+        let (size, one) = (case.data_type.size(), (float.bias() as u64) << float.mantissa);
+        let awkward = [
+            [2 * float.sign() - 1, one],
+            [one, float.sign() - 1],
+            [float.infinity(), float.infinity() | float.sign()],
+        ];
+        // A block of the widest vectors.
+        for lane in 0..256 / size {
+            let mut inputs = [0, 1].map(|_| vec![one; 2048 / size]);
+            let at = 512 / size + lane;
+            [inputs[0][at], inputs[1][at]] = awkward[lane / 2 % awkward.len()];
+            Case { ranks: Some(2), ..case.shuffled(&mut random, 2) }.check(&isas, &inputs);
+        }
     }
 }
 
