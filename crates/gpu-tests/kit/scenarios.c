@@ -227,6 +227,8 @@ SCENARIO(ranks_that_disagree_get_no_data) {
 
 static void give_up_on_rank_1(Rank *me) {
     HcclResult failure = HCCL_SUCCESS;
+    /* Or the failure could reach rank 1 while it is joining. */
+    meet();
     if (me->id == 0) {
         aclrtStream doomed;
         OK(aclrtCreateStream(&doomed));

@@ -192,6 +192,10 @@ class Checks:
         same(ones.cpu(), torch.ones(2 + self.rank))
         if STAYS:
             refused("source", lambda: dist.recv(ones))
+        if self.rank == 0:
+            dist.new_group().abort()
+        else:
+            refused("rank 0 aborted", lambda: dist.recv(ones, 0, dist.new_group()))
         # The group's end must not wait for this.
         dist.irecv(ones, 1 - self.rank, group=dist.new_group())
 

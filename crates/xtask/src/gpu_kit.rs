@@ -7,6 +7,7 @@ use xshell::{Shell, cmd};
 
 use crate::licences;
 use crate::programs::Programs;
+use crate::stages::side_by_side;
 
 const SOURCES: &str = "crates/gpu-tests/kit";
 const MOST_MEBIBYTES: u64 = 60;
@@ -38,9 +39,14 @@ pub fn build(shell: &Shell, profile: &str) -> Result<PathBuf> {
 pub fn test_simulated(shell: &Shell) -> Result<()> {
     let kit = xtask::target(shell).join("tmp/gpu-kit");
     lay_out(shell, ("dev", &compile(shell, "dev")?), &kit)?;
-    let run = || cmd!(shell, "{kit}/run --simulated --report {kit}/report.txt");
-    run().arg("c").run()?;
-    Ok(run().args(["pytorch", "--only", "many queues"]).run()?)
+    let run = |shell: Shell, steps: &[&str]| {
+        let report = kit.join(steps[0]).with_extension("txt");
+        cmd!(shell, "{kit}/run --simulated --report {report} {steps...}").run()
+    };
+    let (one, other) = (shell.clone(), shell.clone());
+    let (c, pytorch) =
+        side_by_side(|| run(one, &["c"]), || run(other, &["pytorch", "--only", "many queues"]));
+    Ok(c.and(pytorch)?)
 }
 
 pub fn compile(shell: &Shell, profile: &str) -> Result<Programs> {

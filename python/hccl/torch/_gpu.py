@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._native import Communicator
+from .._native import Communicator, Error
 from ._call import Call
 from ._gpu_call import GpuCall, OnStream
 from ._options import Settings
@@ -214,9 +214,16 @@ class GpuCalls:
         return call
 
     def abort(self) -> None:
-        for world in (self._world, *(it.world for it in list(self._channels.values()))):
-            world.abort()
-        self._pairs.close()
+        rank, peers = self._world.rank, set(range(self._world.size)) - {self._world.rank}
+        self._world.abort()
+        with self._lock, contextlib.suppress(Error):  # It has been aborted or closed before.
+            for channel in self._channels.values():
+                channel.world.abort()
+            # A peer may be waiting in a pair that this rank has yet to make.
+            pairs = {ends for peer in peers for ends in [(rank, peer), (peer, rank)]}
+            for ends in pairs - set(self._channels):
+                self._pair(ends).abort()
+            self._pairs.close()
 
     def close(self) -> None:
         self._pairs.close()

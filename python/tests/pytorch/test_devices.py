@@ -138,3 +138,13 @@ def test_calls_go_through_the_host_in_order_with_the_current_stream(tmp_path):
         dist.destroy_process_group()
 
     run_ranks(RANKS, body)
+
+
+def test_asking_for_cuda_without_its_feature_is_a_warning(tmp_path, monkeypatch):
+    def body(rank):
+        with pytest.warns(UserWarning, match="go through the host"):
+            dist.init_process_group("hccl", f"file://{tmp_path}/store", rank=rank, world_size=1)
+        dist.destroy_process_group()
+
+    monkeypatch.setenv("HCCL_DEVICE", "cuda")
+    run_ranks(1, body)
