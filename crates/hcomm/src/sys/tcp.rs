@@ -130,10 +130,13 @@ impl Connection {
         // SAFETY: zeroes are a valid header. `Span` has the layout of an `iovec`, and the caller of
         // its unsafe constructor keeps its bytes readable.
         transferred(unsafe {
-            let mut header: libc::msghdr = std::mem::zeroed();
+            let (file, mut header) = (self.0.as_raw_fd(), std::mem::zeroed::<libc::msghdr>());
             header.msg_iov = spans.as_ptr().cast_mut().cast();
             header.msg_iovlen = spans.len() as _;
-            libc::sendmsg(self.0.as_raw_fd(), &header, libc::MSG_NOSIGNAL)
+            match spans {
+                [span] => libc::send(file, span.start().cast(), span.len(), libc::MSG_NOSIGNAL),
+                _ => libc::sendmsg(file, &header, libc::MSG_NOSIGNAL),
+            }
         })
     }
 
@@ -147,7 +150,15 @@ impl Connection {
                 _ => libc::readv(self.0.as_raw_fd(), spans.as_ptr().cast(), spans.len() as _),
             }
         };
-        if status == 0 { Err(ErrorKind::UnexpectedEof.into()) } else { transferred(status) }
+        received(status)
+    }
+
+    /// As [`read`](Self::read), but leaves the bytes to be read again.
+    pub fn peek(&self, into: SpanMut<'_>) -> io::Result<usize> {
+        // SAFETY: the caller of the span's unsafe constructor keeps it writable.
+        received(unsafe {
+            libc::recv(self.0.as_raw_fd(), into.start().cast(), into.len(), libc::MSG_PEEK)
+        })
     }
 
     /// Why a connection on which nothing is expected has ended, if it has.
@@ -193,6 +204,10 @@ impl AsFd for Connection {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
+}
+
+fn received(status: isize) -> io::Result<usize> {
+    if status == 0 { Err(ErrorKind::UnexpectedEof.into()) } else { transferred(status) }
 }
 
 fn transferred(status: isize) -> io::Result<usize> {

@@ -19,6 +19,12 @@ use crate::sys::tcp::Connection;
 /// shrunk is answered when we come to wait for it.
 const MOST_UNACKNOWLEDGED: usize = 8;
 
+/// Linux also acknowledges every second short packet, but only as a read empties its queue. So
+/// messages up to this length are peeked at, and read for good when they are acknowledged. Two
+/// longer ones would be acknowledged anyway, as a full packet's worth.
+const PEEK_UP_TO: usize = 256;
+const MOST_PEEKED: usize = 2 << 10;
+
 const _: () = assert!(HEADER_BYTES + MAX_PAYLOAD + TAG_BYTES <= BATCH);
 
 pub(super) struct Incoming {
@@ -47,6 +53,9 @@ pub(super) struct Source {
     sealed: Range<usize>,
     /// Whether the kernel may have more.
     may_read: bool,
+    /// Whether reads are to leave their bytes in the kernel's queue, and how many they have left.
+    peeks: bool,
+    peeked: usize,
 }
 
 impl Incoming {
@@ -62,6 +71,8 @@ impl Incoming {
             opened: 0..0,
             sealed: 0..0,
             may_read: false,
+            peeks: false,
+            peeked: 0,
         };
         Self { path, from, is_watched: false, reader: Reader::default(), source, unacknowledged: 0 }
     }
@@ -75,6 +86,7 @@ impl Incoming {
         shared: &mut Shared,
     ) -> Result<(usize, bool)> {
         let Self { reader, source, .. } = self;
+        source.peeks = sought.is_some_and(|sought| sought.wanted.len <= PEEK_UP_TO);
         let (frames, has_more) = if source.cipher.is_none() {
             channel.read(reader, sought, shared, |spans| source.read_kernel(spans))?
         } else {
@@ -105,6 +117,7 @@ impl Incoming {
     /// Has TCP acknowledge the frames that have been read, in case the peer waits for that.
     pub fn acknowledge_now(&mut self) {
         if std::mem::take(&mut self.unacknowledged) > 0 {
+            self.source.drop_peeked();
             self.source.connection.acknowledge();
         }
     }
@@ -112,9 +125,41 @@ impl Incoming {
 
 impl Source {
     fn read_kernel(&mut self, spans: &[SpanMut<'_>]) -> usize {
-        let count = self.connection.read(spans).map_err(|it| self.end = Some(it)).unwrap_or(0);
+        let peeked = if let (true, None, [span]) = (self.peeks, &self.end, spans) {
+            self.peek(*span)
+        } else {
+            None
+        };
+        let count = peeked.unwrap_or_else(|| {
+            self.drop_peeked();
+            if self.end.is_some() { Ok(0) } else { self.connection.read(spans) }
+        });
+        let count = count.map_err(|it| self.end = Some(it)).unwrap_or(0);
         self.received += count as u64;
         count
+    }
+
+    /// Gives the bytes after those that have been peeked at, unless too many are waiting.
+    fn peek(&mut self, into: SpanMut<'_>) -> Option<io::Result<usize>> {
+        let mut all = [0; MOST_PEEKED];
+        let new = match self.connection.peek(all.as_mut_slice().into()) {
+            Ok(MOST_PEEKED) => return None,
+            Ok(count) => all.get(self.peeked..count).unwrap_or_default(),
+            Err(error) => return Some(Err(error)),
+        };
+        let count = into.copy_from(Span::from(new));
+        self.peeked += count;
+        Some(Ok(count))
+    }
+
+    /// If they are not all there, nothing after them could be told apart, so the connection ends.
+    fn drop_peeked(&mut self) {
+        if let count @ 1.. = std::mem::take(&mut self.peeked) {
+            let dropped = self.connection.read(&[(&mut [0; MOST_PEEKED][..count]).into()]);
+            if dropped.as_ref().ok() != Some(&count) {
+                self.end = Some(dropped.err().unwrap_or(ErrorKind::UnexpectedEof.into()));
+            }
+        }
     }
 
     fn read_opened(&mut self, spans: &[SpanMut<'_>]) -> usize {

@@ -17,6 +17,9 @@ pub(super) const BATCH: usize = 8 * RECORD;
 const RECORD: usize = 17 << 10;
 const _: () = assert!(RECORD <= MAX_PAYLOAD && MAX_MESSAGE < 2 * BATCH);
 
+/// Up to this length, joining spans costs less than the kernel's walk through a list of them.
+const MOST_JOINED: usize = 1 << 10;
+
 pub(super) struct Sender {
     pub connection: Connection,
     cipher: Option<Cipher>,
@@ -47,7 +50,7 @@ impl Sender {
         let mut result = Ok(());
         if self.cipher.is_none() {
             channel.write(stream, shared, |spans| {
-                self.connection.write(spans).map_err(|error| result = Err(error)).unwrap_or(0)
+                write(&self.connection, spans).map_err(|error| result = Err(error)).unwrap_or(0)
             });
             channel.confirm(stream, u64::MAX);
             return result;
@@ -109,4 +112,13 @@ impl Sender {
         }
         Ok(())
     }
+}
+
+fn write(connection: &Connection, spans: &[Span<'_>]) -> io::Result<usize> {
+    if spans.iter().map(|span| span.len()).sum::<usize>() > MOST_JOINED {
+        return connection.write(spans);
+    }
+    let mut joined = [0; MOST_JOINED];
+    let len = SpanMut::from(&mut joined[..]).gather(&mut { Span::EMPTY }, &mut spans.iter());
+    connection.write(&[joined[..len].into()])
 }
