@@ -1,5 +1,7 @@
 //! The choice within one server: a few thresholds, cheap enough for every call.
 
+use std::ops::Range;
+
 use super::Policy;
 use crate::algorithms::Cut;
 use crate::plan::{Algorithm, Plan};
@@ -12,6 +14,11 @@ pub(crate) const MESH_MAX_RANKS: usize = 16;
 /// extra steps of splitting.
 const WHOLE_MAX_BYTES: usize = 16 << 10;
 
+/// Two ranks exchange as many bytes either way. Split, each adds up only half, and can lend its
+/// input even in place. Below these sizes that is not worth a second step, and above them an output
+/// that is written once and not read again gains more from streaming stores.
+const PAIR_SPLIT_BYTES: Range<usize> = 256 << 10..32 << 20;
+
 /// With blocks this long, Ring's many steps cost less than the two extra passes that RHD makes when
 /// the number of ranks is not a power of two.
 const RING_MIN_BLOCK_BYTES: usize = 64 << 10;
@@ -23,7 +30,7 @@ pub(super) fn select(collective: Collective, ranks: usize, bytes: usize, policy:
     } else {
         policy.algorithm.unwrap_or_else(|| default_algorithm(collective, ranks, bytes))
     };
-    Plan::flat(algorithm, cut(ranks, bytes))
+    Plan::flat(algorithm, cut(collective, ranks, bytes))
 }
 
 #[inline]
@@ -40,11 +47,10 @@ fn default_algorithm(collective: Collective, ranks: usize, bytes: usize) -> Algo
 }
 
 #[inline]
-fn cut(ranks: usize, bytes: usize) -> Cut {
-    // Two ranks move as many bytes either way, so splitting would only add a step.
-    if ranks <= 2 || (ranks - 1).saturating_mul(bytes) <= WHOLE_MAX_BYTES {
-        Cut::Whole
-    } else {
-        Cut::Split
-    }
+fn cut(collective: Collective, ranks: usize, bytes: usize) -> Cut {
+    let is_split = match ranks {
+        ..=2 => collective == Collective::AllReduce && PAIR_SPLIT_BYTES.contains(&bytes),
+        _ => (ranks - 1).saturating_mul(bytes) > WHOLE_MAX_BYTES,
+    };
+    if is_split { Cut::Split } else { Cut::Whole }
 }
