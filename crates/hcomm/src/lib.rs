@@ -20,8 +20,8 @@ pub mod sys;
 pub mod wire;
 
 pub use endpoint::{
-    Contact, Context, Delivery, Endpoint, Fold, Loan, Observation, Operand, Outcome, Staging,
-    Target,
+    Contact, Context, Delivery, Endpoint, Exchange, Fold, Loan, Observation, Operand, Outcome,
+    Place, Reached, Staging, Target, Term,
 };
 pub use error::{Error, Result};
 pub use link::net::rail::rdma as roce;

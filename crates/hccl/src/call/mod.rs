@@ -6,10 +6,10 @@ mod name;
 mod sender;
 mod signature;
 mod step;
+mod summary;
 mod uneven;
 
 use hccl_plan::Collective;
-use hcomm::kernel::Reducer;
 use smallvec::SmallVec;
 
 pub(crate) use name::CallName;
@@ -17,6 +17,7 @@ pub use sender::Sender;
 pub(crate) use signature::{Op, Signature};
 pub use step::NOTIFIES;
 pub(crate) use step::{Action, Notifies, Primitive, Step};
+pub(crate) use summary::{Shape, Summary};
 pub use uneven::Blocks;
 
 use crate::base::{Access, Error, ErrorKind, Memory, Result, Use};
@@ -140,8 +141,6 @@ pub(crate) struct Request<'a> {
     pub signature: Signature,
     pub pattern: Pattern,
     pub lane: u64,
-    /// What folds its own type. An average of integers has none.
-    pub reducer: Option<Reducer>,
     /// A hash of the count vectors that all ranks must agree on.
     pub shared_counts: u64,
     /// The size that all ranks know. An all-to-all has none.
@@ -164,7 +163,6 @@ impl Request<'_> {
             signature,
             pattern,
             lane,
-            reducer: None,
             shared_counts: 0,
             shared_bytes: 0,
             input: nothing,
@@ -246,10 +244,7 @@ impl<'a> Arguments<'a> {
         let Self { op, pattern, reduction, lane, .. } = *self;
         lane::check(lane)?;
         let data_type = self.buffers.data_type;
-        let reducer = reduction.and_then(|reduction| Reducer::new(data_type, reduction));
-        if let (Some(reduction), None) = (reduction, reducer)
-            && !reduction.applies_to(data_type)
-        {
+        if let Some(reduction) = reduction.filter(|it| !it.applies_to(data_type)) {
             return Err(irreducible(data_type, reduction));
         }
         let root = match pattern {
@@ -264,7 +259,6 @@ impl<'a> Arguments<'a> {
             signature: Signature { op, data_type, reduction, root, count: count as u64 },
             pattern,
             lane,
-            reducer,
             shared_counts: 0,
             shared_bytes,
             input,

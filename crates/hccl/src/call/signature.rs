@@ -3,7 +3,7 @@
 use std::fmt;
 
 use hcomm::Fingerprint;
-use hcomm::kernel::Widening;
+use hcomm::kernel::{Reducer, Widening};
 use strum::VariantArray;
 
 use crate::{DataType, Reduction};
@@ -67,6 +67,12 @@ impl Signature {
         let reduction = self.reduction.map_or(0, |reduction| reduction as u64);
         let kinds = self.op as u64 | (self.data_type as u64) << 4 | reduction << 9;
         [self.count, kinds | (self.root as u64) << 12 | u64::from(digest) << 32]
+    }
+
+    /// What folds its own type. An average of integers has none.
+    #[inline]
+    pub fn reducer(&self) -> Option<Reducer> {
+        Reducer::new(self.data_type, self.reduction?)
     }
 
     /// How the call can be done, if its type cannot hold its partial results.

@@ -10,7 +10,7 @@ use crate::call::{Blocks, Cut, Layout, Request};
 pub(super) const CACHE_LINE: usize = 64;
 
 /// A buffer whose blocks lie at equal distances.
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Grid {
     base: *mut u8,
     /// The distance between blocks, which none is longer than.
@@ -34,11 +34,6 @@ impl Grid {
             Cut::Uneven { .. } => return None,
         };
         Some(Self { base: layout.base, unit, total })
-    }
-
-    #[inline(always)]
-    pub fn at(self, base: *mut u8) -> Self {
-        Self { base, ..self }
     }
 
     /// A block's start and length.

@@ -5,19 +5,20 @@ use std::sync::Arc;
 
 use hcomm::kernel::Store;
 use hcomm::log::Level;
-use hcomm::{Endpoint, Envelope, Loan};
+use hcomm::{Endpoint, Envelope, Loan, Reached};
 
 use super::execution::Kind;
-use super::executor::{Backend, Cursor};
-use super::fast_path::{FastPath, SPINS};
+use super::executor::Cursor;
+use super::fast_path::{Blocks, FastPath, Repeat, SPINS, YIELDS, spins};
 use super::group::Group;
 use super::job::Job;
 use super::state::{GroupId, State};
+use super::status::Page;
 use super::steps::Steps;
-use super::waits::Thread;
+use super::waits::{Thread, Waits};
 use super::watch::Watch;
 use crate::base::{Effort, Error, Progress, Result, Signal, trace};
-use crate::call::{CallName, Position, Request, Step};
+use crate::call::{CallName, Position, Request, Step, Summary};
 
 /// How many finished jobs are kept for reuse, and how many calls each has room for.
 const SPARE_JOBS: usize = 256;
@@ -41,55 +42,94 @@ impl Engine {
     /// As [`begin`](Self::begin), for calls whose turn has come. They are over if there is no job.
     #[inline(always)]
     pub fn launch(&mut self, id: GroupId, requests: &[Request<'_>]) -> Result<Option<Box<Job>>> {
-        match trace::is_recording() {
-            false => self.launch_as::<false>(id, requests),
-            true => self.launch_as::<true>(id, requests),
+        let [request] = requests else { return self.begin_long(id, requests) };
+        match self.repeat(id, &request.summary()) {
+            Repeat::Over => Ok(None),
+            start => self.go_on(id, request, start),
         }
     }
 
-    /// Compiled twice, so that a call that is not traced pays nothing for it.
+    /// Runs a call whose turn has come, if it has the shape of a recent one that makes an exchange.
+    /// Unless it is over, [go on](Self::go_on) at once.
+    #[inline(always)]
+    pub fn repeat(&mut self, id: GroupId, call: &Summary) -> Repeat {
+        let State { groups, endpoint, page, waits, .. } = &mut self.state;
+        let Group { short_calls, series, history, numbered, id, settings_digest, health, .. } =
+            groups.get(id);
+        if health.is_err() || trace::is_recording() {
+            return Repeat::Declined;
+        }
+        let Some(exchange) = short_calls.exchange(&call.shape) else { return Repeat::Declined };
+        *numbered += 1;
+        let envelope = history.note_start(series.number((*id, *settings_digest), call));
+        let mut spins = if endpoint.is_oversubscribed() { YIELDS } else { SPINS };
+        // SAFETY: as in `Host::run` and `Host::fold`, since the exchange is the program of any
+        // request of this shape, and the buffers are this one's.
+        let reached = unsafe {
+            endpoint.exchange(
+                exchange,
+                (envelope, &call.buffers),
+                &mut spins,
+                #[inline(always)]
+                || {
+                    show_start((page, waits), envelope, call);
+                },
+            )
+        };
+        match reached {
+            Reached::Nothing => Repeat::Numbered,
+            Reached::Folds => Repeat::Sent { may_spin: spins > 0 },
+            Reached::End => {
+                page.end_call();
+                Repeat::Over
+            }
+        }
+    }
+
+    /// As [`launch`](Self::launch), for a call that [`repeat`](Self::repeat) has not finished.
     #[inline(never)]
-    fn launch_as<const TRACED: bool>(
+    pub fn go_on(
         &mut self,
         id: GroupId,
-        requests: &[Request<'_>],
+        request: &Request<'_>,
+        start: Repeat,
     ) -> Result<Option<Box<Job>>> {
         let Self { state: State { groups, endpoint, page, waits, .. }, loans, .. } = self;
         let group = groups.get(id);
-        let (true, [request]) = (group.health.is_ok() & group.is_local, requests) else {
-            return self.begin_long(id, requests);
+        let Some(short) = group.health.is_ok().then(|| group.short_call(request)).flatten() else {
+            return self.begin_long(id, std::slice::from_ref(request));
         };
-        let Some((index, [input, output])) = group.short_call(request) else {
-            return self.begin_long(id, requests);
+        let (call, mut cursor, mut span) = (request.summary(), Cursor::default(), None);
+        let envelope = match start {
+            Repeat::Declined => {
+                let envelope = group.number(request);
+                *group.history.note_start(envelope)
+            }
+            _ => *group.history.latest(),
         };
-
-        let envelope = &group.number(request);
-        let (input, output) = (input.at(request.input.base), output.at(request.output.base));
-        let mut span = None;
-        if TRACED {
-            let name = CallName(envelope, Some(request.pattern));
-            span = group.start_span(name, 1, input.total.max(output.total));
+        if trace::is_recording() {
+            span = group.start_span(CallName(&envelope, Some(request.pattern)), 1, short.bytes);
         }
-        let (program, mut cursor) = (&group.programs[index], Cursor::default());
+        let program = &group.programs[short.program];
+        match start {
+            Repeat::Sent { .. } => cursor.tasks = program.stages[0].tasks.len(),
+            _ => show_start((page, waits), &envelope, &call),
+        }
+        // In a trace, spinning would pass for a transfer.
+        let may_spin = span.is_none() && start != Repeat::Sent { may_spin: false };
+        let spins = if may_spin { spins(endpoint, group.is_local) } else { 0 };
         let mut backend = FastPath {
-            // In a trace, spinning would pass for a transfer.
-            spins: if endpoint.is_oversubscribed() || TRACED { 0 } else { SPINS },
             context: group.health.as_ref().map_err(Error::clone)?,
-            reducer: request.reducer,
-            meanwhile: Some(|| {
-                group.history.note_start(envelope);
-                page.start_call(envelope, Some(request.pattern));
-                waits.caller = Thread::current();
-            }),
+            blocks: Blocks::of(&call, &short),
+            envelope: &envelope,
             endpoint,
-            envelope,
-            input,
-            output,
             loans,
+            spins,
+            copied: None,
         };
         let is_over = match cursor.run_stage(&mut backend, &program.stages[0], None) {
             Ok(true) => backend.settle(&program.senders),
-            unfinished => backend.before_folds(&program.stages[0], 0).and(unfinished),
+            unfinished => unfinished,
         };
         endpoint.flush();
         if let Some(span) = &mut span {
@@ -100,7 +140,7 @@ impl Engine {
             span.into_iter().for_each(|span| group.end_span(*span, None));
             return Ok(None);
         }
-        let mut job = self.resume(id, request, (*envelope, cursor), is_over.err())?;
+        let mut job = self.resume(id, request, (envelope, cursor), is_over.err())?;
         job.span = span;
         Ok(Some(job))
     }
@@ -213,4 +253,11 @@ impl Engine {
         }
         progress
     }
+}
+
+/// Lets `hccl status` and chains of waits find a call that has no job.
+#[inline(always)]
+fn show_start((page, waits): (&Page, &mut Waits), envelope: &Envelope, call: &Summary) {
+    page.start_call(envelope, call.shape.pattern);
+    waits.caller = Thread::current();
 }

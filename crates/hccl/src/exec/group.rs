@@ -7,16 +7,16 @@ use hccl_plan::{Collective, CompressedPlan, Plan, Selector, Topology, float8_rea
 use hcomm::kernel::Compression;
 use hcomm::log::Level;
 use hcomm::rma::Channels;
-use hcomm::wire::{hash_of, hash_words};
-use hcomm::{Context, Endpoint, Envelope, Fingerprint, Key};
+use hcomm::wire::hash_of;
+use hcomm::{Context, Endpoint, Envelope, Key};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::chunks::{CACHE_LINE, Grid};
 use super::program::{Placement, Program, compress, lower, transfer};
-use super::series::{Series, SeriesTable};
+use super::series::SeriesTable;
+use super::short::ShortCalls;
 use super::windows::Windows;
 use crate::DataType;
-use crate::base::{Buffer, Effort, Error, Part, Result, Settings, trace};
+use crate::base::{Buffer, Error, Part, Result, Settings, trace};
 use crate::call::lane::{PAIRWISE, is_graph_lane};
 use crate::call::{Pattern, Position, Request, Signature};
 
@@ -36,12 +36,6 @@ enum Choice {
 
 type ProgramKey = (Choice, Placement);
 
-/// All that decides a call's program and the lengths of its blocks, in words that compare quickly.
-type Shape = (Fingerprint, u64, bool);
-
-/// The index of a program, and its input and output as if at address 0.
-type ShortCall = (usize, [Grid; 2]);
-
 /// The calls that a rank has started last.
 pub(super) struct History {
     /// A ring, whose length is a power of two.
@@ -51,9 +45,14 @@ pub(super) struct History {
 
 impl History {
     #[inline(always)]
-    pub fn note_start(&mut self, call: &Envelope) {
-        self.calls[self.started & (self.calls.len() - 1)] = *call;
-        self.started += 1;
+    pub fn note_start(&mut self, call: Envelope) -> &Envelope {
+        let place = &mut self.calls[self.started & (self.calls.len() - 1)];
+        (*place, self.started) = (call, self.started + 1);
+        place
+    }
+
+    pub fn latest(&self) -> &Envelope {
+        &self.calls[self.started.wrapping_sub(1) & (self.calls.len() - 1)]
     }
 }
 
@@ -112,8 +111,7 @@ pub(super) struct Group {
     pub idle_tracks: Vec<trace::Track>,
     pub resources: Resources,
     pub windows: Windows,
-    /// The shape of the last call, and how it ran if it was short.
-    last_call: Option<(Shape, Option<ShortCall>)>,
+    pub short_calls: ShortCalls,
     selector: Selector,
     /// The one in the settings, if there are several servers.
     compression: Option<Compression>,
@@ -121,7 +119,7 @@ pub(super) struct Group {
     children: FxHashMap<Vec<usize>, u64>,
     program_of: FxHashMap<ProgramKey, usize>,
     last_program: Option<(ProgramKey, usize)>,
-    series: SeriesTable,
+    pub series: SeriesTable,
     pub settings_digest: u64,
     pub history: History,
     pub numbered: usize,
@@ -161,7 +159,7 @@ impl Group {
             windows: Windows::default(),
             compression: settings.compression.filter(|_| topology.servers() > 1),
             selector: Selector::new(topology, settings.policy),
-            last_call: None,
+            short_calls: ShortCalls::default(),
             last_program: None,
             children: FxHashMap::default(),
             program_of: FxHashMap::default(),
@@ -194,39 +192,6 @@ impl Group {
         *uses += 1;
         let members = ranks.iter().map(|&rank| self.members[rank]).collect();
         (hash_of(&("subset", self.origin, *uses, ranks)), members)
-    }
-
-    /// How to run the request, if it is short enough for the fast path.
-    #[inline(always)]
-    pub fn short_call(&mut self, request: &Request<'_>) -> Option<ShortCall> {
-        // A gather into blocks has the signature of an even one of as many elements.
-        let fingerprint = request.signature.fingerprint(u32::from(request.shared_counts != 0));
-        let shape = (fingerprint, request.pattern.code(), request.in_place);
-        match self.last_call {
-            Some((last, call)) if last == shape => {
-                debug_assert!(call == self.find_short_call(request));
-                call
-            }
-            _ => {
-                let call = self.find_short_call(request);
-                self.last_call.insert((shape, call)).1
-            }
-        }
-    }
-
-    #[inline(never)]
-    fn find_short_call(&mut self, request: &Request<'_>) -> Option<ShortCall> {
-        if self.settings.diagnostics.logs_calls || request.pattern == Pattern::RecvAny {
-            return None;
-        }
-        let index = self.program_for(request);
-        let Program { blocks, ref stages, scratch_slots, .. } = self.programs[index];
-        let grid = |layout| Some(Grid::of(layout, blocks, CACHE_LINE)?.at(std::ptr::null_mut()));
-        let (input, output) = (grid(&request.input)?, grid(&request.output)?);
-        let longest = input.unit.max(output.unit);
-        let is_short = input.total.max(output.total) <= Effort::Glance.budget()
-            && self.piece_length(request.pattern, longest) == longest;
-        (is_short && stages.len() == 1 && scratch_slots == 0).then_some((index, [input, output]))
     }
 
     /// The most of a block that one chunk has.
@@ -266,7 +231,11 @@ impl Group {
         };
         let is_widened = match choice {
             Choice::Plan(_, plan) if is_float8 => !plan.is_one_fold(),
-            _ => is_float8 || request.signature.reduction.is_some() && request.reducer.is_none(),
+            _ => {
+                is_float8
+                    || request.signature.reduction.is_some()
+                        && request.signature.reducer().is_none()
+            }
         };
         let placement = match is_widened {
             true => Placement::Widened,
@@ -305,6 +274,11 @@ impl Group {
             Choice::Transfer(pattern) => transfer(pattern, rank),
         };
         let mut program = lower(&schedule, &self.members, placement);
+        // Their receivers only copy, and each rank waits for all others anyway. A send or a broadcast
+        // can end before its receivers have begun, which a pull would prevent.
+        if let Choice::Plan(Collective::AllGather | Collective::AllToAll, _) = choice {
+            program.allow_pulls();
+        }
         if let (Choice::Compressed(_), Some(compression)) = (choice, self.compression) {
             let is_mate = |&other: &usize| topology.server_of(other) == topology.server_of(rank);
             let mates = (0..self.members.len()).filter(is_mate).map(|mate| self.members[mate]);
@@ -360,19 +334,12 @@ impl Group {
     /// replay, whose steps are counted as they begin.
     #[inline(always)]
     pub fn renumber(&mut self, request: &Request<'_>) -> Envelope {
-        let series = self.series.get_mut(request.lane, request.pattern);
-        let envelope = envelope(self.id, self.settings_digest, request, *series);
-        series.calls = series.calls.wrapping_add(1);
-        if let Pattern::Collective(_) = request.pattern {
-            series.digest = hash_words(envelope.fingerprint) as u32;
-        }
-        envelope
+        self.series.number((self.id, self.settings_digest), &request.summary())
     }
 
     /// The envelope that a request would get if it were numbered now.
     pub fn foresee(&self, request: &Request<'_>) -> Envelope {
-        let series = self.series.get(request.lane, request.pattern);
-        envelope(self.id, self.settings_digest, request, series)
+        self.series.foresee((self.id, self.settings_digest), &request.summary())
     }
 
     pub fn has_queued_calls(&self) -> bool {
@@ -385,7 +352,7 @@ impl Group {
         if is_graph_lane(lane) {
             return false;
         }
-        let series = self.series.get(lane, Pattern::Collective(Collective::Barrier));
+        let series = self.series.get(lane, Pattern::Collective(Collective::Barrier).code());
         // The numbers wrap.
         let is_issued = sequence.wrapping_sub(series.calls) & !PAIRWISE >= PAIRWISE / 2;
         let is_recent = |sequence| self.recent_calls().any(|it| it.key == Key { sequence, ..key });
@@ -419,16 +386,6 @@ impl Group {
 fn rounds_float8(request: &Request<'_>) -> bool {
     matches!(request.signature.data_type, DataType::F8E4M3 | DataType::F8E5M2)
         && request.signature.widening().is_some()
-}
-
-/// That of a `series`' next call, in the communicator with this `context` and digest of `settings`.
-#[inline(always)]
-fn envelope(context: u64, settings: u64, request: &Request<'_>, series: Series) -> Envelope {
-    let kind = if let Pattern::Collective(_) = request.pattern { 0 } else { PAIRWISE };
-    let hash = hash_words([settings ^ u64::from(series.digest), request.shared_counts]);
-    let key =
-        Key { context, lane: request.lane, sequence: series.calls & !PAIRWISE | kind, step: 0 };
-    Envelope { key, fingerprint: request.signature.fingerprint(hash as u32) }
 }
 
 /// Where `members` are, and what joins them.

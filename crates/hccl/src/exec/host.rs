@@ -7,7 +7,9 @@ use hcomm::bootstrap::MAX_RANKS;
 use hcomm::kernel::compression::{pack, packed_len, unpack};
 use hcomm::kernel::{CacheShare, Compression, Reducer, Store, Widening};
 use hcomm::roce::DIRECT_FROM;
-use hcomm::{Context, Endpoint, Envelope, Fold, Loan, MAX_MESSAGE, Operand, Outcome, Staging};
+use hcomm::{
+    Context, Delivery, Endpoint, Envelope, Fold, Loan, MAX_MESSAGE, Operand, Outcome, Staging,
+};
 
 use super::chunks::{CACHE_LINE, Chunks, Piece};
 use super::executor::Backend;
@@ -73,6 +75,8 @@ pub(super) struct HostCall {
     pub unlocked: Option<Unlocked>,
     fold: Fold,
     staging: Staging,
+    /// The block that staging has filled as a twin, until its fold is passed over.
+    copied: Option<Block>,
 }
 
 /// What a compressed call knows of its packed blocks.
@@ -117,7 +121,7 @@ impl HostCall {
         self.may_be_shorter = group.may_be_shorter(request);
         let widening =
             (placement == Placement::Widened).then(|| request.signature.widening()).flatten();
-        self.reducer = widening.map(|it| it.reducer).or(request.reducer);
+        self.reducer = widening.map(|it| it.reducer).or(request.signature.reducer());
         self.widening = widening.map(|it| (it, group.position.ranks as u16));
         self.growth = widening.map_or(1, |it| it.growth);
         self.chunks.bind(request, (blocks, CACHE_LINE), |longest| match self.growth {
@@ -134,7 +138,7 @@ impl HostCall {
             Packing { compression, averages, offset, stride }
         });
         (self.reclaimed, self.before_stage, self.before_chunk) = (0, 0, [0; WINDOW]);
-        self.is_repaying = false;
+        (self.is_repaying, self.copied) = (false, None);
         self.loans.clear();
     }
 
@@ -158,7 +162,7 @@ impl HostCall {
         match self.unlocked {
             // SAFETY: `Job::work_unlocked` comes here once for each started fold, by its flag.
             Some(Unlocked::Fold) => unsafe { self.fold.run() },
-            // SAFETY: the payload is the request's memory. Its call cannot end, since its poller holds
+            // SAFETY: the payload and a twin are the request's memory. Its call cannot end, since its poller holds
             // the job, and `Member::end` waits for that.
             Some(Unlocked::Staging) => unsafe { self.staging.fill() },
             Some(Unlocked::Conversion { into, from, chunk }) => self.convert(into, from, chunk),
@@ -182,6 +186,11 @@ impl HostCall {
         // Its first error is the one that counts.
         let _ = self.relock(endpoint);
         endpoint.cancel_send(&mut self.staging);
+    }
+
+    #[inline(always)]
+    fn store(&self, is_write_only: bool) -> Store {
+        if self.outgrows_cache { Store::beyond_cache(is_write_only) } else { Store::Cached }
     }
 
     /// Widens the input into scratch, or narrows the output out of that.
@@ -271,32 +280,42 @@ impl Backend for Host<'_, '_> {
     #[inline(always)]
     fn run(&mut self, task: &SendTask, chunk: usize) -> hcomm::Result<bool> {
         let Some(Piece { start, len, .. }) = self.piece(task.block, chunk) else { return Ok(true) };
+        // Its peers would give a pull no destination.
+        let is_blind = self.is_searching && task.delivery == Delivery::MayPull;
+        let delivery = if is_blind { Delivery::MayLend } else { task.delivery };
         let (payload, is_staged) = ((start.cast_const(), len), self.call.staging.is_started());
-        let is_lent =
-            len > self.turn.budget && self.turn.endpoint.would_lend(payload, task.delivery);
+        let is_lent = len > self.turn.budget && self.turn.endpoint.would_lend(payload, delivery);
         let cost = if is_lent || is_staged { 0 } else { len };
         if !self.affords(cost) {
             return Ok(false);
         }
         let targets = task.to.iter().map(|message| message.in_chunk(chunk));
         let unlocks = self.turn.unlocks(cost);
-        let (HostCall { staging, loans, unlocked, .. }, endpoint) =
+        let twin =
+            task.twin.filter(|_| !is_staged).map(|it| (it, self.call.piece(it, chunk).start));
+        let store = self.call.store(true);
+        let (HostCall { staging, loans, unlocked, copied, .. }, endpoint) =
             (&mut *self.call, &mut *self.turn.endpoint);
-        if unlocks && endpoint.start_send(staging, targets.clone(), payload, task.delivery)? {
-            *unlocked = Some(Unlocked::Staging);
-            return Ok(!self.note(Outcome::Done, cost));
+        if (unlocks || twin.is_some())
+            && endpoint.start_send(staging, targets.clone(), payload, delivery)?
+        {
+            *copied = twin.filter(|&(_, start)| staging.add_twin((start, store))).map(|it| it.0);
+            if unlocks {
+                *unlocked = Some(Unlocked::Staging);
+                return Ok(!self.note(Outcome::Done, cost));
+            }
+            // SAFETY: the request's maker keeps both blocks valid, and the call is not in place.
+            unsafe { staging.fill() };
         }
         let (context, envelope) = (self.context, &*self.envelope);
         // SAFETY: the request's maker keeps its memory valid. Lowering lends only what no fold
         // overwrites before it is returned, and names a peer once in a task. `end_chunk` does not
         // let the call end with loans out, and a failure closes the context. A staging is this
-        // task's, since the cursor has not moved, and `affords` has seen that it is filled.
+        // task's, since the cursor has not moved, and it is filled, or `affords` would have refused.
         let outcome = unsafe {
-            match is_staged {
+            match staging.is_started() {
                 true => endpoint.finish_send(staging, context, envelope, targets, loans)?,
-                false => {
-                    endpoint.send(context, envelope, targets, payload, task.delivery, loans)?
-                }
+                false => endpoint.send(context, envelope, targets, payload, delivery, loans)?,
             }
         };
         Ok(self.note(outcome, cost))
@@ -310,6 +329,9 @@ impl Backend for Host<'_, '_> {
     #[inline(never)]
     fn fold(&mut self, task: &FoldTask, chunk: usize) -> hcomm::Result<bool> {
         let Some(piece) = self.piece(task.into, chunk) else { return Ok(true) };
+        if self.call.copied.take_if(|block| *block == task.into).is_some() {
+            return Ok(true);
+        }
         if !self.affords(piece.len) {
             return Ok(false);
         }
@@ -340,8 +362,7 @@ impl Backend for Host<'_, '_> {
         let (call, endpoint, envelope) =
             (&mut *self.call, &mut *self.turn.endpoint, &*self.envelope);
         let reduction = task.reduction(call.reducer);
-        let store =
-            if call.outgrows_cache { Store::beyond_cache(task.write_only) } else { Store::Cached };
+        let store = call.store(task.write_only);
         let mut fold = unlocks.then(|| std::mem::take(&mut call.fold));
         let operands = task.sources.iter().map(|source| match *source {
             Source::Local(block) => Operand::Local(call.piece(block, chunk).start),

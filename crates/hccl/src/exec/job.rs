@@ -11,6 +11,7 @@ use super::state::State;
 use super::suspension::outlived;
 use super::watch::Watch;
 use crate::base::{Effort, Error, Nap, Progress, Result, Storage, trace};
+use crate::call::Pattern;
 
 /// A quick poll tries again at most this often, each time after news from the awaited peer.
 const ATTEMPTS: usize = 64;
@@ -130,9 +131,9 @@ impl Job {
     fn start(&mut self, state: &mut State) {
         self.has_started = true;
         let group = state.groups.get(self.watch.group);
-        self.calls[..self.live].iter().for_each(|call| group.history.note_start(&call.envelope));
+        self.calls[..self.live].iter().for_each(|call| _ = group.history.note_start(call.envelope));
         let Some(call) = self.calls[..self.live].first_mut() else { return };
-        state.page.start_call(&call.envelope, call.pattern);
+        state.page.start_call(&call.envelope, call.pattern.map_or(0, Pattern::code));
         if trace::is_recording() {
             self.span = group.start_span(call.name(), self.live, self.bytes);
         }

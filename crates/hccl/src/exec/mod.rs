@@ -28,6 +28,7 @@ mod replays;
 mod report;
 mod resources;
 mod series;
+mod short;
 mod shorter;
 mod state;
 pub mod status;
@@ -38,6 +39,7 @@ mod watch;
 mod windows;
 
 pub(crate) use engine::Engine;
+pub(crate) use fast_path::Repeat;
 pub(crate) use job::Job;
 pub(crate) use replays::{Identity, Membership, agreement_lane, in_graph};
 pub(crate) use state::{GroupId, State};

@@ -59,6 +59,8 @@ pub(super) struct SendTask {
     pub block: Block,
     pub to: Vec<Message>,
     pub delivery: Delivery,
+    /// What a fold of its stage only copies it to. Staging may do that in the same pass.
+    pub twin: Option<Block>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -134,6 +136,16 @@ pub(super) struct Program {
     pub senders: Vec<usize>,
 }
 
+impl Program {
+    /// Lets peers pull what they could read in place if it were in the heap.
+    pub fn allow_pulls(&mut self) {
+        let sends = self.stages.iter_mut().flat_map(|stage| &mut stage.tasks);
+        for send in sends.filter(|send| send.delivery == Delivery::MayLend) {
+            send.delivery = Delivery::MayPull;
+        }
+    }
+}
+
 /// Where a program finds the schedule's input and output.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) enum Placement {
@@ -167,6 +179,12 @@ pub(super) fn lower(schedule: &Schedule, members: &[usize], placement: Placement
     }
     for fold in stages.iter_mut().flat_map(|stage| &mut stage.folds) {
         fold.write_only = !lowering.read.contains(&lowering.memory_of(fold.into));
+    }
+    for stage in stages.iter_mut().filter(|it| !it.awaits_loans && placement == Placement::Apart) {
+        let [send] = &mut stage.tasks[..] else { continue };
+        let copies =
+            |fold: &&FoldTask| fold.write_only && fold.sources == [Source::Local(send.block)];
+        send.twin = stage.folds.iter().find(copies).map(|fold| fold.into);
     }
     let senders = lowering.received.into_keys().map(|rank| members[rank]).collect();
     Program {
@@ -263,7 +281,7 @@ impl Lowering<'_> {
                         Delivery::MayLend
                     };
                 task_of.entry(block).or_insert(tasks.len());
-                tasks.push(SendTask { block, to: vec![message], delivery });
+                tasks.push(SendTask { block, to: vec![message], delivery, twin: None });
             }
         }
         tasks

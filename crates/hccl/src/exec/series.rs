@@ -3,10 +3,13 @@
 //! A count can never be forgotten, since the other end may use its lane again. But programs that
 //! keep taking new tags count upward, and a run of lanes with equal counts takes one entry.
 
+use hcomm::wire::hash_words;
+use hcomm::{Envelope, Key};
 use rangemap::RangeInclusiveMap;
 use rustc_hash::FxHashMap;
 
-use crate::call::Pattern;
+use crate::call::Summary;
+use crate::call::lane::PAIRWISE;
 
 /// How many series are kept where a call finds them fastest.
 const RECENT: usize = 1024;
@@ -21,36 +24,65 @@ pub(super) struct Series {
     pub digest: u32,
 }
 
-/// A lane, and a pattern's [code](Pattern::code).
-type Key = (u64, u64);
+/// A lane, and a pattern's [code](crate::call::Pattern::code).
+type Name = (u64, u64);
 
 #[derive(Default)]
 pub(super) struct SeriesTable {
     /// The collectives of lane 0.
     main: Series,
-    recent: FxHashMap<Key, Series>,
+    recent: FxHashMap<Name, Series>,
     /// By code, and then by lane.
     older: FxHashMap<u64, RangeInclusiveMap<u64, Series>>,
 }
 
+impl Series {
+    /// That of its next call, in the communicator with this `context` and digest of `settings`.
+    #[inline(always)]
+    fn envelope(self, (context, settings): (u64, u64), call: &Summary) -> Envelope {
+        let kind = if call.shape.is_collective() { 0 } else { PAIRWISE };
+        let hash = hash_words([settings ^ u64::from(self.digest) ^ call.shared_counts]);
+        let key =
+            Key { context, lane: call.lane, sequence: self.calls & !PAIRWISE | kind, step: 0 };
+        Envelope { key, fingerprint: call.shape.fingerprint(hash as u32) }
+    }
+}
+
 impl SeriesTable {
-    pub fn get(&self, lane: u64, pattern: Pattern) -> Series {
-        match (lane, pattern.code()) {
+    /// Gives a call its place in its series. `group` is as for [`Series::envelope`].
+    #[inline(always)]
+    pub fn number(&mut self, group: (u64, u64), call: &Summary) -> Envelope {
+        let series = self.get_mut(call.lane, call.shape.pattern);
+        let envelope = series.envelope(group, call);
+        series.calls = series.calls.wrapping_add(1);
+        if call.shape.is_collective() {
+            series.digest = hash_words(envelope.fingerprint) as u32;
+        }
+        envelope
+    }
+
+    /// The envelope that a call would get if it were numbered now.
+    pub fn foresee(&self, group: (u64, u64), call: &Summary) -> Envelope {
+        self.get(call.lane, call.shape.pattern).envelope(group, call)
+    }
+
+    pub fn get(&self, lane: u64, pattern: u64) -> Series {
+        match (lane, pattern) {
             (0, 0) => self.main,
             key => self.recent.get(&key).copied().unwrap_or_else(|| older(&self.older, key)),
         }
     }
 
     #[inline(always)]
-    pub fn get_mut(&mut self, lane: u64, pattern: Pattern) -> &mut Series {
-        match (lane, pattern.code()) {
+    fn get_mut(&mut self, lane: u64, pattern: u64) -> &mut Series {
+        match (lane, pattern) {
             (0, 0) => &mut self.main,
             key => self.make_recent(key),
         }
     }
 
     #[inline(never)]
-    fn make_recent(&mut self, key: Key) -> &mut Series {
+    fn make_recent(&mut self, key: Name) -> &mut Series {
         if self.recent.len() > RECENT {
             for ((lane, code), series) in self.recent.drain() {
                 self.older.entry(code).or_default().insert(lane..=lane, series);
@@ -60,7 +92,7 @@ impl SeriesTable {
     }
 }
 
-fn older(all: &FxHashMap<u64, RangeInclusiveMap<u64, Series>>, (lane, code): Key) -> Series {
+fn older(all: &FxHashMap<u64, RangeInclusiveMap<u64, Series>>, (lane, code): Name) -> Series {
     all.get(&code).and_then(|lanes| lanes.get(&lane)).copied().unwrap_or_default()
 }
 
@@ -68,7 +100,8 @@ fn older(all: &FxHashMap<u64, RangeInclusiveMap<u64, Series>>, (lane, code): Key
 mod tests {
     use super::*;
 
-    const SEND: Pattern = Pattern::Send { to: 1 };
+    const SEND: u64 = 5;
+    const RECEIVE: u64 = 6;
 
     #[test]
     fn tags_that_count_upward_take_no_room_and_none_is_forgotten() {
@@ -76,9 +109,9 @@ mod tests {
         for lane in lanes.clone().chain([7, 7]) {
             table.get_mut(lane, SEND).calls += 1;
         }
-        assert!(table.recent.len() <= RECENT + 1 && table.older[&SEND.code()].len() <= 4);
+        assert!(table.recent.len() <= RECENT + 1 && table.older[&SEND].len() <= 4);
         for lane in lanes {
-            assert_eq!(table.get(lane, Pattern::Recv { from: 1 }).calls, 0);
+            assert_eq!(table.get(lane, RECEIVE).calls, 0);
             assert_eq!(table.get_mut(lane, SEND).calls, if lane == 7 { 3 } else { 1 });
         }
         assert_eq!(table.get(50_000, SEND).calls, 0);

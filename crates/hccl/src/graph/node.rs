@@ -63,11 +63,9 @@ pub(super) struct Side {
 impl Call {
     pub fn of(request: &Request<'_>, rank: usize) -> Self {
         let (read, written) = request.pattern.shares(rank);
-        let Request { reducer, shared_counts, shared_bytes, in_place, has_exact_part, .. } =
-            *request;
+        let Request { shared_counts, shared_bytes, in_place, has_exact_part, .. } = *request;
         let empty = Request::empty(request.signature, request.pattern, request.lane);
-        let head =
-            Request { reducer, shared_counts, shared_bytes, in_place, has_exact_part, ..empty };
+        let head = Request { shared_counts, shared_bytes, in_place, has_exact_part, ..empty };
         Self {
             head,
             input: Side::of(request.input, read),

@@ -11,8 +11,8 @@ use super::progress::ProgressThread;
 use super::queue::Queue;
 use super::runtime::{Locked, Runtime};
 use crate::base::{Config, Maker, Point, Result, Settings, check_maker};
-use crate::call::{Position, Request, Step};
-use crate::exec::{GroupId, Job, State, Stop};
+use crate::call::{Position, Request, Step, Summary};
+use crate::exec::{GroupId, Job, Repeat, State, Stop};
 
 /// Dropping it waits for its queued calls.
 pub(crate) struct Member {
@@ -87,6 +87,35 @@ impl Member {
         self.check_maker()?;
         let mut engine = self.runtime.lock();
         match engine.launch(self.group, requests)? {
+            None => Ok(()),
+            job => self.finish(engine, job),
+        }
+    }
+
+    /// As [`run`](Self::run). A short call that repeats a recent one needs only its summary, so the
+    /// rest of the request is put together only for others.
+    #[inline(always)]
+    pub fn run_one(&self, request: &Request<'_>) -> Result<()> {
+        self.check_maker()?;
+        match self.repeat(&request.summary()) {
+            None => Ok(()),
+            Some((engine, start)) => self.go_on(engine, &{ *request }, start),
+        }
+    }
+
+    /// Keeps the lock, unless the call is over.
+    #[inline(never)]
+    fn repeat(&self, call: &Summary) -> Option<(Locked<'_>, Repeat)> {
+        let mut engine = self.runtime.lock();
+        match engine.repeat(self.group, call) {
+            Repeat::Over => None,
+            start => Some((engine, start)),
+        }
+    }
+
+    #[inline(never)]
+    fn go_on(&self, mut engine: Locked<'_>, request: &Request<'_>, start: Repeat) -> Result<()> {
+        match engine.go_on(self.group, request, start)? {
             None => Ok(()),
             job => self.finish(engine, job),
         }

@@ -99,8 +99,13 @@ impl Locked<'_> {
 impl Drop for Locked<'_> {
     #[inline(always)]
     fn drop(&mut self) {
+        #[cold]
+        #[inline(never)]
+        fn abort(engine: &mut Engine) {
+            engine.state.abort_all("panicked inside hccl");
+        }
         if thread::panicking() && !self.was_panicking {
-            self.state.abort_all("panicked inside hccl");
+            abort(&mut self.guard);
         }
     }
 }

@@ -14,6 +14,7 @@ use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
 use crate::failures::assert_works;
 use crate::harness::{Child, Job, Spawn, assert_error, eventually, machine};
+use crate::short_calls::repeat_copies_of_plain_memory;
 use crate::streams::{assert_filled, filled};
 
 fn move_much_data(world: &Communicator) {
@@ -39,7 +40,7 @@ fn a_dev_shm_of_1_mib_is_not_even_touched() {
 }
 
 #[test]
-fn no_rank_reaches_into_another_process() {
+fn under_a_filter_no_rank_reaches_into_another_process() {
     Job::processes(3).run(|rank| {
         let calls = [
             libc::SYS_process_vm_readv,
@@ -51,7 +52,9 @@ fn no_rank_reaches_into_another_process() {
         let (allow, kill) = (SeccompAction::Allow, SeccompAction::KillProcess);
         let filter = SeccompFilter::new(rules, allow, kill, arch.unwrap()).unwrap();
         seccompiler::apply_filter_all_threads(&BpfProgram::try_from(filter).unwrap()).unwrap();
-        move_much_data(&rank.join());
+        let world = rank.join();
+        move_much_data(&world);
+        repeat_copies_of_plain_memory(&world, &[1 << 20]);
     });
 }
 

@@ -4,6 +4,7 @@
 //! again later.
 
 mod control;
+mod exchange;
 mod observation;
 mod observers;
 mod paths;
@@ -18,6 +19,7 @@ use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 
+pub use exchange::{Exchange, Place, Reached, Term};
 pub use observation::Observation;
 pub use observers::Contact;
 pub use split::{Fold, Staging};
@@ -26,7 +28,6 @@ pub use transfer::{Delivery, Loan, Operand, Outcome, Target};
 use crate::bootstrap::{self, Handle, RankInfo, Roster, Terms};
 use crate::error::{Error, Result};
 use crate::kernel::CacheShare;
-use crate::link::Packet;
 use crate::link::net::rail::rdma::{Adapter, Usage};
 use crate::link::net::{NetLink, Network};
 use crate::link::shm::{Lease, Local, Presence, ShmLink, order_wakeups};
@@ -105,13 +106,18 @@ impl Endpoint {
             network.encrypts = !terms.network.is_trusted;
             network.open(listeners, paths)?;
         }
+        let oversubscribed = roster.ranks_on_machine > machine::parallelism(&roster.cores);
+        let cache_share = CacheShare::among(roster.ranks_on_machine.max(1));
+        if let Some(own) = cache_share.own().filter(|_| !oversubscribed) {
+            local.outbox.rotate(own)?;
+        }
         let mut endpoint = Self {
             links: std::iter::repeat_with(|| None).take(ranks).collect(),
             linked: Vec::new(),
             local,
             network,
-            oversubscribed: roster.ranks_on_machine > machine::parallelism(&roster.cores),
-            cache_share: CacheShare::among(roster.ranks_on_machine.max(1)),
+            oversubscribed,
+            cache_share,
             roster,
             poller,
             listen_again_at: None,
@@ -132,6 +138,7 @@ impl Endpoint {
     }
 
     /// Whether the ranks outnumber their cores, so that spinning only delays the awaited one.
+    #[inline]
     pub fn is_oversubscribed(&self) -> bool {
         self.oversubscribed
     }
@@ -246,9 +253,7 @@ impl Endpoint {
                 if !std::mem::replace(&mut is_ordered, true) {
                     order_wakeups();
                 }
-                if link.must_wake() {
-                    wake(link, &self.local);
-                }
+                link.flush(&self.local);
             }
         }
     }
@@ -277,8 +282,9 @@ impl Endpoint {
         Ok(Outcome::Waiting(rank))
     }
 
+    /// Whether the link to `rank` is by the network.
     #[inline]
-    fn is_remote(&self, rank: usize) -> bool {
+    pub fn is_remote(&self, rank: usize) -> bool {
         self.network.paths.is_remote(rank)
     }
 
@@ -305,9 +311,7 @@ impl Endpoint {
         };
         Ok(match link {
             Link::Shm(link) => {
-                if !std::mem::replace(&mut link.is_listed, true) {
-                    local.listed.push(rank);
-                }
+                link.list(local);
                 Link::Shm((link, local))
             }
             Link::Net(link) => {
@@ -338,9 +342,4 @@ fn connect(link: InUse<'_>) -> Result<()> {
         Link::Shm((link, local)) => link.sockets.connect(local).map(drop),
         Link::Net(_) => Ok(()),
     }
-}
-
-#[cold]
-fn wake(link: &mut ShmLink, local: &Local) {
-    let _ = link.sockets.send(&Packet::Wake, &[], local);
 }

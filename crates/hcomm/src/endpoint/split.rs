@@ -45,7 +45,7 @@ impl Fold {
         if let Some(Task { into, reduction, store }) = self.task {
             // SAFETY: `messages` keeps the peers' operands alive, and the caller of `start_fold`
             // the rest.
-            unsafe { combine(into, &self.sources, reduction, store) };
+            unsafe { combine(into, &self.sources, &reduction, store) };
         }
     }
 }
@@ -58,6 +58,7 @@ pub struct Staging {
     /// One for all the targets on this server, and one for each of the others.
     pub(super) slot: Option<shm::Reserved>,
     pub(super) copies: Vec<Payload>,
+    twin: Option<(*mut u8, Store)>,
 }
 
 // SAFETY: the caller of `fill` and `finish_send` keeps the source valid for its own thread, and
@@ -70,16 +71,24 @@ impl Staging {
         self.source.is_some()
     }
 
+    /// Has [`fill`](Self::fill) copy the payload to `twin` as well, in the same pass, if that suits.
+    /// Tells whether it will.
+    pub fn add_twin(&mut self, twin: (*mut u8, Store)) -> bool {
+        self.twin = self.slot.as_ref().filter(|slot| !slot.is_timed()).map(|_| twin);
+        self.twin.is_some()
+    }
+
     /// Makes the copies.
     ///
     /// # Safety
-    /// The payload that was given to [`Endpoint::start_send`] is readable.
+    /// The payload that was given to [`Endpoint::start_send`] is readable. A twin is writable for
+    /// as many bytes, and lies apart from it.
     pub unsafe fn fill(&mut self) {
         let Some(((data, len), _)) = self.source else { return };
         // SAFETY: the caller keeps `len` bytes at `data` readable, and `start_send` reserved each
         // place for that many.
         unsafe {
-            self.slot.iter_mut().for_each(|slot| slot.fill(data, len));
+            self.slot.iter_mut().for_each(|slot| slot.fill((data, len), self.twin));
             self.copies.iter_mut().for_each(|it| it.as_mut_ptr().copy_from(data, len));
         }
     }
@@ -155,7 +164,7 @@ impl Endpoint {
         if targets.clone().any(|target| !self.is_remote(target.rank))
             && !self.would_lend(payload, delivery)
         {
-            staging.slot = Some(self.local.outbox.reserve(len)?);
+            staging.slot = Some(self.local.outbox.reserve(len, self.may_pull(len, delivery))?);
         }
         for Target { rank, .. } in targets.filter(|_| delivery == Delivery::Copy) {
             staging.copies.extend(self.is_remote(rank).then(|| self.network.shared.pool.take(len)));
@@ -193,9 +202,9 @@ impl Endpoint {
     pub fn cancel_send(&mut self, staging: &mut Staging) {
         if let Some(reserved) = staging.slot.take() {
             let (slot, _) = self.local.outbox.publish(reserved, 1);
-            self.local.outbox.release(slot);
+            self.local.outbox.release(slot, 0);
         }
         staging.copies.clear();
-        staging.source = None;
+        (staging.source, staging.twin) = (None, None);
     }
 }

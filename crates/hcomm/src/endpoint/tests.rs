@@ -3,11 +3,13 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+mod pulls;
+
 use super::*;
 use crate::kernel::Store;
 use crate::link::Notice;
 use crate::link::net::rail::simulated::Simulated;
-use crate::link::shm::INLINE_BYTES;
+use crate::link::shm::{CELL_BYTES, INLINE_BYTES};
 use crate::memory::Allocation;
 use crate::wire::{Envelope, Key, MAX_MESSAGE};
 
@@ -36,6 +38,7 @@ macro_rules! on_every_link {
 on_every_link! {
     every_length_arrives_whether_lent_or_copied,
     messages_beyond_the_credit_are_received_in_reverse,
+    short_and_long_messages_arrive_in_any_mix,
     a_message_of_another_call_yields_no_data,
     a_completed_send_survives_an_exit_which_fails_the_rest,
     a_closed_context_holds_up_no_other,
@@ -175,7 +178,8 @@ impl Pair {
 }
 
 fn every_length_arrives_whether_lent_or_copied(pair: &mut Pair) {
-    let lens = [0, 1, INLINE_BYTES, INLINE_BYTES + 1, 8 << 10, 70_001, MAX_MESSAGE];
+    let lens = [0, 1, 4, 8, CELL_BYTES, CELL_BYTES + 1, INLINE_BYTES, INLINE_BYTES + 1];
+    let lens = [&lens[..], &[8 << 10, 70_001, MAX_MESSAGE]].concat();
     for (step, len) in (0..).zip(lens.into_iter().flat_map(|len| [len; 4])) {
         pair.send(0, step, len, if step % 4 < 2 { Delivery::MayLend } else { Delivery::Copy });
         pair.receive(&envelope(0), step, len).and_then(|()| pair.complete()).unwrap();
@@ -183,10 +187,22 @@ fn every_length_arrives_whether_lent_or_copied(pair: &mut Pair) {
 }
 
 fn messages_beyond_the_credit_are_received_in_reverse(pair: &mut Pair) {
-    for (context, count, len) in [(0, 24, MAX_MESSAGE), (1, 300, 100)] {
+    for (context, count, len) in [(0, 24, MAX_MESSAGE), (1, 300, 100), (0, 40, INLINE_BYTES)] {
         (0..count).for_each(|step| pair.send(context, step, len, Delivery::Copy));
         (0..count).rev().for_each(|step| pair.receive(&envelope(context), step, len).unwrap());
         pair.complete().unwrap();
+    }
+}
+
+/// Over TCP, short ones are only peeked at, up to a number and a size.
+fn short_and_long_messages_arrive_in_any_mix(pair: &mut Pair) {
+    let len_of = |step: u32| [8, 200, 0, 256, 5000][(step * step / 7 % 23 / 5) as usize];
+    let mut steps = 0..;
+    for burst in (0..60).map(|burst| 1 + burst * burst % 13) {
+        let steps = Vec::from_iter(steps.by_ref().take(burst));
+        steps.iter().for_each(|&step| pair.send(0, step, len_of(step), Delivery::Copy));
+        pair.complete().unwrap();
+        steps.iter().for_each(|&step| pair.receive(&envelope(0), step, len_of(step)).unwrap());
     }
 }
 

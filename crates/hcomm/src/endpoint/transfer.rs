@@ -7,12 +7,12 @@ use crate::error::Result;
 use crate::kernel::{self, Reducer, Store};
 use crate::link::net::channel::{Bytes, Sought};
 use crate::link::net::rail::rdma::Destination;
-use crate::link::shm::{INLINE_BYTES, Lease, Presence, Reserved};
+use crate::link::shm::{CELL_BYTES, Collateral, INLINE_BYTES, Lease, Lent, Presence, Reserved};
 use crate::sys::span::{Span, SpanMut};
 use crate::wire::{Envelope, MAX_MESSAGE, Wanted};
 
-/// Below this, copying a payload costs less than waiting for its reader to return it.
-const LEND_FROM: usize = 2 << 10;
+/// Below this, sending a payload inline costs less than waiting for its reader to return it.
+pub(super) const LEND_FROM: usize = 3 << 10;
 /// With more ranks than cores, that wait lasts until every reader has had a turn.
 const LEND_FROM_WHEN_OVERSUBSCRIBED: usize = 32 << 10;
 
@@ -39,6 +39,9 @@ pub struct Target {
 pub enum Delivery {
     /// They may, until they return the loan.
     MayLend,
+    /// They may also pull it from private memory, where that is faster than a copy. Each takes it
+    /// as [`Operand::Copied`], and is sure to ask for it.
+    MayPull,
     /// It is about to be overwritten.
     Copy,
 }
@@ -78,7 +81,7 @@ impl Endpoint {
     /// wait for is added to `loans`; all else would survive this process's exit.
     ///
     /// # Safety
-    /// The bytes are readable, and with [`Delivery::MayLend`] stay unchanged until the loans are
+    /// The bytes are readable, and but for [`Delivery::Copy`] stay unchanged until the loans are
     /// returned or `context` is closed. `targets` names no rank twice.
     #[inline(always)]
     pub unsafe fn send(
@@ -106,7 +109,8 @@ impl Endpoint {
         mut staging: Option<&mut Staging>,
         loans: &mut VecDeque<Loan>,
     ) -> Result<Outcome> {
-        let (mut inline, mut has_remote) = (payload.1 <= INLINE_BYTES, false);
+        let (mut inline, mut has_remote) = (fits_inline(payload.1, targets.clone()), false);
+        inline &= payload.1 < LEND_FROM || !self.would_lend(payload, source.1);
         for Target { rank, .. } in targets.clone() {
             let Link::Shm((link, local)) = self.link(rank)? else {
                 has_remote = true;
@@ -115,7 +119,7 @@ impl Endpoint {
             if !link.sockets.connect(local)? || !link.has_room() {
                 return self.wait_for(rank);
             }
-            inline = inline && link.has_inline_credit();
+            inline = inline && link.takes_inline(payload.1);
         }
         if inline {
             for Target { rank, step } in targets.clone() {
@@ -153,22 +157,38 @@ impl Endpoint {
         loans: &mut VecDeque<Loan>,
     ) -> Result<()> {
         assert!(len <= MAX_MESSAGE);
-        let (offset, terms) = match self.lendable(data, len, delivery) {
-            Some(offset) => (offset, (context.lease, None)),
+        let lendable = filled.is_none().then(|| self.lendable(data, len, delivery)).flatten();
+        let (offset, lease, staged) = match lendable {
+            Some(offset) => (offset, context.lease, None),
             None => {
                 let readers = targets.clone().filter(|it| !self.is_remote(it.rank)).count();
+                let may_pull = self.may_pull(len, delivery);
                 let (slot, offset) = match filled {
                     _ if readers == 0 => return Ok(()),
                     Some(reserved) => self.local.outbox.publish(reserved, readers),
                     // SAFETY: the caller of `send` keeps the bytes readable.
-                    None => unsafe { self.local.outbox.stage(data, len, readers)? },
+                    None => unsafe { self.local.outbox.stage((data, len), may_pull, readers)? },
                 };
-                (offset, (Lease::NONE, Some((slot, len))))
+                (offset, Lease::NONE, Some(Collateral::Staged(slot, len)))
             }
         };
+        let is_private = offset >= Lent::PRIVATE;
+        if is_private {
+            self.local.outbox.count_pull(len);
+        }
         for Target { rank, step } in targets {
             let Link::Shm((link, local)) = self.link(rank)? else { continue };
-            // SAFETY: the caller has found room, and names this link once.
+            let collateral = match staged {
+                Some(staged) => staged,
+                None if is_private => Collateral::Private {
+                    envelope: Envelope { key: envelope.key_at(step), ..*envelope },
+                    address: data.expose_provenance(),
+                    len,
+                },
+                None => Collateral::Heap,
+            };
+            let terms = (lease, collateral);
+            // SAFETY: the caller has found room, names this link once, and keeps lent bytes readable.
             let serial = unsafe { link.lend((envelope, step), (offset, len), terms, local)? };
             if let Some(serial) = serial {
                 loans.push_back(Loan { rank, serial });
@@ -197,7 +217,7 @@ impl Endpoint {
             let Link::Net((link, network)) = self.link(rank)? else { continue };
             let bytes = match staging.as_mut().and_then(|staging| staging.copies.pop()) {
                 Some(copy) => Bytes::Owned(copy),
-                None if delivery == Delivery::MayLend => Bytes::Lent(span),
+                None if delivery != Delivery::Copy => Bytes::Lent(span),
                 None => Bytes::Owned(network.shared.pool.copy(span)),
             };
             loans.push_back(Loan { rank, serial: link.send((envelope, step), bytes, network)? });
@@ -211,17 +231,37 @@ impl Endpoint {
         self.lendable(data, len, delivery).is_some()
     }
 
+    /// The [offset](Lent::offset) at which they would be lent.
     #[inline]
-    fn lendable(&self, data: *const u8, len: usize, delivery: Delivery) -> Option<usize> {
-        let worthwhile =
-            len >= if self.oversubscribed { LEND_FROM_WHEN_OVERSUBSCRIBED } else { LEND_FROM };
-        self.local.heap.locate(data, len).filter(|_| worthwhile && delivery == Delivery::MayLend)
+    fn lendable(&self, data: *const u8, len: usize, delivery: Delivery) -> Option<u64> {
+        if delivery == Delivery::Copy || !self.is_worth_a_wait(len) {
+            return None;
+        }
+        let pulls = || self.may_pull(len, delivery) && self.local.outbox.prefers_pull(len);
+        match self.local.heap.locate(data, len) {
+            Some(offset) => Some(offset as u64),
+            None => pulls().then(|| Lent::PRIVATE | Lent::TIMED | data.addr() as u64),
+        }
+    }
+
+    #[inline]
+    pub(super) fn may_pull(&self, len: usize, delivery: Delivery) -> bool {
+        delivery == Delivery::MayPull && self.is_worth_a_wait(len)
+    }
+
+    #[inline]
+    fn is_worth_a_wait(&self, len: usize) -> bool {
+        len >= if self.oversubscribed { LEND_FROM_WHEN_OVERSUBSCRIBED } else { LEND_FROM }
     }
 
     /// Whether a loan has been returned.
     #[inline]
     pub fn reclaim(&mut self, Loan { rank, serial }: Loan) -> Result<Outcome> {
-        if let Some(Link::Net(_)) = self.links[rank] {
+        if let Some(Link::Net(link)) = &self.links[rank] {
+            // What this end owes the peer can then ride on its next message.
+            if link.channel.is_acknowledged(serial) {
+                return Ok(Outcome::Done);
+            }
             self.write_remote();
         }
         let is_back = match self.link(rank)? {
@@ -301,7 +341,7 @@ impl Endpoint {
             if let Some(rank) = self.find_all(envelope, (into, len), operands)? {
                 return self.wait_for(rank);
             }
-            combine((into, len), &self.workspace.sources, reduction, store);
+            combine((into, len), &self.workspace.sources, &reduction, store);
         }
         while let Some(rank) = self.workspace.senders.pop() {
             let finished = match self.link(rank)? {
@@ -340,13 +380,13 @@ impl Endpoint {
                 Operand::Local(source) => source,
                 Operand::Peer(Target { rank, step }) | Operand::Copied(Target { rank, step }) => {
                     let wanted = Wanted { envelope, step, len };
+                    let lands = matches!(operand, Operand::Copied(_));
+                    // SAFETY: the caller keeps `into` writable during this call, and no link keeps
+                    // a span of it.
+                    let destination = lands.then(|| unsafe { SpanMut::new(into, len) });
                     let found = match self.link(rank)? {
-                        Link::Shm((link, local)) => link.find(&wanted, local)?,
+                        Link::Shm((link, local)) => link.find(&wanted, destination, local)?,
                         Link::Net((link, network)) => {
-                            let lands = matches!(operand, Operand::Copied(_));
-                            // SAFETY: the caller keeps `into` writable during this call, and the
-                            // link keeps no span of it.
-                            let destination = lands.then(|| unsafe { SpanMut::new(into, len) });
                             link.find(&Sought { wanted, destination }, network)?
                         }
                     };
@@ -361,19 +401,25 @@ impl Endpoint {
     }
 }
 
+/// For several readers, one slot costs less than a spill for each.
+#[inline(always)]
+pub(super) fn fits_inline(len: usize, mut targets: impl Iterator<Item = Target>) -> bool {
+    len <= CELL_BYTES || len <= INLINE_BYTES && targets.nth(1).is_none()
+}
+
 /// # Safety
 /// As for [`Reducer::fold`]. Without a `reduction` there is one source.
 #[inline(always)]
 pub(super) unsafe fn combine(
     (into, len): (*mut u8, usize),
     sources: &[*const u8],
-    reduction: Option<(Reducer, Option<u32>)>,
+    reduction: &Option<(Reducer, Option<u32>)>,
     store: Store,
 ) {
     // SAFETY: the caller keeps all of them valid for `len` bytes, and equal or apart.
     unsafe {
         match reduction {
-            Some((reducer, ranks)) => reducer.fold(into, sources, len, ranks, store),
+            Some((reducer, ranks)) => reducer.fold(into, sources, len, *ranks, store),
             None if sources[0] == into.cast_const() => {}
             None => kernel::copy(into, sources[0], len, store),
         }

@@ -6,9 +6,9 @@
 use std::ptr;
 
 use super::Store;
+use super::calibration::moves_strings_fast;
 use super::isa::Isa;
 use super::prefetch::{AHEAD, claim, fetch};
-use super::processor::moves_strings_fast;
 use super::vector::Vector;
 use super::walk::{BLOCK, CACHE_LINE, blocks, unaligned_head};
 
@@ -19,17 +19,24 @@ use super::walk::{BLOCK, CACHE_LINE, blocks, unaligned_head};
 /// alignment, and they do not overlap.
 #[inline]
 pub unsafe fn copy(dst: *mut u8, src: *const u8, bytes: usize, store: Store) {
-    let isa = || if store == Store::Prefetched { Isa::light() } else { Isa::best() };
     // SAFETY: the caller vouches that both have `bytes` bytes and lie apart, which each arm needs.
     unsafe {
         match unaligned_head(dst, bytes) {
             Some(_) if store == Store::Cached && moves_strings_fast() => {
                 move_string(dst, src, bytes)
             }
-            Some(_) => isa().copy(CopyJob { dst, src, bytes, store, twin: None }),
+            Some(_) => move_vectors(dst, src, bytes, store),
             None => ptr::copy_nonoverlapping(src, dst, bytes),
         }
     }
+}
+
+/// As [`copy`], with a loop of vectors.
+#[inline]
+pub(super) unsafe fn move_vectors(dst: *mut u8, src: *const u8, bytes: usize, store: Store) {
+    let isa = if store == Store::Prefetched { Isa::light() } else { Isa::best() };
+    // SAFETY: the caller vouches that both have `bytes` bytes and lie apart.
+    unsafe { isa.copy(CopyJob { dst, src, bytes, store, twin: None }) }
 }
 
 /// As [`copy`], with the processor's own instruction for it, if it has one.

@@ -4,6 +4,7 @@
 //! `isa` implements for one instruction set. On x86-64, `isa/pair` has faster ones for sums of two
 //! inputs. All instruction sets give the same bits.
 
+mod calibration;
 pub mod compression;
 mod copy;
 mod element;
@@ -14,7 +15,6 @@ mod int128;
 mod isa;
 mod lanewise;
 mod prefetch;
-mod processor;
 mod reducer;
 mod scalar;
 mod store;
@@ -26,8 +26,9 @@ mod walk;
 mod widening;
 
 pub use copy::{copy, copy_twice};
-pub(crate) use processor::may_share_by_streaming;
+pub(crate) use prefetch::claim_lines;
 pub use reducer::Reducer;
 pub use store::{CacheShare, Store};
 pub use types::{Compression, DataType, Reduction};
+pub(crate) use walk::CACHE_LINE;
 pub use widening::Widening;

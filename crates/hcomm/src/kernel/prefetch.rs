@@ -10,7 +10,13 @@ pub(super) const AHEAD: usize = 2048;
 /// Starts taking a block's lines from the caches of the cores that last read them.
 #[inline(always)]
 pub(super) fn claim<V>(block: *const u8) {
-    for line in lines::<V>(block) {
+    claim_lines(block, size_of::<[V; BLOCK]>());
+}
+
+/// As [`claim`], for `bytes` from the start of a line.
+#[inline(always)]
+pub(crate) fn claim_lines(start: *const u8, bytes: usize) {
+    for line in lines(start, bytes) {
         // SAFETY: a prefetch of any address changes nothing and never faults. Processors without
         // this one ignore it.
         unsafe {
@@ -25,7 +31,7 @@ pub(super) fn claim<V>(block: *const u8) {
 /// Starts reading a block's lines.
 #[inline(always)]
 pub(super) fn fetch<V>(block: *const u8) {
-    for line in lines::<V>(block) {
+    for line in lines(block, size_of::<[V; BLOCK]>()) {
         // SAFETY: a prefetch of any address changes nothing and never faults.
         unsafe {
             #[cfg(target_arch = "x86_64")]
@@ -37,6 +43,6 @@ pub(super) fn fetch<V>(block: *const u8) {
 }
 
 #[inline(always)]
-fn lines<V>(block: *const u8) -> impl Iterator<Item = *const u8> {
-    (0..size_of::<[V; BLOCK]>() / CACHE_LINE).map(move |line| block.wrapping_add(line * CACHE_LINE))
+fn lines(start: *const u8, bytes: usize) -> impl Iterator<Item = *const u8> {
+    (0..bytes.div_ceil(CACHE_LINE)).map(move |line| start.wrapping_add(line * CACHE_LINE))
 }

@@ -59,7 +59,7 @@ impl Reducer {
     /// If `inputs` is empty.
     #[inline(always)]
     pub unsafe fn fold(
-        self,
+        &self,
         out: *mut u8,
         inputs: &[*const u8],
         bytes: usize,
@@ -83,7 +83,7 @@ impl Reducer {
     /// Runs a cached `job` up to `head`, where its output begins a cache line, and the rest with
     /// `store`. Out of line, so that short folds do not pay for it.
     #[inline(never)]
-    unsafe fn run_aligned(self, job: &FoldJob, head: usize, store: Store) {
+    unsafe fn run_aligned(&self, job: &FoldJob, head: usize, store: Store) {
         // In place, the output is fetched anyway, and streaming over it is slower.
         let in_place = job.inputs.contains(&job.out.cast_const());
         let store = if in_place && store == Store::Streaming { Store::Cached } else { store };
@@ -102,7 +102,7 @@ impl Reducer {
     }
 
     #[inline(always)]
-    unsafe fn run(self, kernel: FoldKernel, job: &FoldJob) {
+    unsafe fn run(&self, kernel: FoldKernel, job: &FoldJob) {
         use DataType::*;
         // SAFETY: the caller vouches for the job, and `Isa` for the kernel's instruction set.
         unsafe {

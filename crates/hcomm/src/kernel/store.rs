@@ -1,6 +1,6 @@
 //! The ways to write output.
 
-use super::processor::streams_slowly;
+use super::calibration::streams_slowly;
 use crate::sys::machine;
 
 /// Whether output goes through the cache.
@@ -32,22 +32,30 @@ impl Store {
 
 /// How much cache a rank can count on.
 #[derive(Clone, Copy)]
-pub struct CacheShare(usize);
+pub struct CacheShare {
+    /// Its core's own, unless that is unknown or there is no other.
+    own: Option<usize>,
+    /// Its part of the last level.
+    shared: usize,
+}
 
 impl CacheShare {
     pub(crate) fn among(ranks: usize) -> Self {
         const TYPICAL: usize = 32 << 20;
-        Self(match machine::caches()[..] {
-            // There the last level is too slow to read without asking ahead.
-            [_data, _code, own, ..] if streams_slowly() => own,
-            [.., shared] => shared / ranks,
-            [] => TYPICAL / ranks,
-        })
+        let caches = machine::caches();
+        let own = if let [_data, _code, own, _shared, ..] = caches[..] { Some(own) } else { None };
+        Self { own, shared: caches.last().unwrap_or(&TYPICAL) / ranks }
+    }
+
+    pub(crate) fn own(self) -> Option<usize> {
+        self.own
     }
 
     /// For a call that writes `bytes`, and reads about as many.
     #[inline]
     pub fn is_outgrown_by(self, bytes: usize) -> bool {
-        bytes.saturating_mul(2) > self.0
+        let outgrows = |cache| bytes.saturating_mul(2) > cache;
+        // Where streaming is slow, the last level is too slow to read without asking ahead.
+        outgrows(self.shared) || self.own.is_some_and(outgrows) && streams_slowly()
     }
 }

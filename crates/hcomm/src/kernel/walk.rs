@@ -1,6 +1,6 @@
 //! How a loop walks its buffers: a head up to a cache line of the output, then blocks, then a tail.
 
-pub(super) const CACHE_LINE: usize = 64;
+pub(crate) const CACHE_LINE: usize = 64;
 
 /// Vectors handled in one turn of a long loop: whole cache lines on every instruction set.
 pub(super) const BLOCK: usize = 4;

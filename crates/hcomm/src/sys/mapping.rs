@@ -188,6 +188,7 @@ impl Mapping {
         (got == Ok(start.cast())).then(|| ManuallyDrop::new(Self { start: start.cast(), len }))
     }
 
+    #[inline]
     pub fn start(&self) -> *mut u8 {
         self.start.cast()
     }

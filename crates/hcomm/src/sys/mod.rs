@@ -7,6 +7,7 @@ pub mod machine;
 pub(crate) mod mapping;
 pub(crate) mod poller;
 pub mod process;
+pub(crate) mod pull;
 pub(crate) mod rdma;
 pub(crate) mod socket;
 pub(crate) mod span;

@@ -113,6 +113,11 @@ impl Socket {
         }
     }
 
+    /// The id of the process that has connected, if it has one in our namespace.
+    pub fn process(&self) -> Option<i32> {
+        peer_of(self.0.as_raw_fd()).map(|peer| peer.pid).filter(|&id| id > 0)
+    }
+
     pub fn send(&self, packet: &impl Serialize, files: &[BorrowedFd<'_>]) -> Result<Attempt<()>> {
         let failed = failed_to("send to a peer");
         let bytes = postcard::to_stdvec(packet).map_err(|_| failed(Errno::INVAL))?;

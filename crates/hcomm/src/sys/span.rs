@@ -63,6 +63,11 @@ impl SpanMut<'_> {
         len
     }
 
+    pub fn clear(self) {
+        // SAFETY: the caller of its unsafe constructor keeps it writable.
+        unsafe { self.start.write_bytes(0, self.len) };
+    }
+
     /// Moves in what is left of `span` and then the `later` ones, and tells how many bytes fitted.
     pub fn gather<'a>(self, span: &mut Span<'a>, later: &mut slice::Iter<'_, Span<'a>>) -> usize {
         let mut len = 0;

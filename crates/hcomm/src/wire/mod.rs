@@ -16,5 +16,5 @@ pub(crate) use refusal::SHOWN;
 pub use refusal::{Member, Refusal};
 
 /// Changes with every change to what ranks send one another, here or on a link.
-pub(crate) const PROTOCOL: u16 = 6;
+pub(crate) const PROTOCOL: u16 = 7;
 pub(crate) use refusal::name_ranks;

@@ -191,10 +191,10 @@ impl Communicator {
         let (position, pattern) = (self.member.position, Pattern::Collective(collective));
         let request =
             check(&Arguments { position, lane: self.lane, op, pattern, reduction, buffers });
-        let request = request.as_ref().map_err(|error| error.clone().met_by(self.rank(), op))?;
+        let request = &request.map_err(|error| error.met_by(self.rank(), op))?;
         if is_in_group() {
             admit_collective(target).map_err(|error| error.met_by(self.rank(), op))?;
         }
-        self.submit(target, std::slice::from_ref(request))
+        self.submit_one(target, request)
     }
 }

@@ -167,4 +167,12 @@ impl Communicator {
             None => self.member.run(requests),
         }
     }
+
+    #[inline(always)]
+    fn submit_one(&self, target: Option<Target<'_>>, request: &Request<'_>) -> Result<()> {
+        match target {
+            Some(_) => self.submit(target, &[*request]),
+            None => self.member.run_one(request),
+        }
+    }
 }

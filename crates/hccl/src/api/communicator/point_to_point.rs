@@ -119,7 +119,7 @@ impl Communicator {
             return Ok(());
         }
         let request = call.even().map_err(|error| self.refused(pattern, error))?;
-        self.submit(operands.target, &[request])
+        self.submit_one(operands.target, &request)
     }
 
     #[inline]

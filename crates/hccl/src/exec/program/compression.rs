@@ -73,10 +73,10 @@ impl Rewriting {
         is_packed: impl Fn(&Message) -> bool,
     ) {
         let (mut packings, mut sends) = (Vec::new(), Vec::new());
-        for SendTask { block, to, delivery } in tasks {
+        for SendTask { block, to, delivery, .. } in tasks {
             let (far, near): (Vec<_>, Vec<_>) = to.into_iter().partition(&is_packed);
             if !near.is_empty() {
-                sends.push(SendTask { block, to: near, delivery });
+                sends.push(SendTask { block, to: near, delivery, twin: None });
             }
             if far.is_empty() {
                 continue;
@@ -84,7 +84,7 @@ impl Rewriting {
             let slot = packings.len();
             let packed = Block::Packed { index: block.index(), slot };
             packings.push(FoldTask::coded(packed, Coding::Pack { from: block }));
-            sends.push(SendTask { block: packed, to: far, delivery: Delivery::Copy });
+            sends.push(SendTask { block: packed, to: far, delivery: Delivery::Copy, twin: None });
             // An owner must end with the bits that the others get.
             if matches!(block, Block::Output(_)) && self.totals.contains(&block) {
                 let coding = Coding::Unpack { plain: None, slot, count: 1, completes: None };

@@ -129,11 +129,11 @@ impl Page {
         Self { shared: StatusPage::new().ok(), text }
     }
 
+    /// The `pattern` is its [code](Pattern::code).
     #[inline(always)]
-    pub fn start_call(&self, call: &Envelope, pattern: Option<Pattern>) {
+    pub fn start_call(&self, call: &Envelope, pattern: u64) {
         let Some(shared) = &self.shared else { return };
         let (Key { context, lane, sequence, .. }, [count, kinds]) = (call.key, call.fingerprint);
-        let pattern = pattern.map_or(0, Pattern::code);
         let words = shared.words();
         let running = words[0].load(Relaxed) + 1;
         let values = [running, 1, context, lane, sequence.into(), count, kinds, pattern];
@@ -189,7 +189,7 @@ fn the_page_is_as_recorded() {
     let contact = Some(serde_json::from_value(contact).unwrap());
     let mut page = Page::new(Node { job: 1, endpoint: 2 }, 3, contact);
     let key = Key { context: 4, lane: 5, sequence: 6, step: 0 };
-    page.start_call(&Envelope { key, fingerprint: [7, 8] }, Some(Pattern::Send { to: 9 }));
+    page.start_call(&Envelope { key, fingerprint: [7, 8] }, Pattern::Send { to: 9 }.code());
     page.text.waits.push(("call".into(), 10, Duration::new(11, 12)));
     let words = page.shared.as_ref().unwrap().words().iter();
     let words = words.flat_map(|word| word.load(Relaxed).to_le_bytes()).collect();

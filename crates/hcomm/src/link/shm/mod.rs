@@ -4,10 +4,12 @@
 //! each of its links, and the slots through which it stages data that peers cannot reach.
 
 mod frame;
+mod half;
 mod link;
 mod loans;
 mod outbox;
 mod ring;
+mod rotation;
 mod sockets;
 mod staging;
 mod sync;
@@ -17,8 +19,9 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
 
-pub(crate) use self::frame::INLINE_BYTES;
-pub(crate) use self::link::{ShmLink, Taken};
+pub(crate) use self::frame::{CELL_BYTES, INLINE_BYTES, Lent};
+pub(crate) use self::link::{Head, ShmLink, Taken};
+pub(crate) use self::loans::Collateral;
 pub(crate) use self::outbox::{Lease, Outbox, Reserved};
 pub(crate) use self::ring::order_wakeups;
 pub(crate) use self::sockets::Presence;

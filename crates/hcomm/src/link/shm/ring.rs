@@ -21,7 +21,7 @@ struct Cell<B> {
 }
 
 #[repr(C, align(128))]
-struct Line<T>(T);
+pub(super) struct Line<T>(pub T);
 
 /// All that one end of a link writes. It starts as zeroes.
 #[repr(C)]
@@ -31,6 +31,9 @@ pub(super) struct Half<B> {
     progress: Line<[AtomicU32; 2]>,
     /// Counts this end's naps.
     nap: Line<AtomicU32>,
+    /// Where its owner has mapped this, and a random number. Whoever finds the same at that address
+    /// of a process has found the owner, and not a later process with its id.
+    pub seal: Line<[AtomicU32; 4]>,
     cells: [Cell<B>; CELLS as usize],
 }
 
@@ -46,6 +49,7 @@ pub(super) struct Ring {
     peer_nap: u32,
 }
 
+#[inline]
 fn lap(position: u32) -> u32 {
     (position / CELLS + 1) & LAP_MASK
 }
@@ -54,14 +58,33 @@ impl Ring {
     /// Whether [`push`](Self::push) may be called. `theirs` is unknown until the peer answers.
     #[inline]
     pub fn has_room<B>(&mut self, theirs: Option<&Half<B>>) -> bool {
-        if self.sent.wrapping_sub(self.peer_taken) >= CELLS
+        if self.cells_out() >= CELLS
             && let Some(theirs) = theirs
         {
             self.refresh(theirs);
         }
-        self.sent.wrapping_sub(self.peer_taken) < CELLS
+        self.cells_out() < CELLS
     }
 
+    /// How many cells the peer had yet to finish with at the last refresh.
+    #[inline]
+    pub fn cells_out(&self) -> u32 {
+        self.sent.wrapping_sub(self.peer_taken)
+    }
+
+    /// The numbers of the next cells to push and to pop.
+    #[inline]
+    pub fn positions(&self) -> (u32, u32) {
+        (self.sent, self.taken)
+    }
+
+    /// Where the cell lies that is pushed next.
+    #[inline]
+    pub fn next_cell<B>(&self, ours: &Half<B>) -> *const u8 {
+        std::ptr::from_ref(&ours.cells[(self.sent % CELLS) as usize]).cast()
+    }
+
+    #[inline]
     pub fn refresh<B>(&mut self, theirs: &Half<B>) {
         let [taken, kept] = &theirs.progress.0;
         (self.peer_taken, self.peer_kept) = (taken.load(Relaxed), kept.load(Relaxed));
@@ -70,6 +93,7 @@ impl Ring {
     }
 
     /// How many payloads the peer was keeping at the last refresh.
+    #[inline]
     pub fn peer_kept(&self) -> u32 {
         self.peer_kept
     }
@@ -77,7 +101,7 @@ impl Ring {
     /// Publishes a cell. `tag` has 28 bits.
     #[inline]
     pub fn push<B>(&mut self, ours: &Half<B>, tag: u32, write: impl FnOnce(*mut B)) {
-        debug_assert!(self.sent.wrapping_sub(self.peer_taken) < CELLS);
+        debug_assert!(self.cells_out() < CELLS);
         let cell = &ours.cells[(self.sent % CELLS) as usize];
         cell.body.with_mut(write);
         cell.flag.store(tag << LAP_BITS | lap(self.sent), Release);
@@ -165,11 +189,14 @@ fn the_layout_is_as_recorded() {
     let fields = [
         ("progress", offset_of!(Half<Body>, progress)),
         ("nap", offset_of!(Half<Body>, nap)),
+        ("seal", offset_of!(Half<Body>, seal)),
         ("cells", offset_of!(Half<Body>, cells)),
         ("a cell's body", offset_of!(Cell<Body>, body)),
         ("the size of a cell", size_of::<Cell<Body>>()),
         ("the size of a half", size_of::<Half<Body>>()),
         ("the distance between halves", super::outbox::HALF_BYTES),
+        ("the first spill", super::half::SPILL_AREA),
+        ("the spills", super::half::SPILLS as usize),
         ("the bits of a lap", LAP_BITS as usize),
     ];
     test_golden::bytes("shm-ring", fields.map(|(it, at)| (it, (at as u32).to_be_bytes().into())));

@@ -22,13 +22,21 @@ pub(crate) enum Presence {
 pub(crate) struct Sockets {
     peer: usize,
     pub presence: Presence,
+    /// The peer's id, once it has connected, if it has one in our namespace.
+    pub process: Option<i32>,
     outgoing: Option<Socket>,
     incoming: Option<Socket>,
 }
 
 impl Sockets {
     pub fn new(peer: usize) -> Self {
-        Self { peer, presence: Presence::Unconnected, outgoing: None, incoming: None }
+        Self {
+            peer,
+            presence: Presence::Unconnected,
+            process: None,
+            outgoing: None,
+            incoming: None,
+        }
     }
 
     /// Opens our half of the link, and tells whether what we write now reaches the peer.
@@ -65,6 +73,7 @@ impl Sockets {
     /// Takes the peer's connection, and answers it with ours.
     pub fn admit(&mut self, incoming: Socket, local: &Local) -> Result<()> {
         local.poller.watch(&incoming, token::LOCAL + self.peer as u64)?;
+        self.process = incoming.process();
         self.incoming = Some(incoming);
         self.connect(local).map(drop)
     }

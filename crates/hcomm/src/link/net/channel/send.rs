@@ -70,10 +70,15 @@ impl Channel {
         true
     }
 
+    /// Whether nothing is left to do to [reclaim](Self::reclaim) this message.
+    pub fn is_acknowledged(&self, serial: u64) -> bool {
+        !self.sending.unsent.contains_key(&serial)
+    }
+
     /// Whether this message has yet to be reclaimed, and so much is kept that the peer will have
     /// acknowledged some, if it is reading.
     pub fn expects_ack(&self, serial: u64) -> bool {
-        self.writer.backlog() >= ACK_AFTER_BYTES && self.sending.unsent.contains_key(&serial)
+        self.writer.backlog() >= ACK_AFTER_BYTES && !self.is_acknowledged(serial)
     }
 
     /// Queues a control packet, if the peer is still reading.

@@ -3,10 +3,14 @@
 use std::os::fd::AsFd;
 
 use super::*;
+use crate::link::shm::frame::{Body, Lent, Location};
+use crate::link::shm::half::SPILL_AREA;
+use crate::link::shm::outbox::Lease;
 use crate::sys::poller::Poller;
+use crate::wire::{Envelope, Wanted};
 
 /// A tag, and as much of a body as has a meaning.
-const CELL_BYTES: usize = 4 + 40 + size_of::<Lent>();
+const MEANT_BYTES: usize = 4 + 40 + size_of::<Lent>();
 const HEAP_BYTES: usize = 1 << 20;
 
 fn share(segment: &Segment) -> Segment {
@@ -16,8 +20,8 @@ fn share(segment: &Segment) -> Segment {
 fn cell(frame: Frame) -> Vec<u8> {
     let mut body = [0_u32; size_of::<Body>() / 4];
     // SAFETY: `body` is as large and as aligned as a `Body`, and the caller's payload is readable.
-    unsafe { frame.write(body.as_mut_ptr().cast()) };
-    [&frame.tag().to_le_bytes(), &bytemuck::cast_slice(&body[..])[..CELL_BYTES - 4]].concat()
+    unsafe { frame.write(Cell::of(&mut body)) };
+    [&frame.tag().to_le_bytes(), &bytemuck::cast_slice(&body[..])[..MEANT_BYTES - 4]].concat()
 }
 
 #[test]
@@ -31,7 +35,7 @@ fn a_payload_that_is_found_can_be_read() {
     let message = |step, place| Frame::message((&envelope, step), 16, place);
     let frames = [
         message(2, lent(HEAP_BYTES as u64 - 16, lease)),
-        Frame::Return(0),
+        Frame::Return([0, 9]),
         message(0, Location::Inline([7; 16].as_ptr())),
         message(1, lent(256, Lease::NONE)),
     ];
@@ -39,18 +43,19 @@ fn a_payload_that_is_found_can_be_read() {
         let (mut writer, mut link) =
             (ShmLink::new(0, &theirs).unwrap(), ShmLink::new(1, &ours).unwrap());
         // SAFETY: `writer` keeps its half mapped, and the last case's links have been dropped.
-        unsafe { writer.ours.start().write_bytes(0, size_of::<Half<Body>>()) };
-        for cell in bytes.chunks_exact(CELL_BYTES).take(CELLS as usize) {
+        unsafe { writer.ours.spill(0).sub(SPILL_AREA).write_bytes(0, SPILL_AREA) };
+        for cell in bytes.chunks_exact(MEANT_BYTES).take(CELLS as usize) {
             let (tag, rest) = cell.split_first_chunk().unwrap();
-            // SAFETY: `push` gives a whole body, and `CELL_BYTES` is less than that.
-            writer.ring.push(half(&writer.ours), u32::from_le_bytes(*tag), |body| unsafe {
+            // SAFETY: `push` gives a whole body, and `MEANT_BYTES` is less than that.
+            writer.ring.push(writer.ours.ring(), u32::from_le_bytes(*tag), |body| unsafe {
                 body.cast::<u8>().copy_from_nonoverlapping(rest.as_ptr(), rest.len())
             });
         }
         link.attach([share(&theirs.outbox.segment), share(&heap)], &ours).unwrap();
-        link.loans.add(None);
+        link.loans.add(Collateral::Heap);
         let mut take = |step| {
-            let payload = link.find(&Wanted { envelope: &envelope, step, len: 16 }, &mut ours);
+            let payload =
+                link.find(&Wanted { envelope: &envelope, step, len: 16 }, None, &mut ours);
             // SAFETY: `find` promises 16 readable bytes, which is what is under test.
             payload.ok()?.map(|payload| unsafe { payload.cast::<[u8; 16]>().read_volatile() })?;
             link.finish().ok()
