@@ -74,7 +74,7 @@ impl Staging {
     /// Has [`fill`](Self::fill) copy the payload to `twin` as well, in the same pass, if that suits.
     /// Tells whether it will.
     pub fn add_twin(&mut self, twin: (*mut u8, Store)) -> bool {
-        self.twin = self.slot.as_ref().filter(|slot| !slot.is_timed()).map(|_| twin);
+        self.twin = self.slot.as_ref().filter(|slot| slot.suits_twin()).map(|_| twin);
         self.twin.is_some()
     }
 

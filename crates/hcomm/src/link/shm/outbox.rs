@@ -67,9 +67,9 @@ impl Reserved {
         unsafe { self.filling.copy(self.start, payload, twin) };
     }
 
-    /// Whether its filling is timed, which a twin would falsify.
-    pub fn is_timed(&self) -> bool {
-        self.filling.is_timed
+    /// A twin would falsify a timing, and hold up streaming stores.
+    pub fn suits_twin(&self) -> bool {
+        !self.filling.is_timed && self.filling.way == Way::Cached
     }
 }
 
