@@ -14,7 +14,7 @@ use crate::wire::{Envelope, MAX_MESSAGE, Wanted};
 /// Below this, sending a payload inline costs less than waiting for its reader to return it.
 pub(super) const LEND_FROM: usize = 3 << 10;
 /// With more ranks than cores, that wait lasts until every reader has had a turn.
-const LEND_FROM_WHEN_OVERSUBSCRIBED: usize = 32 << 10;
+const LEND_FROM_WHEN_OVERSUBSCRIBED: usize = 48 << 10;
 
 /// How far an attempt at a transfer got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
