@@ -61,6 +61,9 @@ class _Module(backend_registration._DummyBackendModule):
     def __init__(self) -> None:
         self._default, self._thread = Stream(), threading.local()
 
+    def set_device(self, device: object) -> None:
+        """There is only one."""
+
     def current_stream(self, device: object = None) -> Stream:
         return getattr(self._thread, "stream", self._default)
 

@@ -60,10 +60,15 @@ class GpuRequest:
 
 
 class Channel:
-    """A communicator whose calls are on one GPU, and follow one another whatever their streams."""
+    """A communicator whose calls are on one GPU, and follow one another whatever their streams.
 
-    def __init__(self, world: Communicator, device: torch.device) -> None:
-        self.world, self.device = world, device
+    A pair has `ends`: the group's numbers for its sender and its receiver.
+    """
+
+    def __init__(
+        self, world: Communicator, device: torch.device, ends: tuple[int, int] | None
+    ) -> None:
+        self.world, self.device, self._ends = world, device, ends
         self.streams = getattr(torch, device.type)
         # For the calls that are not to hold up the caller's.
         self.stream = self.streams.Stream(device)
@@ -77,7 +82,7 @@ class Channel:
     def run(self, describe: Describe, arguments: Sequence[Any]) -> tuple[list[Tensor], Any]:
         """Queues a call on the current stream. Gives its outputs, and the event at its end."""
         stream = self.streams.current_stream(self.device)
-        with self._lock:
+        with self._lock, self._in_groups_numbers():
             if self._gpu is None:
                 # Unlike the wait of attaching, this one ends at Ctrl-C or an abort.
                 self.world.barrier()
@@ -112,10 +117,15 @@ class Channel:
             self._thread.start()
         self._tasks.put(task)
 
+    def adopt_thread(self) -> None:
+        """For one of the backend's own. Otherwise leaving a stream there would open GPU 0."""
+        self.streams.set_device(self.device)
+
     def check(self) -> None:
         """Raises a failure that is known by now, which may have cut short any call on the GPU."""
         if self._gpu is not None and not self._is_closed:
-            self._gpu.check()
+            with self._in_groups_numbers():
+                self._gpu.check()
 
     def finish(self) -> None:
         """Waits for the GPU to end the calls that are queued."""
@@ -134,7 +144,20 @@ class Channel:
             self._tasks.put(None)
             self._thread.join()
 
+    @contextlib.contextmanager
+    def _in_groups_numbers(self) -> Iterator[None]:
+        """A pair's errors know only its own ranks, 0 and 1."""
+        try:
+            yield
+        except Error as error:
+            if ends := self._ends:
+                error.ranks = sorted(ends[rank] for rank in error.ranks)
+                pair = f"rank {ends[0]}, here called 0, to rank {ends[1]}, here called 1"
+                error.args = (f"in a transfer from {pair}: {error}",)
+            raise
+
     def _serve(self) -> None:
+        self.adopt_thread()
         while task := self._tasks.get():
             task()
             del task
@@ -240,7 +263,7 @@ class GpuCalls:
         with self._lock:
             if (channel := self._channels.get(ends)) is None:
                 world = self._world if ends is None else self._pair(ends)
-                channel = self._channels[ends] = Channel(world, tensors[0].device)
+                channel = self._channels[ends] = Channel(world, tensors[0].device, ends)
         if others := {tensor.device for tensor in tensors} - {channel.device}:
             raise ValueError(
                 f"a tensor is on {others.pop()}, but this rank's calls in the group are on "

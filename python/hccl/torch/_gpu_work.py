@@ -28,11 +28,15 @@ class GpuWork(Work):
             with self._channel.streams.stream(self._channel.stream):
                 self._complete(future, None)
 
+        def complete_later() -> None:
+            self._channel.adopt_thread()
+            complete()
+
         if all(isinstance(it, GpuRequest) and it.queued.done() for it in self._requests()):
             complete()
         else:
             completer, last = self._membership.completer, requests_on_gpu(self._calls)[-1]
-            last.queued.add_done_callback(lambda _: completer.run_soon(complete))
+            last.queued.add_done_callback(lambda _: completer.run_soon(complete_later))
 
 
 def requests_on_gpu(calls: list[Call]) -> list[GpuRequest]:
