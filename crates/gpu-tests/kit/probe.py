@@ -44,6 +44,11 @@ def facts(cuda: Driver) -> None:
             print("  GPU 0 reaches it:", cuda.get(c_int, "cuDeviceCanAccessPeer", 0, device).value)
 
 
+def load_kernels(cuda: Driver) -> None:
+    ptx = Path(__file__).with_name("kernels.ptx").read_bytes()
+    cuda.get(c_void_p, "cuModuleGetFunction", cuda.get(c_void_p, "cuModuleLoadData", ptx), b"copy")
+
+
 def opens_in_time(gate: Gate) -> bool:
     """It is open afterwards in any case."""
     deadline = time.monotonic() + PATIENCE
@@ -81,7 +86,6 @@ def late_binding(cuda: Driver) -> None:
     """A stream waits until a thread has mapped a peer's memory. Can it, while another does this?"""
     gate, streams, own = Gate(cuda), [cuda.stream() for _ in range(40)], cuda.allocate(4096)
     first, spare, byte = streams[0], cuda.allocate(64 << 20), ctypes.c_ubyte()
-    kernels = Path(__file__).with_name("kernels.ptx").read_bytes()
 
     def download(memory: c_uint64) -> None:
         cuda.call("cuMemcpyDtoHAsync_v2", byref(byte), memory, c_size_t(1), first)
@@ -95,17 +99,13 @@ def late_binding(cuda: Driver) -> None:
         for stream in streams:
             gate.hold(stream)
 
-    def load_kernel() -> None:
-        module = cuda.get(c_void_p, "cuModuleLoadData", kernels)
-        cuda.get(c_void_p, "cuModuleGetFunction", module, b"copy")
-
     actions: dict[str, Callable[[], object]] = {
         "nothing": lambda: None,
         "waiting for the stream": lambda: cuda.call("cuStreamSynchronize", first),
         "waiting for the GPU": lambda: cuda.call("cuCtxSynchronize"),
         "allocating": lambda: cuda.allocate(256 << 20),
         "freeing": lambda: cuda.call("cuMemFree_v2", spare),
-        "loading a kernel": load_kernel,
+        "loading a kernel": lambda: load_kernels(cuda),
         "copying to the host": lambda: download(own),
         "queueing 5000 fills": fill,
         "holding 40 streams": hold_all,
@@ -147,7 +147,7 @@ def late_binding(cuda: Driver) -> None:
 
 
 if __name__ == "__main__":
-    probes = {probe.__name__: probe for probe in (facts, gating, late_binding, lend)}
+    probes = {probe.__name__: probe for probe in (facts, load_kernels, gating, late_binding, lend)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("probe", choices=probes)
     probes[parser.parse_args().probe](Driver())

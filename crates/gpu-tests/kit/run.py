@@ -34,10 +34,19 @@ class Outcome:
 
 class Runner:
     def __init__(self, is_simulated: bool) -> None:
+        # Copying the kit to this machine may have dropped the permission.
+        for program in [*(KIT / "bin").iterdir(), *(KIT / "examples").iterdir()]:
+            if not os.access(program, os.X_OK):
+                program.chmod(0o755)
         self.is_stopping = threading.Event()
-        settings = ("HCCL_", "ASCEND_", "CUDA_DEVICE_MAX_CONNECTIONS")
+        settings = ("HCCL_", "ASCEND_", "CUDA_DEVICE_MAX_CONNECTIONS", "CUDA_CACHE_")
         inherited = {name: it for name, it in os.environ.items() if not name.startswith(settings)}
         own = {"HCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        # A step that hangs should say for whom it waits, before it is killed.
+        own["HCCL_STALL_WARNING"] = "10"
+        # Without a home to write in, the driver would compile the kernels for every process.
+        self._cache = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        own["CUDA_CACHE_PATH"] = self._cache.name
         self._variables = inherited | own | {"PYTHONUNBUFFERED": "1", "PYTHONWARNINGS": "ignore"}
         libraries = [KIT / "lib", *[KIT / "simulated"] * is_simulated]
         for name, folders in {"LD_LIBRARY_PATH": libraries, "PYTHONPATH": [KIT / "python"]}.items():
@@ -56,7 +65,10 @@ class Runner:
             left = deadline - time.monotonic()
             if left < 1 or self.is_stopping.is_set():
                 return Outcome("omitted for lack of time")
-            return self._execute(step.command, variables, min(step.seconds, left))
+            outcome = self._execute(step.command, variables, min(step.seconds, left))
+            if outcome.verdict == "hung" and (left < step.seconds or self.is_stopping.is_set()):
+                outcome.verdict = "stopped for lack of time"
+            return outcome
 
         outcome = execute(step.variables)
         if step.is_as_on_cpu and outcome.verdict == "passed":
@@ -91,6 +103,9 @@ class Runner:
             code = process.poll()
             verdict = "hung" if not is_in_time else f"failed with {code}" if code else "passed"
             text = Path(output.name).read_text(errors="replace")
+            for log in sorted(Path(folder).glob("*.log")):
+                if logged := log.read_text(errors="replace"):
+                    text += f"{log.name}:\n{logged}"
             return Outcome(verdict, time.monotonic() - start, text)
 
 

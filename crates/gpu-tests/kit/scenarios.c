@@ -18,6 +18,12 @@ static int32_t *on_host(uint32_t owner, size_t count) {
     return numbers(owner, count);
 }
 
+static int32_t *in_pinned_memory(uint32_t owner, size_t count) {
+    void *buffer;
+    OK(aclrtMallocHost(&buffer, bytes(count)));
+    return memcpy(buffer, on_host(owner, count), bytes(count));
+}
+
 static int32_t *uploaded(uint32_t owner, size_t count) {
     int32_t *buffer = on_device(count), *values = on_host(owner, count);
     OK(aclrtMemcpy(buffer, bytes(count), values, bytes(count), ACL_MEMCPY_HOST_TO_DEVICE));
@@ -82,6 +88,11 @@ static void make_all_calls(Rank *me) {
 
 SCENARIO(every_call_among_processes) { on_joined_processes(3, make_all_calls); }
 SCENARIO(every_call_among_threads) { on_joined_threads(3, make_all_calls); }
+
+/* The driver counts it as the device's, so a call uses it where it lies. */
+static void make_pinned_calls(Rank *me) { make_every_call(me, SHORT, in_pinned_memory); }
+
+SCENARIO(pinned_buffers_among_processes) { on_joined_processes(2, make_pinned_calls); }
 
 SCENARIO(memory_is_the_gpu_s) {
     size_t free_bytes, total;

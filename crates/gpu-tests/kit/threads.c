@@ -8,7 +8,8 @@
 
 #include "../../sdk-tests/c/harness/harness.h"
 
-enum { WARM_UP = 2, TIMED = 10 };
+/* An idle GPU has a slow clock, and ten calls would take only a millisecond. */
+enum { WARM_UP = 100, TIMED = 100 };
 
 static size_t size;
 

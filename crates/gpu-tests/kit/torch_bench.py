@@ -24,7 +24,9 @@ OPERATIONS: dict[str, Operation] = {
     "broadcast": lambda a, b, n, group: dist.broadcast(a, 0, group),
     "all_to_all": lambda a, b, n, group: dist.all_to_all_single(b, a, group=group),
 }
-WARM_UP = 2
+WARM_UP = 3
+# The sizes from this on are summed up apart from the smaller ones.
+LARGE = 16 << 20
 
 
 def measure(
@@ -35,7 +37,7 @@ def measure(
     buffers = torch.zeros(2, block * dist.get_world_size(), device=device)
     finish = getattr(torch, device.type).synchronize
     data, out, times = buffers[0], buffers[1], []
-    for _ in range(WARM_UP + max(3, min(25, (64 << 20) // size))):
+    for _ in range(WARM_UP + max(5, min(25, 200_000_000 // size))):
         data.fill_(dist.get_rank() + 1)
         finish()
         dist.barrier()
@@ -65,15 +67,17 @@ def main() -> None:
         torch.cuda.set_device(dist.get_rank() % torch.cuda.device_count())
     gloo = dist.new_group(backend="gloo")
     say(f"{'':16}{'bytes':>10}{'Gloo, us':>12}{'hccl, us':>12}{'speed-up':>10}")
+    ratios: dict[str, list[float]] = {}
     for size in arguments.sizes:
-        ratios = []
+        rows = ratios.setdefault(f"{'under' if size < LARGE else 'from'} {LARGE >> 20} MiB", [])
         for name, operation in OPERATIONS.items():
             ours, got = measure(operation, size, device, None)
             theirs, wanted = measure(operation, size, device, gloo)
             assert torch.equal(got, wanted), f"{name} of {size} bytes differs from Gloo's"
-            ratios.append(theirs / ours)
-            say(f"{name:16}{size:10}{theirs:12.0f}{ours:12.0f}{ratios[-1]:10.1f}")
-        say(f"{'geometric mean':16}{size:10}{statistics.geometric_mean(ratios):34.1f}")
+            rows.append(theirs / ours)
+            say(f"{name:16}{size:10}{theirs:12.0f}{ours:12.0f}{rows[-1]:10.2f}")
+    for sizes, rows in ratios.items():
+        say(f"{sizes}: geometric mean {statistics.geometric_mean(rows):.2f}, worst {min(rows):.2f}")
     dist.destroy_process_group()
 
 

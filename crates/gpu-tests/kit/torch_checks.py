@@ -81,20 +81,23 @@ def wait_for_future(work: dist.Work) -> None:
         sys.modules["simulated_device"].follow(result)
 
 
-def refused(words: str, call: Callable[[], object]) -> None:
+def refused(words: str, call: Callable[[], object]) -> list[int]:
+    """Gives the ranks that are blamed."""
     try:
         call()
     except hccl.torch.BackendError as error:
         if words not in str(error):
             raise
-    else:
-        raise AssertionError(f"no error said {words!r}")
+        return error.ranks
+    raise AssertionError(f"no error said {words!r}")
 
 
 class Checks:
-    def __init__(self, rank: int, device: torch.device) -> None:
+    def __init__(self, rank: int, device: torch.device, stacks: int) -> None:
         self.rank, self.device, self.streams = rank, device, getattr(torch, device.type)
-        self.gate = Gate(Driver())
+        self.gate, self.stacks = Gate(Driver()), stacks
+        # Until a call has waited for the GPU. The results are then still worth checking.
+        self.may_hold = STAYS
 
     def put(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device)
@@ -105,18 +108,23 @@ class Checks:
         values = [tensor.clone() for tensor in tensors]
         for tensor in tensors:
             tensor.copy_(torch.zeros(tensor.shape, dtype=tensor.dtype))
-        timer = threading.Timer(PATIENCE, self.gate.open)
-        timer.start()
+        timer = threading.Timer(PATIENCE, self.give_up_holding)
         try:
-            if is_held:
+            if is_held and self.may_hold:
+                timer.start()
                 self.gate.hold(c_void_p(self.streams.current_stream().cuda_stream))
             for tensor, value in zip(tensors, values, strict=True):
                 tensor.copy_(value)
             yield
-            assert not (is_held and self.gate.is_open()), "the host has waited for the GPU"
         finally:
             timer.cancel()
             self.gate.open()
+
+    def give_up_holding(self) -> None:
+        os.write(self.stacks, b"The host waits for the GPU, here:\n")
+        faulthandler.dump_traceback(self.stacks)
+        self.may_hold = False
+        self.gate.open()
 
     def check_every_call_gives_what_it_does_on_the_cpu(self) -> None:
         ways = [None, lambda it: it.wait(), wait_for_future]
@@ -151,7 +159,7 @@ class Checks:
         tensor = self.put(torch.ones(6))[::2]
         with self.late([tensor], STAYS):
             work = dist.all_reduce(tensor, async_op=True)
-            assert not (STAYS and work.is_completed())
+            assert not (work.is_completed() and self.may_hold)
             with torch.inference_mode():
                 dist.all_reduce(tensor)
         dist.barrier()
@@ -167,7 +175,7 @@ class Checks:
             dist.all_gather_into_tensor(out, data, async_op=True)
             del data
             others = [torch.empty(1000, device=self.device) for _ in range(8)]
-            assert address not in [other.data_ptr() for other in others]
+            assert address not in [other.data_ptr() for other in others] or not self.may_hold
         if IS_SIMULATED:  # Its allocator reuses nothing.
             assert address in dict(sys.modules["simulated_device"].recorded)
         dist.barrier()
@@ -192,17 +200,21 @@ class Checks:
         same(ones.cpu(), torch.ones(2 + self.rank))
         if STAYS:
             refused("source", lambda: dist.recv(ones))
-        if self.rank == 0:
+        # As the sender, rank 1 is the first of its pair.
+        if self.rank == 1:
             dist.new_group().abort()
         else:
-            refused("rank 0 aborted", lambda: dist.recv(ones, 0, dist.new_group()))
-        # The group's end must not wait for this.
-        dist.irecv(ones, 1 - self.rank, group=dist.new_group())
+            assert refused("aborted", lambda: dist.recv(ones, 1, dist.new_group())) == [1]
+        # The groups' end must not wait for these, of which one is a pair's first.
+        for group in (dist.new_group(), None):
+            dist.irecv(ones, 1 - self.rank, group=group)
 
 
 def run_rank(rank: int, store: str) -> None:
-    # The kit ends a step that hangs, and the report should say where.
-    faulthandler.register(signal.SIGTERM, chain=True)
+    # The kit ends a step that hangs, and the report should say where. In one file, the ranks'
+    # stacks would be mixed letter by letter.
+    stacks = os.open(f"rank-{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+    faulthandler.register(signal.SIGTERM, stacks, chain=True)
     torch.set_num_threads(1)
     if IS_SIMULATED:
         import simulated_device
@@ -215,7 +227,7 @@ def run_rank(rank: int, store: str) -> None:
         device = torch.device("cuda", 0)
     timeout = timedelta(seconds=3 * PATIENCE)
     dist.init_process_group("hccl", f"file://{store}", timeout, RANKS, rank)
-    checks = Checks(rank, device)
+    checks = Checks(rank, device, stacks)
     for name in [name for name in vars(Checks) if name.startswith("check_")]:
         getattr(checks, name)()
         if rank == 0:
@@ -225,14 +237,17 @@ def run_rank(rank: int, store: str) -> None:
     start = time.monotonic()
     dist.destroy_process_group()
     assert time.monotonic() - start < PATIENCE, "the groups' end has waited for a receive"
+    assert checks.may_hold == STAYS, "the host has waited for the GPU"
 
 
 def main() -> None:
     print("PyTorch", torch.__version__, flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        # Nothing has started CUDA yet, so the ranks need not import PyTorch again.
-        fork = multiprocessing.get_context("fork")
-        ranks = [fork.Process(target=run_rank, args=(it, f"{folder}/store")) for it in range(RANKS)]
+        # A fork saves importing PyTorch again, but fails if any import has started a real driver.
+        start = multiprocessing.get_context("fork" if IS_SIMULATED else "spawn")
+        ranks = [
+            start.Process(target=run_rank, args=(it, f"{folder}/store")) for it in range(RANKS)
+        ]
         for rank in ranks:
             rank.start()
         for rank in ranks:

@@ -81,7 +81,9 @@ fn lay_out(shell: &Shell, (profile, built): (&str, &Programs), kit: &Path) -> Re
     let (version, commit) = (env!("CARGO_PKG_VERSION"), commit.unwrap_or("unknown".into()));
     let title = format!("hccl-rs {version}, commit {commit}, profile {profile}");
     shell.write_file(kit.join("VERSION"), title)?;
-    compile_c(shell, kit)
+    compile_c(shell, kit)?;
+    // Another user may run it, and the simulated driver was made as a private file.
+    Ok(cmd!(shell, "chmod --recursive a+rX {kit}").quiet().run()?)
 }
 
 fn compile_c(shell: &Shell, kit: &Path) -> Result<()> {
