@@ -6,8 +6,9 @@
 // - IPC works only between processes, and another GPU's memory needs peer access.
 //
 // SIMULATED_GPU adds one more: `no-peer-access`, `no-ipc`, `no-memory-operations`,
-// `mismatched-driver`, `reused-addresses`, or `faulting-kernel`, with which the first kernel that
-// has a guard fails the process's GPUs for good.
+// `mismatched-driver`, `reused-addresses`, `scarce-memory`, which has room for one allocation of
+// 2 MiB, or `faulting-kernel`, with which the first kernel that has a guard fails the process's
+// GPUs for good.
 //
 // It does not model time, the GPU's weaker ordering of memory, or what becomes of a dead process's
 // memory. It runs the kernels' source, not their PTX.
@@ -101,7 +102,7 @@ pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 pthread_cond_t work_arrived = PTHREAD_COND_INITIALIZER, work_ended = PTHREAD_COND_INITIALIZER;
 unsigned queue_count = 8;
 u64 kernels_launched, host_copies;
-// From then on all work is dropped, and every wait for it fails.
+// From then on all work is dropped, and every use of a stream fails.
 bool has_faulted;
 thread_local Context *current;
 
@@ -194,6 +195,7 @@ template <class Function> Result enqueue(Stream *stream, Function function) {
     };
     if (stream->context != current) return INVALID_CONTEXT;
     Locked locked;
+    if (has_faulted) return ILLEGAL_ADDRESS;
     Queue &queue = *stream->queue;
     Work *&link = queue.first ? queue.last->next : queue.first;
     queue.last = link = new Call(function);
@@ -216,9 +218,10 @@ u32 *flag_at(const Context *context, u64 address) {
 
 #define API extern "C" int
 
-// For tests, which ask how many kernels this process has launched, and whether the host had its data.
+// For tests: this process's kernels, its copies to and from the host, and whether it has faulted.
 extern "C" u64 simulated_kernels() { return Locked(), kernels_launched; }
 extern "C" u64 simulated_host_copies() { return Locked(), host_copies; }
+extern "C" u64 simulated_faults() { return Locked(), has_faulted; }
 
 API cuInit(unsigned) {
     if (simulates("mismatched-driver")) return SYSTEM_DRIVER_MISMATCH;
@@ -272,6 +275,8 @@ API cuModuleGetFunction(void **kernel, const char *ptx, const char *name) {
 API cuMemAlloc_v2(u64 *address, size_t bytes) {
     if (bytes == 0) return INVALID_VALUE;
     if (bytes > LARGEST_ALLOCATION) return OUT_OF_MEMORY;
+    static int large;
+    if (bytes >= 2 << 20 && simulates("scarce-memory") && (Locked(), large++)) return OUT_OF_MEMORY;
     int file = memfd_create("gpu", MFD_CLOEXEC);
     if (ftruncate(file, bytes) != 0) return OUT_OF_MEMORY;
     Locked locked;
@@ -345,7 +350,11 @@ API cuStreamCreate(Stream **stream, unsigned) {
 API cuStreamDestroy_v2(Stream *stream) { return delete stream, SUCCESS; }
 API cuStreamSynchronize(Stream *stream) { return await(stream->end); }
 API cuStreamBeginCapture_v2(Stream *stream, int) { return stream->is_capturing = true, SUCCESS; }
-API cuStreamIsCapturing(Stream *stream, int *status) { return *status = stream->is_capturing, SUCCESS; }
+
+API cuStreamIsCapturing(Stream *stream, int *status) {
+    Locked locked;
+    return *status = stream->is_capturing, has_faulted ? ILLEGAL_ADDRESS : SUCCESS;
+}
 
 API cuEventCreate(Event **event, unsigned) { return *event = new Event{current, {}}, SUCCESS; }
 API cuEventDestroy_v2(Event *event) { return delete event, SUCCESS; }

@@ -1,4 +1,4 @@
-// The end of driver.cpp: the functions that a program's runtime needs, and collectives do not.
+// The end of driver.cpp: pinned memory, copies between any two addresses, and queries.
 
 namespace {
 
@@ -25,6 +25,7 @@ char *anywhere(u64 address, u64 bytes) {
 
 int query(const Place &place) {
     Locked locked;
+    if (has_faulted) return ILLEGAL_ADDRESS;
     return place.is_passed() ? int(SUCCESS) : STILL_BUSY;
 }
 

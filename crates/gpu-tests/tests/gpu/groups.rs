@@ -8,7 +8,7 @@ use hccl::Reduction::Sum;
 use hccl::cuda::{Buffer, Device, Stream};
 use hccl::{Communicator, Config, group};
 
-use crate::harness::{Gate, Job, attached, fails};
+use crate::harness::{Gate, Job, attached, fails, is_simulated};
 
 /// Ranks of this process, on each GPU in turn.
 fn ranks(count: usize) -> Vec<(Communicator, Stream)> {
@@ -131,5 +131,24 @@ fn a_lane_holds_up_no_other_on_the_host_or_on_the_gpu() {
         assert_eq!(numbers.to_vec(&second).unwrap(), [4, 80]);
         gate.open();
         assert_eq!(numbers.to_vec(&first).unwrap(), [8, 80]);
+    });
+}
+
+#[test]
+fn lanes_share_a_slot_if_there_is_no_memory_for_another() {
+    Job::new(2, 1).simulating("scarce-memory").run(|rank| {
+        let ((world, first), gate) = (rank.start(), Gate::new());
+        let second = Stream::new(Device::open(0).unwrap()).unwrap();
+        let numbers = Buffer::from_slice(&first, &[1_u32, 10]).unwrap();
+        // A real driver makes the slot, and may wait for the device to do so.
+        if is_simulated() {
+            gate.hold(&first);
+        }
+        for (lane, stream) in [&first, &second].into_iter().enumerate() {
+            let number = numbers.slice(lane..lane + 1).unwrap();
+            world.lane(lane as u64).all_reduce(stream.with(&number), Sum).unwrap();
+        }
+        gate.open();
+        assert_eq!(first.synchronize().and(numbers.to_vec(&second)).unwrap(), [2, 20]);
     });
 }

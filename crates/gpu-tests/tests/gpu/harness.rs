@@ -238,8 +238,13 @@ pub fn host_copies() -> Option<u64> {
     count(c"simulated_host_copies")
 }
 
+/// Whether a simulated kernel has faulted. The library does not learn of it from this.
+pub fn has_faulted() -> bool {
+    count(c"simulated_faults") == Some(1)
+}
+
 fn count(name: &CStr) -> Option<u64> {
-    // SAFETY: `driver.cpp` defines both names with this prototype.
+    // SAFETY: `driver.cpp` defines these names with this prototype.
     is_simulated().then(|| unsafe {
         let symbol =
             libc::dlsym(libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_NOW), name.as_ptr());

@@ -3,11 +3,14 @@
 use std::thread;
 use std::time::Duration;
 
+use hccl::Config;
 use hccl::ErrorKind::{Aborted, System};
 use hccl::Reduction::{Average, Sum};
-use hccl::cuda::Buffer;
+use hccl::cuda::{Buffer, Device};
 
-use crate::harness::{Gate, Job, below, eventually, fails, host_copies, is_simulated, kernels};
+use crate::harness::{
+    Gate, Job, below, eventually, fails, has_faulted, host_copies, is_simulated, kernels,
+};
 use crate::model::{Case, OPS, Op, check_all};
 
 fn mapping_buffers(processes: usize, threads: usize) -> Job {
@@ -87,16 +90,23 @@ fn a_rank_that_has_given_up_has_shut_the_leader_out() {
 #[test]
 fn a_rank_that_gives_up_waits_for_kernels_that_have_begun_until_their_gpu_has_failed() {
     mapping_buffers(2, 1).simulating("faulting-kernel").run(|rank| {
-        let (world, stream) = rank.start();
+        let ((world, stream), gate) = (rank.start(), Gate::new());
         let numbers = Buffer::from_slice(&stream, &[1_u32; 8]).unwrap();
+        if is_simulated() && rank.index == 0 {
+            gate.hold(&stream);
+        }
         world.all_reduce(stream.with(&numbers), Sum).unwrap();
         if !is_simulated() {
             return assert_eq!(numbers.to_vec(&stream).unwrap(), [2; 8]);
         }
         if rank.index == 0 {
-            eventually("the fault", || below(&stream).is_idle().unwrap());
+            gate.open();
+            eventually("the fault", has_faulted);
             rank.meet("faulted");
             rank.wait_until(1, "waited");
+            // This is not a call of the communicator, nor a wait for its stream.
+            fails(numbers.write(&stream, &[0; 8]), System, "the GPU has failed");
+            rank.wait_until(1, "freed");
             fails(stream.synchronize(), System, "cannot finish a stream");
         } else {
             rank.meet("faulted");
@@ -105,7 +115,31 @@ fn a_rank_that_gives_up_waits_for_kernels_that_have_begun_until_their_gpu_has_fa
             assert!(!below(&stream).is_idle().unwrap());
             rank.reach("waited");
             fails(stream.synchronize(), Aborted, "aborted");
+            rank.reach("freed");
         }
+        rank.meet("end of test");
+    });
+}
+
+#[test]
+fn a_call_that_finds_its_gpu_failed_fails_the_communicator() {
+    // The first process serves itself, while the second has no work on its stream.
+    Job::new(2, 1).simulating("faulting-kernel").run(|rank| {
+        let (world, stream) = rank.start();
+        if !is_simulated() {
+            return Case::of(Op::AllReduce, 8).check(&world, &stream);
+        }
+        if rank.index == 0 {
+            let (alone, gate) = (world.subset(&[0], &Config::new()).unwrap(), Gate::new());
+            alone.attach(Device::open(0).unwrap()).unwrap();
+            let [from, into] = [(); 2].map(|()| Buffer::<u8>::zeroed(&stream, 1).unwrap());
+            gate.hold(&stream);
+            alone.all_gather(stream.with_pair(&from, &into)).unwrap();
+            gate.open();
+            eventually("the fault", has_faulted);
+        }
+        fails(world.barrier_on_gpu(&stream), System, "the GPU has failed");
+        assert_eq!(fails(world.check(), System, "the GPU has failed").ranks(), [0]);
         rank.meet("end of test");
     });
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 use std::ptr::null_mut;
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 
 use super::ffi::{self, CUresult, Driver, Handle};
 use super::kernels::Kernels;
@@ -27,6 +27,7 @@ pub(super) struct Context {
     driver: &'static Driver,
     handle: Handle,
     maker: Maker,
+    fault: OnceLock<Error>,
 }
 
 impl Context {
@@ -41,21 +42,29 @@ impl Context {
             driver.check("find the GPU", (driver.cuDeviceGet)(&mut device, index as c_int))?;
             driver.check("open the GPU", (driver.cuDevicePrimaryCtxRetain)(&mut handle, device))?;
         }
-        Ok(Self { driver, handle: Handle(handle), maker: Maker::default() })
+        Ok(Self { driver, handle: Handle(handle), maker: Maker::default(), fault: OnceLock::new() })
     }
 
     /// Makes a call with this context current, and leaves the thread's own as it was.
     pub fn call(&self, action: &'static str, call: impl FnOnce(&Driver) -> CUresult) -> Result<()> {
-        let Self { driver, handle, maker } = *self;
+        let Self { driver, handle, maker, .. } = *self;
         if !maker.is_this_process() {
             return Err(Error::Forked);
         }
         // SAFETY: `primary` retained the context, and nothing releases it.
-        driver.check(action, unsafe { (driver.cuCtxPushCurrent_v2)(handle.0) })?;
+        self.check(action, unsafe { (driver.cuCtxPushCurrent_v2)(handle.0) })?;
         let result = call(driver);
         // SAFETY: the push above succeeded on this thread, and the one pointer leads to a temporary.
         unsafe { (driver.cuCtxPopCurrent_v2)(&mut null_mut()) };
-        driver.check(action, result)
+        self.check(action, result)
+    }
+
+    fn check(&self, action: &'static str, result: CUresult) -> Result<()> {
+        self.driver.check(action, result).inspect_err(|error| {
+            if let Error::Faulted { .. } = error {
+                self.fault.get_or_init(|| error.clone());
+            }
+        })
     }
 }
 
@@ -99,6 +108,12 @@ impl Device {
             }
         })?;
         Ok(uuid)
+    }
+
+    /// The first [`Faulted`](Error::Faulted) that any thread has got from it. This does not call the
+    /// driver, and so cannot block.
+    pub fn fault(self) -> Option<&'static Error> {
+        self.0.context.fault.get()
     }
 
     /// Waits for all of its streams.

@@ -78,6 +78,20 @@ declare! {
     const CU_MEMHOSTALLOC_PORTABLE = 1;
     const CU_MEMORYTYPE_UNIFIED = 4;
 
+    const CUDA_ERROR_ECC_UNCORRECTABLE = 214;
+    const CUDA_ERROR_NVLINK_UNCORRECTABLE = 220;
+    const CUDA_ERROR_ILLEGAL_ADDRESS = 700;
+    const CUDA_ERROR_LAUNCH_TIMEOUT = 702;
+    const CUDA_ERROR_ASSERT = 710;
+    const CUDA_ERROR_HARDWARE_STACK_ERROR = 714;
+    const CUDA_ERROR_ILLEGAL_INSTRUCTION = 715;
+    const CUDA_ERROR_MISALIGNED_ADDRESS = 716;
+    const CUDA_ERROR_INVALID_ADDRESS_SPACE = 717;
+    const CUDA_ERROR_INVALID_PC = 718;
+    const CUDA_ERROR_LAUNCH_FAILED = 719;
+    const CUDA_ERROR_MPS_CLIENT_TERMINATED = 810;
+    const CUDA_ERROR_EXTERNAL_DEVICE = 911;
+
     fn cuInit(c_uint);
     fn cuGetErrorName(CUresult, *mut *const c_char);
     fn cuDeviceGetCount(*mut c_int);
@@ -169,6 +183,21 @@ impl Driver {
         match result {
             CUDA_SUCCESS => Ok(()),
             CUDA_ERROR_OUT_OF_MEMORY => Err(Error::OutOfMemory(action)),
+            CUDA_ERROR_ECC_UNCORRECTABLE
+            | CUDA_ERROR_NVLINK_UNCORRECTABLE
+            | CUDA_ERROR_ILLEGAL_ADDRESS
+            | CUDA_ERROR_LAUNCH_TIMEOUT
+            | CUDA_ERROR_ASSERT
+            | CUDA_ERROR_HARDWARE_STACK_ERROR
+            | CUDA_ERROR_ILLEGAL_INSTRUCTION
+            | CUDA_ERROR_MISALIGNED_ADDRESS
+            | CUDA_ERROR_INVALID_ADDRESS_SPACE
+            | CUDA_ERROR_INVALID_PC
+            | CUDA_ERROR_LAUNCH_FAILED
+            | CUDA_ERROR_MPS_CLIENT_TERMINATED
+            | CUDA_ERROR_EXTERNAL_DEVICE => {
+                Err(Error::Faulted { action, answer: self.name(result) })
+            }
             _ => Err(Error::Refused { action, answer: self.name(result) }),
         }
     }

@@ -46,6 +46,14 @@ pub enum Error {
         "CUDA does not survive a fork; start the process with `exec`, or fork before using a GPU"
     )]
     Forked,
+    /// The device has ended all of this process's work, for good.
+    #[error("cannot {action}: the GPU has failed with {answer}; restart the process")]
+    Faulted {
+        /// What was being done when that was found.
+        action: &'static str,
+        /// The name of the driver's error.
+        answer: String,
+    },
     /// Any other answer of the driver.
     #[error("cannot {action}: the driver says {answer}")]
     Refused {

@@ -33,7 +33,7 @@ pub(crate) fn from_driver(error: hcomm::cuda::Error) -> Error {
         Unavailable(_) => ErrorKind::Unsupported,
         NoSuchDevice { .. } | Forked => ErrorKind::InvalidArgument,
         OutOfMemory(_) => ErrorKind::OutOfMemory,
-        Unusable(_) | Refused { .. } => ErrorKind::System,
+        Unusable(_) | Faulted { .. } | Refused { .. } => ErrorKind::System,
     };
     Error::new(kind, error)
 }

@@ -1,7 +1,7 @@
-//! Memory that calls take turns with. One that finds none to suit it makes more, so that no call
-//! waits for another lane's.
+//! Memory that calls take turns with. One that finds none to suit it makes more if it can, so
+//! that no call waits for another lane's.
 
-use hcomm::cuda::{Device, Event, Result, Stream};
+use hcomm::cuda::{Device, Error, Event, Result, Stream};
 
 use crate::base::Lock;
 
@@ -53,18 +53,25 @@ impl<T> Pool<T> {
         let is_no_delay = |it: &Pooled<T>| {
             it.lane == lane || it.stream == handle || it.latest.is_reached().unwrap_or(true)
         };
-        let taken = match free[fitting..].iter().position(is_no_delay) {
-            Some(index) => free.remove(fitting + index),
-            None if *made < self.most => {
-                let new = Pooled::new(stream.device(), make(*made)?, bytes)?;
-                *made += 1;
-                new
-            }
-            None if fitting < free.len() => free.remove(fitting),
+        let (has_fitting, taken) =
+            (fitting < free.len(), |it| Ok(Some(Pooled { lane, stream: handle, ..it })));
+        let index = match free[fitting..].iter().position(is_no_delay) {
+            Some(index) => fitting + index,
+            None if *made < self.most => match make(*made) {
+                // A framework's allocator may hold all the rest of the device's memory.
+                Err(Error::OutOfMemory(_)) if has_fitting => fitting,
+                item => {
+                    let new = Pooled::new(stream.device(), item?, bytes)?;
+                    *made += 1;
+                    return taken(new);
+                }
+            },
+            None if has_fitting => fitting,
             None => return Ok(None),
         };
-        stream.wait(&taken.latest)?;
-        Ok(Some(Pooled { lane, stream: handle, ..taken }))
+        // If this fails it stays here, since queued work may still be using it.
+        stream.wait(&free[index].latest)?;
+        taken(free.remove(index))
     }
 
     /// Its next user's work will follow what `stream` holds now.

@@ -24,7 +24,8 @@
 //! after a wait may be stuck behind it. So no rank queues a wait until the peer has queued the signal
 //! that ends it.
 //!
-//! A call waits for the GPU only if its data goes through the host, as it does between servers.
+//! A call waits for the GPU if its data goes through the host, as it does between servers. It may
+//! also do so when it has to allocate or map device memory.
 
 mod attach;
 mod buffer;

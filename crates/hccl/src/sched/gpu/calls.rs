@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use hcomm::cuda::Stream;
+use hcomm::cuda::{self as driver, Stream};
 use rustc_hash::FxHashSet;
 
 use super::stream::GpuStream;
@@ -51,8 +51,10 @@ impl GpuCalls {
         member.check_maker()?;
         let refused = |error: Error| error.met_by(member.position.rank, request.signature.op);
         let rank = gpu_of(member).map_err(refused)?.clone();
-        check_stream(&rank, &stream.stream).map_err(refused)?;
-        let call = GpuCall::new(&rank.gpu, request).map_err(refused)?;
+        let call = check_stream(&rank, &stream.stream)
+            .and_then(|()| GpuCall::new(&rank.gpu, request))
+            .inspect_err(|_| rank.heed_fault())
+            .map_err(refused)?;
         let (stream, member) = (stream.clone(), member.clone());
         let mut running = Running { call, transfer: None, job: None, stream, rank, member };
         match request.pattern {
@@ -147,6 +149,8 @@ impl Running {
         let (GpuRank { runtime, group, gpu, .. }, stream) = (&*self.rank, &self.stream.stream);
         while let Some(leader) = self.call.shut_out(gpu, stream)
             && !runtime.lock().state.has_exited(*group, leader)
+            // The leader may be of this process, whose other threads need not call the driver again.
+            && !matches!(stream.is_idle(), Err(driver::Error::Faulted { .. }))
         {
             thread::sleep(TICK);
         }

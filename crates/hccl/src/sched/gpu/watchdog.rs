@@ -39,7 +39,7 @@ impl Drop for GpuComm {
     fn drop(&mut self) {
         // The watchdog is still there to end this wait.
         if let Err(error) = self.rank.gpu.device.synchronize() {
-            self.rank.lose_gpu(&from_driver(error));
+            self.rank.fail(&from_driver(error));
         }
         self.rank.is_closed.store(true, Release);
         self.rank.gpu.peers.iter().for_each(|peers| peers.has_milestones.raise());
@@ -56,17 +56,21 @@ impl GpuRank {
     /// Fails the communicator on every rank, unless it has failed already.
     pub fn fail(&self, error: &Error) {
         self.runtime.lock().state.fail_locally(self.group, error);
+        if let (Some(_), Some(peers)) = (self.gpu.device.fault(), &self.gpu.peers) {
+            peers.flags.end_serving(peers.position.rank);
+        }
     }
 
-    /// A failed wait for the GPU means that nothing runs there any more.
-    fn lose_gpu(&self, error: &Error) {
-        self.fail(error);
-        self.gpu.peers.iter().for_each(|peers| peers.flags.end_serving(peers.position.rank));
+    /// Fails it if any of the process's calls to the driver has found that the GPU runs no more.
+    pub fn heed_fault(&self) {
+        if let Some(fault) = self.gpu.device.fault() {
+            self.fail(&from_driver(fault.clone()));
+        }
     }
 
     /// The outcome of its calls on a stream that has `finished`. They may have read nonsense.
     pub fn conclude(&self, finished: &Result<()>) -> Result<()> {
-        finished.clone().inspect_err(|error| self.lose_gpu(error))?;
+        finished.clone().inspect_err(|error| self.fail(error))?;
         let Some(failed_rank) = self.gpu.peers.as_ref().and_then(|it| it.flags.failed_rank())
         else {
             return Ok(());
@@ -91,6 +95,7 @@ impl GpuRank {
                 continue;
             }
             peers.has_milestones.wait(seen, TICK);
+            self.heed_fault();
             self.runtime.lock().state.review_streams(self.group, peers, &mut waits);
         }
     }
