@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::ptr::null_mut;
 use std::sync::{Mutex, OnceLock};
 
-use super::ffi::{self, CUresult, Driver, Handle};
+use super::ffi::{self, CUdevice, CUresult, Driver, Handle};
 use super::kernels::Kernels;
 use super::{Address, Error, Result};
 use crate::sys::fork::{Maker, PerProcess};
@@ -25,6 +25,7 @@ struct Opened {
 
 pub(super) struct Context {
     driver: &'static Driver,
+    device: CUdevice,
     handle: Handle,
     maker: Maker,
     fault: OnceLock<Error>,
@@ -42,7 +43,13 @@ impl Context {
             driver.check("find the GPU", (driver.cuDeviceGet)(&mut device, index as c_int))?;
             driver.check("open the GPU", (driver.cuDevicePrimaryCtxRetain)(&mut handle, device))?;
         }
-        Ok(Self { driver, handle: Handle(handle), maker: Maker::default(), fault: OnceLock::new() })
+        Ok(Self {
+            driver,
+            device,
+            handle: Handle(handle),
+            maker: Maker::default(),
+            fault: OnceLock::new(),
+        })
     }
 
     /// Makes a call with this context current, and leaves the thread's own as it was.
@@ -99,13 +106,10 @@ impl Device {
 
     /// What tells it from all other GPUs.
     pub fn uuid(self) -> Result<Uuid> {
-        let (mut device, mut uuid) = (0, Uuid::default());
-        // SAFETY: both calls write only to locals of the right types.
+        let (device, mut uuid) = (self.handle(), Uuid::default());
+        // SAFETY: it writes only to a local of the right type.
         self.call("identify the GPU", |cuda| unsafe {
-            match (cuda.cuDeviceGet)(&mut device, self.index() as c_int) {
-                ffi::CUDA_SUCCESS => (cuda.cuDeviceGetUuid_v2)(&mut uuid, device),
-                result => result,
-            }
+            (cuda.cuDeviceGetUuid_v2)(&mut uuid, device)
         })?;
         Ok(uuid)
     }
@@ -156,6 +160,22 @@ impl Device {
         call: impl FnOnce(&Driver) -> CUresult,
     ) -> Result<()> {
         self.0.context.call(action, call)
+    }
+
+    pub(super) fn is_ready(self, query: impl FnOnce(&Driver) -> CUresult) -> Result<bool> {
+        let mut is_ready = true;
+        self.call("query a stream", |cuda| match query(cuda) {
+            ffi::CUDA_ERROR_NOT_READY => {
+                is_ready = false;
+                ffi::CUDA_SUCCESS
+            }
+            result => result,
+        })?;
+        Ok(is_ready)
+    }
+
+    pub(super) fn handle(self) -> CUdevice {
+        self.0.context.device
     }
 
     pub(super) fn kernels(self) -> &'static Kernels {

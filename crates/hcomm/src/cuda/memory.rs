@@ -1,6 +1,7 @@
 //! Memory that a device can reach: its own, another process's, and the host's.
 
 use std::ops::Range;
+use std::ptr::null_mut;
 
 use super::ffi::{self, Handle, Opaque};
 use super::{Address, Device, Result};
@@ -139,5 +140,36 @@ impl Drop for Registered {
         // SAFETY: it is still mapped. `Stream`'s unsafe methods have callers keep it until work ends.
         let _ =
             self.device.call("unpin", |cuda| unsafe { (cuda.cuMemHostUnregister)(self.start.0) });
+    }
+}
+
+/// Host memory that every device can copy to and from without waiting.
+pub struct PinnedMemory {
+    device: Device,
+    start: Handle,
+}
+
+impl PinnedMemory {
+    /// Allocates `bytes` bytes, with any contents.
+    pub fn new(device: Device, bytes: usize) -> Result<Self> {
+        let mut start = null_mut();
+        // SAFETY: its one pointer leads to a local.
+        device.call("allocate pinned memory", |cuda| unsafe {
+            (cuda.cuMemHostAlloc)(&mut start, bytes.max(1), ffi::CU_MEMHOSTALLOC_PORTABLE)
+        })?;
+        Ok(Self { device, start: Handle(start) })
+    }
+
+    /// Its first byte.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.start.0.cast()
+    }
+}
+
+impl Drop for PinnedMemory {
+    fn drop(&mut self) {
+        // SAFETY: the allocation is this value's. `Stream`'s unsafe methods have callers keep it
+        // until work ends.
+        let _ = self.device.call("free", |cuda| unsafe { (cuda.cuMemFreeHost)(self.start.0) });
     }
 }

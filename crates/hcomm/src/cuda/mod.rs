@@ -11,8 +11,7 @@ mod stream;
 
 pub use device::{Device, Uuid};
 pub use kernels::{Fold, MAX_INPUTS};
-pub use memory::{Imported, IpcHandle, Memory, Registered};
-pub use runtime::PinnedMemory;
+pub use memory::{Imported, IpcHandle, Memory, PinnedMemory, Registered};
 pub use stream::{Event, Stream};
 
 /// A place in the address space that a process's devices share. The host cannot follow it.

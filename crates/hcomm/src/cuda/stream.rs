@@ -1,6 +1,6 @@
 //! Streams, and all but kernels that can be queued on them.
 
-use std::ffi::c_void;
+use std::ffi::{c_uint, c_void};
 use std::ptr::null_mut;
 
 use super::ffi::{self, Handle};
@@ -47,6 +47,12 @@ impl Stream {
         // SAFETY: `self` owns the stream, or the caller of `borrow` keeps it alive.
         self.device
             .call("finish a stream", |cuda| unsafe { (cuda.cuStreamSynchronize)(self.handle()) })
+    }
+
+    /// Whether all that was queued is over.
+    pub fn is_idle(&self) -> Result<bool> {
+        // SAFETY: `self` keeps the stream alive.
+        self.device().is_ready(|cuda| unsafe { (cuda.cuStreamQuery)(self.handle()) })
     }
 
     /// Whether its work goes into a CUDA graph instead of running.
@@ -98,12 +104,33 @@ impl Stream {
         })
     }
 
+    /// Queues a copy, each side of which is in the host's memory or in any device's. If the host's
+    /// is not pinned, this may wait for the stream.
+    ///
+    /// # Safety
+    /// Both have `bytes` bytes until the stream has passed here, and they do not overlap.
+    pub unsafe fn copy_anywhere(&self, into: Address, from: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the caller keeps both ranges valid and apart.
+        self.device().call("queue a copy", |cuda| unsafe {
+            (cuda.cuMemcpyAsync)(into, from, bytes, self.handle())
+        })
+    }
+
+    /// Queues setting `bytes` bytes to `value`.
+    ///
+    /// # Safety
+    /// They are this device's, and stay allocated until the stream has passed here.
+    pub unsafe fn fill(&self, into: Address, value: u8, bytes: usize) -> Result<()> {
+        // SAFETY: the caller keeps the range valid.
+        self.device().call("queue a fill", |cuda| unsafe {
+            (cuda.cuMemsetD8Async)(into, value, bytes, self.handle())
+        })
+    }
+
     /// Zeroes `memory`, and waits for that.
     pub fn clear(&self, memory: &Memory) -> Result<()> {
         // SAFETY: the memory is borrowed until the stream has finished.
-        self.device.call("clear device memory", |cuda| unsafe {
-            (cuda.cuMemsetD8Async)(memory.address(), 0, memory.bytes(), self.handle())
-        })?;
+        unsafe { self.fill(memory.address(), 0, memory.bytes())? };
         self.synchronize()
     }
 
@@ -155,12 +182,20 @@ pub struct Event {
 impl Event {
     /// An event for `device`'s streams to record. Any device's may wait for it.
     pub fn new(device: Device) -> Result<Self> {
+        Self::with_flags(device, ffi::CU_EVENT_DISABLE_TIMING)
+    }
+
+    pub(super) fn with_flags(device: Device, flags: c_uint) -> Result<Self> {
         let mut handle = null_mut();
         // SAFETY: `call` makes a live context current, and the one pointer leads to a local.
-        device.call("make an event", |cuda| unsafe {
-            (cuda.cuEventCreate)(&mut handle, ffi::CU_EVENT_DISABLE_TIMING)
-        })?;
+        device.call("make an event", |cuda| unsafe { (cuda.cuEventCreate)(&mut handle, flags) })?;
         Ok(Self { device, handle: Handle(handle) })
+    }
+
+    /// Whether a wait for it would pass at once.
+    pub fn is_reached(&self) -> Result<bool> {
+        // SAFETY: `self` owns the event, and only `drop` destroys it.
+        self.device.is_ready(|cuda| unsafe { (cuda.cuEventQuery)(self.handle.0) })
     }
 
     /// Waits until it is reached.

@@ -15,7 +15,7 @@ use hccl_plan::{Algorithm, Collective, Policy, Topology, select};
 use hcomm::cuda::{Address, Error, Fold, Result};
 use rustc_hash::FxHashMap;
 
-use super::call::address;
+use super::footprint::address;
 use super::mailbox::{Label, Mailbox};
 use super::mappings::Location;
 use super::peers::{Peers, Reached, Sharing, Signals};

@@ -6,7 +6,7 @@
 use hccl_plan::chunking::WINDOW;
 use hcomm::cuda::{Address, Event, PinnedMemory, Result, Stream};
 
-use super::call::{Footprint, address};
+use super::footprint::{Footprint, address};
 use super::pool::{Pool, Pooled};
 use crate::call::{Blocks, Cut, Layout, Request};
 use crate::exec::chunks::{CACHE_LINE, Chunks};

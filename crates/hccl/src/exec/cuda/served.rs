@@ -14,8 +14,8 @@ use bytemuck::{Pod, Zeroable, bytes_of};
 use hccl_plan::Collective;
 use hcomm::cuda::{Address, Fold, Result};
 
-use super::call::{Footprint, address};
 use super::flags::MAX_RANKS;
+use super::footprint::{Footprint, address};
 use super::mailbox::{Label, Mailbox, OFFER};
 use super::mappings::Location;
 use super::peers::{Reached, Signals};
