@@ -65,7 +65,7 @@ def test_the_example_ends_as_if_no_rank_had_been_killed(capfd):
 
 
 def test_a_frozen_rank_is_lost_and_a_mismatch_loses_nobody():
-    port, frozen = free_port(), FORK.SimpleQueue()
+    port, frozen, grown = free_port(), FORK.SimpleQueue(), FORK.Barrier(3)
 
     def body(rank):
         launch(rank, 3, port)
@@ -73,6 +73,8 @@ def test_a_frozen_rank_is_lost_and_a_mismatch_loses_nobody():
         with pytest.raises(ValueError, match="destroy this one first"):
             ElasticJob()
         assert not job.grow()
+        # A shrink would fail that call on a rank that is still in it.
+        grown.wait()
         with pytest.raises(BackendError):
             dist.all_reduce(torch.ones(1 + rank))
         assert job.shrink() == []

@@ -20,6 +20,7 @@ impl End {
         let half = Half {
             progress: Line([AtomicU32::new(0), AtomicU32::new(0)]),
             nap: Line(AtomicU32::new(0)),
+            seal: Line(std::array::from_fn(|_| AtomicU32::new(0))),
             cells: std::array::from_fn(cell),
         };
         Arc::new(Self { half, rung: Mutex::new(false), bell: Condvar::new() })
