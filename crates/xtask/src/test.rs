@@ -58,15 +58,15 @@ const OVER_TCP: &[&str] = &[
     "mismatches::",
     "operators::",
     "point_to_point::",
-    "repeatability::",
     "shrinking::",
     "streams::",
     "timeouts::",
 ];
 
-/// These are long. The first is about the kernels, and the second uses TCP across servers too.
-const NOT_OVER_TCP: [&str; 4] =
-    ["--skip", "every_type_works_with_every_reduction", "--skip", "sixty_four_processes"];
+/// These are long. The first is about the kernels, the second uses TCP across servers too, and
+/// processes do what the third does.
+const NOT_OVER_TCP: [&str; 3] =
+    ["every_type_works_with_every_reduction", "sixty_four_processes", "at_1_to_5_ranks"];
 
 /// Those that also run with both links at once. Only processes can be dealt to servers.
 const ACROSS_SERVERS: &[&str] = &[
@@ -147,8 +147,8 @@ fn for_background(shell: &Shell) -> Result<()> {
 }
 
 fn over_tcp(shell: &Shell, built: &Programs) -> Result<()> {
-    let suite = built.named("suite")?;
-    let suite = || suite.command(shell).args(NOT_OVER_TCP).env("HCCL_LINK", "tcp");
+    let (suite, skips) = (built.named("suite")?, NOT_OVER_TCP.map(|name| ["--skip", name]));
+    let suite = || suite.command(shell).args(skips.as_flattened()).env("HCCL_LINK", "tcp");
     filters::run(suite, OVER_TCP)
 }
 

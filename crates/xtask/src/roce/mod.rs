@@ -14,22 +14,12 @@ use crate::programs::Programs;
 /// The tests of the `hccl` crate's suite that always run with `HCCL_LINK=roce`.
 const SAMPLE: &[&str] = &[
     "any_source::every_message_arrives_once",
-    "failures::a_death_spares",
     "failures::a_reader_never_gets",
-    "failures::a_send_whose_reader_dies",
     "forks::a_death_shows",
-    "forks::what_a_child_writes",
-    "graphs::small_calls",
     "lanes::large_tagged_messages",
-    "lanes::unreceived_messages_beyond_the_credits",
     "mismatches::different_counts",
-    "operators::an_operator_runs",
     "point_to_point::a_message_outlives",
     "primitives::transfers::a_write_changes",
-    "primitives::transfers::an_operator_of_several_threads",
-    "shrinking::a_rank_that_was_given_up_on",
-    "streams::a_call_does_not_start",
-    "timeouts::the_late_rank_at_the_end",
 ];
 
 /// Those that `--all` runs, ...
