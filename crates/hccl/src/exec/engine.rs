@@ -71,9 +71,7 @@ impl Engine {
                 (envelope, &call.buffers),
                 &mut spins,
                 #[inline(always)]
-                || {
-                    show_start((page, waits), envelope, call);
-                },
+                || show_start((page, waits), envelope, call),
             )
         };
         match reached {

@@ -162,8 +162,8 @@ impl HostCall {
         match self.unlocked {
             // SAFETY: `Job::work_unlocked` comes here once for each started fold, by its flag.
             Some(Unlocked::Fold) => unsafe { self.fold.run() },
-            // SAFETY: the payload and a twin are the request's memory. Its call cannot end, since its poller holds
-            // the job, and `Member::end` waits for that.
+            // SAFETY: the payload and a twin are the request's memory. Its call cannot end, since
+            // its poller holds the job, and `Member::end` waits for that.
             Some(Unlocked::Staging) => unsafe { self.staging.fill() },
             Some(Unlocked::Conversion { into, from, chunk }) => self.convert(into, from, chunk),
             Some(Unlocked::Coding { into, coding, chunk }) => self.code(into, coding, chunk),
