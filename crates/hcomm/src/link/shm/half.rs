@@ -15,14 +15,7 @@ use crate::sys::machine::random;
 pub(super) const SPILLS: u32 = 8;
 pub(super) const SPILL_AREA: usize = HALF_BYTES - SPILLS as usize * INLINE_BYTES;
 
-pub(super) struct MappedHalf {
-    /// The mapping's start.
-    start: *mut u8,
-    _mapping: Mapping,
-}
-
-// SAFETY: the address is the mapping's, which any thread may use.
-unsafe impl Send for MappedHalf {}
+pub(super) struct MappedHalf(Mapping);
 
 impl MappedHalf {
     /// Maps and seals the half of our `outbox` that is for this `peer`.
@@ -41,8 +34,7 @@ impl MappedHalf {
     }
 
     fn map(outbox: &Segment, reader: usize, access: Access) -> Result<Self> {
-        let mapping = outbox.map(reader * HALF_BYTES, HALF_BYTES, access)?;
-        Ok(Self { start: mapping.start(), _mapping: mapping })
+        outbox.map(reader * HALF_BYTES, HALF_BYTES, access).map(Self)
     }
 
     #[inline(always)]
@@ -50,13 +42,13 @@ impl MappedHalf {
         const { assert!(size_of::<Half<Body>>() <= SPILL_AREA) };
         // SAFETY: `map` has mapped `HALF_BYTES` from a page's start. A `Half` is only atomics and
         // `UnsafeCell`s, valid with any bits, so the peer may write it meanwhile.
-        unsafe { &*self.start.cast() }
+        unsafe { &*self.0.start().cast() }
     }
 
     /// The [`INLINE_BYTES`] that go with the cell at this `position`.
     #[inline(always)]
     pub fn spill(&self, position: u32) -> *mut u8 {
-        self.start.wrapping_add(SPILL_AREA + (position % SPILLS) as usize * INLINE_BYTES)
+        self.0.start().wrapping_add(SPILL_AREA + (position % SPILLS) as usize * INLINE_BYTES)
     }
 
     /// Its address in its owner, and a random number.
